@@ -1,0 +1,1 @@
+"""Passages and a model to hidden states, through the on-disk store."""

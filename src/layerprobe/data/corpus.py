@@ -1,0 +1,43 @@
+"""What every reader returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from layerprobe.passage import Message, Span
+from layerprobe.settings.data import ReadSettings
+
+Split = Literal["train", "dev", "test"]
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """One sentence, document or conversation, with whatever the source says about it."""
+
+    text: str  # for a conversation, its last turn
+    origin: str  # "file, line N", for messages
+    id: str = ""
+    words: tuple[Span, ...] = ()
+    # One value for each word, None where it has none: form, upos, head, Number, ...
+    word_columns: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
+    columns: Mapping[str, str] = field(default_factory=dict)
+    second_text: str | None = None
+    messages: tuple[Message, ...] = ()
+    document: str | None = None  # unique across the corpus's files
+    split: Split | None = None
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Texts in file order: train, then dev, then test where they come in separate files."""
+
+    texts: tuple[Text, ...] = field(repr=False)
+    name: str
+    source: str | None = None  # reading this with `settings` gives the corpus again; None for objects
+    settings: ReadSettings = field(default_factory=ReadSettings, repr=False)
+    dropped: Mapping[str, int] = field(default_factory=dict)  # reason -> rows
+    notes: tuple[str, ...] = ()  # choices made for the user
+    warnings: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.texts)

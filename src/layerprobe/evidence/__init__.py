@@ -1,0 +1,1 @@
+"""What turns a score into a claim: controls, baselines, intervals and the verdict."""

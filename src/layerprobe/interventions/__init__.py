@@ -1,0 +1,1 @@
+"""Erasers, directions, and measures of a model's behaviour under them."""

@@ -1,0 +1,1 @@
+"""Everything that knows about transformers: loading, layer sites and alignment."""

@@ -1,0 +1,1 @@
+"""Tensors in, a fitted probe out."""

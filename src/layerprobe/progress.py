@@ -1,0 +1,48 @@
+"""Progress bars and notes, on stderr so that stdout holds results alone."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+log = logging.getLogger("layerprobe")
+
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+Advance = Callable[[float], None]
+
+
+@contextmanager
+def progress(description: str, total: float) -> Iterator[Advance]:
+    """Yield a function to call with each finished amount of work.
+
+    A terminal or notebook gets a bar; a batch job's log gets an occasional line.
+    """
+    console = Console(stderr=True)
+    if not (console.is_terminal or console.is_jupyter):
+        yield _logged_progress(description, total)
+        return
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
+    remaining = (TimeRemainingColumn(), TextColumn("left"))
+    with Progress(*columns, *remaining, console=console, transient=True, speed_estimate_period=600) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+def _logged_progress(description: str, total: float) -> Advance:
+    started = reported = time.monotonic()
+    done = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal done, reported
+        done += amount
+        now = time.monotonic()
+        if now - reported >= _SECONDS_BETWEEN_LOG_LINES and 0 < done < total:
+            reported = now
+            minutes, seconds = divmod(round((now - started) * (total - done) / done), 60)
+            log.info("%s: %.0f%%, about %d:%02d left", description, 100 * done / total, minutes, seconds)
+
+    return advance

@@ -1,0 +1,96 @@
+"""What ran, and on what."""
+
+from typing import Any, Literal
+
+from layerprobe.results.record import Record
+
+Unit = Literal["word", "span", "pair", "sentence", "text_pair", "array"]
+
+
+class ModelRecord(Record):
+    """The network. For states that came as arrays, only the name and sizes are known."""
+
+    name: str
+    depth: int  # the last layer's number
+    width: int
+    revision: str | None = None
+    fingerprint: str | None = None
+    architecture: str | None = None
+    causal: bool | None = None
+    dtype: str | None = None
+
+
+class Method(Record):
+    """Enough to write a methods paragraph and to run the study again."""
+
+    study: Literal["sweep", "structure"]
+    label: str
+    unit: Unit
+    probe: str  # linear, ridge, mlp, mean or structural
+    l2: float | None
+    l2_search: list[tuple[float, float]] = []  # (penalty, dev loss); empty when the penalty was given
+    l2_layer: int | None = None
+    steps: int  # the most solver steps, or epochs, that any fit took
+    rule: str | None  # how pieces were pooled: first, last, mean or max
+    bos: bool | None  # whether a BOS token was prepended
+    seed: int
+    control_seeds: list[int]
+    control_key: str | None
+    resamples: int
+    resample_unit: str  # what the bootstrap drew: document, sentence, row, or the --group column
+    resample_count: int
+    settings: dict[str, Any]  # every option, defaults included
+    versions: dict[str, str]
+    command: str
+
+
+class Counts(Record):
+    train: int
+    dev: int
+    test: int
+
+
+class DataRecord(Record):
+    """The rows that were predicted."""
+
+    name: str
+    source: str | None  # where to read it again; None for data that came as Python objects
+    fingerprint: str
+    test_fingerprint: str  # equal in two runs exactly when their test rows are the same
+    counts: Counts
+    split_unit: str  # given, document, sentence, row, or the --group column
+    split_text: str  # the same in a sentence
+    overlap: int  # test texts that are also in train
+    group_overlap: int = 0  # test --group values that are also in train
+    dropped: int = 0
+    dropped_reasons: dict[str, int] = {}
+    classes: list[str] = []  # those in train first; empty for regression
+    outputs: list[str] = []  # the predicted columns of a regression
+    unseen_classes: list[str] = []  # in test only: scored as wrong
+    seen_share: float | None = None  # test rows whose control key occurs in train
+
+
+class AlignedText(Record):
+    """One text as the model saw it."""
+
+    origin: str
+    pieces: list[str]
+    words: list[str]
+    word_pieces: list[list[int]]  # for each word or span, its indices into `pieces`
+    pooled: list[int]  # the pieces that the rule really uses
+
+
+class Alignment(Record):
+    """How words met pieces. Counts are of words or spans unless they say otherwise."""
+
+    rule: str
+    texts: int
+    words: int
+    pieces: int
+    split: int  # in several pieces
+    shared: int  # sharing a piece with another word
+    unknown: int  # holding the unknown token
+    vanished: int  # with no piece at all: left out
+    long_texts: int  # texts longer than the model allows
+    cut: int  # left out because their text was too long
+    samples: list[AlignedText] = []

@@ -1,0 +1,93 @@
+"""A whole result, and reading one back."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from layerprobe.errors import LayerprobeError
+from layerprobe.results.examples import Example, TreeExample
+from layerprobe.results.interventions import Erasure, Steering
+from layerprobe.results.layers import Baseline, Capacity, Evaluation, LayerResult
+from layerprobe.results.provenance import Alignment, DataRecord, Method, ModelRecord
+from layerprobe.results.record import Record
+
+FORMAT_VERSION = 1
+
+Metric = Literal["accuracy", "balanced_accuracy", "r2", "uuas"]
+Level = Literal["inconclusive", "none", "decodable", "selective"]
+
+
+class Peak(Record):
+    """The layer that is best on dev, and the others that the test set cannot tell from it."""
+
+    layer: int
+    ties: list[int]
+
+
+class Peaks(Record):
+    score: Peak
+    selectivity: Peak | None
+
+
+class Verdict(Record):
+    level: Level
+    layer: int
+    contextual: bool | None
+    causal: Literal["untested", "no_effect_found", "used"] = "untested"
+    text: str
+
+
+class Result(Record):
+    """Everything that a user is shown is rendered from this."""
+
+    format_version: int = FORMAT_VERSION
+    metric: Metric
+    model: ModelRecord
+    method: Method
+    data: DataRecord
+    # majority, mean, lookup, ceiling, random_vectors, bag_of_words, bag_of_words_conversation,
+    # bag_of_words_prompt, length, untrained, chain: each where it applies.
+    baselines: dict[str, Baseline]
+    best_baseline: str  # chosen on dev
+    no_selectivity_reason: str | None = None
+    layers: list[LayerResult]
+    peaks: Peaks
+    verdict: Verdict
+    # One plain sentence on each further question: untrained, code_length, conditional, detection.
+    findings: dict[str, str] = {}
+    capacity: Capacity | None = None
+    evaluations: list[Evaluation] = []
+    erasure: list[Erasure] = []
+    steering: list[Steering] = []
+    alignment: Alignment | None = None
+    examples: list[Example] = []
+    trees: list[TreeExample] = []
+    notes: list[str] = []
+    warnings: list[str] = []
+
+    def at(self, layer: int) -> LayerResult:
+        """The measurements of one layer."""
+        return {entry.layer: entry for entry in self.layers}[layer]
+
+
+def read_result(path: Path) -> Result:
+    """Read a results.json of this format or an earlier one."""
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8-sig"))
+        version = stored["format_version"]
+        newer = version > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise LayerprobeError(f"{path} is not a readable layerprobe result ({error}).") from error
+    if newer:
+        raise LayerprobeError(
+            f"{path} has format {version}, and this layerprobe reads up to format {FORMAT_VERSION}. "
+            "Upgrade layerprobe to open it."
+        )
+    try:
+        return Result.model_validate(stored)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(str(step) for step in problem["loc"])
+        raise LayerprobeError(f"{path} is damaged: {place}: {problem['msg']}.") from None

@@ -1,0 +1,107 @@
+"""What every settings class shares: validation with plain messages, and list-valued options."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from layerprobe.errors import LayerprobeError, suggestion
+
+_MOST_LAYERS = 10_000
+_SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+
+
+class Settings(BaseModel):
+    """A frozen set of options. A field's description is its help text."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """Validate a user's options."""
+        for name in options:
+            if name not in cls.model_fields:
+                raise LayerprobeError(f"Unknown option {name!r}.{suggestion(name, cls.model_fields)}")
+        try:
+            return cls(**options)
+        except ValidationError as error:
+            raise LayerprobeError(_plain_message(error, options)) from None
+
+    def part(self, kind: type["Part"]) -> "Part":
+        """The options that belong to a narrower settings class."""
+        return kind.of({name: getattr(self, name) for name in self.model_fields_set & set(kind.model_fields)})
+
+
+Part = TypeVar("Part", bound=Settings)
+
+
+def flag(name: str) -> str:
+    """An option's name as the command line spells it."""
+    return "--" + name.replace("_", "-")
+
+
+def _plain_message(error: ValidationError, options: Mapping[str, Any]) -> str:
+    problems = error.errors()
+    place = problems[0]["loc"][:1]
+    causes = [p["msg"].removeprefix("Value error, ") for p in problems if p["loc"][:1] == place]
+    if not place:
+        return causes[0]
+    name = str(place[0])
+    if name not in options:
+        return f"{flag(name)} is required."
+    cause = "; or ".join(dict.fromkeys(cause[0].lower() + cause[1:] for cause in causes))
+    return f"Bad value {options[name]!r} for {flag(name)}: {cause}."
+
+
+def parse_layers(given: Any) -> Any:
+    """`"0,6,9-12"`, a number, or any collection of numbers, as a sorted tuple."""
+    if given is None:
+        return None
+    parts = given.split(",") if isinstance(given, str) else given if hasattr(given, "__iter__") else [given]
+    layers: set[int] = set()
+    for part in parts:
+        match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", str(part))
+        if not match or not int(match[1]) <= int(match[2] or match[1]) <= _MOST_LAYERS:
+            raise ValueError("write layers as numbers from 0 and rising ranges, like 0,6,9-12")
+        layers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    if not layers:
+        raise ValueError("name at least one layer")
+    return tuple(sorted(layers))
+
+
+def parse_size(given: Any) -> Any:
+    """`"4GB"` or `"500 MB"` as bytes."""
+    if not isinstance(given, str):
+        return given
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]?)b?\s*", given.lower())
+    if not match:
+        raise ValueError("write a size like 500MB or 4GB")
+    return round(float(match[1]) * _SIZE_UNITS[match[2]])
+
+
+def _comma_separated(given: Any) -> Any:
+    if isinstance(given, str):
+        return tuple(part.strip() for part in given.split(","))
+    return (given,) if isinstance(given, int | float) else given
+
+
+def _as_text(given: Any) -> Any:
+    return str(given) if isinstance(given, PurePath | int) else given
+
+
+def _one_or_many(given: Any) -> Any:
+    if isinstance(given, Mapping):
+        return tuple(f"{column}={value}" for column, value in given.items())
+    return (given,) if isinstance(given, str) else given
+
+
+Name = Annotated[str, BeforeValidator(_as_text)]
+"""A path, a class, or a column by name or position."""
+Names = Annotated[tuple[Name, ...], BeforeValidator(_comma_separated)]
+Integers = Annotated[tuple[int, ...], BeforeValidator(_comma_separated)]
+Numbers = Annotated[tuple[float, ...], BeforeValidator(_comma_separated)]
+Repeatable = Annotated[tuple[str, ...], BeforeValidator(_one_or_many), "repeatable"]
+Layers = Annotated[tuple[int, ...] | None, BeforeValidator(parse_layers)]
+Size = Annotated[int | None, BeforeValidator(parse_size)]
