@@ -1,11 +1,90 @@
 """What erasure and steering measured."""
 
-from layerprobe.results.record import Record
+from typing import Any, Literal
+
+from layerprobe.results.record import Estimate, Record
+
+ErasureMethod = Literal["leace", "inlp", "mean"]
+DirectionKind = Literal["probe", "mean_difference"]
+
+
+class ClassDamage(Record):
+    """The effect on predictions made at positions of one class."""
+
+    name: str
+    rows: int
+    increase: Estimate
+    random_increase: float
+    control_increase: float
+    accuracy_change: float | None
+    kl: float | None
 
 
 class Erasure(Record):
-    id: str
+    """One edit beside its two controls. Entries of one command share `settings`."""
+
+    id: str  # also names erasers/<id>.safetensors; a scrub has one file for each layer
+    settings: dict[str, Any]
+    layers: list[int]  # one layer, or all the scrubbed ones
+    scrub: bool
+    method: ErasureMethod
+    rank: int  # for a scrub, this and the probe scores are those of the layer where most survives
+    rounds: list[float] = []  # INLP: a fresh probe's dev score before each round, and after the last
+    probe_before: float  # a fresh probe, trained and scored on disjoint rows that the eraser never saw
+    probe_after: float
+    probe_chance: float
+    surviving_share: float | None  # of the probe's lead over chance
+    metric: str  # next_token_loss, masked_token_loss, task_loss, or the name of the user's function
+    base: float
+    increase: Estimate
+    random_increase: Estimate
+    control_increase: Estimate
+    over_random: Estimate
+    over_control: Estimate
+    p_value: float | None  # one-sided, the weakest of the comparisons, Holm-corrected over the layers
+    beats_controls: bool
+    base_accuracy: float | None  # top-1; this and the next two are None for a user's metric
+    accuracy_change: Estimate | None
+    kl: Estimate | None  # nats, from the unedited model
+    by_class: list[ClassDamage] = []
+    edit_size: float  # RMS length of the edit, which the controls are scaled to
+    fitted_rows: int
+    measured_rows: int
+    outliers: int  # tokens of outlying norm, kept out of the fit and the edit
+    text: str
+
+
+class Dose(Record):
+    dose: float
+    effect: Estimate  # change from dose 0
+    random_effect: Estimate
+    wrong_way: float  # share of prompts that moved against the dose
+    loss_increase: Estimate | None  # language-model loss on held-out text, in nats
+
+
+class Generation(Record):
+    prompt: str
+    dose: float
+    text: str
 
 
 class Steering(Record):
+    """One direction at one layer, or at a band of layers at once."""
+
     id: str
+    settings: dict[str, Any]
+    layers: list[int]
+    source: str
+    target: str
+    direction: DirectionKind
+    positions: str  # last, all, generated or prompt
+    measure: str  # what `effect` is, in words
+    base: float  # the measure at dose 0
+    prompts: int
+    beats_random: bool
+    doses: list[Dose]
+    rising: list[tuple[str, float]] = []  # tokens, with their mean change of log probability at dose 1
+    falling: list[tuple[str, float]] = []
+    generations: list[Generation] = []  # a few; all are in generations/<id>.jsonl
+    outliers: int = 0
+    text: str

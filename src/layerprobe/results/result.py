@@ -55,7 +55,8 @@ class Result(Record):
     layers: list[LayerResult]
     peaks: Peaks
     verdict: Verdict
-    # One plain sentence on each further question: untrained, code_length, conditional, detection.
+    # One plain sentence on each further question: untrained, code_length, conditional, detection,
+    # erasure, steering.
     findings: dict[str, str] = {}
     capacity: Capacity | None = None
     evaluations: list[Evaluation] = []
