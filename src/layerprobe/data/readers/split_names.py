@@ -1,0 +1,25 @@
+"""The words that people use for train, dev and test."""
+
+import re
+from pathlib import PurePath
+
+from layerprobe.data.corpus import Split
+
+SPLITS: dict[str, Split] = {
+    **dict.fromkeys(("train", "training", "trn", "tr"), "train"),
+    **dict.fromkeys(("dev", "devel", "development", "valid", "validation", "val", "va", "testa"), "dev"),
+    **dict.fromkeys(("test", "testing", "tst", "te", "testb"), "test"),
+}
+# These are also language codes (tr_imst-ud-test.conllu), so they count only when nothing else does.
+_SHORT = ("tr", "va", "te")
+_GLUED = re.compile(r"(?<!con)(?<!re)(?<!s)(train)$|^(train|dev|test)(?:set|data)$")
+
+
+def split_of_file(name: str) -> Split | None:
+    """The split that a file's name says: the last such word in it."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", PurePath(name).name)
+    words = re.findall(r"[a-z]+", spaced.lower())
+    words = [(glued[1] or glued[2]) if (glued := _GLUED.search(word)) else word for word in words]
+    found = [word for word in words if word in SPLITS]
+    found = [word for word in found if word not in _SHORT] or found
+    return SPLITS[found[-1]] if found else None
