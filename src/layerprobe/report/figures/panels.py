@@ -1,0 +1,98 @@
+"""What a chart shows, as plain data: cheap to build, and drawn by one piece of code."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from layerprobe.results.record import Estimate
+from layerprobe.results.result import Result
+
+# Okabe and Ito's palette. No series relies on colour alone.
+BLUE, ORANGE, GREEN, PINK, AMBER, SKY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
+BLACK, GREY = "#222222", "#777777"
+_COLOURS = (BLUE, ORANGE, GREEN, PINK, AMBER, SKY, BLACK)
+_MARKERS = "os^DvPX<>"
+_DASHES = ((), (4, 2), (6, 2, 1, 2), (1, 1.5), (8, 3))
+
+
+class Style(NamedTuple):
+    colour: str
+    marker: str = ""
+    dashes: tuple[float, ...] = ()
+
+
+def nth_style(index: int) -> Style:
+    """The three cycles have coprime lengths, so hundreds of series stay distinct."""
+    return Style(_COLOURS[index % 7], _MARKERS[index % 9], _DASHES[index % 5])
+
+
+TASK, CONTROL, THIRD, FOURTH = map(nth_style, range(4))
+FLOOR = Style(GREY, dashes=(4, 2))
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Points joined by a line, within the band of their intervals."""
+
+    label: str
+    points: Sequence[tuple[float, Estimate]]
+    style: Style = TASK
+    bars: bool = False  # an error bar at each point, in place of the band
+    steps: bool = False  # the outline of a histogram
+
+
+class Level(NamedTuple):
+    """A straight line across the whole panel."""
+
+    label: str
+    value: float
+    style: Style = FLOOR
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    x_label: str
+    y_label: str
+    curves: Sequence[Curve]
+    levels: Sequence[Level] = ()
+    ticks: Mapping[float, str] = field(default_factory=dict)
+    chosen: float | None = None  # the layer to mark
+    zero: bool = False  # keep zero in view, and rule it
+    log_x: bool = False
+
+
+def curve(
+    label: str,
+    points: Iterable[tuple[float, Estimate | float | None]],
+    style: Style = TASK,
+    *,
+    bars: bool = False,
+    steps: bool = False,
+) -> Curve:
+    """A curve through the points that were measured, from left to right."""
+    known = [(x, y if isinstance(y, Estimate) else Estimate(value=y)) for x, y in points if y is not None]
+    return Curve(label, sorted(known, key=lambda point: point[0]), style, bars, steps)
+
+
+def by_layer(result: Result, measure: str, label: str, style: Style = TASK) -> Curve:
+    """One field of LayerResult against the layer."""
+    return curve(label, ((entry.layer, getattr(entry, measure)) for entry in result.layers), style)
+
+
+def layer_panel(
+    result: Result,
+    title: str,
+    y_label: str,
+    curves: Sequence[Curve],
+    levels: Sequence[Level] = (),
+    *,
+    zero: bool = False,
+) -> list[Panel]:
+    """A panel over the run's layers, or none when its first curve was not measured."""
+    if not curves or not curves[0].points:
+        return []
+    ticks: dict[float, str] = {x: str(x) for line in curves for x, _ in line.points}
+    ticks |= {entry.layer: entry.name or str(entry.layer) for entry in result.layers}
+    chosen = result.verdict.layer if len(ticks) > 1 else None
+    return [Panel(title, "Layer", y_label, curves, levels, ticks, chosen, zero)]

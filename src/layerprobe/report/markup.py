@@ -1,0 +1,63 @@
+"""Templates to self-contained HTML. Everything is escaped unless a template says otherwise."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from layerprobe.folders import atomic_file
+from layerprobe.report import tables, wording
+from layerprobe.results.record import Estimate
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A figure's SVG, which a page shows cell by cell so that panels can reflow on a narrow screen."""
+
+    svg: bytes
+    inches: tuple[float, float]
+    grid: tuple[int, int]  # rows, columns
+    titles: Sequence[str]  # one for each filled cell
+
+    @property
+    def address(self) -> str:
+        return f"data:image/svg+xml;base64,{base64.b64encode(self.svg).decode()}"
+
+    @property
+    def size(self) -> tuple[float, float]:
+        return round(72 * self.inches[0], 2), round(72 * self.inches[1], 2)
+
+    def view_box(self, cell: int) -> str:
+        rows, columns = self.grid
+        width, height = self.size[0] / columns, self.size[1] / rows
+        return f"{cell % columns * width:g} {cell // columns * height:g} {width:g} {height:g}"
+
+
+def render(template: str, **values: object) -> str:
+    page = _environment().get_template(template).render(**values)
+    return page.encode(errors="backslashreplace").decode()  # lone surrogates cannot be saved
+
+
+def write_text(path: Path, text: str) -> Path:
+    with atomic_file(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+    return path
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("layerprobe.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(tables=tables, wording=wording)
+    environment.filters.update(cell=tables.cell_text, printable=wording.printable)
+    environment.tests["estimate"] = lambda value: isinstance(value, Estimate)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment

@@ -1,0 +1,185 @@
+"""Results as rich renderables that fit 80 columns."""
+
+from collections.abc import Container, Iterable, Sequence
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from layerprobe.report import tables, wording
+from layerprobe.results.comparison import Comparison
+from layerprobe.results.interventions import Erasure, Steering
+from layerprobe.results.layers import Evaluation
+from layerprobe.results.provenance import AlignedText, Alignment
+from layerprobe.results.record import Estimate
+from layerprobe.results.result import Result
+
+_MEASURES_PER_TABLE = 6
+_POOLED = "bold underline"
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Users' text, with no markup read and no control character passed on."""
+    return Text(wording.printable(text, keep="\n"), style=style)
+
+
+def summary(result: Result) -> RenderableType:
+    """The layer table, baselines, peaks, verdict and findings."""
+    metric, counts = wording.METRICS[result.metric], result.data.counts
+    chosen = wording.layer_name(result, result.verdict.layer)
+    layers, further = tables.layers(result), tables.further_measures(result)
+    measures = list(further[0])[1:] if further else []
+    best = wording.in_sentence(wording.baseline_name(result.best_baseline))
+    return _spaced(
+        plain(wording.title(result), "bold")
+        + plain(
+            f"\n{result.data.name}: {counts.train:,} train, {counts.dev:,} dev, {counts.test:,} test rows"
+        ),
+        Group(
+            _table(layers, {metric, "Selectivity" if "Selectivity" in layers[0] else "Margin"}, chosen),
+            plain(f"* best on dev. 95% intervals. Margin: lead over the best baseline ({best}).", "dim"),
+        ),
+        *(
+            _table(_only(further, ["Layer", *measures[start : start + _MEASURES_PER_TABLE]]), chosen=chosen)
+            for start in range(0, len(measures), _MEASURES_PER_TABLE)
+        ),
+        _table(tables.baselines(result), {metric} if result.method.study == "sweep" else ()),
+        result.capacity and _table(tables.capacity(result, result.capacity), {"Selectivity"}),
+        _lines([*wording.peak_lines(result), result.no_selectivity_reason]),
+        Text("   ").join(
+            Text.assemble(f"{question} ", (answer, "bold")) for question, answer, _ in wording.answers(result)
+        ),
+        plain(result.verdict.text),
+        _lines([*result.findings.values(), result.capacity and result.capacity.text]),
+    )
+
+
+def erasure_table(entries: Sequence[Erasure]) -> RenderableType:
+    """How much of the property each edit removes, and its damage beside both controls."""
+    parts = [_table(_only(tables.survival(entries), _SURVIVAL_COLUMNS))]
+    for metric in dict.fromkeys(entry.metric for entry in entries):
+        rows = tables.damage([entry for entry in entries if entry.metric == metric])
+        parts.append(
+            Group(
+                plain(f"Increase in {wording.behaviour_name(metric)}, beside edits of the same size", "bold"),
+                _table(_only(rows, _DAMAGE_COLUMNS), {"Increase"}),
+            )
+        )
+    return _spaced(*parts)
+
+
+_SURVIVAL_COLUMNS = ["Edit", "Rank", "Probe before", "Probe after", "Chance", "Lead that survives"]
+_DAMAGE_COLUMNS = ["Edit", "Increase", "Random", "Control labels", "Beats both"]
+
+
+def steering_table(entries: Sequence[Steering]) -> RenderableType:
+    """The dose-response of each direction."""
+    return _spaced(*map(_steering, entries))
+
+
+def evaluation_table(result: Result, evaluation: Evaluation) -> RenderableType:
+    """The run's probes on another set, by layer."""
+    chosen = wording.layer_name(result, result.verdict.layer)
+    return _spaced(
+        plain(f"{evaluation.name}: {wording.counted(evaluation.rows, 'row')}", "bold"),
+        Group(
+            _table(tables.evaluation(result, evaluation), {wording.METRICS[result.metric]}, chosen),
+            plain("* chosen on the original dev set. 95% intervals.", "dim"),
+        ),
+        plain(evaluation.text),
+    )
+
+
+def alignment_view(alignment: Alignment) -> RenderableType:
+    """Sample texts as the model saw them, and the counts of odd cases."""
+    return _spaced(
+        *(Group(plain(sample.origin, "bold"), _aligned(sample)) for sample in alignment.samples),
+        plain(f"Rule: {alignment.rule}. The pieces that it uses are in [brackets].", "dim"),
+        _table(tables.alignment_counts(alignment)),
+    )
+
+
+def comparison_table(comparison: Comparison) -> RenderableType:
+    """Each run's peak and verdict, the paired differences, and any failed cells."""
+    rows = tables.peaks(comparison)
+    columns = [name for name in (rows[0] if rows else ()) if name not in ("Margin", "Most selective layer")]
+    return _spaced(
+        _table(_only(rows, columns)),
+        _table(tables.differences(comparison), {"First minus second"}),
+        _lines(f"Failed: {name}: {cause}" for name, cause in comparison.failures.items()),
+    )
+
+
+def _steering(entry: Steering) -> RenderableType:
+    tokens = {"Rising": entry.rising, "Falling": entry.falling}
+    return Group(
+        plain(wording.steering_name(entry), "bold"),
+        plain(f"Effect: change in {entry.measure}, from {wording.number(entry.base)} at dose 0", "dim"),
+        _table(tables.doses(entry), {"Effect"}),
+        *(
+            plain(f"{name}: " + ", ".join(f"{token!r} {change:+.2f}" for token, change in moved))
+            for name, moved in tokens.items()
+            if moved
+        ),
+        plain(entry.text),
+    )
+
+
+def _aligned(sample: AlignedText) -> RenderableType:
+    pooled = set(sample.pooled)
+
+    def pieces(indices: Iterable[int]) -> Text:
+        shown = ((wording.printable(sample.pieces[index]), index in pooled) for index in indices)
+        return Text(" ").join(Text(f"[{piece}]", _POOLED) if used else Text(piece) for piece, used in shown)
+
+    if len(sample.words) <= 1:
+        return pieces(range(len(sample.pieces)))
+    table = _empty_table()
+    table.add_column("Word", overflow="fold")
+    table.add_column("Pieces", overflow="fold")
+    for word, indices in zip(sample.words, sample.word_pieces, strict=True):
+        table.add_row(plain(word), pieces(indices) if indices else Text("no piece: left out", "italic"))
+    return table
+
+
+def _empty_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+
+
+def _table(
+    rows: list[tables.Row], intervals: Container[str] = (), chosen: str | None = None
+) -> RenderableType:
+    """Only the columns named in `intervals` show them. The row that starts with `chosen` is starred."""
+    if not rows:
+        return Group()
+    table = _empty_table()
+    for heading in rows[0]:
+        textual = any(isinstance(row[heading], str) for row in rows)
+        # A heading may wrap, so that it never widens its column more than it must.
+        lines = heading if textual or heading in intervals else "\n".join(heading.split(" ", 1))
+        table.add_column(lines, justify="left" if textual else "right", no_wrap=not textual, overflow="fold")
+    for row in rows:
+        cells = [plain(tables.cell_text(cell)) for cell in row.values()]
+        for text, (heading, cell) in zip(cells, row.items(), strict=True):
+            if heading in intervals and isinstance(cell, Estimate) and wording.interval(cell):
+                text.append(f" {wording.interval(cell)}", "dim")
+        starred = chosen is not None and next(iter(row.values())) == chosen
+        if starred:
+            cells[0].append(" *")
+        table.add_row(*cells, style="bold" if starred else None)
+    return table
+
+
+def _only(rows: list[tables.Row], headings: list[str]) -> list[tables.Row]:
+    return [{heading: row[heading] for heading in headings if heading in row} for row in rows]
+
+
+def _lines(lines: Iterable[str | None]) -> Text:
+    return plain("\n".join(line for line in lines if line))
+
+
+def _spaced(*parts: RenderableType | None) -> Group:
+    """The parts that have something to show, with a blank line between."""
+    shown = [part for part in parts if part and (not isinstance(part, Group) or part.renderables)]
+    return Group(*[piece for part in shown for piece in (Text(), part)][1:])

@@ -1,0 +1,140 @@
+"""The names and number formats that pages, figures and the terminal share."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from typing import NamedTuple
+
+from layerprobe.results.interventions import Erasure, Steering
+from layerprobe.results.record import Estimate
+from layerprobe.results.result import Peak, Result
+
+METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "r2": "R²", "uuas": "UUAS"}
+ERASERS = {"leace": "LEACE", "inlp": "INLP", "mean": "Mean projection"}
+DIRECTIONS = {"probe": "probe", "mean_difference": "mean difference"}
+_BASELINES = {
+    "majority": "Majority class",
+    "mean": "Training mean",
+    "lookup": "Lookup table",
+    "ceiling": "Control ceiling",
+    "random_vectors": "Random word vectors",
+    "bag_of_words": "Bag of words",
+    "bag_of_words_conversation": "Bag of words, conversation",
+    "bag_of_words_prompt": "Bag of words, prompt",
+    "length": "Length",
+    "untrained": "Untrained model",
+    "chain": "Left-to-right chain",
+}
+_BEHAVIOURS = {
+    "next_token_loss": "next-token loss",
+    "masked_token_loss": "masked-token loss",
+    "task_loss": "task loss",
+}
+# Control characters, direction overrides, and what is not legal in XML or UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out control characters, other than those in `keep`, as Python escapes."""
+    return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def number(value: float) -> str:
+    """Three decimals, unless that would hide a small effect or pad a large count."""
+    size = abs(value)
+    if size < 1e-7:
+        return "0.000"
+    if size < 0.0005:
+        return f"{value:.4f}" if size >= 0.00005 else f"{value:.0e}"
+    return f"{value:,.0f}" if size >= 1000 else f"{value:.3f}"
+
+
+def interval(estimate: Estimate) -> str:
+    """The bounds in brackets; empty when there are none."""
+    if estimate.low is None or estimate.high is None:
+        return ""
+    return f"[{number(estimate.low)}, {number(estimate.high)}]"
+
+
+def with_interval(estimate: Estimate) -> str:
+    return f"{number(estimate.value)} {interval(estimate)}".rstrip()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def ranges(layers: Iterable[int]) -> str:
+    """Layers as --layers spells them: 0, 3-6, 9."""
+    runs = groupby(enumerate(sorted(layers)), lambda pair: pair[1] - pair[0])
+    spans = ([layer for _, layer in run] for _, run in runs)
+    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+
+
+def site(layers: list[int]) -> str:
+    return f"layer{'s' if len(layers) > 1 else ''} {ranges(layers)}"
+
+
+def layer_name(result: Result, layer: int) -> str:
+    name = next((entry.name for entry in result.layers if entry.layer == layer), None)
+    return f"{layer} ({name})" if name else str(layer)
+
+
+def baseline_name(key: str) -> str:
+    return _BASELINES.get(key, key.replace("_", " ").capitalize())
+
+
+def behaviour_name(metric: str) -> str:
+    """What an erasure's damage is measured in."""
+    return _BEHAVIOURS.get(metric, metric)
+
+
+def in_sentence(name: str) -> str:
+    """A heading's name as it is spelt in running text; acronyms keep their capitals."""
+    return name[0].lower() + name[1:] if name[1:2].islower() else name
+
+
+def title(result: Result) -> str:
+    subject = "Tree structure" if result.method.study == "structure" else result.method.label
+    return f"{subject} in {result.model.name}"
+
+
+def erasure_name(entry: Erasure) -> str:
+    return f"{ERASERS[entry.method]} {'scrub of' if entry.scrub else 'at'} {site(entry.layers)}"
+
+
+def steering_name(entry: Steering) -> str:
+    return f"{entry.source} → {entry.target} at {site(entry.layers)}, {DIRECTIONS[entry.direction]} direction"
+
+
+def peak_lines(result: Result) -> list[str]:
+    """Each peak, with the layers that tie with it."""
+
+    def line(measure: str, peak: Peak) -> str:
+        ties = [layer for layer in peak.ties if layer != peak.layer]
+        tied = f"; the test set cannot tell it from {site(ties)}" if ties else ""
+        return f"{measure} peaks at layer {layer_name(result, peak.layer)}{tied}."
+
+    peaks = {METRICS[result.metric]: result.peaks.score, "Selectivity": result.peaks.selectivity}
+    return [line(measure, peak) for measure, peak in peaks.items() if peak]
+
+
+class Answer(NamedTuple):
+    question: str
+    answer: str
+    meaning: str
+
+
+def answers(result: Result) -> list[Answer]:
+    """The three questions, answered from the verdict alone so that none can outrun it."""
+    level = result.verdict.level
+    decodable = {"inconclusive": "inconclusive", "none": "not shown"}.get(level, "yes")
+    selective = {"inconclusive": "inconclusive", "selective": "yes"}.get(level, "not shown")
+    if selective != "yes" and result.at(result.verdict.layer).selectivity is None:
+        selective = "not tested"
+    used = {"untested": "not tested", "no_effect_found": "no effect found", "used": "yes"}
+    return [
+        Answer("Decodable?", decodable, "Can a probe read it better than a guess that ignores the states?"),
+        Answer("Selective?", selective, "Is that more than the probe memorising its inputs?"),
+        Answer("Used?", used[result.verdict.causal], "Does erasing it hurt more than matched edits do?"),
+    ]
