@@ -1,0 +1,114 @@
+"""Find the column that an option names."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+from layerprobe.data.corpus import Text
+from layerprobe.errors import LayerprobeError, listing, suggestion
+
+
+def strings(values: Iterable[str]) -> np.ndarray:
+    """An object array, which unlike a fixed-width one never pads or cuts a value."""
+    return np.fromiter(values, dtype=object)
+
+
+def numbered(values: Iterable[object]) -> np.ndarray:
+    """Integers from 0, equal where the values are."""
+    seen: dict[object, int] = {}
+    return np.fromiter((seen.setdefault(value, len(seen)) for value in values), dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class Column:
+    """One value for each text, or for each word of the whole corpus; "" where there is none."""
+
+    name: str
+    per_word: bool
+    values: np.ndarray
+
+
+class Columns:
+    """The columns of some texts, by name in any case or by position from 1."""
+
+    def __init__(self, texts: Sequence[Text]) -> None:
+        self.texts = texts
+        self.word_names = list(dict.fromkeys(chain.from_iterable(text.word_columns for text in texts)))
+        self.text_names = list(dict.fromkeys(chain.from_iterable(text.columns for text in texts)))
+        self._columns: dict[tuple[str, bool], Column] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(self.word_names + self.text_names))
+
+    @cached_property
+    def word_starts(self) -> np.ndarray:
+        """[texts + 1]: where each text's words begin among all the words."""
+        return np.cumsum([0, *(len(text.words) for text in self.texts)])
+
+    def get(self, name: str, *, prefer_words: bool = True) -> Column | None:
+        """The column, or None. `prefer_words` settles a name that both words and texts have."""
+        kinds = [(True, self.word_names), (False, self.text_names)]
+        for spelling in (str, _folded):
+            for per_word, names in kinds if prefer_words else reversed(kinds):
+                for known in names:
+                    if spelling(known) == spelling(name):
+                        return self._column(known, per_word)
+        if name.isdecimal() and not self.word_names and 1 <= int(name) <= len(self.text_names):
+            return self._column(self.text_names[int(name) - 1], per_word=False)
+        if _folded(name) == "document" and any(text.document for text in self.texts):
+            return Column("document", False, strings(text.document or "" for text in self.texts))
+        return None
+
+    def find(self, name: str, option: str, *, prefer_words: bool = True) -> Column:
+        """The column, or an error that lists those that exist."""
+        column = self.get(name, prefer_words=prefer_words)
+        if column is None:
+            raise LayerprobeError(
+                f"The data has no column {name!r} for {option}.{suggestion(name, self.names)} {self.offer()}"
+            )
+        return column
+
+    def of_texts(self, name: str, option: str) -> Column:
+        """A column with one value for each text. A word column will do if it is constant in each."""
+        column = self.find(name, option, prefer_words=False)
+        if not column.per_word:
+            return column
+        values = [set(part) for part in np.split(column.values, self.word_starts[1:-1])]
+        for text, found in zip(self.texts, values, strict=True):
+            if len(found) > 1:
+                raise LayerprobeError(
+                    f"{option} needs one value for each text, but {column.name!r} changes from word to word "
+                    f"({text.origin}). Name a column that describes whole texts."
+                )
+        return Column(column.name, False, strings(min(found, default="") for found in values))
+
+    def offer(self) -> str:
+        """A sentence that lists the columns."""
+        return (
+            f"Its columns are: {listing(self.names, 60)}." if self.names else "It has texts and no columns."
+        )
+
+    def _column(self, name: str, per_word: bool) -> Column:
+        if (name, per_word) not in self._columns:
+            cells = self._word_cells(name) if per_word else self._text_cells(name)
+            values = strings(cell.strip() if cell else "" for cell in cells)
+            self._columns[name, per_word] = Column(name, per_word, values)
+        return self._columns[name, per_word]
+
+    def _word_cells(self, name: str) -> Iterable[str | None]:
+        return chain.from_iterable(
+            text.word_columns.get(name) or [None] * len(text.words) for text in self.texts
+        )
+
+    def _text_cells(self, name: str) -> Iterable[str | None]:
+        # The train and test files may spell one header differently.
+        spellings = [name, *(known for known in self.text_names if _folded(known) == _folded(name))]
+        return (next((text.columns[s] for s in spellings if s in text.columns), None) for text in self.texts)
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()
