@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from layerprobe.data.corpus import Corpus, Split, Text
-from layerprobe.data.readers.folder import data_files
-from layerprobe.data.readers.formats import read_file
+from layerprobe.data.readers.conversations import as_conversation
+from layerprobe.data.readers.folder import data_files, joined
+from layerprobe.data.readers.formats import read_file, texts_of_tables
 from layerprobe.data.readers.limiting import limited
 from layerprobe.data.readers.locations import Location, locate
+from layerprobe.data.readers.objects import object_tables
 from layerprobe.data.readers.remarks import Remarks
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.base import flag
@@ -17,23 +19,28 @@ from layerprobe.settings.data import ReadSettings
 
 _Parts = dict[Split | None, list[Text]]
 _HELD_OUT: tuple[Split, ...] = ("dev", "test")
+_ORDER: tuple[Split | None, ...] = (None, "train", *_HELD_OUT)
 
 
 def read(source: object, settings: ReadSettings | None = None) -> Corpus:
     """Read a file, a folder, `ud:NAME`, `sample:`, or data that is already in memory."""
-    given = settings or ReadSettings()
-    settings = given.part(ReadSettings)
+    settings = (settings or ReadSettings()).part(ReadSettings)
     if isinstance(source, Corpus):
         return _reuse(source, settings)
     remarks = Remarks()
     held_out = {split: locate(name) for split in _HELD_OUT if (name := getattr(settings, split))}
     location = locate(source) if isinstance(source, str | os.PathLike) else None
     files = _choose_files(location, held_out, remarks)
-    name, parts = (location.name, {}) if location else ("data", {})
-    parts = {split: texts for split, texts in parts.items() if split not in held_out}
+    name = location.name if location else "data"
+    parts: _Parts = {}
+    if location is None:
+        parts[None] = texts_of_tables(object_tables(source, name, remarks), settings, remarks)
+        if not parts[None]:
+            raise LayerprobeError("The data holds no texts.")
     parts |= _read_files(files, settings, remarks)
+    texts = _with_splits(parts, set(held_out), remarks)
     corpus = Corpus(
-        _with_splits(parts, set(held_out), name, remarks),
+        tuple(as_conversation(text) if settings.chat and not text.messages else text for text in texts),
         name,
         location.source if location else None,
         settings.model_copy(update={split: place.source for split, place in held_out.items()}),
@@ -78,57 +85,43 @@ def _choose_files(
 def _read_files(files: dict[Split | None, list[Path]], settings: ReadSettings, remarks: Remarks) -> _Parts:
     uses = Counter(path.name for path in {path for paths in files.values() for path in paths})
     parts: _Parts = {}
-    for split, paths in files.items():
-        names = [path.name if uses[path.name] == 1 else str(path) for path in paths]
-        read_in = {
-            name: read_file(path, name, settings, remarks) for name, path in zip(names, paths, strict=True)
-        }
+    for split in [split for split in _ORDER if split in files]:
+        paths = files[split]
+        # The column that --split names need not be in a file whose split is settled.
+        own = (
+            settings.model_copy(update={"split": "none"})
+            if settings.split and split in _HELD_OUT
+            else settings
+        )
+        names = {path.name if uses[path.name] == 1 else str(path): path for path in paths}
+        read_in = {name: read_file(path, name, own, remarks) for name, path in names.items()}
         for name, texts in read_in.items():
             if not texts:
                 raise LayerprobeError(f"{name}, line 1: the file holds no texts.")
             if split:
                 remarks.note(name, f"the {split} set.")
-        joined = split is None and len(paths) > 1
-        parts[split] = _joined(read_in, remarks) if joined else [t for ts in read_in.values() for t in ts]
+        unnamed = split is None and len(paths) > 1
+        parts[split] = joined(read_in, remarks) if unnamed else [t for ts in read_in.values() for t in ts]
     return parts
 
 
-def _joined(files: dict[str, list[Text]], remarks: Remarks) -> list[Text]:
-    """Files with no split in their names are one corpus, provided that they are alike."""
-
-    def columns(texts: list[Text]) -> frozenset[str]:
-        if "deprel" in texts[0].word_columns:  # a treebank's comments and features come and go
-            return frozenset(["CoNLL-U"])
-        return frozenset(name.lower() for text in texts for name in (*text.columns, *text.word_columns))
-
-    kinds = {name: columns(texts) for name, texts in files.items()}
-    if len(set(kinds.values())) > 1:
-        described = listing(
-            f"{name} ({listing(sorted(kind), 8) or 'plain text'})" for name, kind in kinds.items()
-        )
-        raise LayerprobeError(
-            f"The folder's files have different columns and no train, dev or test in their names: {described}. "
-            "Give one of them as DATA, and another with --test if you wish."
-        )
-    column = "source_file" if "file" in next(iter(kinds.values())) else "file"
-    for name in files:
-        remarks.note(name, f"joined, with each file's name in the column {column!r}.")
-    return [replace(t, columns={**t.columns, column: name}) for name, texts in files.items() for t in texts]
-
-
-def _with_splits(parts: _Parts, flagged: set[Split], name: str, remarks: Remarks) -> tuple[Text, ...]:
-    """A flag outranks a split column, and a split column outranks the name of a file."""
-    texts: list[Text] = []
-    for split in (None, "train", *_HELD_OUT):
-        for text in parts.get(split, ()):
-            if split in flagged:
-                chosen = split
-            elif text.split in flagged:
-                remarks.dropped[f"{text.split} rows replaced by --{text.split}"] += 1
-                continue
+def _with_splits(parts: _Parts, flagged: set[Split], remarks: Remarks) -> list[Text]:
+    """A dev or test file is that set whole. Elsewhere a split column decides, and the rest is train."""
+    texts = []
+    for split in _ORDER:
+        part = parts.get(split, [])
+        if split in _HELD_OUT:
+            if others := [text for text in part if text.split not in (None, split)]:
+                remarks.warnings.append(
+                    f"The whole {split} file is the {split} set, though its split column marks "
+                    f"{len(others):,} texts otherwise (first at {others[0].origin})."
+                )
+            texts += [replace(text, split=split) for text in part]
+            continue
+        default = split or ("train" if len(parts) > 1 else None)
+        for text in part:
+            if text.split in flagged:
+                remarks.dropped[f"replaced by --{text.split}"] += 1
             else:
-                chosen = text.split or split or ("train" if len(parts) > 1 else None)
-            texts.append(text if chosen == text.split else replace(text, split=chosen))
-    if not texts:
-        raise LayerprobeError(f"The {name} holds no texts.")
-    return tuple(texts)
+                texts.append(text if text.split or not default else replace(text, split=default))
+    return texts

@@ -96,7 +96,7 @@ def _words(lines: list[_Line], name: str) -> tuple[list[list[str]], list[dict[st
             elif match := _RANGE.fullmatch(fields[0]):
                 if not covered < int(match[1]) == expected <= int(match[2]):
                     raise ValueError(
-                        f"the range {fields[0]} must rise, come just before its first word, and overlap no other"
+                        f"the range {fields[0]} must rise, precede its first word, and overlap no other"
                     )
                 covered, range_line = int(match[2]), number
                 tokens.append((fields, covered - expected + 1))

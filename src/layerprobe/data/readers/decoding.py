@@ -84,7 +84,8 @@ def decode(content: bytes, name: str, encoding: str | None, remarks: Remarks) ->
                 "or name its encoding with --encoding (such as cp1252, cp1251 or gb18030)."
             ) from None
         remarks.warnings.append(
-            f"{name} is not UTF-8 (line {line}) and was read as Windows-1252. If that is wrong, give --encoding."
+            f"{name} is not UTF-8 (line {line}) and was read as Windows-1252. "
+            "If that is wrong, give --encoding."
         )
         text = content.decode("cp1252")
     except UnicodeError as error:

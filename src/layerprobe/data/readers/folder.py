@@ -1,9 +1,10 @@
 """Which files of a folder hold data, and for which split."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
-from layerprobe.data.corpus import Split
+from layerprobe.data.corpus import Split, Text
 from layerprobe.data.readers.remarks import Remarks
 from layerprobe.data.readers.split_names import split_of_file
 from layerprobe.errors import LayerprobeError, listing
@@ -14,6 +15,7 @@ _PAPERWORK = re.compile(
     r"|.*(~|\.(md|rst|log|py|ipynb|sh|pl|pdf|html|png|jpg|bib|ya?ml|toml|lock|bak|zip|tgz|tar\.gz))",
     re.IGNORECASE,
 )
+_LEAST_SHARED = 0.75  # of all their columns, for files to be joined
 
 
 def data_files(folder: Path, remarks: Remarks) -> dict[Split | None, list[Path]]:
@@ -45,6 +47,32 @@ def data_files(folder: Path, remarks: Remarks) -> dict[Split | None, list[Path]]
                 "Give the train file as DATA and the others with --dev and --test."
             )
     return found
+
+
+def joined(files: dict[str, list[Text]], remarks: Remarks) -> list[Text]:
+    """Files with no split in their names are one corpus, provided that they are alike."""
+    columns = {name: _columns(texts) for name, texts in files.items()}
+    every, shared = set.union(*columns.values()), set.intersection(*columns.values())
+    if len(shared) < _LEAST_SHARED * len(every):
+        described = (f"{name} ({listing(sorted(own), 8) or 'plain text'})" for name, own in columns.items())
+        raise LayerprobeError(
+            "The folder's files have different columns, and no train, dev or test in their names: "
+            f"{listing(described)}. Give one of them as DATA, and another with --test if you wish."
+        )
+    column = "source_file" if "file" in every else "file"
+    partial = f" Only some have {listing(sorted(every - shared))}." if every != shared else ""
+    texts = []
+    for name, own in files.items():
+        remarks.note(name, f"joined, with each file's name in the column {column!r}.{partial}")
+        added = dict.fromkeys(sorted(every - columns[name]), "") | {column: name}
+        texts += [replace(text, columns={**text.columns, **added}) for text in own]
+    return texts
+
+
+def _columns(texts: list[Text]) -> set[str]:
+    if "deprel" in texts[0].word_columns:  # a treebank's comments and features come and go
+        return {"form", "upos", "head", "deprel"}
+    return {name.lower() for name in (*texts[0].columns, *texts[0].word_columns)}
 
 
 def _without_shard(name: str) -> str:

@@ -23,3 +23,8 @@ def split_of_file(name: str) -> Split | None:
     found = [word for word in words if word in SPLITS]
     found = [word for word in found if word not in _SHORT] or found
     return SPLITS[found[-1]] if found else None
+
+
+def mostly_splits(values: list[str]) -> bool:
+    """Whether these are the values of a split column, allowing for some mistakes."""
+    return 2 * sum(value.strip().lower() in SPLITS for value in values) > len(values)

@@ -1,0 +1,43 @@
+"""Column names whose meaning is obvious, as `name_key` spells them."""
+
+TEXT = ("text", "sentence", "statement")
+LIKELY_TEXT = (
+    *("texts", "sentences", "sent", "content", "body", "review", "tweet", "comment", "utterance", "message"),
+    *("prompt", "question", "input", "claim", "passage", "phrase", "headline"),
+)
+SHORT_TEXT = ("word", "token", "form", "name", "title", "entity", "term")
+WORDS = ("tokens", "words", "forms")
+MESSAGES = ("messages", "conversation", "conversations")
+TEXT_PAIRS = (
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    *((f"{stem}1", f"{stem}2") for stem in ("sentence", "text", "question", "sent", "s")),
+    *((f"{stem}a", f"{stem}b") for stem in ("sentence", "text")),
+)
+MINIMAL_PAIRS = (
+    ("sentencegood", "sentencebad"),
+    ("goodsentence", "badsentence"),
+    ("grammatical", "ungrammatical"),
+    ("good", "bad"),
+)
+LABEL = ("label", "labels", "class", "category", "target", "tag", "tags", "score", "sentiment", "goldlabel")
+ID = ("id", "idx", "sentid", "sentenceid")
+SPLIT = ("split", "partition", "datasplit", "splitname")
+MAYBE_SPLIT = ("set", "subset", "dataset", "fold", "part", "usage", "phase", "istest", "istrain")
+
+KNOWN = frozenset(
+    (
+        *TEXT,
+        *LIKELY_TEXT,
+        *SHORT_TEXT,
+        *WORDS,
+        *MESSAGES,
+        *LABEL,
+        *ID,
+        *SPLIT,
+        "istest",
+        "system",
+        "user",
+        "assistant",
+    )
+).union(*TEXT_PAIRS, *MINIMAL_PAIRS[:2])

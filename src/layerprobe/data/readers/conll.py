@@ -1,0 +1,129 @@
+"""CoNLL columns: one word a line, and an empty line after each sentence."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from layerprobe.data.corpus import Text
+from layerprobe.data.readers import column_names as names
+from layerprobe.data.readers.delimited import given_delimiter
+from layerprobe.data.readers.header import Record, known_names, usual_width
+from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.table import Table, header_names, positions
+from layerprobe.data.readers.word_lists import text_of_words
+from layerprobe.errors import LayerprobeError
+from layerprobe.settings.data import ReadSettings
+
+_DOCUMENT_START = "-DOCSTART-"
+_COMMENT = re.compile(r"#\s*([\w. ]+?) = (.*)")
+_SAMPLE_CHARACTERS = 100_000
+_LONGEST_USUAL_SENTENCE = 200
+
+
+def looks_like_conll(content: str, fewest_sentences: int) -> bool:
+    """Whether these are blocks of one-word lines, all with the same few columns."""
+    sample = content[:_SAMPLE_CHARACTERS]
+    blocks = [block for _, block in _blocks(sample, None) if block]
+    records = [record for block in blocks for record in block]
+    width = usual_width(records)
+    if sample.lstrip().startswith(_DOCUMENT_START):
+        return True
+    if (
+        width < 2
+        or len(blocks) < fewest_sentences
+        or not 1 < len(records) / len(blocks) < _LONGEST_USUAL_SENTENCE
+    ):
+        return False
+    rows = [cells for _, cells in records if len(cells) == width and " " not in "".join(cells)]
+    tags = [cells[-1] for cells in rows]
+    # Short sentences of one length, with empty lines between them, have this shape too.
+    sentence_ends = sum(len(tag) > 1 and tag[-1] in ".!?" for tag in tags)
+    tag_like = 3 * len(set(tags)) < len(tags) or not any(tag.islower() for tag in tags)
+    tagged = "\t" in sample or (tag_like and set(tags) - set(".!?") != set())
+    return len(rows) >= 0.8 * len(records) and 2 * sentence_ends < len(rows) and tagged
+
+
+def read_conll(content: str, name: str, settings: ReadSettings, remarks: Remarks) -> list[Text]:
+    """One Text for each block of lines."""
+    blocks = list(_blocks(content, given_delimiter(content, settings) or None))
+    records = [record for _, block in blocks for record in block if record[1][0] != _DOCUMENT_START]
+    if not records:
+        return []
+    line, first = records[0]
+    has_header = _starts_with_header(records, settings) if settings.header is None else settings.header
+    columns = header_names(first, f"{name}, line {line}") if has_header else positions(usual_width(records))
+    words = _word_column(Table(name, columns, [], has_header), records[has_header:], settings)
+    label = None if has_header or words == columns[-1] else columns[-1]
+    also = f", and column {label} is also named 'label'" if label else ""
+    remarks.note(name, f"one word a line, in column {words!r}{also}.")
+    texts: list[Text] = []
+    document = None
+    for comments, block in blocks:
+        if block and block[0][1][0] == _DOCUMENT_START:
+            document = f"{name}, line {block.pop(0)[0]}"
+        if block := [record for record in block if not (has_header and record[0] == line)]:
+            values = _transposed(block, columns, words, name)
+            forms = values.pop(words)
+            text = text_of_words(
+                forms, values | ({"label": values[label]} if label else {}), f"{name}, line {block[0][0]}"
+            )
+            identity = comments.pop("sent_id", "") or str(len(texts) + 1)
+            texts.append(replace(text, id=identity, columns=comments, document=document))
+    return texts
+
+
+def _blocks(content: str, delimiter: str | None) -> Iterator[tuple[dict[str, str], list[Record]]]:
+    """Each sentence's `# key = value` comments and lines. Any other line with a # is a word."""
+    lines = content.split("\n")
+    if delimiter is None and 2 * sum("\t" in line.strip() for line in lines) > sum(
+        bool(x.strip()) for x in lines
+    ):
+        delimiter = "\t"
+    comments: dict[str, str] = {}
+    block: list[Record] = []
+    for number, line in enumerate([*lines, ""], 1):
+        if delimiter and delimiter != " " and delimiter in line:
+            cells = [cell.strip() or cell.strip(" ") for cell in line.split(delimiter)]
+        else:
+            cells = re.split("[ \t]+", line.strip(" \t"))
+        blank = not "".join(cells).strip()
+        if block and (blank or cells[0] == _DOCUMENT_START):
+            yield comments, block
+            comments, block = {}, []
+        if blank:
+            continue
+        if not block and "\t" not in line and (comment := _COMMENT.fullmatch(line.strip())):
+            comments[comment[1]] = comment[2].strip()
+        elif block or not (
+            delimiter == "\t" and "\t" not in line and line.startswith("# ") and len(cells) > 2
+        ):
+            block.append((number, cells[: max(at for at, cell in enumerate(cells) if cell) + 1]))
+
+
+def _starts_with_header(records: list[Record], settings: ReadSettings) -> bool:
+    """A file may well begin with the word "Text" or "Word", but then a tag follows."""
+    first = records[0][1]
+    is_tag = first[-1] == first[-1].upper() or any(cells[-1] == first[-1] for _, cells in records[1:])
+    return len(first) > 1 and known_names(first, settings) > is_tag
+
+
+def _word_column(table: Table, records: list[Record], settings: ReadSettings) -> str:
+    if len(settings.text) > 1:
+        raise LayerprobeError(f"{table.name} has one word a line, so --text takes one column.")
+    if settings.text:
+        return table.find(settings.text[0], "--text")
+    if named := table.named(*names.SHORT_TEXT, *names.WORDS, *names.TEXT):
+        return named[0]
+    numbered = len(table.columns) > 2 and all(cells[0].isdigit() for _, cells in records)
+    return table.columns[numbered]
+
+
+def _transposed(block: list[Record], columns: list[str], words: str, name: str) -> dict[str, list[str]]:
+    for line, cells in block:
+        if len(cells) != len(columns) or not cells[columns.index(words)]:
+            raise LayerprobeError(
+                f"{name}, line {line}: the file has {len(columns)} columns, "
+                f"but this line fills {sum(map(bool, cells))}. "
+                "Give each word all its columns, with tabs between them if a word holds a space."
+            )
+    return {column: [cells[at] for _, cells in block] for at, column in enumerate(columns)}

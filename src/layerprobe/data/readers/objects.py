@@ -1,0 +1,175 @@
+"""Lists and dicts, from Python or from JSON, as Tables."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from layerprobe.data.corpus import Split
+from layerprobe.data.readers import column_names as names
+from layerprobe.data.readers.frames import frame_records, is_frame
+from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.split_names import split_of_file
+from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions
+from layerprobe.errors import LayerprobeError, listing
+
+_WRAPPERS = ("data", "rows", "examples", "records", "items")
+
+
+def object_tables(source: Any, name: str, remarks: Remarks) -> dict[Split | None, Table]:
+    """One table, or one for each split of a dict of splits."""
+    if not isinstance(source, Mapping) or not _is_by_split(source):
+        return {None: _table(source, name)}
+    tables: dict[Split | None, Table] = {}
+    for key, part in source.items():
+        split = split_of_file(str(key))
+        if split is None:
+            remarks.warnings.append(f"{name}: left out {key!r}, which is not train, dev or test.")
+        elif split in tables:
+            raise LayerprobeError(f"{name} has several {split} sets among {listing(source)}. Keep one.")
+        else:
+            tables[split] = _table(part, f"{name}[{key}]")
+    return tables
+
+
+def records_table(records: Sequence[tuple[str, Any]], name: str) -> Table:
+    """Records, each with its origin: all dicts, all strings, or all tuples."""
+    values = [(origin, plain_value(record, origin)) for origin, record in records]
+    kind = next((type(value) for _, value in values if value != ""), str)
+    values = [(origin, kind() if value == "" else value) for origin, value in values]
+    for origin, value in values:
+        if not isinstance(value, kind):
+            shape = {dict: "a dict of fields", list: "a list or tuple", str: "a string"}[kind]
+            raise LayerprobeError(f"{origin}: expected {shape}, like the first row.")
+    if kind is str:
+        return Table(name, [], [Row(origin, {"": value}) for origin, value in values])
+    return _from_dicts(values, name) if kind is dict else _from_tuples(values, name)
+
+
+def plain_value(value: Any, origin: str) -> Any:
+    """The value with every scalar as a string, and a missing one as ""."""
+    if isinstance(value, bytes):
+        value = value.decode("utf-8", "replace")
+    if isinstance(value, str):
+        if not value.isascii() and value.encode("utf-8", "replace").decode() != value:
+            raise LayerprobeError(
+                f"{origin}: half of a character (a lone surrogate). Mend or remove the row."
+            )
+        return str(value)
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, int | float | np.number):
+        return "" if value != value else str(value)
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return ""
+    if isinstance(value, Mapping) or hasattr(value, "_asdict"):
+        fields = value if isinstance(value, Mapping) else value._asdict()
+        return {str(key): plain_value(item, origin) for key, item in fields.items()}
+    if hasattr(value, "tolist"):
+        return plain_value(value.tolist(), origin)
+    return [plain_value(item, origin) for item in value] if isinstance(value, list | tuple) else str(value)
+
+
+def _is_collection(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
+def _is_by_split(source: Mapping[Any, Any]) -> bool:
+    keys = [key for key, part in source.items() if split_of_file(str(key)) and _is_collection(part)]
+    return bool(keys) and not any(
+        name_key(str(key)) in (*names.TEXT, *names.WORDS, *names.LABEL) for key in source
+    )
+
+
+def _table(source: Any, name: str) -> Table:
+    if is_frame(source):
+        source = frame_records(source, name)
+    elif isinstance(source, Mapping):
+        source = _mapping_records(source, name)
+    elif not _is_collection(source) or isinstance(source, set | frozenset):
+        raise LayerprobeError(
+            f"Cannot read {name} of type {type(source).__name__}. "
+            "Give a path, a list of rows, a dict of columns, a data frame or a Dataset."
+        )
+    elif isinstance(source, tuple) and len(source) == 2 and all(map(_is_column, source)):
+        source = _mapping_records({"text": source[0], "label": source[1]}, name)
+    return records_table([(f"{name}, row {number}", row) for number, row in enumerate(source, 1)], name)
+
+
+def _is_column(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | tuple | Mapping) and len(value) > 2
+
+
+def _mapping_records(source: Mapping[Any, Any], name: str) -> list[Any]:
+    if isinstance(source.get("columns"), list) and isinstance(source.get("data"), list):  # pandas' "split"
+        return [source["columns"], *source["data"]]
+    lists = [key for key, value in source.items() if isinstance(value, list)]
+    if len(lists) == 1 and name_key(str(lists[0])) not in names.MESSAGES:
+        rows = source[lists[0]]
+        if lists[0] in _WRAPPERS or (rows and isinstance(rows[0], Mapping)):
+            return rows
+    if not all(map(_is_collection, source.values())):
+        return [source]
+    if all(isinstance(value, Mapping) for value in source.values()):
+        inner = dict.fromkeys(key for value in source.values() for key in value)
+        if any(name_key(str(key)) in names.KNOWN for key in inner):  # rows by their id
+            return [{"id": key, **row} for key, row in source.items()]
+        return [{column: cells.get(key) for column, cells in source.items()} for key in inner]
+    columns = {key: list(value) for key, value in source.items()}
+    if len({len(cells) for cells in columns.values()}) > 1:
+        sizes = listing(f"{key} has {len(cells):,}" for key, cells in columns.items())
+        raise LayerprobeError(
+            f"The columns of {name} differ in length: {sizes}. Give one value for each row."
+        )
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+def _flattened(record: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key.strip()}.")
+        else:
+            yield prefix + key.strip() or "unnamed", value
+
+
+def _from_dicts(records: list[tuple[str, dict[str, Any]]], name: str) -> Table:
+    spellings: dict[str, str] = {}
+    rows = []
+    for origin, record in records:
+        cells = {}
+        for key, value in _flattened(record):
+            column = spellings.setdefault(key.lower(), key)
+            if column in cells:
+                raise LayerprobeError(f"{origin}: two fields are named {key!r}. Rename one.")
+            cells[column] = value
+        rows.append((origin, cells))
+    columns = list(spellings.values())
+    if not columns:
+        return Table(name, [], [])
+    return Table(
+        name, columns, [Row(origin, {c: cells.get(c, "") for c in columns}) for origin, cells in rows]
+    )
+
+
+def _from_tuples(records: list[tuple[str, list[Any]]], name: str) -> Table:
+    origin, first = records[0]
+    if first and isinstance(first[0], dict):
+        return _from_dicts([(origin, {"messages": items}) for origin, items in records], name)
+    flat = all(isinstance(item, str) for _, items in records for item in items)
+    if flat and not any(" " in item for _, items in records for item in items):
+        widths = [len(items) for _, items in records]
+        if 2 * widths.count(2) <= len(widths) and len(set(widths)) > 1:
+            return _from_dicts([(origin, {"words": items}) for origin, items in records], name)
+    keys = [name_key(item) for item in first if isinstance(item, str)]
+    has_header = len(keys) == len(first) and sum(key in names.KNOWN for key in keys) >= 2
+    columns = header_names(first, origin) if has_header else positions(len(first))
+    rows = []
+    for origin, items in records[has_header:]:
+        if len(items) != len(columns) or any(isinstance(item, dict) for item in items):
+            raise LayerprobeError(
+                f"{origin}: expected {len(columns)} values, such as (text, label), in every row."
+            )
+        rows.append(Row(origin, dict(zip(columns, items, strict=True))))
+    is_pair = len(columns) == 2 and not has_header
+    text_first = is_pair and not all(is_number(str(row.cells["1"])) for row in rows)
+    return Table(name, columns, rows, has_header, text_column="1" if text_first else None)
