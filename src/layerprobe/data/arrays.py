@@ -7,15 +7,10 @@ import numpy as np
 from layerprobe.data.checks import check_targets
 from layerprobe.data.columns import numbered, strings
 from layerprobe.data.labels import lookalike_warnings, read_numbers
+from layerprobe.data.readers.split_names import SPLITS
 from layerprobe.data.splits import Items, count_by_side, divide, leak_warnings, shared_with_train
 from layerprobe.data.targets import Targets
 from layerprobe.errors import LayerprobeError, listing
-
-_SIDES = {
-    **dict.fromkeys(["train", "training", "tr"], "train"),
-    **dict.fromkeys(["dev", "development", "val", "valid", "validation", "va"], "dev"),
-    **dict.fromkeys(["test", "testing", "te"], "test"),
-}
 
 
 def array_targets(
@@ -124,7 +119,7 @@ def _is_missing(cell: object) -> bool:
     if isinstance(cell, float):
         return not np.isfinite(cell)
     if isinstance(cell, str):
-        return not cell.strip()
+        return not cell
     return cell is None or type(cell).__name__ in {"NAType", "NaTType"}
 
 
@@ -144,7 +139,7 @@ def _names(given: Any, argument: str, count: int) -> np.ndarray:
 
 
 def _sides(names: np.ndarray) -> np.ndarray:
-    sides = strings(_SIDES.get(name.strip().lower(), "") for name in names)
+    sides = strings(SPLITS.get(name.strip().lower(), "") for name in names)
     if (unknown := sides == "").any():
         raise LayerprobeError(
             f"split has {listing(map(repr, dict.fromkeys(names[unknown])), 5)} (first in row "

@@ -10,7 +10,7 @@ from layerprobe.data.corpus import Corpus
 from layerprobe.data.kinship import find_kinship
 from layerprobe.data.placement import Placement, place_rows
 from layerprobe.data.rows import Rows
-from layerprobe.data.splits import Division, count_by_side, leak_warnings, shared_with_train
+from layerprobe.data.splits import count_by_side, leak_warnings, shared_with_train
 from layerprobe.data.targets import Targets
 from layerprobe.settings.data import TargetSettings
 
@@ -36,10 +36,7 @@ def assemble(
         column = rows.column(settings.control_key, "--control-key")
         keys, key_name = rows.values(column), column.name
     kinship = find_kinship(rows.columns, settings)
-    if among is None:
-        division = Division(np.full(len(corpus), "test", dtype=object), "given", "Every row is a test row.")
-    else:
-        division = kinship.divide(corpus, among, settings.seed)
+    division = kinship.divide(corpus, among, settings.seed)
     split, copies, groups = (
         division.sides[rows.text],
         kinship.copies[rows.text],

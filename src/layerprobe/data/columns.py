@@ -57,7 +57,8 @@ class Columns:
                 for known in names:
                     if spelling(known) == spelling(name):
                         return self._column(known, per_word)
-        if name.isdecimal() and not self.word_names and 1 <= int(name) <= len(self.text_names):
+        has_header = not self.word_names and "1" not in self.text_names
+        if has_header and name.isdecimal() and 1 <= int(name) <= len(self.text_names):
             return self._column(self.text_names[int(name) - 1], per_word=False)
         if _folded(name) == "document" and any(text.document for text in self.texts):
             return Column("document", False, strings(text.document or "" for text in self.texts))

@@ -34,8 +34,10 @@ class Kinship:
     copies: np.ndarray  # integers, equal for identical texts
     warnings: tuple[str, ...]
 
-    def divide(self, corpus: Corpus, among: np.ndarray, seed: int) -> Division:
-        """Split the texts whose indices are in `among`. The others get no side."""
+    def divide(self, corpus: Corpus, among: np.ndarray | None, seed: int) -> Division:
+        """Split the texts whose indices are in `among`. The others get no side. None makes all test."""
+        if among is None:
+            return Division(strings(["test"] * len(corpus)), "given", "Every row is a test row.")
         given = strings(text.split or "" for text in corpus.texts)
         keep_dev = corpus.settings.dev is not None
         division = divide(self.items.take(among), given[among], set(given), seed, keep_dev)

@@ -74,7 +74,7 @@ def is_regression(
     if len(numbers) < _MOSTLY * len(distinct) or any(re.match(r"0\d+$", cell) for cell in numbers):
         return False
     many = len(numbers) > _MOST_NUMBERED_CLASSES
-    if numbers != distinct and not many:
+    if numbers != distinct and not many and all(cell.lstrip("-+").isdecimal() for cell in numbers):
         return False
     values = read_numbers(
         name, cells[:, 0], settings.decimal, origin, " If these are classes, add --no-regression."
@@ -108,7 +108,7 @@ def read_numbers(
         dotted = [f" beside {other!r}" for other in distinct if "." in other and other != cell][:1]
         raise LayerprobeError(
             f"{place(cell)}: {name!r} has {cell!r}{''.join(dotted)}, so the decimal mark is in doubt. "
-            f"Say which it is with --decimal , or --decimal .{' ' + advice.strip() if advice else ''}"
+            f"Say which it is with --decimal ',' or --decimal '.'.{advice}"
         )
     values = {cell: as_number(cell, mark) for cell in distinct}
     for cell, value in values.items():

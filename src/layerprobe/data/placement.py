@@ -9,7 +9,7 @@ from layerprobe.data.corpus import Text
 from layerprobe.data.rows import Rows
 from layerprobe.data.spans import cuts_word, offset_span, word_span
 from layerprobe.errors import LayerprobeError
-from layerprobe.passage import Passage
+from layerprobe.passage import Passage, Span
 from layerprobe.settings.data import TargetSettings
 
 
@@ -60,14 +60,21 @@ def _spanning(content: str, text: Text) -> Passage:
     return Passage(content, ((0, len(content)),), text.origin)
 
 
+def _over_words(text: Text, spans: tuple[Span, ...], role: str | None) -> Passage:
+    whole = whole_passage(text, role)
+    if whole.text != text.text:
+        raise LayerprobeError(
+            f"{text.origin}: the labelled words are not those of the pooled turn. Leave out --role."
+        )
+    return replace(whole, spans=spans)
+
+
 def _words(rows: Rows, settings: TargetSettings) -> Placement:
     assert rows.words is not None
     texts = rows.columns.texts
-    passages = tuple(
-        replace(whole_passage(text, settings.role), spans=text.words) for text in texts if text.words
-    )
+    passages = tuple(_over_words(text, text.words, settings.role) for text in texts if text.words)
     form = rows.columns.get("form")
-    if form and form.per_word:
+    if form and form.per_word and all(form.values):
         forms = form.values
     else:
         forms = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
@@ -86,7 +93,7 @@ def _tagged_spans(rows: Rows, settings: TargetSettings) -> Placement:
     for owner, ranges in zip(owners, np.split(places, starts[1:]), strict=True):
         text = rows.columns.texts[owner]
         spans = tuple((text.words[first][0], text.words[last][1]) for first, last in ranges)
-        passages.append(replace(whole_passage(text, settings.role), spans=spans))
+        passages.append(_over_words(text, spans, settings.role))
     return _keyed_by_text(passages)
 
 

@@ -105,7 +105,8 @@ def text_rows(columns: Columns, unit: Unit) -> Rows:
 def word_rows(columns: Columns) -> Rows:
     """One row for each word."""
     text = np.repeat(np.arange(len(columns.texts)), np.diff(columns.word_starts))
-    return Rows("word", columns, text, np.arange(len(text))[:, None])
+    wordless = Counter("a text with no words" for source in columns.texts if not source.words)
+    return Rows("word", columns, text, np.arange(len(text))[:, None], dropped=wordless)
 
 
 def pair_rows(columns: Columns) -> Rows:

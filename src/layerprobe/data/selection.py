@@ -11,6 +11,7 @@ from layerprobe.data.assembly import Labelling, assemble
 from layerprobe.data.checks import check_targets
 from layerprobe.data.columns import Column, Columns
 from layerprobe.data.corpus import Corpus
+from layerprobe.data.diagnostic.tasks import task_corpus
 from layerprobe.data.kinship import normalised
 from layerprobe.data.labels import (
     is_regression,
@@ -47,6 +48,11 @@ def build_targets(
 
     With `held_out`, every row is a test row. With `classes`, any other label is an error.
     """
+    if settings.task is not None:
+        built, label, division = task_corpus(corpus, settings, held_out=held_out, classes=classes)
+        plain = settings.model_copy(update={"task": None, "label": label, "where": (), "regression": False})
+        targets = build_targets(built, plain, held_out=held_out, classes=classes)
+        return replace(targets, split_unit=division.unit, split_text=division.text)
     notes: list[str] = []
     columns = _columns(corpus, settings)
     labels = label_columns(columns, settings, notes)
@@ -59,7 +65,7 @@ def build_targets(
         rows = rows.keep(rows.values(column) != "", f"no value for {column.name}")
         if not len(rows):
             raise LayerprobeError(
-                f"No row has a value for {column.name!r}. Choose another column, or loosen any --where."
+                f"No row has a value for {column.name!r}. Choose another column or --where."
             )
     labelling = _labelling(rows, labels, settings, classes, notes)
     targets = assemble(corpus, rows, labelling, settings, None if held_out else among)
@@ -70,6 +76,8 @@ def build_targets(
 
 def unlabelled_passages(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, tuple[Passage, ...]]:
     """The unit and passages that `build_targets` would use, for data that need have no label."""
+    if settings.task is not None:
+        return "sentence", build_targets(corpus, settings).passages
     columns = _columns(corpus, settings)
     is_tagged = settings.unit == "span" and not settings.span
     labels = label_columns(columns, settings, []) if is_tagged or settings.label is not None else []
@@ -108,12 +116,12 @@ def _columns(corpus: Corpus, settings: TargetSettings) -> Columns:
         raise LayerprobeError(f"{corpus.name} holds no texts. Give data with at least one.")
     if settings.unit != "word":
         return Columns(corpus.texts)
-    return Columns(
-        [
-            text if text.words else replace(text, words=split_words(whole_passage(text, settings.role).text))
-            for text in corpus.texts
-        ]
-    )
+    return Columns([text if text.words else _with_words(text, settings.role) for text in corpus.texts])
+
+
+def _with_words(text: Text, role: str | None) -> Text:
+    content = whole_passage(text, role).text
+    return replace(text, text=content, words=split_words(content))
 
 
 def _rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> Rows:

@@ -74,7 +74,7 @@ def divide(
         story = "The test set is the data's own; 15% of train was set aside as dev"
     elif "train" not in names:
         sides[sides == "dev"] = "train"
-        story = "The test set is the data's own; with no train set, its dev set was split 85/15 into train and dev"
+        story = "The test set is the data's own; with no train set, its dev set was split 85/15 to make one"
     elif keep_dev:
         wanted = ("test",)
         story = "The dev set is the data's own; 15% of train was set aside as test"
@@ -118,7 +118,10 @@ def _carve(items: Items, wanted: tuple[str, ...], seed: int) -> Division:
     longest = _LONGEST_GROUP_CHAIN if items.named_groups else _LONGEST_DOCUMENT_CHAIN
     enough = chains.max() + 1 >= (len(wanted) + 1 if items.named_groups else FEWEST_DOCUMENTS)
     if chains.max() + 1 == count or (enough and _largest_share(chains) <= longest):
-        return Division(_deal(chains, items.names, wanted, seed), items.unit, together)
+        sides = _deal(chains, items.names, wanted, seed)
+        if chains.max() + 1 < count and (share := _largest_share(chains)) >= 2 * HELD_OUT_SHARE:
+            together += f"; repeats tie {share:.0%} of the texts into one block, which is all in train"
+        return Division(sides, items.unit, together)
     return _break_chains(items, wanted, seed)
 
 
@@ -161,12 +164,15 @@ def _largest_share(blocks: np.ndarray) -> float:
 
 
 def _deal(blocks: np.ndarray, names: np.ndarray, wanted: tuple[str, ...], seed: int) -> np.ndarray:
-    """Go through the blocks in a seeded order, giving each to the first side that it brings nearer its share."""
+    """In a seeded order, give each block to the first side that it brings nearer its share."""
     sizes = np.bincount(blocks).tolist()
     members: list[set[str]] = [set() for _ in sizes]
     for block, name in zip(blocks.tolist(), names, strict=True):
         members[block].add(name)
-    order = sorted(range(len(sizes)), key=lambda block: stable_hash(seed, "split", *sorted(members[block])))
+    order = sorted(
+        range(len(sizes)),
+        key=lambda block: (stable_hash(seed, "split", *sorted(members[block])), sizes[block]),
+    )
     sides = np.full(len(sizes), "train", dtype=object)
     for side in wanted:
         room = HELD_OUT_SHARE * len(blocks)
