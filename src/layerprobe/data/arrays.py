@@ -72,23 +72,24 @@ def _read_labels(labels: Any, regression: bool | None) -> tuple[np.ndarray, tupl
             f"labels has {width} columns, but classes need one. For one-hot rows, pass their argmax."
         )
     notes: tuple[str, ...] = ()
-    if regression is None and (width > 1 or any(isinstance(cell, float) and cell % 1 for cell in table.flat)):
-        cause = f"have {width} columns" if width > 1 else "hold fractions"
-        regression, notes = True, (f"The labels {cause}, so this is a regression.",)
+    if regression is None:
+        floats = [cell for cell in table.flat if isinstance(cell, float)]
+        is_table = width > 1 or (bool(floats) and len(getattr(labels, "shape", ())) == 2)
+        regression = is_table or any(cell % 1 for cell in floats)
+        cause = "are a table of numbers" if is_table else "hold fractions"
+        notes = (f"The labels {cause}, so this is a regression.",) if regression else ()
     if not regression:
         return strings(map(_name, table.flat)), (), notes
     default = ["label"] if width == 1 else [f"label_{column}" for column in range(width)]
     outputs = tuple(map(str, getattr(labels, "columns", default)))
-    columns = [
-        read_numbers(
-            name,
-            strings(_name(+cell if isinstance(cell, bool) else cell) for cell in cells),
-            ".",
-            "Row {}".format,
-        )
-        for name, cells in zip(outputs, table.T, strict=True)
-    ]
+    columns = [_numbers(name, cells) for name, cells in zip(outputs, table.T, strict=True)]
     return np.stack(columns, axis=1), outputs, notes
+
+
+def _numbers(name: str, cells: np.ndarray) -> np.ndarray:
+    if all(isinstance(cell, int | float) for cell in cells):
+        return cells.astype(np.float64)
+    return read_numbers(name, strings(map(_name, cells)), None, "Row {}".format)
 
 
 def _cells(given: Any, argument: str, most_dimensions: int = 1) -> np.ndarray:

@@ -10,7 +10,7 @@ from layerprobe.data.arrays import array_targets
 from layerprobe.data.assembly import Labelling, assemble
 from layerprobe.data.checks import check_targets
 from layerprobe.data.columns import Column, Columns
-from layerprobe.data.corpus import Corpus
+from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.diagnostic.tasks import task_corpus
 from layerprobe.data.kinship import normalised
 from layerprobe.data.labels import (
@@ -64,9 +64,7 @@ def build_targets(
     for column in labels + keys:
         rows = rows.keep(rows.values(column) != "", f"no value for {column.name}")
         if not len(rows):
-            raise LayerprobeError(
-                f"No row has a value for {column.name!r}. Choose another column or --where."
-            )
+            raise LayerprobeError(f"No row has a value for {column.name!r}. Choose another column or filter.")
     labelling = _labelling(rows, labels, settings, classes, notes)
     targets = assemble(corpus, rows, labelling, settings, None if held_out else among)
     if not held_out:
