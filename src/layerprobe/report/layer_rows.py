@@ -5,23 +5,34 @@ from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
 
 # Present even when null, so that a script can rely on them.
-_ALWAYS = {"layer", "score", "control", "selectivity", "margin"}
+_ALWAYS = ["score", "control", "selectivity", "margin"]
+_WITHOUT_INTERVAL = {"dev_score", "compression"}
+
+
+def measures(entry: LayerResult) -> dict[str, Estimate]:
+    """What was measured at one layer, by its name in results.json."""
+    fields = [*entry, *(entry.detection or ())]
+    return {
+        name: Estimate(value=value) if name in _WITHOUT_INTERVAL else value
+        for name, value in fields
+        if isinstance(value, Estimate | float)
+    }
 
 
 def layer_rows(result: Result) -> list[dict[str, object]]:
     """One row a layer. A measure with an interval takes three columns: NAME, NAME_low and NAME_high."""
-    rows: list[dict[str, object]] = [{} for _ in result.layers]
-    for name in LayerResult.model_fields:
-        values = [getattr(entry, name) for entry in result.layers]
-        if name != "layer" and (name in _ALWAYS or any(isinstance(value, Estimate) for value in values)):
-            for row, value in zip(rows, values, strict=True):
-                row.update(estimate_columns(name, value))
-        elif any(isinstance(value, int | float | str) for value in values):
-            for row, value in zip(rows, values, strict=True):
-                row[name] = value
+    measured = [measures(entry) for entry in result.layers]
+    names = dict.fromkeys([*_ALWAYS, *(name for found in measured for name in found)])
+    named = any(entry.name for entry in result.layers)
+    rows = []
+    for entry, found in zip(result.layers, measured, strict=True):
+        row: dict[str, object] = (
+            {"layer": entry.layer, "name": entry.name} if named else {"layer": entry.layer}
+        )
+        for name in names:
+            estimate = found.get(name)
+            row[name] = estimate and estimate.value
+            if name not in _WITHOUT_INTERVAL:
+                row |= {f"{name}_low": estimate and estimate.low, f"{name}_high": estimate and estimate.high}
+        rows.append(row | {"converged": entry.converged, "steps": entry.steps})
     return rows
-
-
-def estimate_columns(name: str, estimate: Estimate | None) -> dict[str, object]:
-    values = (estimate.value, estimate.low, estimate.high) if estimate else (None, None, None)
-    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))

@@ -1,7 +1,93 @@
-"""What the page's layer picker shows."""
+"""What the page shows for the layer that the reader picks, as data for its script."""
 
+from typing import Any
+
+from layerprobe.report import wording
+from layerprobe.results.examples import Example
+from layerprobe.results.layers import LayerResult, Slice
 from layerprobe.results.result import Result
 
+# A thousand classes make up to a million pairs for each layer: the page keeps those worth reading.
+_MATRIX_CLASSES = 20
+_LISTED_CONFUSIONS = 200
 
-def picker_data(result: Result) -> dict[str, object]:
-    return {}
+
+def picker_data(result: Result) -> dict[str, Any] | None:
+    """None when no layer has more to show than its row of the table."""
+    if not (
+        result.examples or result.trees or any(entry.per_class or entry.slices for entry in result.layers)
+    ):
+        return None
+    return {
+        "classes": result.data.classes,
+        "metric": wording.METRICS[result.metric],
+        "regression": result.metric == "r2",
+        "wholeTexts": result.method.unit in ("sentence", "text_pair"),
+        "layers": [
+            _classes(entry, result.data.classes) | {"slices": list(map(_slice, entry.slices))}
+            for entry in result.layers
+        ],
+        "examples": [
+            {"direction": wording.direction([example.text]), "segments": _segments(example)}
+            for example in result.examples
+        ],
+        "trees": [tree.model_dump() | {"direction": wording.direction(tree.words)} for tree in result.trees],
+    }
+
+
+def _classes(entry: LayerResult, classes: list[str]) -> dict[str, Any]:
+    counts = {(gold, predicted): rows for gold, predicted, rows in entry.confusions}
+    mistakes = sorted(
+        (cell for cell in entry.confusions if cell[0] != cell[1] and cell[2]), key=lambda cell: -cell[2]
+    )
+    taken_for = {classes[gold]: predicted for gold, predicted, _ in reversed(mistakes)}
+    scores = sorted(entry.per_class, key=lambda score: -score.support)
+    place = {name: index for index, name in enumerate(classes)}
+    commonest = scores[:_MATRIX_CLASSES] if counts else []
+    shown = [place[score.name] for score in commonest]
+    return {
+        "scores": [
+            [
+                place[score.name],
+                score.support,
+                *(round(value, 3) for value in (score.precision, score.recall, score.f1)),
+                taken_for.get(score.name),
+            ]
+            for score in scores
+        ],
+        "matrix": [[counts.get((gold, predicted), 0) for predicted in shown] for gold in shown],
+        "mistakes": mistakes[:_LISTED_CONFUSIONS],
+        "mistakeKinds": len(mistakes),
+    }
+
+
+def _slice(part: Slice) -> dict[str, Any]:
+    return {
+        "column": part.column,
+        "value": part.value,
+        "rows": part.rows,
+        "score": wording.number(part.score.value),
+        "interval": wording.interval(part.score),
+        "control": part.control and wording.number(part.control.value),
+    }
+
+
+def _segments(example: Example) -> list[dict[str, Any]]:
+    """Cut the text into stretches, each with the rows on it. Rows that overlap share one stretch.
+
+    The cutting is done here because offsets count code points, which JavaScript's strings do not.
+    """
+    stretches: list[tuple[int, int, list[dict[str, Any]]]] = [(0, 0, [])]
+    for row in sorted(example.rows, key=lambda row: (row.start, -row.end)):
+        labels = {"gold": row.gold, "predicted": row.predicted}
+        start, end, rows = stretches[-1]
+        if row.start < end:
+            stretches[-1] = (start, max(end, row.end), [*rows, labels])
+        else:
+            stretches += [(end, row.start, []), (row.start, row.end, [labels])]
+    stretches.append((stretches[-1][1], len(example.text), []))
+    return [
+        {"text": example.text[start:end], "rows": rows}
+        for start, end, rows in stretches
+        if rows or start < end
+    ]

@@ -6,7 +6,7 @@ from layerprobe.report import wording
 from layerprobe.results.comparison import Comparison
 from layerprobe.results.interventions import Erasure, Steering
 from layerprobe.results.layers import Capacity, Evaluation
-from layerprobe.results.provenance import Alignment
+from layerprobe.results.provenance import Alignment, DataRecord
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
 
@@ -174,12 +174,9 @@ def damage(entries: Sequence[Erasure]) -> list[Row]:
     return filled(
         {
             "Edit": wording.erasure_name(entry),
-            "Unedited": entry.base,
             "Increase": entry.increase,
             "Random": entry.random_increase,
             "Control labels": entry.control_increase,
-            "Over random": entry.over_random,
-            "Over control": entry.over_control,
             "p (Holm)": entry.p_value,
             "Beats both": entry.beats_controls,
         }
@@ -244,6 +241,34 @@ def alignment_counts(alignment: Alignment) -> list[Row]:
         "Left out of those long texts": alignment.cut,
     }
     return [{"What": name, "Count": count} for name, count in counts.items()]
+
+
+def data_counts(data: DataRecord) -> list[Row]:
+    counts: Row = {
+        "Training rows": data.counts.train,
+        "Dev rows": data.counts.dev,
+        "Test rows": data.counts.test,
+        "Classes": len(data.classes) or None,
+        "Test texts also in train": data.overlap,
+        "Test groups also in train": data.group_overlap or None,
+        "Test rows whose control key is in train": None
+        if data.seen_share is None
+        else f"{data.seen_share:.1%}",
+        "Rows left out": data.dropped,
+        **{f"Left out: {reason}": rows for reason, rows in data.dropped_reasons.items()},
+    }
+    return [{"What": name, "Count": count} for name, count in counts.items() if count is not None]
+
+
+def settings(result: Result) -> list[Row]:
+    recorded = result.method.settings | {
+        "data source": result.data.source,
+        "data fingerprint": result.data.fingerprint,
+        "model fingerprint": result.model.fingerprint,
+    }
+    return [
+        {"Setting": name, "Value": None if value is None else str(value)} for name, value in recorded.items()
+    ]
 
 
 def peaks(comparison: Comparison) -> list[Row]:

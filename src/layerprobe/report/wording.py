@@ -1,6 +1,7 @@
 """The names and number formats that pages, figures and the terminal share."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from itertools import groupby
 from typing import NamedTuple
@@ -37,6 +38,12 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\
 def printable(text: str, keep: str = "") -> str:
     """Spell out control characters, other than those in `keep`, as Python escapes."""
     return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def direction(texts: Iterable[str]) -> str:
+    """The way that most letters run, as HTML spells it. The first letter alone may be a foreign name's."""
+    kinds = [unicodedata.bidirectional(character) for text in texts for character in text]
+    return "rtl" if kinds.count("R") + kinds.count("AL") > kinds.count("L") else "ltr"
 
 
 def number(value: float) -> str:

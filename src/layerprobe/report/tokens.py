@@ -1,0 +1,18 @@
+"""A page that colours each token of some texts by a probe's score."""
+
+from layerprobe.report import markup
+
+# White to blue: lightness alone carries the score, so no kind of colour blindness hides it.
+_LOWEST, _HIGHEST = (247, 251, 255), (8, 81, 156)
+_WHITE_TEXT_FROM = 0.7
+
+
+def render_token_scores(texts: list[list[tuple[str, float | None]]], *, title: str, legend: str) -> str:
+    """A self-contained page. Each text is a list of (piece of text, score in 0..1 or None for unscored)."""
+    return markup.render("tokens.html", texts=texts, title=title, legend=legend, shade=_shade)
+
+
+def _shade(score: float) -> str:
+    score = min(1.0, max(0.0, score))
+    channels = (round(low + score * (high - low)) for low, high in zip(_LOWEST, _HIGHEST, strict=True))
+    return f"background:#{bytes(channels).hex()};color:{'#fff' if score >= _WHITE_TEXT_FROM else '#000'}"
