@@ -22,7 +22,7 @@ def tabular(rows: list[tables.Row]) -> str:
     """A booktabs table, with each interval in small type beside its value."""
     if not rows:
         return "% No run has finished.\n"
-    columns = "".join("l" if isinstance(cell, str) else "r" for cell in rows[0].values())
+    columns = "".join("l" if heading in tables.textual(rows) else "r" for heading in rows[0])
     header, *body = (" & ".join(map(_cell, cells)) + r" \\" for cells in (rows[0], *map(dict.values, rows)))
     lines = [
         r"% Needs \usepackage{booktabs}. Brackets hold 95\% intervals.",

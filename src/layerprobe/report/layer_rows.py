@@ -13,7 +13,7 @@ def measures(entry: LayerResult) -> dict[str, Estimate]:
     """What was measured at one layer, by its name in results.json."""
     fields = [*entry, *(entry.detection or ())]
     return {
-        name: Estimate(value=value) if name in _WITHOUT_INTERVAL else value
+        name: value if isinstance(value, Estimate) else Estimate(value=value)
         for name, value in fields
         if isinstance(value, Estimate | float)
     }

@@ -28,7 +28,7 @@ def methods_paragraph(result: Result) -> str:
 def _subject(result: Result) -> list[str]:
     model, method = result.model, result.method
     details = [f"revision {model.revision}" if model.revision else "", model.dtype, f"width {model.width}"]
-    target = "dependency tree structure" if method.study == "structure" else method.label
+    target = "dependency tree structure" if method.study == "structure" else f"the label “{method.label}”"
     return [
         f"We probed {wording.site([entry.layer for entry in result.layers])} of {model.name} "
         f"({', '.join(filter(None, details))}) for {target}.",
@@ -43,9 +43,7 @@ def _data(result: Result) -> list[str]:
     return [
         f"The data ({data.name}) had {counts.train:,} training, {counts.dev:,} development and "
         f"{counts.test:,} test rows{classes}.",
-        f"Rows were limited to {listing(filters) if isinstance(filters, list | tuple) else filters}."
-        if filters
-        else "",
+        f"Rows were limited to {listing(filters)}." if filters else "",
         data.split_text,
         f"We left out {wording.counted(data.dropped, 'row')}." if data.dropped else "",
         f"{wording.counted(data.overlap, 'test text')} also occurred in training." if data.overlap else "",
@@ -66,11 +64,13 @@ def _probe(result: Result) -> list[str]:
     method, settings = result.method, result.method.settings
     rank = f" of rank {settings['rank']}" if settings.get("rank") else ""
     hidden = " and ".join(map(str, settings.get("hidden", ())))
+    dropout = settings.get("dropout", 0)
+    corrected = "covariance-corrected " if settings.get("covariance") else ""
     kind = {
         "linear": f"a softmax regression{rank} on features standardised with training statistics",
         "ridge": "a closed-form ridge regression on features standardised with training statistics",
-        "mlp": f"an MLP (hidden width {hidden}, dropout {settings.get('dropout', 0):g}) stopped early on dev",
-        "mean": f"the {'covariance-corrected ' if settings.get('covariance') else ''}difference of class means",
+        "mlp": f"an MLP (hidden width {hidden}, dropout {dropout:g}), stopped early on development loss",
+        "mean": f"the {corrected}difference of class means",
         "structural": f"Hewitt and Manning's (2019) distance and depth probes{rank}",
     }.get(method.probe, method.probe)
     sentences = [f"At each layer we fitted {kind}."]
@@ -97,14 +97,14 @@ def _control(result: Result) -> list[str]:
     if result.peaks.selectivity is None:
         return ["We report the margin over the baseline that was best on dev, and no selectivity.", baselines]
     source = "uniform" if method.settings.get("control_labels") == "uniform" else "training"
-    key = method.control_key or "word type"
+    key, metric = method.control_key or "word type", wording.in_sentence(wording.METRICS[result.metric])
     task = {
         "uuas": "trees depend on word types alone",
         "r2": f"each {key} has one random value, the same in every split",
     }.get(result.metric, f"each {key} has one label, drawn from the {source} distribution, in every split")
     return [
         f"In the control task (Hewitt and Liang, 2019), {task}.",
-        f"Selectivity is the task's {wording.in_sentence(wording.METRICS[result.metric])} minus the control's, "
+        f"Selectivity is the task's {metric} minus the control's, "
         f"averaged over {wording.counted(len(method.control_seeds), 'control seed')} "
         f"({listing(method.control_seeds)}), under the same probe settings.",
         baselines,
@@ -136,7 +136,8 @@ def _erasure(result: Result) -> list[str]:
     return [
         f"We erased the property with {' and '.join(methods)}, fitted on training rows, and compared the "
         f"held-out change in {' and '.join(measures)} with that from random subspaces of the same rank and "
-        "from an eraser of control labels, both scaled to the real edit's RMS size (Holm-corrected over layers)."
+        "from an eraser of control labels, both scaled to the real edit's RMS size. "
+        "Tests were Holm-corrected over the layers tried."
     ]
 
 

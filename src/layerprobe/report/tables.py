@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from layerprobe.report import wording
 from layerprobe.results.comparison import Comparison
 from layerprobe.results.interventions import Erasure, Steering
-from layerprobe.results.layers import Capacity, Evaluation
+from layerprobe.results.layers import Evaluation
 from layerprobe.results.provenance import Alignment, DataRecord
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
@@ -51,6 +51,13 @@ def filled(rows: Iterable[Row]) -> list[Row]:
     table = list(rows)
     used = {heading for row in table for heading, cell in row.items() if cell is not None}
     return [{heading: cell for heading, cell in row.items() if heading in used} for row in table]
+
+
+def textual(rows: list[Row]) -> set[str]:
+    """The headings of the columns that hold words, which are set flush left."""
+    return {
+        name for row in rows for name, cell in row.items() if isinstance(cell, str) and not cell.endswith("%")
+    }
 
 
 def layers(result: Result) -> list[Row]:
@@ -111,7 +118,7 @@ def baselines(result: Result) -> list[Row]:
     )
 
 
-def capacity(result: Result, study: Capacity) -> list[Row]:
+def capacity(result: Result) -> list[Row]:
     return filled(
         {
             "Probe": point.name,
@@ -121,7 +128,7 @@ def capacity(result: Result, study: Capacity) -> list[Row]:
             "Selectivity": point.selectivity,
             "Converged": point.converged,
         }
-        for point in study.points
+        for point in (result.capacity.points if result.capacity else ())
     )
 
 
@@ -159,11 +166,11 @@ def evaluation(result: Result, other: Evaluation) -> list[Row]:
     return filled(
         {
             "Layer": wording.layer_name(result, entry.layer),
-            "Balanced accuracy": entry.balanced_accuracy,
             wording.METRICS[result.metric]: entry.score,
+            **({"Balanced accuracy": entry.balanced_accuracy} if result.metric == "accuracy" else {}),
             "AUROC": entry.auroc,
-            "Recall at 1% FPR": entry.detection and entry.detection.recall_at_1_fpr,
-            "Actual FPR": entry.detection and entry.detection.false_positive_rate,
+            "Recall at 1% FPR": entry.detection.recall_at_1_fpr if entry.detection else None,
+            "Actual FPR": entry.detection.false_positive_rate if entry.detection else None,
             "Note": "inverted" if entry.inverted else None,
         }
         for entry in other.layers

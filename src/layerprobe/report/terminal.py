@@ -1,6 +1,8 @@
 """Results as rich renderables that fit 80 columns."""
 
-from collections.abc import Container, Iterable, Sequence
+import math
+import textwrap
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -15,7 +17,10 @@ from layerprobe.results.provenance import AlignedText, Alignment
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
 
-_MEASURES_PER_TABLE = 6
+_MEASURES_PER_TABLE = 7
+_ROOMY_LAYER_NAME = 12  # characters; a longer one leaves room for one interval only
+_SURVIVAL_COLUMNS = ["Edit", "Rank", "Probe before", "Probe after", "Chance", "Lead that survives"]
+_DAMAGE_COLUMNS = ["Edit", "Increase", "Random", "Control labels", "Beats both"]
 _POOLED = "bold underline"
 
 
@@ -27,31 +32,18 @@ def plain(text: str, style: str = "") -> Text:
 def summary(result: Result) -> RenderableType:
     """The layer table, baselines, peaks, verdict and findings."""
     metric, counts = wording.METRICS[result.metric], result.data.counts
-    chosen = wording.layer_name(result, result.verdict.layer)
-    layers, further = tables.layers(result), tables.further_measures(result)
-    measures = list(further[0])[1:] if further else []
-    best = wording.in_sentence(wording.baseline_name(result.best_baseline))
+    rows = f"{counts.train:,} train, {counts.dev:,} dev and {counts.test:,} test rows"
     return _spaced(
-        plain(wording.title(result), "bold")
-        + plain(
-            f"\n{result.data.name}: {counts.train:,} train, {counts.dev:,} dev, {counts.test:,} test rows"
-        ),
-        Group(
-            _table(layers, {metric, "Selectivity" if "Selectivity" in layers[0] else "Margin"}, chosen),
-            plain(f"* best on dev. 95% intervals. Margin: lead over the best baseline ({best}).", "dim"),
-        ),
-        *(
-            _table(_only(further, ["Layer", *measures[start : start + _MEASURES_PER_TABLE]]), chosen=chosen)
-            for start in range(0, len(measures), _MEASURES_PER_TABLE)
-        ),
+        plain(wording.title(result), "bold") + plain(f"\n{result.data.name}: {rows}", "not bold"),
+        *_layer_tables(result),
         _table(tables.baselines(result), {metric} if result.method.study == "sweep" else ()),
-        result.capacity and _table(tables.capacity(result, result.capacity), {"Selectivity"}),
+        _table(tables.capacity(result), {"Selectivity"}),
         _lines([*wording.peak_lines(result), result.no_selectivity_reason]),
         Text("   ").join(
             Text.assemble(f"{question} ", (answer, "bold")) for question, answer, _ in wording.answers(result)
         ),
         plain(result.verdict.text),
-        _lines([*result.findings.values(), result.capacity and result.capacity.text]),
+        _lines([*result.findings.values(), result.capacity.text if result.capacity else None]),
     )
 
 
@@ -67,10 +59,6 @@ def erasure_table(entries: Sequence[Erasure]) -> RenderableType:
             )
         )
     return _spaced(*parts)
-
-
-_SURVIVAL_COLUMNS = ["Edit", "Rank", "Probe before", "Probe after", "Chance", "Lead that survives"]
-_DAMAGE_COLUMNS = ["Edit", "Increase", "Random", "Control labels", "Beats both"]
 
 
 def steering_table(entries: Sequence[Steering]) -> RenderableType:
@@ -109,6 +97,22 @@ def comparison_table(comparison: Comparison) -> RenderableType:
         _table(tables.differences(comparison), {"First minus second"}),
         _lines(f"Failed: {name}: {cause}" for name, cause in comparison.failures.items()),
     )
+
+
+def _layer_tables(result: Result) -> Iterator[RenderableType]:
+    chosen = wording.layer_name(result, result.verdict.layer)
+    rows = tables.layers(result)
+    intervals = {"Selectivity" if "Selectivity" in rows[0] else "Margin"}
+    if all(len(entry.name or "") <= _ROOMY_LAYER_NAME and entry.converged for entry in result.layers):
+        intervals.add(wording.METRICS[result.metric])
+    best = wording.in_sentence(wording.baseline_name(result.best_baseline))
+    key = f"* Best on dev. 95% intervals. Margin: lead over {best}."
+    yield Group(_table(rows, intervals, chosen), plain(key, "dim"))
+    if further := tables.further_measures(result):
+        measures = list(further[0])[1:]
+        size = math.ceil(len(measures) / math.ceil(len(measures) / _MEASURES_PER_TABLE))
+        for start in range(0, len(measures), size):
+            yield _table(_only(further, ["Layer", *measures[start : start + size]]), chosen=chosen)
 
 
 def _steering(entry: Steering) -> RenderableType:
@@ -154,11 +158,13 @@ def _table(
     if not rows:
         return Group()
     table = _empty_table()
+    textual = tables.textual(rows)
     for heading in rows[0]:
-        textual = any(isinstance(row[heading], str) for row in rows)
-        # A heading may wrap, so that it never widens its column more than it must.
-        lines = heading if textual or heading in intervals else "\n".join(heading.split(" ", 1))
-        table.add_column(lines, justify="left" if textual else "right", no_wrap=not textual, overflow="fold")
+        if heading in textual:
+            table.add_column(heading, overflow="fold")
+        else:
+            lines = textwrap.fill(heading, 20 if heading in intervals else 9, break_long_words=False)
+            table.add_column(lines, justify="right", no_wrap=True)
     for row in rows:
         cells = [plain(tables.cell_text(cell)) for cell in row.values()]
         for text, (heading, cell) in zip(cells, row.items(), strict=True):

@@ -7,12 +7,13 @@ from matplotlib.figure import Figure
 
 from layerprobe.report import wording
 from layerprobe.report.figures.drawing import PaperFigure, house_style, label
-from layerprobe.report.figures.panels import Panel, curve, nth_style
-from layerprobe.results.comparison import Comparison
+from layerprobe.report.figures.panels import Curve, Panel, curve, nth_style
+from layerprobe.results.comparison import Compared, Comparison
 from layerprobe.results.result import Result
 
 COMPARISON_FIGURES = ("by_layer", "by_depth", "heat_map")
 _MOST_NUMBERED_COLUMNS = 26
+_MOST_CURVES = 6
 
 
 def comparison_figures(comparison: Comparison) -> dict[str, Sequence[Panel] | Figure]:
@@ -31,33 +32,40 @@ def _headline(result: Result) -> str:
 
 
 def _overlay(comparison: Comparison, *, relative: bool) -> list[Panel]:
-    """One panel for each measure, so that different measures never share an axis."""
-    curves: dict[tuple[bool, str, str], list] = {}
-    ticks: dict[float, str] = {}
-    for index, run in enumerate(comparison.runs):
-        result, metric = run.result, wording.METRICS[run.result.metric]
-        scale = max(result.model.depth, 1) if relative else 1
-        headline = _headline(result)
-        lead = f"{metric} − {'control' if headline == 'selectivity' else 'best baseline'}"
-        for measure, key in {
-            "score": (False, metric, metric),
-            headline: (True, headline.capitalize(), lead),
-        }.items():
-            points = ((entry.layer / scale, getattr(entry, measure)) for entry in result.layers)
-            curves.setdefault(key, []).append(curve(run.name, points, nth_style(index)))
-        if not relative:
-            ticks |= {entry.layer: str(entry.layer) for entry in result.layers}
+    """One panel for each measure, so that none shares an axis; with many runs, for each property too."""
+    facets: dict[str, list[Compared]] = {}
+    for run in comparison.runs:
+        crowded = len(comparison.runs) > _MOST_CURVES
+        facets.setdefault(f": {run.result.method.label}" if crowded else "", []).append(run)
+    curves: dict[tuple[str, str, bool], list[Curve]] = {}
+    for facet, runs in facets.items():
+        for index, run in enumerate(runs):
+            result, metric = run.result, wording.METRICS[run.result.metric]
+            scale = max(result.model.depth, 1) if relative else 1
+            headline = _headline(result)
+            lead = f"{metric} − {'control' if headline == 'selectivity' else 'best baseline'}"
+            for measure, title, y_label in [
+                ("score", metric, metric),
+                (headline, headline.capitalize(), lead),
+            ]:
+                points = ((entry.layer / scale, getattr(entry, measure)) for entry in result.layers)
+                panel = curves.setdefault((title + facet, y_label, measure != "score"), [])
+                panel.append(curve(run.name, points, nth_style(index)))
     x_label = "Relative depth (layer / last layer)" if relative else "Layer"
+    ticks: dict[float, str] = {} if relative else {layer: str(layer) for layer in _layers(comparison)}
     return [
         Panel(title, x_label, y_label, lines, ticks=ticks, zero=is_lead)
-        for (is_lead, title, y_label), lines in curves.items()
+        for (title, y_label, is_lead), lines in curves.items()
     ]
+
+
+def _layers(comparison: Comparison) -> list[int]:
+    return sorted({entry.layer for run in comparison.runs for entry in run.result.layers})
 
 
 def _heat_map(comparison: Comparison) -> Figure:
     """Each run's selectivity, or margin where it has none, with its best layer on dev outlined."""
-    runs = comparison.runs
-    layers = sorted({entry.layer for run in runs for entry in run.result.layers})
+    runs, layers = comparison.runs, _layers(comparison)
     values = np.full((len(runs), len(layers)), np.nan)
     for row, run in zip(values, runs, strict=True):
         for entry in run.result.layers:
@@ -65,7 +73,7 @@ def _heat_map(comparison: Comparison) -> Figure:
                 row[layers.index(entry.layer)] = found.value
     kinds = sorted({_headline(run.result) for run in runs}, reverse=True)
     names = [
-        label(run.name, 44) + (" (margin)" if len(kinds) > 1 and _headline(run.result) == "margin" else "")
+        label(run.name, 70) + (" (margin)" if len(kinds) > 1 and _headline(run.result) == "margin" else "")
         for run in runs
     ]
     reach = max(float(np.nanmax(np.abs(values))), 0.01)
@@ -79,8 +87,9 @@ def _heat_map(comparison: Comparison) -> Figure:
         axes = figure.add_axes((left / width, bottom / height, plot_width / width, plot_height / height))
         axes.set_facecolor("#D9D9D9")  # not probed
         edges = np.arange(len(layers) + 1) - 0.5, np.arange(len(runs) + 1) - 0.5
+        colours, lowest = ("RdBu", -reach) if np.nanmin(values) < 0 else ("Blues", 0)
         cells = axes.pcolormesh(
-            *edges, values, cmap="RdBu", vmin=-reach, vmax=reach, edgecolors="white", lw=0.5
+            *edges, values, cmap=colours, vmin=lowest, vmax=reach, edgecolors="white", lw=0.5
         )
         for (y, x), value in np.ndenumerate(values):
             if numbered and not np.isnan(value):

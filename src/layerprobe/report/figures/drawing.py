@@ -137,11 +137,10 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     # Fixed positions spare matplotlib from measuring every tick label.
     axes.set_title(label(panel.title, 50), loc="left", y=1, pad=9, fontsize=10.5)
     axes.set_xlabel(label(panel.x_label, 52))
-    axes.set_ylabel(textwrap.fill(label(panel.y_label, 70), 36, max_lines=2), **_y_label_font(panel))
+    y_label = textwrap.wrap(label(panel.y_label, 76), 42, max_lines=2, placeholder="…")
+    axes.set_ylabel("\n".join(y_label), fontsize=8 if len(panel.y_label) > 34 else 9.5)
     axes.xaxis.set_label_coords(0.5, -(_axis_text_height(panel) - 0.22) / _PLOT_HEIGHT)
-    axes.yaxis.set_label_coords(
-        -(0.52 if len(panel.y_label) <= 36 else 0.44) / (CELL_WIDTH - _LEFT - _RIGHT), 0.5
-    )
+    axes.yaxis.set_label_coords(-(0.52 if len(y_label) == 1 else 0.44) / (CELL_WIDTH - _LEFT - _RIGHT), 0.5)
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.margins(y=0.07)
     axes.grid(visible=False, axis="x")
@@ -159,10 +158,6 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
         columnspacing=1.2,
         labelspacing=0.4,
     )
-
-
-def _y_label_font(panel: Panel) -> dict[str, Any]:
-    return {"fontsize": 8} if len(panel.y_label) > 36 else {}
 
 
 def _draw_curve(axes: Axes, line: Curve, shift: float) -> Any:
@@ -226,15 +221,14 @@ def _axis_text_height(panel: Panel) -> float:
 def _legend_labels(panel: Panel) -> list[str]:
     names = [line.label for line in panel.curves if line.points] + [level.label for level in panel.levels]
     chosen = [] if panel.chosen is None else ["Best layer on dev"]
-    return [label(name, 56) for name in names + chosen]
+    return [textwrap.fill(label(name, 110), 56) for name in names + chosen]
 
 
 def _legend_shape(panel: Panel) -> tuple[int, int]:
-    """Lines and columns: as many columns as the longest labels leave room for."""
-    lengths = [len(name) for name in _legend_labels(panel)]
-    for columns in (3, 2):
-        lines = math.ceil(len(lengths) / columns)
-        widest = sorted(lengths, reverse=True)[:columns]
-        if sum(widest) + 9 * columns <= 68:
-            return lines, columns
-    return len(lengths), 1
+    """Lines and columns: the fewest lines that the longest labels leave room for."""
+    labels = _legend_labels(panel)
+    lengths = sorted(map(len, labels), reverse=True)
+    shapes = [
+        (math.ceil(len(labels) / count), count) for count in (2, 3) if sum(lengths[:count]) + 9 * count <= 68
+    ]
+    return min([(sum(name.count("\n") + 1 for name in labels), 1), *shapes])

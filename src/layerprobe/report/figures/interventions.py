@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable, Iterable
+from operator import attrgetter
 from typing import TypeVar
 
 from layerprobe.report import wording
@@ -11,6 +12,7 @@ from layerprobe.report.figures.panels import (
     GREY,
     TASK,
     THIRD,
+    Curve,
     Level,
     Panel,
     Style,
@@ -18,31 +20,33 @@ from layerprobe.report.figures.panels import (
     layer_panel,
     nth_style,
 )
-from layerprobe.results.interventions import Erasure, Steering
+from layerprobe.results.interventions import Dose, Erasure, Steering
 from layerprobe.results.result import Result
 
 Entry = TypeVar("Entry", Erasure, Steering)
+
+# Commands that differ only in these belong on one chart.
+_PLACEMENT_OPTIONS = {"layers", "band", "direction", "directions", "device"}
+_MOST_SITES_WITH_COST = (
+    4  # beyond this the tables alone give each site's cost, or the figure would be endless
+)
+_COST = "Increase in loss (nats)"
 
 
 def grouped(entries: Iterable[Entry], *keys: Callable[[Entry], Hashable]) -> list[list[Entry]]:
     """Entries that agree in every key and were measured the same way, in order of first appearance."""
     groups: dict[Hashable, list[Entry]] = {}
     for entry in entries:
-        # Commands that differ only in where they edit, or along which direction, belong on one chart.
         options = {key: value for key, value in entry.settings.items() if key not in _PLACEMENT_OPTIONS}
         identity = (json.dumps(options, sort_keys=True, default=str), *(key(entry) for key in keys))
         groups.setdefault(identity, []).append(entry)
     return list(groups.values())
 
 
-_PLACEMENT_OPTIONS = {"layers", "band", "direction", "directions", "device"}
-
-
 def erasure_groups(result: Result) -> list[list[Erasure]]:
     """Each damage curve, and then each scrub."""
-    entries = sorted(result.erasure, key=lambda entry: entry.scrub)
-    groups = grouped(entries, lambda entry: (entry.method, entry.metric, entry.scrub and entry.id))
-    return [sorted(group, key=lambda entry: entry.layers) for group in groups]
+    entries = sorted(result.erasure, key=attrgetter("scrub", "layers"))
+    return grouped(entries, lambda entry: (entry.method, entry.metric, entry.scrub and entry.id))
 
 
 def steering_groups(result: Result) -> list[list[Steering]]:
@@ -97,23 +101,53 @@ def erasure(result: Result) -> list[Panel]:
 
 
 def steering(result: Result) -> list[Panel]:
-    """For each site, the dose-response and its cost in loss."""
-    panels = []
-    for group in steering_groups(result):
-        effects, costs = [], []
-        for entry in group:
-            name, by_probe = wording.DIRECTIONS[entry.direction], entry.direction == "probe"
-            style = CONTROL if by_probe else TASK
-            muted = Style(GREY, "x" if by_probe else "+", style.dashes)
-            effects += [
-                curve(name.capitalize(), ((dose.dose, dose.effect) for dose in entry.doses), style),
-                curve(f"Random, as {name}", ((dose.dose, dose.random_effect) for dose in entry.doses), muted),
-            ]
-            costs.append(curve(name.capitalize(), ((d.dose, d.loss_increase) for d in entry.doses), style))
-        first, x_label = group[0], "Dose (gaps between the class means)"
-        where = wording.site(first.layers)
+    """The effect across layers where several were tried; then each site's dose-response and its cost."""
+    single = [entry for entry in result.steering if len(entry.layers) == 1]
+    pairs = grouped(single, lambda entry: (entry.source, entry.target, entry.measure))
+    panels = [panel for entries in pairs for panel in _across_layers(result, entries)]
+    sites, x_label = steering_groups(result), "Dose (gaps between the class means)"
+    for group in sites:
+        effects, costs = _responses((entry, dose.dose, dose) for entry in group for dose in entry.doses)
+        first, where = group[0], wording.site(group[0].layers)
         title = f"{first.source} → {first.target} at {where}"
         panels.append(Panel(title, x_label, f"Change in {first.measure}", effects, zero=True))
-        if any(line.points for line in costs):
-            panels.append(Panel(f"Cost at {where}", x_label, "Increase in loss (nats)", costs, zero=True))
+        if costs and len(sites) <= _MOST_SITES_WITH_COST:
+            panels.append(Panel(f"Cost at {where}", x_label, _COST, costs, zero=True))
     return panels
+
+
+def _across_layers(result: Result, entries: list[Steering]) -> list[Panel]:
+    first = entries[0]
+    pushes = [dose.dose for dose in first.doses if dose.dose]
+    if not pushes or len({entry.layers[0] for entry in entries}) < 3:
+        return []
+    size = min(pushes, key=lambda dose: abs(dose - 1))
+    effects, costs = _responses(
+        (entry, entry.layers[0], dose) for entry in entries for dose in entry.doses if dose.dose == size
+    )
+    title = f"{first.source} → {first.target} at dose {size:g}"
+    return [
+        *layer_panel(result, title, f"Change in {first.measure}", effects, zero=True),
+        *layer_panel(result, f"Cost at dose {size:g}", _COST, costs, zero=True),
+    ]
+
+
+def _responses(points: Iterable[tuple[Steering, float, Dose]]) -> tuple[list[Curve], list[Curve]]:
+    """For each kind of direction: its effect beside that of random ones, and its cost if measured."""
+    by_direction: dict[str, list[tuple[float, Dose]]] = {}
+    for entry, x, dose in points:
+        by_direction.setdefault(entry.direction, []).append((x, dose))
+    effects, costs = [], []
+    for direction, doses in by_direction.items():
+        name = wording.DIRECTIONS[direction].capitalize()
+        style, marker = (CONTROL, "x") if direction == "probe" else (TASK, "+")
+        effects += [
+            curve(name, ((x, dose.effect) for x, dose in doses), style),
+            curve(
+                "Random, same norm",
+                ((x, dose.random_effect) for x, dose in doses),
+                Style(GREY, marker, style.dashes),
+            ),
+        ]
+        costs.append(curve(name, ((x, dose.loss_increase) for x, dose in doses), style))
+    return effects, [line for line in costs if line.points]

@@ -1,0 +1,46 @@
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from layerprobe.report.page import render_report
+from tests.report import synthetic
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+
+
+@pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
+def test_the_report_works_offline_in_a_browser(tmp_path):
+    path = tmp_path / "report.html"
+    result = synthetic.revised(synthetic.hostile(), trees=synthetic.structure().trees)
+    path.write_text(render_report(result), encoding="utf-8")
+    requests, problems = [], []
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update"]
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=quiet).new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda message: problems.append(message.text))  # blocked requests show up here
+        page.goto(path.as_uri())
+
+        first_class = page.locator("#layer-view tbody tr").first
+        expect(first_class).to_contain_text("0.560")
+        expect(page.locator("#layer-view .wrong")).to_have_count(0)
+        page.select_option("#layer", label="0")
+        expect(first_class).to_contain_text("0.500")
+        assert page.locator(".token.wrong .text").all_inner_texts()[:2] == ["dogs", "تجلس"]
+        expect(page.locator(".tree .wrong")).to_have_count(3)
+
+        arabic = page.locator(".example[dir=rtl] .token")
+        assert arabic.nth(0).bounding_box()["x"] > arabic.nth(1).bounding_box()["x"]
+
+        for place in (page.locator("h1"), page.locator(".warnings"), first_class):
+            expect(place).to_contain_text("<img src=x onerror=window.ran=1></script>")
+        expect(page.locator("img")).to_have_count(0)
+        assert page.evaluate("window.ran") is None
+
+        page.set_viewport_size({"width": 380, "height": 800})
+        page.evaluate("document.querySelectorAll('details').forEach((part) => (part.open = true))")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+    assert problems == []

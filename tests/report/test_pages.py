@@ -1,0 +1,136 @@
+import csv
+import html
+import re
+
+import pytest
+
+from layerprobe.report import wording
+from layerprobe.report.comparison import write_comparison
+from layerprobe.report.methods import methods_paragraph
+from layerprobe.report.page import notebook_html, render_report, write_report
+from layerprobe.report.picker import picker_data
+from layerprobe.report.tokens import render_token_scores
+from layerprobe.results.comparison import Comparison
+from tests.report import synthetic
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def records(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_report_folder_holds_the_page_the_table_and_only_current_figures(tmp_path):
+    (tmp_path / "figures").mkdir()
+    for name in ("erasure.png", "my-own.png"):
+        (tmp_path / "figures" / name).touch()
+    result = synthetic.sweep()
+    assert write_report(result, tmp_path).read_text(encoding="utf-8") == render_report(result)
+    expected = {
+        f"{name}.{kind}" for name in ("overview", "selectivity", "scores") for kind in ("png", "svg", "pdf")
+    }
+    assert {path.name for path in (tmp_path / "figures").iterdir()} == expected | {"my-own.png"}
+    row = records(tmp_path / "layers.csv")[6]
+    assert (row["layer"], float(row["selectivity_low"])) == ("6", result.at(6).selectivity.low)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sections", "phrase"),
+    [
+        (
+            synthetic.everything,
+            "picker untrained capacity code_length conditional erasure steering alignment",
+            "were",
+        ),
+        (synthetic.sentences, "picker detection evaluations alignment", "no word type to memorise"),
+        (synthetic.regression, "picker alignment", "R² over the training mean"),
+        (synthetic.arrays, "picker", "4 (encoder.stages.4)"),
+        (synthetic.structure, "picker structure alignment", "Left-to-right chain"),
+        (synthetic.tiny, "picker alignment", "too small for intervals"),
+    ],
+)
+def test_each_kind_of_run_gets_its_own_sections(kind, sections, phrase):
+    page = render_report(kind())
+    assert re.findall(r'<section id="(\w+)"', page) == ["layers", *sections.split(), "data", "methods"]
+    assert phrase in page
+    assert not re.search(r"\bNone\b", page)
+
+
+@pytest.mark.parametrize(
+    ("kind", "level", "causal", "expected"),
+    [
+        (synthetic.sweep, "selective", "used", ["yes", "yes", "yes"]),
+        (synthetic.sweep, "decodable", "no_effect_found", ["yes", "not shown", "no effect found"]),
+        (synthetic.sweep, "none", "untested", ["not shown", "not shown", "not tested"]),
+        (synthetic.sweep, "inconclusive", "untested", ["inconclusive", "inconclusive", "not tested"]),
+        (synthetic.sentences, "decodable", "untested", ["yes", "not tested", "not tested"]),
+    ],
+)
+def test_no_answer_is_stronger_than_the_verdict(kind, level, causal, expected):
+    result = synthetic.revised(kind(), verdict={"level": level, "causal": causal})
+    assert [answer.answer for answer in wording.answers(result)] == expected
+
+
+def test_a_small_effect_is_not_rounded_to_nothing():
+    assert [wording.number(value) for value in (0.0002, -0.00002, -1e-12)] == ["0.0002", "-2e-05", "0.000"]
+
+
+def test_the_methods_paragraph_states_what_ran():
+    paragraph = methods_paragraph(synthetic.sweep())
+    facts = ["layers 0-12 of gpt2", "penalty of 0.01", "41 solver steps", "last piece", "BOS token prepended"]
+    facts += ["own splits", "(7, 8, 9)", "by document", "conditional on the training set", "torch 2.13.0"]
+    assert [fact for fact in facts if fact not in paragraph] == []
+    assert "control task" not in methods_paragraph(synthetic.sentences())
+    assert "piece" not in methods_paragraph(synthetic.arrays())
+
+
+def test_a_thousand_classes_keep_a_small_matrix_and_every_class_score():
+    layer = picker_data(synthetic.sweep(layers=[0], classes=[f"c{at}" for at in range(1000)]))["layers"][0]
+    assert (len(layer["matrix"]), len(layer["scores"]), layer["mistakeKinds"]) == (20, 1000, 1000)
+    assert layer["matrix"][3][3:6] == [90, 10, 0]
+
+
+def test_overlapping_rows_repeat_no_text():
+    spans = [(2, 5), (2, 5), (6, 10)]
+    rows = [{"start": start, "end": end, "gold": "DET", "predicted": ["DET"]} for start, end in spans]
+    result = synthetic.sweep(layers=[0], examples=[{"text": "😀 zum Haus.", "rows": rows}])
+    segments = picker_data(result)["examples"][0]["segments"]
+    expected = [("😀 ", 0), ("zum", 2), (" ", 0), ("Haus", 1), (".", 0)]
+    assert [(segment["text"], len(segment["rows"])) for segment in segments] == expected
+
+
+def test_a_notebook_gets_one_sandboxed_frame():
+    frame = notebook_html(synthetic.tiny())
+    assert re.findall(r"<(/?\w+)", frame) == ["iframe", "/iframe"]
+    assert 'sandbox="allow-scripts"' in frame
+    assert html.unescape(re.search(r'srcdoc="([^"]*)"', frame)[1]).startswith("<!doctype html>")
+
+
+def test_token_scores_darken_with_the_score_and_stay_text():
+    page = render_token_scores([[("<b>", None), (" low", 0.1), (" <i>", 0.9)]], title="<u>", legend="<s>")
+    spans = re.findall(r'background:#(\w{6})[^>]*title="([\d.]+)">([^<]*)', page)
+    assert [span[1:] for span in spans] == [("0.100", " low"), ("0.900", " &lt;i&gt;")]
+    assert sum(bytes.fromhex(spans[0][0])) > sum(bytes.fromhex(spans[1][0]))
+    assert not re.search("<[bius]>", page)
+
+
+def test_a_comparison_writes_its_page_tables_and_figures(tmp_path):
+    page = write_comparison(synthetic.comparison("=a_b & 5% $x$ \\input{y}"), tmp_path).read_text(
+        encoding="utf-8"
+    )
+    for phrase in ('href="run%20%231/report.html"', "could not be loaded", "causal model", "[0.013, 0.029]"):
+        assert phrase in page
+    assert len(list((tmp_path / "figures").iterdir())) == 9
+    tex = (tmp_path / "peaks.tex").read_text(encoding="utf-8")
+    assert r"=a\_b \& 5\% \$x\$ \textbackslash{}input\{y\} & 6 & $0.936$" in tex
+    rows = records(tmp_path / "comparison.csv")
+    (row,) = (
+        row for row in rows if row["run"][:2] == "'=" and (row["layer"], row["measure"]) == ("3", "score")
+    )
+    assert (row["relative_depth"], row["value"]) == ("0.5", "0.928")
+
+
+def test_a_grid_whose_cells_all_failed_still_has_a_page(tmp_path):
+    page = write_comparison(Comparison(runs=[], failures={"cell 1": "No such model."}), tmp_path)
+    assert "cell 1: No such model." in page.read_text(encoding="utf-8")

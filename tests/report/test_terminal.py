@@ -1,0 +1,74 @@
+import io
+
+import pytest
+from rich.console import Console
+
+from layerprobe.report import terminal
+from tests.report import synthetic
+
+
+def printed(renderable, width=80):
+    console = Console(file=io.StringIO(), width=width, color_system=None)
+    console.print(renderable)
+    return console.file.getvalue()
+
+
+def cells(output, start):
+    return next(line for line in output.splitlines() if line.startswith(start)).split()
+
+
+@pytest.mark.parametrize("kind", synthetic.KINDS)
+def test_a_summary_fits_80_columns_with_no_number_cut(kind):
+    result = kind()
+    output = printed(terminal.summary(result))
+    assert "…" not in output
+    assert "\x1b" not in output
+    for entry in result.layers:
+        assert f"{entry.score.value:.3f}" in output
+        assert f"{entry.margin.value:.3f}" in output
+
+
+def test_the_chosen_layer_is_starred_beside_its_intervals():
+    row = " ".join(cells(printed(terminal.summary(synthetic.sweep())), "6 *"))
+    assert row == "6 * 0.936 [0.928, 0.944] 0.621 0.315 [0.297, 0.333] 0.124"
+
+
+def test_markup_and_escapes_are_shown_as_text():
+    assert (
+        printed(terminal.plain("[red]a[/b] :dog: \x1b[2J\r\u202e")) == "[red]a[/b] :dog: \\x1b[2J\\r\\u202e\n"
+    )
+
+
+def test_damage_stands_beside_both_controls():
+    damage = printed(terminal.erasure_table(synthetic.everything().erasure)).split("Increase in next-token")[
+        1
+    ]
+    assert cells(damage, "LEACE at layer 6")[4:] == ["0.340", "[0.300,", "0.380]", "0.060", "0.160", "yes"]
+
+
+def test_steering_gives_each_dose():
+    output = printed(terminal.steering_table(synthetic.hostile().steering))
+    assert cells(output, "2 ") == ["2", "8.000", "[7.100,", "8.900]", "0.020", "25%", "0.200"]
+    assert "\x1b" not in output
+
+
+def test_an_inverted_layer_is_flagged():
+    result = synthetic.sentences()
+    output = printed(terminal.evaluation_table(result, result.evaluations[0]))
+    assert "inverted" in cells(output, "6 *")
+    assert "inverted" not in cells(output, "0 ")
+
+
+def test_pooled_pieces_are_marked_without_colour():
+    assert cells(printed(terminal.alignment_view(synthetic.sweep().alignment)), "Unhappy")[1:] == [
+        "Un",
+        "[happy]",
+    ]
+    assert "<user> [Paris] [ is] \\n" in printed(terminal.alignment_view(synthetic.sentences().alignment))
+
+
+def test_a_comparison_lists_differences_and_failures():
+    output = printed(terminal.comparison_table(synthetic.comparison("[/bold]")))
+    assert cells(output, "[/bold]")[1:5] == ["6", "0.936", "0.315", "selective"]
+    assert "0.021 [0.013, 0.029]" in output
+    assert "Failed: t5 upos" in output
