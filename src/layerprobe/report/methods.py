@@ -46,7 +46,7 @@ def _data(result: Result) -> list[str]:
         f"Rows were limited to {listing(filters)}." if filters else "",
         data.split_text,
         f"We left out {wording.counted(data.dropped, 'row')}." if data.dropped else "",
-        f"{wording.counted(data.overlap, 'test text')} also occurred in training." if data.overlap else "",
+        f"Training also held {data.overlap:,} of the test texts." if data.overlap else "",
     ]
 
 
@@ -57,7 +57,18 @@ def _states(result: Result) -> list[str]:
     unit = {"pair": "word of a pair", "text_pair": "text of a pair"}.get(method.unit, _UNITS[method.unit])
     bos = {True: ", with a BOS token prepended", False: ", with no BOS token added", None: ""}[method.bos]
     rule = _RULES.get(method.rule, f"the rule {method.rule}")
-    return [f"Each {unit} was represented by {rule}{bos if result.model.causal else ''}."]
+    if method.rule == "first" and method.unit in ("sentence", "text_pair"):
+        rule = "the state at its first position (the classification token, where the model has one)"
+    sentences = [f"Each {unit} was represented by {rule}{bos if result.model.causal else ''}."]
+    if method.settings.get("chat") or "bag_of_words_conversation" in result.baselines:
+        turn = " ".join(filter(None, ["last", method.settings.get("role"), "turn"]))
+        end = ", with its closing token," if method.settings.get("end_of_turn") else ""
+        sentences.append(f"Texts were set in the model's chat template, and only the {turn}{end} was pooled.")
+    if result.alignment and (long_texts := result.alignment.long_texts):
+        handling = {"truncate": "truncated", "drop": "left out", "window": "read in windows"}
+        fate = handling.get(method.settings.get("long", ""), "shortened")
+        sentences.append(f"Texts longer than the model allows ({long_texts:,}) were {fate}.")
+    return sentences
 
 
 def _probe(result: Result) -> list[str]:

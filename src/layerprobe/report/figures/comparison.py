@@ -79,7 +79,7 @@ def _heat_map(comparison: Comparison) -> Figure:
     reach = max(float(np.nanmax(np.abs(values))), 0.01)
     numbered = len(layers) <= _MOST_NUMBERED_COLUMNS
     left, top, bottom, right = 0.3 + 0.075 * max(map(len, names)), 0.45, 0.6, 0.9  # inches
-    plot_width = max(len(layers) * 0.42 if numbered else 9, 2.4)
+    plot_width = max(len(layers) * 0.42 if numbered else 7, 2.4)
     plot_height = max(0.32 * len(runs), 0.9)
     width, height = left + plot_width + right, top + plot_height + bottom
     with house_style():
@@ -99,7 +99,7 @@ def _heat_map(comparison: Comparison) -> Figure:
             x = layers.index(run.result.verdict.layer)
             corners = x + 0.46 * np.array([-1, 1, 1, -1]), y + 0.45 * np.array([-1, -1, 1, 1])
             axes.fill(*corners, fill=False, edgecolor="black", linewidth=1.4)
-        step = 1 + len(layers) // 40
+        step = 1 + len(layers) // (_MOST_NUMBERED_COLUMNS + 1)
         axes.set_xticks(range(0, len(layers), step), map(str, layers[::step]))
         axes.set_yticks(range(len(runs)), names)
         axes.set(xlim=edges[0][[0, -1]], ylim=edges[1][[-1, 0]], xlabel="Layer (outlined: best on dev)")

@@ -21,7 +21,7 @@ from layerprobe.report.figures.panels import BLACK, Curve, Panel, Style
 # Inches. Every panel fills one cell of a grid, legend included, so a page can show cells apart.
 CELL_WIDTH = 4.8
 _LEFT, _RIGHT, _TOP, _PLOT_HEIGHT, _AXIS_TEXT, _LEGEND_LINE = 0.74, 0.14, 0.36, 2.45, 0.5, 0.185
-_SLANT_PER_CHARACTER = 0.048
+_SLANT_PER_CHARACTER = 0.04
 _MOST_TICKS = 17
 _FALLBACK_FONTS = (
     *("Noto Sans CJK SC", "Noto Sans CJK JP", "Noto Sans Arabic", "Noto Sans Devanagari", "Noto Sans Thai"),

@@ -23,7 +23,7 @@ from layerprobe.report.figures.panels import (
 from layerprobe.results.interventions import Dose, Erasure, Steering
 from layerprobe.results.result import Result
 
-Entry = TypeVar("Entry", Erasure, Steering)
+Entry = TypeVar("Entry", bound=Erasure | Steering)
 
 # Commands that differ only in these belong on one chart.
 _PLACEMENT_OPTIONS = {"layers", "band", "direction", "directions", "device"}
@@ -33,12 +33,12 @@ _MOST_SITES_WITH_COST = (
 _COST = "Increase in loss (nats)"
 
 
-def grouped(entries: Iterable[Entry], *keys: Callable[[Entry], Hashable]) -> list[list[Entry]]:
-    """Entries that agree in every key and were measured the same way, in order of first appearance."""
+def grouped(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
+    """Entries that agree in `key` and were measured the same way, in order of first appearance."""
     groups: dict[Hashable, list[Entry]] = {}
     for entry in entries:
-        options = {key: value for key, value in entry.settings.items() if key not in _PLACEMENT_OPTIONS}
-        identity = (json.dumps(options, sort_keys=True, default=str), *(key(entry) for key in keys))
+        options = {name: value for name, value in entry.settings.items() if name not in _PLACEMENT_OPTIONS}
+        identity = (json.dumps(options, sort_keys=True, default=str), key(entry))
         groups.setdefault(identity, []).append(entry)
     return list(groups.values())
 
@@ -144,7 +144,7 @@ def _responses(points: Iterable[tuple[Steering, float, Dose]]) -> tuple[list[Cur
         effects += [
             curve(name, ((x, dose.effect) for x, dose in doses), style),
             curve(
-                "Random, same norm",
+                f"Random, {name.lower()} norm",
                 ((x, dose.random_effect) for x, dose in doses),
                 Style(GREY, marker, style.dashes),
             ),
