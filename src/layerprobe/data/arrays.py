@@ -32,7 +32,7 @@ def array_targets(
         names, rows, numbered(names), rows, "row" if groups is None else "group", groups is not None
     )
     given = strings([""] * count) if split is None else _sides(_names(split, "split", count))
-    division = divide(items, given, set(given), seed, keep_dev=False)
+    division = divide(items, given, set(given), seed)
     in_train = shared_with_train(items.groups, division.sides)
     shared = count_by_side(in_train, items.groups, division.sides)
     targets = Targets(
@@ -50,7 +50,7 @@ def array_targets(
         key_name=None if keys is None else "key",
         group_unit=items.unit,
         split_unit=division.unit,
-        split_text=division.text.replace(", with identical texts on one side", ""),
+        split_text=division.text,
         group_overlap=shared["test"],
         outputs=outputs,
         notes=notes,

@@ -14,6 +14,8 @@ from layerprobe.data.splits import count_by_side, leak_warnings, shared_with_tra
 from layerprobe.data.targets import Targets
 from layerprobe.settings.data import TargetSettings
 
+_HARMLESS_SHARE = 0.05  # stock phrases recur in any large corpus
+
 
 @dataclass(frozen=True)
 class Labelling:
@@ -57,6 +59,7 @@ def assemble(
         *division.warnings,
     ]
     warnings += leak_warnings(shared_texts, "texts")
+    warnings += _dev_repeats_test(copies, split)
     named = kinship.items.named_groups
     if named:
         warnings += leak_warnings(shared_groups, f"values of --group {kinship.items.unit}")
@@ -87,6 +90,16 @@ def assemble(
         warnings=tuple(warnings),
     )
     return targets.without(~placed, "a copy of a text in another split's group")
+
+
+def _dev_repeats_test(copies: np.ndarray, split: np.ndarray) -> list[str]:
+    in_dev = np.isin(copies[split == "test"], copies[split == "dev"])
+    if in_dev.sum() <= _HARMLESS_SHARE * len(in_dev):
+        return []
+    return [
+        f"{in_dev.mean():.0%} of the test rows are in texts that dev also has. "
+        "Dev chooses the penalty and the layer, so the test score is not independent of those choices."
+    ]
 
 
 def _contradictions(rows: Rows, placement: Placement, copies: np.ndarray, labels: np.ndarray) -> list[str]:

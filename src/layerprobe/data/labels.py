@@ -41,6 +41,8 @@ def label_columns(columns: Columns, settings: TargetSettings, notes: list[str]) 
         found = [columns.find(name, "--label", prefer_words=prefer_words) for name in names]
         if len({column.name for column in found}) < len(found):
             raise LayerprobeError(f"--label {settings.label} names a column twice. Name each once.")
+        numbered = [(name, column) for name, column in zip(names, found, strict=True) if name.isdecimal()]
+        notes += [f"Column {name} is {column.name!r}." for name, column in numbered if name != column.name]
         return found
     taken = {name.casefold() for name in settings.span}
     for tier in _OBVIOUS:

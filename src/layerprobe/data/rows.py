@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from layerprobe.data.columns import Column, Columns, strings
+from layerprobe.data.corpus import Text
 from layerprobe.data.spans import tagged_spans
 from layerprobe.data.trees import checked_heads
 from layerprobe.errors import LayerprobeError, listing
@@ -80,21 +81,27 @@ class Rows:
         return f"{place}, word {self.words[row, 0] - self.columns.word_starts[text] + 1}"
 
     def ids(self) -> np.ndarray:
-        """Unique names: the text's id, else its origin; for words, then a colon and the word's number."""
-        texts = self.columns.texts
-        uses = Counter(text.id for text in texts)
-        names = [text.id if text.id and uses[text.id] == 1 else text.origin for text in texts]
-        taken: Counter[str] = Counter()
-        for index, name in enumerate(names):
-            while taken[names[index]]:
-                taken[name] += 1
-                names[index] = f"{name} #{taken[name]}"
-            taken[names[index]] = 1
-        owners = strings(names)[self.text]
+        """Unique names: the text's; for words, then a colon and the word's number."""
+        owners = strings(_text_names(self.columns.texts))[self.text]
         if self.words is None:
             return owners
         numbers = self.words[:, 0] - self.columns.word_starts[self.text] + 1
         return strings(f"{name}:{number}" for name, number in zip(owners, numbers.tolist(), strict=True))
+
+
+def _text_names(texts: Sequence[Text]) -> list[str]:
+    """The plainest kind of name that tells all the texts apart. A text with no id goes by its number."""
+    counts: Counter[str | None] = Counter()
+    ids = []
+    for text in texts:
+        counts[text.split] += 1
+        ids.append(text.id or str(counts[text.split]))
+    in_split = [f"{text.split}-{name}" if text.split else name for text, name in zip(texts, ids, strict=True)]
+    at_origin = [f"{name} ({text.origin})" for text, name in zip(texts, ids, strict=True)]
+    for names in (ids, in_split, at_origin):
+        if len(set(names)) == len(names):
+            return names
+    return [f"{name} #{number}" for number, name in enumerate(at_origin, 1)]
 
 
 def text_rows(columns: Columns, unit: Unit) -> Rows:

@@ -64,7 +64,7 @@ def build_targets(
     for column in labels + keys:
         rows = rows.keep(rows.values(column) != "", f"no value for {column.name}")
         if not len(rows):
-            raise LayerprobeError(f"No row has a value for {column.name!r}. Choose another column or filter.")
+            raise LayerprobeError(f"No row has a value for {column.name!r}. Choose another column.")
     labelling = _labelling(rows, labels, settings, classes, notes)
     targets = assemble(corpus, rows, labelling, settings, None if held_out else among)
     if not held_out:
@@ -84,7 +84,7 @@ def unlabelled_passages(corpus: Corpus, settings: TargetSettings) -> tuple[Unit,
 
 
 def tree_targets(corpus: Corpus, settings: TargetSettings) -> tuple[Targets, np.ndarray, np.ndarray]:
-    """Every word of a treebank; each one's head (from 1, and 0 for the root); and whether it is punctuation."""
+    """Every word of a treebank, its head (from 1; 0 for the root), and whether it is punctuation."""
     for name in ("label", "task", "span", "where"):
         if getattr(settings, name):
             raise LayerprobeError(f"The structural probe predicts whole trees. Leave out {flag(name)}.")

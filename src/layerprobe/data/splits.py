@@ -97,16 +97,15 @@ def _carve(items: Items, wanted: tuple[str, ...], seed: int) -> Division:
     count = len(np.unique(items.groups))
     if items.named_groups and count < len(wanted) + 1:
         raise LayerprobeError(
-            f"--group {items.unit} has {count} different value{'s' * (count != 1)}, "
+            f"The grouping by {items.unit!r} has {count} different value{'s' * (count != 1)}, "
             "too few to give one each to "
             f"train and {' and '.join(reversed(wanted))}. Choose a finer column, "
             "or give --dev and --test files."
         )
     if items.unit == "document" and not items.named_groups and count < FEWEST_DOCUMENTS:
-        return _by_sentence(
-            items, wanted, seed, f"There {'is' if count == 1 else 'are'} only {count} to split"
-        )
-    together = "" if items.unit == "row" else ", with identical texts on one side"
+        return _by_sentence(items, wanted, seed, f"too few documents ({count})")
+    has_repeats = len(np.unique(items.sentences)) < len(items.sentences)
+    together = ", with identical texts on one side" if has_repeats else ""
     chains = linked(items.groups, items.sentences)
     wider = linked(chains, items.alike)
     if (
@@ -136,7 +135,7 @@ def _break_chains(items: Items, wanted: tuple[str, ...], seed: int) -> Division:
     smallest = min((sides == side).mean() for side in wanted)
     if not items.named_groups:
         if smallest < HELD_OUT_SHARE / 2:
-            return _by_sentence(items, wanted, seed, "They repeat one another too much")
+            return _by_sentence(items, wanted, seed, "documents that mostly repeat one another")
         moved = f", except that {astray.sum():,} repeated texts were moved to the side of their copies"
         return Division(sides, items.unit, moved)
     if not smallest:
@@ -151,7 +150,7 @@ def _break_chains(items: Items, wanted: tuple[str, ...], seed: int) -> Division:
 
 def _by_sentence(items: Items, wanted: tuple[str, ...], seed: int, cause: str) -> Division:
     warning = (
-        f"The split is by sentence, not by document. {cause}. "
+        f"The split is by sentence, since the data has {cause}. "
         "Sentences of one document are on both sides, which can flatter the scores."
     )
     return replace(
@@ -164,7 +163,7 @@ def _largest_share(blocks: np.ndarray) -> float:
 
 
 def _deal(blocks: np.ndarray, names: np.ndarray, wanted: tuple[str, ...], seed: int) -> np.ndarray:
-    """In a seeded order, give each block to the first side that it brings nearer its share."""
+    """Fill each wanted side to its share with whole blocks, taken in a seeded order."""
     sizes = np.bincount(blocks).tolist()
     members: list[set[str]] = [set() for _ in sizes]
     for block, name in zip(blocks.tolist(), names, strict=True):
@@ -174,15 +173,25 @@ def _deal(blocks: np.ndarray, names: np.ndarray, wanted: tuple[str, ...], seed: 
         key=lambda block: (stable_hash(seed, "split", *sorted(members[block])), sizes[block]),
     )
     sides = np.full(len(sizes), "train", dtype=object)
+    room = dict.fromkeys(wanted, HELD_OUT_SHARE * len(blocks))
+
+    def give(block: int, side: str) -> None:
+        sides[block] = side
+        room[side] -= sizes[block]
+
+    def free() -> list[int]:
+        return [block for block in order if sides[block] == "train"]
+
+    for side in wanted[: len(sizes) - 1]:  # one block each first, so that no side stays empty
+        fitting = (block for block in free() if sizes[block] <= room[side])
+        give(next(fitting, min(free(), key=sizes.__getitem__)), side)
     for side in wanted:
-        room = HELD_OUT_SHARE * len(blocks)
-        free = [block for block in order if sides[block] == "train"]
-        for block in free:
-            if sizes[block] < 2 * room:
-                sides[block] = side
-                room -= sizes[block]
-        if len(free) > 1 and side not in sides:
-            sides[min(free, key=sizes.__getitem__)] = side
+        for block in free():
+            if sizes[block] <= room[side]:
+                give(block, side)
+        smallest = min(free(), key=sizes.__getitem__)
+        if sizes[smallest] < 2 * room[side]:  # going over comes nearer than staying under
+            give(smallest, side)
     return sides[blocks]
 
 

@@ -1,0 +1,254 @@
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from layerprobe.data.corpus import Corpus, Text
+from layerprobe.data.readers.word_lists import text_of_words
+from layerprobe.data.reading import read
+from layerprobe.data.selection import build_targets, check_targets, unlabelled_passages
+from layerprobe.errors import LayerprobeError
+from layerprobe.passage import Message
+from layerprobe.settings.data import ReadSettings, TargetSettings
+
+
+def table(count=40, text="text {}", **columns):
+    """Each column's values repeat down the rows."""
+    columns = columns or {"label": ["a", "b"]}
+    cells = [{name: values[n % len(values)] for name, values in columns.items()} for n in range(count)]
+    texts = [
+        Text(text.format(n).strip(), f"f.csv, line {n + 2}", columns={"text": text.format(n), **cells[n]})
+        for n in range(count)
+    ]
+    return Corpus(tuple(texts), "f.csv")
+
+
+def tagged(words, **columns):
+    columns = {name: values.split(" ") for name, values in columns.items()}
+    texts = (text_of_words(words.format(n).split(), columns, f"f, line {n}") for n in range(40))
+    return Corpus(tuple(texts), "f")
+
+
+def edited(corpus, **fields):
+    return replace(corpus, texts=tuple(replace(text, **fields) for text in corpus.texts))
+
+
+def build(corpus, **options):
+    return build_targets(corpus, TargetSettings.of(options))
+
+
+def marked(targets):
+    """What each row's spans cover."""
+    covered = [passage.text[start:end] for passage in targets.passages for start, end in passage.spans]
+    return [tuple(covered[index] for index in row) for row in targets.spans]
+
+
+TREEBANK = tagged(
+    "They saw dogs {}",
+    upos="PRON VERB NOUN NUM",
+    Number="Plur  Sing ",
+    head="2 0 2 2",
+    deprel="nsubj root obj obl",
+)
+TURNS = (Message("system", "Be brief."), Message("user", "Is it?"), Message("assistant", "Yes."))
+
+
+def test_sentence_rows():
+    targets = build(table(Class=["NA", "01", "", "1"]))
+    assert (targets.unit, targets.label, targets.keys) == ("sentence", "Class", None)
+    assert targets.labels[:3].tolist() == ["NA", "01", "1"]
+    assert marked(targets)[:3] == [("text 0",), ("text 1",), ("text 3",)]
+    assert targets.dropped == {"no value for Class": 10}
+    assert "'Class'" in targets.notes[0]
+
+
+def test_columns_go_by_position_and_any_case():
+    corpus = table(Topic=["x", "y"], kind=["p", "q"])
+    assert build(corpus, label=2).label == build(corpus, label="topic").label == "Topic"
+    assert build(corpus, label="kind", control_key="TOPIC").keys[:2].tolist() == ["x", "y"]
+
+
+def test_word_rows_keep_every_passage_and_count_what_they_leave_out():
+    targets = build(TREEBANK, label="Number", where=["upos=PRON|VERB|NOUN"])
+    assert marked(targets)[:2] == [("They",), ("dogs",)]
+    assert targets.keys[:2].tolist() == ["They", "dogs"]
+    assert targets.ids[:2].tolist() == ["1:1", "1:3"]
+    assert targets.dropped == {"not upos=PRON|VERB|NOUN": 40, "no value for Number": 40}
+    assert unlabelled_passages(TREEBANK, TargetSettings()) == ("word", targets.passages)
+    assert set(build(TREEBANK, where="upos!=NUM").labels) == {"PRON", "VERB", "NOUN"}
+
+
+def test_a_feature_of_several_parts_of_speech_suggests_a_filter():
+    (note,) = build(TREEBANK, label="Number").notes
+    assert "PRON 50.0%, NOUN 50.0%" in note
+    assert "--where upos=" in note
+
+
+def test_pairs_are_dependent_then_head():
+    targets = build(TREEBANK, label="deprel", unit="pair", by="arc_length,frequency,pieces,upos")
+    assert marked(targets)[:3] == [("They", "saw"), ("dogs", "saw"), ("0", "saw")]
+    assert targets.labels[:3].tolist() == ["nsubj", "obj", "obl"]
+    assert (len(set(targets.keys)), sum(targets.dropped.values())) == (42, 40)
+    first_test = targets.rows_of("test")[:3]
+    assert {name: bins[first_test].tolist() for name, bins in targets.breakdowns.items()} == {
+        "arc_length": ["1", "1", "2"],
+        "frequency": ["10-99", "10-99", "0"],
+        "upos": ["PRON", "NOUN", "NUM"],
+    }
+
+
+def test_many_numbers_break_down_by_quantile():
+    corpus = table(101, label=["a", "b"], size=[*map(str, range(100)), ""])
+    bins = Counter(build(corpus, by="size").breakdowns["size"])
+    assert bins == {**{f"{low} to {low + 19}": 20 for low in range(0, 100, 20)}, "(none)": 1}
+
+
+@pytest.mark.parametrize(
+    "tags", ["B-loc I-loc B-loc O B-per", "B-loc E-loc S-loc O U-per", "I-loc I-loc B-loc O I-per"]
+)
+def test_tagged_spans(tags):
+    corpus = tagged("New York Paris {} Ann", tags=tags)
+    targets = build(corpus, unit="span")
+    assert marked(targets)[:3] == [("New York",), ("Paris",), ("Ann",)]
+    assert targets.labels[:3].tolist() == ["loc", "loc", "per"]
+    assert targets.keys[0] == "New York"
+    assert unlabelled_passages(corpus, TargetSettings(unit="span")) == ("span", targets.passages)
+
+
+@pytest.mark.parametrize(
+    ("text", "word", "span"),
+    [("Banks bank {}", "bank", (6, 10)), ("The Bank {}", "bank", (4, 8)), ("我去银行了{}", "银行", (2, 4))],
+)
+def test_a_target_word_is_matched_whole(text, word, span):
+    assert build(table(text=text, label=["a", "b"], w=[word]), span="w").passages[0].spans == (span,)
+
+
+def test_offsets_refer_to_the_cell_as_written():
+    corpus = table(text="  the bank {}", label=["a", "b"], start=["6"], end=["10"], short=["9"])
+    assert marked(build(corpus, span="start,end"))[0] == ("bank",)
+    assert "inside a word, such as 'ban'" in build(corpus, span="start,short").warnings[0]
+
+
+def test_text_pairs_have_two_passages():
+    targets = build(edited(table(), second_text="other"))
+    assert (targets.unit, marked(targets)[1]) == ("text_pair", ("text 1", "other"))
+
+
+@pytest.mark.parametrize(("role", "turn"), [(None, 2), ("user", 1)])
+def test_the_pooled_turn(role, turn):
+    _, passages = unlabelled_passages(edited(table(), messages=TURNS), TargetSettings(role=role))
+    content = TURNS[turn].content
+    assert (passages[0].text, passages[0].turn, passages[0].spans) == (content, turn, ((0, len(content)),))
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        "I| do|n't| know|,| Mr.| O'Neil|'s| 3.5| well|-|known| U.S.| cats|...",
+        "Can|not| see| (|https://a.org/b|)|!?| We|’ll| ask| x@y.org|.",
+        "हिन्दी| cafe\u0301|,| 你|好| 👍🏽",
+    ],
+)
+def test_plain_text_is_split_into_words(expected):
+    corpus = Corpus((Text(expected.replace("|", ""), "text"),), "text")
+    _, (passage,) = unlabelled_passages(corpus, TargetSettings(unit="word"))
+    assert [passage.text[a:b] for a, b in passage.spans] == [word.strip() for word in expected.split("|")]
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "values"),
+    [
+        (["1.5", "-2", "1e-1"], {}, [1.5, -2, 0.1]),
+        (["1,5", "−2", "0,125"], {}, [1.5, -2, 0.125]),
+        (["1.234,5", "2,5", "7"], {}, [1234.5, 2.5, 7]),
+        (["1.234", "1,5", "7"], {"decimal": ","}, [1234, 1.5, 7]),
+        (["1,234", "2", "3"], {"decimal": ".", "regression": True}, [1234, 2, 3]),
+    ],
+)
+def test_numbers(cells, options, values):
+    targets = build(table(score=cells), **options)
+    assert targets.outputs == ("score",)
+    assert targets.labels[:3, 0].tolist() == values
+
+
+def test_numbers_can_stay_classes():
+    assert build(table(score=["1.5", "2"]), regression=False).labels[:2].tolist() == ["1.5", "2"]
+    assert not build(table(score=["1.0", "2.0"])).is_regression
+
+
+def test_doubtful_labels_are_pointed_out():
+    assert "'Yes' and 'yes'" in build(table(label=["yes", "Yes", "no"])).warnings[0]
+    corpus = table()
+    corpus = replace(corpus, texts=(*corpus.texts, replace(corpus.texts[1], text="text  0")))
+    assert "'a' at f.csv, line 2 but 'b' at f.csv, line 3" in build(corpus).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("corpus", "options", "message"),
+    [
+        (TREEBANK, {"label": "Numbr"}, "Did you mean 'Number'.*form, upos, Number"),
+        (table(x=["a", "b"]), {}, "--label.*text, x"),
+        (table(target=["a", "b"], score=["1", "2"]), {}, "no one obvious label"),
+        (table(label=["a"]), {}, "only one class in train, 'a'"),
+        (table(9), {}, "Too few rows"),
+        (table(), {"label": "text"}, "names rows rather than classes"),
+        (table(label=[""]), {}, "No row has a value"),
+        (table(label=["1.5"]), {}, "constant in train"),
+        (table(label=[str(n) for n in range(25)]), {}, "--regression.*--no-regression"),
+        (table(label=["1.234", "1,5"]), {}, "line 3.*--decimal"),
+        (table(label=["1,234", "5,678"]), {}, "--decimal"),
+        (table(label=["1.5", "inf"]), {"regression": True}, "line 3.*'inf'"),
+        (table(label=["1.5", "1e999"]), {}, "line 3.*not a finite"),
+        (table(label=["0.5", "1.5", "2.5", "3.5", "NA"]), {}, "line 6.*'NA'.*--no-regression"),
+        (table(a=["1"], b=["2"]), {"label": "a,b", "regression": False}, "several columns"),
+        (TREEBANK, {"where": "upos"}, "COLUMN=VALUE"),
+        (TREEBANK, {"where": "upos=noun"}, "no row has 'noun'.*'NOUN'"),
+        (TREEBANK, {"where": ["upos=NOUN", "upos=VERB"]}, "No rows are left"),
+        (TREEBANK, {"group": "form"}, "one value for each text"),
+        (TREEBANK, {"label": "upos", "unit": "sentence"}, "a value for each word"),
+        (TREEBANK, {"unit": "span"}, "line 0: word 1 has the tag 'PRON'"),
+        (table(), {"unit": "span"}, "--span"),
+        (table(), {"unit": "pair"}, "line 2.*no heads"),
+        (table(), {"by": "frequency"}, "--control-key"),
+        (table(), {"by": "arc_length"}, "treebank"),
+        (table(label=["a", "b"], w=["text", "tex"]), {"span": "w"}, "line 3.*does not occur"),
+        (table(text="a a {}", label=["a", "b"]), {"span": "label", "label": "label"}, "line 2.*2 times"),
+        (table(label=["a", "b"], s=["0"], e=["4", "99"]), {"span": "s,e"}, "line 3.*offsets"),
+        (edited(table(), messages=TURNS[1:]), {"role": "system"}, "line 2.*no system turn"),
+        (table(), {"role": "user"}, "--role needs conversations"),
+    ],
+)
+def test_mistakes(corpus, options, message):
+    with pytest.raises(LayerprobeError, match=message):
+        build(corpus, **options)
+
+
+def test_checks_can_be_repeated_after_rows_are_lost():
+    targets = build(table())
+    with pytest.raises(LayerprobeError, match=r"0 in test.*6 \(unaligned\)"):
+        check_targets(targets.without(targets.split == "test", "unaligned"))
+
+
+def test_held_out_sets():
+    targets = build_targets(table(1), TargetSettings(), held_out=True, classes=["a", "c"])
+    assert targets.split.tolist() == ["test"]
+    with pytest.raises(LayerprobeError, match=r"line 3: the label 'b'.*\(a, c\)"):
+        build_targets(table(), TargetSettings(), held_out=True, classes=["a", "c"])
+
+
+def test_real_entities_match_their_opening_tags(real_data):
+    lines = (real_data / "wnut17" / "wnut17train.conll").read_text().splitlines()
+    openings = [line.split("\tB-") for line in lines if "\tB-" in line]
+    targets = build(read(real_data / "wnut17"), unit="span")
+    train = targets.rows_of("train")
+    assert [[targets.keys[row].split(" ")[0], targets.labels[row]] for row in train] == openings
+
+
+def test_real_regressions(real_data):
+    places = read(real_data / "world-place", ReadSettings(text="name"))
+    targets = build(places, label="latitude,longitude")
+    expected = [[float(text.columns[name]) for name in targets.outputs] for text in places.texts]
+    np.testing.assert_array_equal(targets.labels, expected)
+    pairs = build(read(real_data / "stsb"))
+    assert (pairs.unit, pairs.labels.shape, pairs.labels.max()) == ("text_pair", (8628, 1), 5)

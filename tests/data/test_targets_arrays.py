@@ -1,0 +1,65 @@
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from layerprobe.data.selection import array_targets
+from layerprobe.errors import LayerprobeError
+
+CLASSES = [0, 1] * 50
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [list, np.array, np.float32, pd.Series, pd.DataFrame, torch.tensor, lambda x: list(torch.tensor(x))],
+)
+def test_every_container_gives_the_same_classes(convert):
+    targets = array_targets(convert(CLASSES), keys=convert(CLASSES))
+    assert targets.labels.tolist() == targets.keys.tolist() == ["0", "1"] * 50
+    assert (targets.unit, targets.passages, targets.spans[:, 0].tolist()) == ("array", (), list(range(100)))
+    assert Counter(targets.split) == {"train": 70, "dev": 15, "test": 15}
+
+
+def test_fractions_and_tables_are_regressions():
+    values = np.random.default_rng(0).normal(size=(100, 2))
+    np.testing.assert_array_equal(array_targets(values[:, 0]).labels, values[:, :1])
+    assert array_targets(pd.DataFrame(values, columns=["x", "y"])).outputs == ("x", "y")
+    assert array_targets(CLASSES, regression=True).labels[:2].tolist() == [[0], [1]]
+    assert array_targets([0.5, 1.5] * 50, regression=False).labels[0] == "0.5"
+
+
+def test_groups_stay_on_one_side():
+    targets = array_targets(CLASSES, groups=np.arange(100) // 5)
+    assert all(len(set(sides)) == 1 for sides in targets.split.reshape(20, 5))
+
+
+def test_groups_shared_by_given_splits_are_counted():
+    split = ["tr"] * 60 + ["Validation"] * 20 + ["test"] * 20
+    targets = array_targets(CLASSES, groups=[*range(97), 0, 0, 1], split=split)
+    assert targets.group_overlap == 2
+    assert np.flatnonzero(targets.in_train).tolist() == [97, 98, 99]
+    assert "2 in test" in targets.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "message"),
+    [
+        (CLASSES, {"groups": [1, 2]}, "groups has 2 entries and labels has 100"),
+        ([*CLASSES, None], {}, "row 100"),
+        ([*CLASSES, np.nan], {}, "row 100"),
+        (pd.Series([*CLASSES, None], dtype="Int64"), {}, "row 100"),
+        (CLASSES, {"split": ["train", "holdout"] * 50}, "'holdout'"),
+        ([], {}, "one entry for each row"),
+        ("label", {}, "one entry for each row"),
+        (np.zeros((20, 2, 2)), {}, "one entry for each row"),
+        ([[1], [1, 2]], {}, "different lengths"),
+        (np.eye(20), {"regression": False}, "argmax"),
+        (["a", "b"] * 50, {"regression": True}, "Row 0.*not a finite number"),
+        ([1] * 100, {}, "one class"),
+    ],
+)
+def test_mistakes(labels, options, message):
+    with pytest.raises(LayerprobeError, match=message):
+        array_targets(labels, **options)
