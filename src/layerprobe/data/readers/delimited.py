@@ -7,6 +7,7 @@ from itertools import islice
 
 from layerprobe.data.readers.decoding import LONGEST_LINE, numbered_lines
 from layerprobe.data.readers.header import MOST_TITLE_ROWS, Record, known_names, usual_width
+from layerprobe.data.readers.table import is_number
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
 
@@ -77,10 +78,11 @@ def _sample(content: str, delimiter: str) -> list[Record]:
 
 
 def _has_bare_label(rows: list[list[str]]) -> bool:
-    """Whether the first or last column is one word or number, with no space beside the delimiter."""
+    """Whether an outer column is a recurring word or a number, with no space beside the delimiter."""
     for at, neighbour in ((0, 1), (-1, -1)):
         values = [cells[at] for cells in rows]
         bare = all(re.fullmatch(r"[\w.:+-]*\w", value) for value in values)
+        bare = bare and (2 * len(set(values)) <= len(values) or all(map(is_number, values)))
         if bare and len(rows) > 2 and not any(cells[neighbour].startswith(" ") for cells in rows):
             return True
     return False

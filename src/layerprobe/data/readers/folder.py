@@ -35,6 +35,15 @@ def data_files(folder: Path, remarks: Remarks) -> dict[Split | None, list[Path]]
         found.setdefault(split_of_file(path.name), []).append(path)
     if set(found) == {None}:
         return found
+    if (
+        None in found
+        and len(found) == 2
+        and not any("train" in p.name.lower() for p in found.get("train", ()))
+    ):
+        raise LayerprobeError(
+            f"Cannot tell which of {listing(path.name for path in files)} in {folder} is the train set. "
+            "Give it as DATA, and the others with --dev and --test."
+        )
     if unnamed := found.pop(None, None):
         remarks.warnings.append(
             f"{folder.name}: left out {listing(path.name for path in unnamed)}, "

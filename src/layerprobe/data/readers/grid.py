@@ -11,7 +11,7 @@ from layerprobe.data.readers.header import Record, find_start, known_names, usua
 from layerprobe.data.readers.objects import plain_value
 from layerprobe.data.readers.remarks import Remarks
 from layerprobe.data.readers.split_names import mostly_splits
-from layerprobe.data.readers.table import Row, Table, header_names, positions
+from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
 
@@ -65,7 +65,9 @@ def _lines(content: str, name: str, delimiter: str | None, settings: ReadSetting
 def _starts_with_labels(halves: list[Record], name: str) -> bool:
     labels = [cells[0] for _, cells in halves if _LEADING_LABEL.fullmatch(cells[0])]
     numbered = len(labels) > 2 and labels == positions(len(labels))
-    if numbered or len(labels) < 0.75 * len(halves) or not labels:
+    # A few sentences may simply begin with numbers.
+    by_chance = len(set(labels)) == len(labels) < 10 and all(x.isdigit() and int(x) > 1 for x in labels)
+    if numbered or by_chance or len(labels) < 0.75 * len(halves):
         return False
     for number, cells in halves:
         if not _LEADING_LABEL.fullmatch(cells[0]):
@@ -92,6 +94,9 @@ def _table(records: list[Record], start: int, has_header: bool, name: str, remar
             body = [record for record in body if record[1] != first]
     elif usual_width(body) > 2 and mostly_splits([cells[0] for _, cells in body]):
         body = _senteval(body)
+    if _ends_with_total(body):
+        remarks.dropped["total row"] += 1
+        remarks.note(name, f"line {body.pop()[0]} was taken for a spreadsheet's total and left out.")
     width = len(first) if has_header else usual_width(body)
     # Spreadsheets pad rows with empty columns.
     while width > 1 and not any(
@@ -104,6 +109,15 @@ def _table(records: list[Record], start: int, has_header: bool, name: str, remar
         Row(f"{name}, line {n}", dict(zip(columns, cells + [""] * width, strict=False))) for n, cells in body
     ]
     return Table(name, columns, rows, has_header)
+
+
+def _ends_with_total(body: list[Record]) -> bool:
+    if len(body) < 3:
+        return False
+    word, *rest = (cell.strip() for cell in body[-1][1])
+    is_word_list = all(rest) and all(" " not in cells[0].strip() for _, cells in body)
+    is_total = name_key(word) in ("total", "totals", "grandtotal") and not word.endswith(".")
+    return is_total and not is_word_list and all(is_number(cell) for cell in rest if cell)
 
 
 def _senteval(body: list[Record]) -> list[Record]:

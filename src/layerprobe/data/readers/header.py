@@ -13,6 +13,7 @@ Record = tuple[int, list[str]]  # a line number and its cells
 
 MOST_TITLE_ROWS = 20
 _SAMPLE_ROWS = 5000
+_MISSING_NUMBERS = ("na", "nan", "none", "null", "inf", "infinity")
 
 
 def usual_width(records: list[Record]) -> int:
@@ -56,6 +57,10 @@ def find_start(
     return start, has_header
 
 
+def _could_be_name(cell: str) -> bool:
+    return cell[:1].isalpha() and name_key(cell) not in _MISSING_NUMBERS
+
+
 def _fits_below(cells: list[str], below: list[list[str]]) -> bool:
     """Whether a row shares a class, or a numeric column, with the rows below."""
     return known_names(cells, ReadSettings()) < 2 and any(
@@ -84,15 +89,17 @@ def _is_header(records: list[Record], name: str, settings: ReadSettings) -> bool
     if known:
         return True
     columns = [(cell, column) for cell, column in zip(cells, _columns(first, below), strict=True) if column]
-    if any(
-        not is_number(cell) and len(column) > 2 and all(map(is_number, column)) for cell, column in columns
-    ):
+    heads_numbers = any(
+        _could_be_name(cell) and len(column) > 1 and all(map(is_number, column)) for cell, column in columns
+    )
+    like_data = any(
+        is_number(cell) or len(cell.split()) > 3 or cell.endswith(tuple(".!?。")) for cell in cells
+    )
+    if heads_numbers != like_data:
+        return heads_numbers
+    if not like_data and any(len(cell) * 2 < median(map(len, column)) for cell, column in columns):
         return True
-    if any(is_number(cell) or len(cell.split()) > 3 or cell.endswith(tuple(".!?。")) for cell in cells):
-        return False
-    if any(len(cell) * 2 < median(map(len, column)) for cell, column in columns):
-        return True
-    if any(len(cell.split()) > 1 for cell in cells) and len(below) < MOST_TITLE_ROWS:
+    if not like_data and any(len(cell.split()) > 1 for cell in cells) and len(below) < MOST_TITLE_ROWS:
         return False
     raise LayerprobeError(
         f"{name}, line {line}: cannot tell whether {' | '.join(cells)[:80]!r} names the columns. "

@@ -9,7 +9,7 @@ from layerprobe.data.corpus import Split
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.frames import frame_records, is_frame
 from layerprobe.data.readers.remarks import Remarks
-from layerprobe.data.readers.split_names import split_of_file
+from layerprobe.data.readers.split_names import SPLITS, split_of_file
 from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions
 from layerprobe.errors import LayerprobeError, listing
 
@@ -35,7 +35,7 @@ def object_tables(source: Any, name: str, remarks: Remarks) -> dict[Split | None
 def records_table(records: Sequence[tuple[str, Any]], name: str) -> Table:
     """Records, each with its origin: all dicts, all strings, or all tuples."""
     values = [(origin, plain_value(record, origin)) for origin, record in records]
-    kind = next((type(value) for _, value in values if value != ""), str)
+    kind: type = next((type(value) for _, value in values if value != ""), str)
     values = [(origin, kind() if value == "" else value) for origin, value in values]
     for origin, value in values:
         if not isinstance(value, kind):
@@ -75,10 +75,8 @@ def _is_collection(value: Any) -> bool:
 
 
 def _is_by_split(source: Mapping[Any, Any]) -> bool:
-    keys = [key for key, part in source.items() if split_of_file(str(key)) and _is_collection(part)]
-    return bool(keys) and not any(
-        name_key(str(key)) in (*names.TEXT, *names.WORDS, *names.LABEL) for key in source
-    )
+    has_split = any(str(key).lower() in SPLITS and _is_collection(part) for key, part in source.items())
+    return has_split and not any(name_key(str(key)) in names.KNOWN for key in source)
 
 
 def _table(source: Any, name: str) -> Table:

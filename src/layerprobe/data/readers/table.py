@@ -34,6 +34,11 @@ class Table:
                 return column
         if wanted in positions(len(self.columns)):
             return self.columns[int(wanted) - 1]
+        if not self.columns:
+            raise LayerprobeError(
+                f"{self.name} is plain text, with no column {wanted!r} for {option}. "
+                "If it has columns, name their separator with --delimiter."
+            )
         hint = (
             suggestion(wanted, self.columns)
             if self.has_header

@@ -1,5 +1,6 @@
 """`ud:English-EWT`: a treebank from a pinned Universal Dependencies release, downloaded once."""
 
+import gzip
 import os
 import re
 import tarfile
@@ -70,7 +71,7 @@ def _unpack(archive: Path, url: str) -> Path:
     folder = archive.with_name("treebank")
     folder.mkdir()
     try:
-        with tarfile.open(archive, "r:gz") as members:
+        with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as members:
             for member in members:
                 path = PurePosixPath(member.name)
                 wanted = len(path.parts) == 2 and (path.suffix == ".conllu" or path.name == "LICENSE.txt")
@@ -79,7 +80,8 @@ def _unpack(archive: Path, url: str) -> Path:
                         raise LayerprobeError(f"{path.name} in {url} is over the limit on file size.")
                     with (folder / path.name).open("wb") as file:
                         copyfileobj(content, file)
-    except (tarfile.TarError, EOFError, zlib.error):
+            stream.seek(0, os.SEEK_END)  # gzip checks its length and checksum only at the very end
+    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error):
         raise LayerprobeError(f"The download of {url} was cut short or damaged. Try again.") from None
     if not any(folder.glob("*.conllu")):
         raise LayerprobeError(f"{url} holds no CoNLL-U files. Check the name and LAYERPROBE_UD_URL.")
