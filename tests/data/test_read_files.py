@@ -123,6 +123,21 @@ def test_an_unfamiliar_header_is_told_from_data(load):
     assert labelled(load("a.tsv", "word\tNOUN\nrun\tVERB\ncat\tNOUN\n"))[0] == ("word", "NOUN")
 
 
+def test_notes_above_an_unfamiliar_header_are_titles(load):
+    corpus = load("a.csv", "Umfrage\nStand,2024-01-01\n\nsatz,wert\n" + "Das ist gut,1\nDas nicht,0\n" * 2)
+    assert (corpus.texts[0].columns, corpus.dropped) == (
+        {"satz": "Das ist gut", "wert": "1"},
+        {"title rows": 2},
+    )
+
+
+def test_blank_rows_do_not_turn_a_table_of_unspaced_texts_into_conll(load):
+    assert (
+        labelled(load("a.tsv", "text\tlabel\n" + "很好\t1\n不好\t0\n\n" * 4))
+        == [("很好", "1"), ("不好", "0")] * 4
+    )
+
+
 def test_senteval_rows_may_have_extra_fields(load):
     corpus = load(
         "a.txt", "tr\tPAST\tIt rained hard .\nva\tPRES\tis\tx\tIt is wet .\nte\tPAST\tgot\tIt got dry .\n"
@@ -141,6 +156,7 @@ def test_senteval_rows_may_have_extra_fields(load):
         ["Yes, it is.", "No, it is not.", "Well, perhaps."],
         ["3 dogs ran home.", "12 men stayed."],
         ["The cat sleeps.", "The cat sleep.", "", "The dog barks.", "The dog bark."],
+        ["The cat sleeps", "The cat sleep", "", "The dog sleeps", "The dog sleep"] * 4,
         ["one\u2028line", "text"],
     ],
 )

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import median
 
 from layerprobe.data.corpus import Text
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.delimited import given_delimiter
 from layerprobe.data.readers.header import Record, known_names, usual_width
 from layerprobe.data.readers.remarks import Remarks
-from layerprobe.data.readers.table import Table, header_names, positions
+from layerprobe.data.readers.table import Table, header_names, name_key, positions
 from layerprobe.data.readers.word_lists import text_of_words
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
@@ -18,6 +19,8 @@ _DOCUMENT_START = "-DOCSTART-"
 _COMMENT = re.compile(r"#\s*([\w. ]+?) = (.*)")
 _SAMPLE_CHARACTERS = 100_000
 _LONGEST_USUAL_SENTENCE = 200
+_LONGEST_USUAL_WORD = 9
+_TAG = re.compile(r"[BIESLU]-\S+|[A-Z][A-Z$_-]*|\d\d?|_")
 
 
 def looks_like_conll(content: str, fewest_sentences: int) -> bool:
@@ -35,12 +38,12 @@ def looks_like_conll(content: str, fewest_sentences: int) -> bool:
     ):
         return False
     rows = [cells for _, cells in records if len(cells) == width and " " not in "".join(cells)]
-    tags = [cells[-1] for cells in rows]
-    # Short sentences of one length, with empty lines between them, have this shape too.
-    sentence_ends = sum(len(tag) > 1 and tag[-1] in ".!?" for tag in tags)
-    tag_like = 3 * len(set(tags)) < len(tags) or not any(tag.islower() for tag in tags)
-    tagged = "\t" in sample or (tag_like and set(tags) - set(".!?") != set())
-    return len(rows) >= 0.8 * len(records) and 2 * sentence_ends < len(rows) and tagged
+    if len(rows) < 0.8 * len(records) or any(name_key(cell) in names.TEXT for cell in _header(records)):
+        return False
+    if "\t" in sample:  # Chinese sentences have no spaces either, but they are longer than words
+        return median(len(cells[0]) for cells in rows) <= _LONGEST_USUAL_WORD
+    # Short sentences of one length, with empty lines between them, have this shape too, but no tags.
+    return 2 * sum(bool(_TAG.fullmatch(cells[-1])) for cells in rows) > len(rows)
 
 
 def read_conll(content: str, name: str, settings: ReadSettings, remarks: Remarks) -> list[Text]:
@@ -50,7 +53,7 @@ def read_conll(content: str, name: str, settings: ReadSettings, remarks: Remarks
     if not records:
         return []
     line, first = records[0]
-    has_header = _starts_with_header(records, settings) if settings.header is None else settings.header
+    has_header = bool(_header(records)) if settings.header is None else settings.header
     columns = header_names(first, f"{name}, line {line}") if has_header else positions(usual_width(records))
     words = _word_column(Table(name, columns, [], has_header), records[has_header:], settings)
     label = None if has_header or words == columns[-1] else columns[-1]
@@ -100,11 +103,11 @@ def _blocks(content: str, delimiter: str | None) -> Iterator[tuple[dict[str, str
             block.append((number, cells[: max(at for at, cell in enumerate(cells) if cell) + 1]))
 
 
-def _starts_with_header(records: list[Record], settings: ReadSettings) -> bool:
-    """A file may well begin with the word "Text" or "Word", but then a tag follows."""
+def _header(records: list[Record]) -> list[str]:
+    """The column names, if any. A file may well begin with the word "Text", but then a tag follows."""
     first = records[0][1]
     is_tag = first[-1] == first[-1].upper() or any(cells[-1] == first[-1] for _, cells in records[1:])
-    return len(first) > 1 and known_names(first, settings) > is_tag
+    return first if len(first) > 1 and known_names(first, ReadSettings()) > is_tag else []
 
 
 def _word_column(table: Table, records: list[Record], settings: ReadSettings) -> str:

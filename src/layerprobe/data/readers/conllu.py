@@ -135,7 +135,9 @@ def _features(field: str) -> dict[str, str]:
     for feature in field.split("|") if field != "_" else ():
         key, _, value = (part.strip() for part in feature.partition("="))
         if not key or not value:
-            raise ValueError(f"the feature {feature[:40]!r} must be written Name=Value")
+            raise ValueError(
+                f"the feature {feature[:40]!r} must be written Name=Value. Mend it, or give --format conll"
+            )
         if features.setdefault(key, value) != value or key == "form" or key in _KEPT:
             raise ValueError(f"{key} is given twice. Write several values as Name=A,B")
     return features

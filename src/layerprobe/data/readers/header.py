@@ -46,6 +46,12 @@ def find_start(
             named[0] < start or not _fits_below(top[0], [cells for _, cells in records[named[0] + 1 :]])
         ):
             return named[0], True
+        # Notes above a table usually end with an empty line, and do not fit its columns.
+        for at in range(start + 1, len(top)):
+            below = [cells for _, cells in records[at + 1 : at + _SAMPLE_ROWS]]
+            after_gap = records[at][0] > records[at - 1][0] + 1 and all(map(_could_be_name, top[at]))
+            if after_gap and _heads_numbers(top[at], below) and not _fits_below(top[at - 1], below):
+                return at, True
     has_header = settings.header
     if has_header is None:
         has_header = _is_header(records[start:], name, settings)
@@ -57,8 +63,15 @@ def find_start(
     return start, has_header
 
 
+def _heads_numbers(cells: list[str], below: list[list[str]]) -> bool:
+    return any(
+        _could_be_name(cell) and len(column) > 1 and all(map(is_number, column))
+        for cell, column in zip(cells, _columns(cells, below), strict=True)
+    )
+
+
 def _could_be_name(cell: str) -> bool:
-    return cell[:1].isalpha() and name_key(cell) not in _MISSING_NUMBERS
+    return cell.strip()[:1].isalpha() and len(cell.split()) <= 3 and name_key(cell) not in _MISSING_NUMBERS
 
 
 def _fits_below(cells: list[str], below: list[list[str]]) -> bool:
@@ -89,9 +102,7 @@ def _is_header(records: list[Record], name: str, settings: ReadSettings) -> bool
     if known:
         return True
     columns = [(cell, column) for cell, column in zip(cells, _columns(first, below), strict=True) if column]
-    heads_numbers = any(
-        _could_be_name(cell) and len(column) > 1 and all(map(is_number, column)) for cell, column in columns
-    )
+    heads_numbers = _heads_numbers(cells, below)
     like_data = any(
         is_number(cell) or len(cell.split()) > 3 or cell.endswith(tuple(".!?。")) for cell in cells
     )

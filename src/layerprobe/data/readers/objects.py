@@ -35,7 +35,7 @@ def object_tables(source: Any, name: str, remarks: Remarks) -> dict[Split | None
 def records_table(records: Sequence[tuple[str, Any]], name: str) -> Table:
     """Records, each with its origin: all dicts, all strings, or all tuples."""
     values = [(origin, plain_value(record, origin)) for origin, record in records]
-    kind: type = next((type(value) for _, value in values if value != ""), str)
+    kind: Any = next((type(value) for _, value in values if value != ""), str)
     values = [(origin, kind() if value == "" else value) for origin, value in values]
     for origin, value in values:
         if not isinstance(value, kind):
@@ -168,6 +168,8 @@ def _from_tuples(records: list[tuple[str, list[Any]]], name: str) -> Table:
                 f"{origin}: expected {len(columns)} values, such as (text, label), in every row."
             )
         rows.append(Row(origin, dict(zip(columns, items, strict=True))))
+    if not columns:
+        return Table(name, [], [])
     is_pair = len(columns) == 2 and not has_header
     text_first = is_pair and not all(is_number(str(row.cells["1"])) for row in rows)
     return Table(name, columns, rows, has_header, text_column="1" if text_first else None)
