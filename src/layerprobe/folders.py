@@ -8,6 +8,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from layerprobe.errors import LayerprobeError
+
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -26,3 +28,32 @@ def atomic_file(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def size_text(size: float) -> str:
+    """Bytes in the decimal units that sizes are given in."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size / 1e3:.1f} kB"
+
+
+def check_new_file(path: Path, overwrite: bool) -> None:
+    """Refuse an output file that would replace something, before the work that fills it."""
+    if path.is_dir():
+        raise LayerprobeError(f"{path} is a folder. Name a file.")
+    if path.exists() and not overwrite:
+        raise LayerprobeError(
+            f"{path} already exists. Add --overwrite to replace it, or choose another name."
+        )
+
+
+@contextmanager
+def output_file(path: Path) -> Iterator[Path]:
+    """`atomic_file` for a place that the user named: makes its folder, and words any failure."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(path) as scratch:
+            yield scratch
+    except OSError as error:
+        raise LayerprobeError(f"Cannot write {path}: {error.strerror or error}.") from error

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from layerprobe.errors import LayerprobeError, listing
 from layerprobe.passage import Message, Span
 from layerprobe.settings.data import ReadSettings
 
@@ -41,3 +42,23 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self.texts)
+
+    def per_word(self, column: str) -> list[str | None]:
+        """A value for each word, in the order of `extract`'s rows.
+
+        `column` is a word column such as "upos" or "form", or else "document", "split" or a text column.
+        """
+        if any(column in text.word_columns for text in self.texts):
+            return [v for text in self.texts for v in text.word_columns.get(column, [None] * len(text.words))]
+        return [
+            value for text, value in zip(self.texts, self.per_text(column), strict=True) for _ in text.words
+        ]
+
+    def per_text(self, column: str) -> list[str | None]:
+        """A value for each text: from one of its columns, or its "text", "document" or "split"."""
+        if any(column in text.columns for text in self.texts):
+            return [text.columns.get(column) for text in self.texts]
+        if column in ("text", "document", "split"):
+            return [getattr(text, column) for text in self.texts]
+        known = dict.fromkeys(name for text in self.texts for name in (*text.word_columns, *text.columns))
+        raise LayerprobeError(f"{self.name} has no such column as {column!r}. It has: {listing(known, 60)}.")

@@ -35,6 +35,7 @@ class Detection(Record):
     """Two-class measures. A row's score is the probability of `positive`."""
 
     positive: str
+    threshold: float | None = None  # in log odds
     recall_at_1_fpr: Estimate | None  # threshold set on dev; None, with `note`, when dev is too small
     false_positive_rate: Estimate | None  # what that threshold really gives here
     note: str | None = None

@@ -18,6 +18,7 @@ class ModelRecord(Record):
     architecture: str | None = None
     causal: bool | None = None
     dtype: str | None = None
+    reloadable: bool = False  # whether `name` loads it again: not so for a model passed as an object
 
 
 class Method(Record):
@@ -65,6 +66,8 @@ class DataRecord(Record):
     dropped: int = 0
     dropped_reasons: dict[str, int] = {}
     classes: list[str] = []  # those in train first; empty for regression
+    majority: str | None = None  # the commonest class in train
+    conversations: bool = False
     outputs: list[str] = []  # the predicted columns of a regression
     unseen_classes: list[str] = []  # in test only: scored as wrong
     seen_share: float | None = None  # test rows whose control key occurs in train

@@ -67,6 +67,7 @@ class Result(Record):
     trees: list[TreeExample] = []
     notes: list[str] = []
     warnings: list[str] = []
+    files: dict[str, str] = {}  # the run's probes and other saved objects: path -> checksum
 
     def at(self, layer: int) -> LayerResult:
         """The measurements of one layer."""

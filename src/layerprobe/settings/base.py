@@ -3,9 +3,10 @@
 import re
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
 
 from layerprobe.errors import LayerprobeError, suggestion
 
@@ -18,12 +19,18 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
+    not_applicable: ClassVar[frozenset[str]] = frozenset()  # inherited fields that are not on offer
+
+    @classmethod
+    def options(cls) -> dict[str, FieldInfo]:
+        return {name: field for name, field in cls.model_fields.items() if name not in cls.not_applicable}
+
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
         """Validate a user's options."""
         for name in options:
-            if name not in cls.model_fields:
-                raise LayerprobeError(f"Unknown option {name!r}.{suggestion(name, cls.model_fields)}")
+            if name not in cls.options():
+                raise LayerprobeError(f"Unknown option {name!r}.{suggestion(name, cls.options())}")
         try:
             return cls(**options)
         except ValidationError as error:
@@ -40,6 +47,11 @@ Part = TypeVar("Part", bound=Settings)
 def flag(name: str) -> str:
     """An option's name as the command line spells it."""
     return "--" + name.replace("_", "-")
+
+
+def is_repeatable(field: FieldInfo) -> bool:
+    """Whether its flag is given once for each value, since a value may hold commas."""
+    return "repeatable" in field.metadata
 
 
 def _plain_message(error: ValidationError, options: Mapping[str, Any]) -> str:

@@ -1,10 +1,10 @@
 """Options of a sweep, and the combinations that are refused before any work starts."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from layerprobe.settings.base import Integers, Settings, Size
+from layerprobe.settings.base import Integers, Layers, Settings, Size
 from layerprobe.settings.data import ReadSettings, TargetSettings
 from layerprobe.settings.model import ModelSettings
 
@@ -78,3 +78,38 @@ class ExtractSettings(ModelSettings, TargetSettings, ReadSettings):
 
 class SweepSettings(ProbeSettings, ExtractSettings):
     """Every option of `sweep`."""
+
+
+class ArraySettings(ProbeSettings):
+    """Every option of a sweep over ready-made states."""
+
+    layers: Layers = Field(None, description="Layers to probe. All by default.")
+    regression: bool | None = Field(None, description="Treat the label as numbers, or as classes.")
+
+
+class StructureSettings(ExtractSettings):
+    """Every option of `structure`."""
+
+    rank: int = Field(128, ge=1, description="Rank of the structural probes.")
+    controls: int = Field(3, ge=1, le=100, description="Control tasks, each with its own seed.")
+    epochs: int | None = Field(None, ge=1, description="Passes over train: by default, about 4,000 steps.")
+    untrained: bool = Field(True, description="Also probe the architecture with random weights.")
+
+    not_applicable: ClassVar = frozenset(
+        "label task unit span regression decimal where control_key by role pool end_of_turn "
+        "text chat system user assistant".split()
+    )
+
+
+class StatesSettings(ExtractSettings):
+    """Every option of `extract`."""
+
+    not_applicable: ClassVar = frozenset("task regression decimal where group control_key by seed".split())
+
+
+class AlignSettings(StatesSettings):
+    """Every option of `align`."""
+
+    show: int = Field(5, ge=0, description="Texts to show.")
+
+    not_applicable: ClassVar = StatesSettings.not_applicable | {"layers", "store_dtype", "batch_tokens"}

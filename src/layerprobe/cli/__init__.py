@@ -1,0 +1,58 @@
+"""The command line. Each command parses, calls the API and prints; heavy imports wait until it runs."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from layerprobe.cli import cache, demo, inspect, intervene, reuse, study, sweep
+from layerprobe.cli.output import StderrHandler, say
+from layerprobe.errors import LayerprobeError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (
+    demo.demo,
+    sweep.sweep,
+    sweep.sweep_arrays,
+    sweep.structure,
+    inspect.align,
+    inspect.extract,
+    intervene.erase,
+    intervene.steer,
+    reuse.evaluate,
+    reuse.predict,
+    reuse.report,
+    study.run,
+    study.compare,
+):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"layerprobe {version('layerprobe')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _layerprobe(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Find what each layer of a neural network knows, with controls."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    log, handler = logging.getLogger("layerprobe"), StderrHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="layerprobe")
+    except LayerprobeError as error:
+        say(f"Error: {error}", "red")
+        sys.exit(2)
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,52 @@
+"""Results go to stdout; progress, notes and errors go to stderr."""
+
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console, RenderableType
+
+if TYPE_CHECKING:
+    from layerprobe.run.run import Run
+
+
+class StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        say("Warning: " * is_warning + record.getMessage(), "yellow" if is_warning else "dim")
+
+
+def say(message: str, style: str = "") -> None:
+    from layerprobe.report.terminal import plain
+
+    Console(stderr=True, soft_wrap=True).print(plain(message, style))
+
+
+def show(*parts: RenderableType) -> None:
+    for part in parts:
+        Console(highlight=False).print(part)
+
+
+def show_line(line: str) -> None:
+    from layerprobe.report.terminal import plain
+
+    Console(soft_wrap=True).print(plain(line))
+
+
+def show_json(value: Any) -> None:
+    sys.stdout.write(
+        json.dumps(value, indent=1, default=lambda record: record.model_dump(mode="json")) + "\n"
+    )
+
+
+def show_run(run: "Run", as_json: bool, *views: RenderableType) -> None:
+    """The whole result as JSON; or the given views, by default the summary, and where the report is."""
+    from layerprobe.report.terminal import summary
+
+    if as_json:
+        show_json(run.result)
+        return
+    show(*views or [summary(run.result)])
+    show_line(f"\nReport: {Path(run.folder or '') / 'report.html'}")

@@ -1,0 +1,79 @@
+"""The commands that use a finished run's probes or results."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import layerprobe as lp
+from layerprobe.cli.options import AsJson, DataArgument, Overwrite, RunArgument, SameModel, flags_of
+from layerprobe.cli.output import show, show_json, show_line, show_run
+from layerprobe.errors import LayerprobeError
+from layerprobe.folders import check_new_file, output_file
+from layerprobe.settings.reuse import EvaluateSettings, PredictSettings
+
+_DATA_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".conllu", ".conll", ".parquet", ".gz")
+
+
+@flags_of(EvaluateSettings)
+def evaluate(
+    run: RunArgument, data: DataArgument, model: SameModel = None, as_json: AsJson = False, **options: Any
+) -> None:
+    """Score the run's probes on another labelled set, without refitting."""
+    from layerprobe.report.terminal import evaluation_table
+
+    evaluated = lp.evaluate(run, data, model=model, **options)
+    show_run(evaluated, as_json, evaluation_table(evaluated.result, evaluated.result.evaluations[-1]))
+
+
+@flags_of(PredictSettings)
+def predict(
+    run: RunArgument,
+    source: Annotated[str, typer.Argument(metavar="TEXT|FILE", help="A text, or a file of them.")],
+    layer: Annotated[int | None, typer.Option(help="The verdict's layer by default.")] = None,
+    html: Annotated[
+        bool, typer.Option("--html", help="Write a page that colours each token by its score.")
+    ] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="Where --html writes: tokens.html in the run by default.")
+    ] = None,
+    colour_by: Annotated[
+        str | None, typer.Option("--class", help="The class that --html colours by.")
+    ] = None,
+    model: SameModel = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Label new text with the run's probe."""
+    from layerprobe.report.terminal import prediction_table
+    from layerprobe.report.tokens import render_token_scores
+
+    if (out or colour_by) and not html:
+        raise LayerprobeError("--out and --class shape the page that --html writes. Add --html.")
+    if out:
+        check_new_file(out, overwrite)
+    looks_like_a_file = source.lower().endswith(_DATA_SUFFIXES) and " " not in source
+    is_file = os.path.isfile(source) or (os.sep in source and os.path.isdir(source))  # noqa: PTH112, PTH113 (no error on long texts)
+    data = Path(source) if looks_like_a_file or is_file else source
+    opened = lp.load(run)
+    probe = opened.probe(layer, model=model)
+    if html:
+        texts, legend = probe._token_scores(data, colour_by, **options)
+        title = f"{opened.result.method.label} in {opened.result.model.name}"
+        page = out or run / "tokens.html"
+        with output_file(page) as scratch:
+            scratch.write_text(render_token_scores(texts, title=title, legend=legend), encoding="utf-8")
+        show_json({"page": str(page), "texts": texts}) if as_json else show_line(f"Token scores: {page}")
+        return
+    predictions = [asdict(prediction) for prediction in probe.predict(data, **options)]
+    show_json(predictions) if as_json else show(prediction_table(predictions))
+
+
+def report(run: RunArgument, as_json: AsJson = False) -> None:
+    """Print a run's summary, and draw its report and figures again."""
+    opened = lp.load(run)
+    opened.save(run)
+    show_run(opened, as_json)

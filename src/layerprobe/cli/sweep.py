@@ -1,0 +1,81 @@
+"""The commands that make a RUN."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import layerprobe as lp
+from layerprobe.cli.options import AsJson, DataArgument, ModelArgument, Out, Overwrite, flags_of
+from layerprobe.cli.output import show_run
+from layerprobe.settings.base import Settings
+from layerprobe.settings.sweep import ArraySettings, StructureSettings, SweepSettings
+
+
+@flags_of(SweepSettings)
+def sweep(
+    model: ModelArgument,
+    data: DataArgument,
+    out: Out,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Probe each layer for a property, beside controls and baselines."""
+    _check(SweepSettings, options, out, overwrite)
+    _finish(lp.sweep(model, data, **options), out, overwrite, as_json)
+
+
+@flags_of(StructureSettings)
+def structure(
+    model: ModelArgument,
+    data: DataArgument,
+    out: Out,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Fit structural probes for dependency trees at each layer."""
+    _check(StructureSettings, options, out, overwrite)
+    _finish(lp.structure(model, data, **options), out, overwrite, as_json)
+
+
+@flags_of(ArraySettings)
+def sweep_arrays(
+    states: Annotated[
+        Path, typer.Argument(metavar="STATES", help="A .safetensors or .npz file of rows x width arrays.")
+    ],
+    out: Out,
+    table: Annotated[
+        Path | None, typer.Option(help="CSV or TSV with a header and one line for each row.")
+    ] = None,
+    label: Annotated[
+        str, typer.Option(help="The array, or column of --table, that holds the labels.")
+    ] = "labels",
+    group: Annotated[str | None, typer.Option(help="Likewise, what stays on one side of the split.")] = None,
+    control_key: Annotated[str | None, typer.Option(help="Likewise, what a probe could memorise.")] = None,
+    split: Annotated[str | None, typer.Option(help="Likewise, train, dev or test.")] = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Probe states that were saved from anywhere."""
+    from layerprobe.studies.array_files import read_arrays
+
+    _check(ArraySettings, options, out, overwrite)
+    names = {"labels": label, "groups": group, "keys": control_key, "split": split}
+    layers, columns = read_arrays(states, table, names, options.get("regression"))
+    _finish(lp.sweep_arrays(layers, **columns, **options), out, overwrite, as_json)
+
+
+def _check(settings: type[Settings], options: dict[str, Any], out: Path, overwrite: bool) -> None:
+    """The mistakes that can be caught before torch is even imported."""
+    settings.of(options)
+    from layerprobe.run.folder import check_destination
+
+    check_destination(out.expanduser(), overwrite)
+
+
+def _finish(run: "lp.Run", out: Path, overwrite: bool, as_json: bool) -> None:
+    run.save(out, overwrite=overwrite)
+    show_run(run, as_json)

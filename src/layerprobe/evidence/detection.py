@@ -1,0 +1,73 @@
+"""Two-class measures. A row's `odds` is the probe's log odds of the second class."""
+
+import numpy as np
+from scipy.special import expit
+
+from layerprobe.evidence.bootstrap import Resampler, Statistic, ratio
+from layerprobe.evidence.scores import FRACTION
+from layerprobe.results.layers import Detection
+
+_FALSE_POSITIVE_RATE = 0.01
+_LEAST_DEV_NEGATIVES = 100
+_CALIBRATION_BINS = 10
+_HISTOGRAM_BINS = 20
+
+
+def alarm_threshold(dev_gold: np.ndarray, dev_odds: np.ndarray) -> float | None:
+    """The lowest log odds that at most 1% of dev negatives exceed; None when they are too few to tell."""
+    negatives = np.sort(dev_odds[dev_gold == 0])
+    if len(negatives) < _LEAST_DEV_NEGATIVES:
+        return None
+    return float(negatives[-1 - int(_FALSE_POSITIVE_RATE * len(negatives))])
+
+
+def auroc(resampler: Resampler, gold: np.ndarray, odds: np.ndarray) -> Statistic | None:
+    """Ties count a half. None unless both classes occur."""
+    if not ((gold == 0).any() and (gold == 1).any()):
+        return None
+    order = np.argsort(odds)
+    tie_starts = np.flatnonzero(np.diff(odds[order], prepend=-np.inf) > 0)
+    areas = []
+    for weights in resampler.row_weights(order):
+        negative, positive = (
+            np.add.reduceat(weights * (gold[order] == c), tie_starts, axis=1) for c in (0, 1)
+        )
+        beaten = negative.cumsum(1) - negative / 2
+        areas.append(ratio((positive * beaten).sum(1), positive.sum(1) * negative.sum(1)))
+    return resampler.statistic(np.concatenate(areas), bounds=FRACTION)
+
+
+def detection(
+    resampler: Resampler,
+    gold: np.ndarray,
+    odds: np.ndarray,
+    threshold: float | None,
+    classes: tuple[str, ...],
+) -> Detection:
+    probability, positive = expit(odds.astype(float)), gold == 1
+    rates = [
+        resampler.mean(odds > threshold, gold == c, FRACTION).estimate()
+        if threshold is not None and (gold == c).any()
+        else None
+        for c in (0, 1)
+    ]
+    bins = np.minimum((probability * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
+    gaps = np.abs(resampler.totals_by(bins, _CALIBRATION_BINS, probability - positive)).sum(1)
+    error = resampler.statistic(gaps / resampler.totals(np.ones(len(gold))), bounds=FRACTION)
+    too_few = f"Dev has under {_LEAST_DEV_NEGATIVES} negative rows, too few to set a 1% false-positive rate."
+    return Detection(
+        positive=classes[1],
+        threshold=threshold,
+        recall_at_1_fpr=rates[1],
+        false_positive_rate=rates[0],
+        note=too_few if threshold is None else None,
+        calibration_error=error.estimate(),
+        calibration=[
+            (probability[rows].mean(), resampler.mean(positive, rows, FRACTION).estimate(), rows.sum())
+            for rows in (bins == filled for filled in np.unique(bins))
+        ],
+        histograms={
+            classes[c]: np.histogram(probability[gold == c], _HISTOGRAM_BINS, FRACTION)[0].tolist()
+            for c in (0, 1)
+        },
+    )

@@ -1,0 +1,191 @@
+"""Mapping character spans to pieces, and accounting for every span that has none."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+
+from layerprobe.errors import LayerprobeError
+from layerprobe.models.model import Model
+from layerprobe.models.tokens import Tokens, tokenize
+from layerprobe.passage import Passage
+from layerprobe.results.provenance import AlignedText, Alignment, Unit
+from layerprobe.settings.model import ModelSettings
+
+_SPACE_MARKERS = ("▁", "Ġ")
+_SAMPLE_PIECES = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """One passage, ready for the model."""
+
+    ids: list[int]
+    lead: int  # special tokens before the text, which every window of a long text repeats
+    trail: int
+    pieces: list[list[int]]  # for each span, its positions in `ids`; none if it vanished or was cut
+    pooled: list[list[int]]  # those that the rule uses
+
+    @property
+    def own_pieces(self) -> list[int]:
+        """The positions that belong to any span."""
+        return sorted({piece for pieces in self.pieces for piece in pieces})
+
+    def piece_by_piece(self) -> "Encoded":
+        """The same tokens, with each piece of a span as a span of its own."""
+        singles = [[piece] for piece in self.own_pieces]
+        return replace(self, pieces=singles, pooled=singles)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Every passage, with the counts of odd cases."""
+
+    passages: list[Encoded]
+    rule: str
+    added_bos: bool
+    cut: np.ndarray  # [spans] True where the text was too long to include the span
+    summary: Alignment
+
+    @property
+    def piece_counts(self) -> np.ndarray:
+        """[spans]"""
+        return np.array([len(pieces) for passage in self.passages for pieces in passage.pieces], dtype=int)
+
+
+def choose_rule(model: Model, unit: Unit, settings: ModelSettings) -> str:
+    """How several pieces become one row."""
+    if unit not in ("sentence", "text_pair"):
+        if settings.pool:
+            raise LayerprobeError(f"--pool is for whole texts, and these rows are {unit}s. Use --align.")
+        return settings.align or ("last" if model.sites.causal else "mean")
+    if settings.align:
+        raise LayerprobeError("--align is for words and spans, and these rows are whole texts. Use --pool.")
+    if settings.pool == "first" and model.sites.causal:
+        raise LayerprobeError(
+            f"--pool first cannot work on {model.name}: in a causal model the first token has seen nothing "
+            "of the text. Use --pool last or mean."
+        )
+    return settings.pool or "mean"
+
+
+def encode(
+    model: Model, passages: Sequence[Passage], unit: Unit, settings: ModelSettings, *, samples: int = 5
+) -> Encoding:
+    """Tokenize and align, applying the rule for texts that are too long."""
+    rule = choose_rule(model, unit, settings)
+    whole = unit in ("sentence", "text_pair")
+    if settings.end_of_turn and not (whole and all(passage.messages for passage in passages)):
+        raise LayerprobeError("--end-of-turn needs conversations. Give a messages column, or add --chat.")
+    blanks = {model.tokenizer.get_vocab().get(marker) for marker in _SPACE_MARKERS}
+    unknown, limit = model.tokenizer.unk_token_id, model.max_tokens
+    encoded, cut, added_bos = [], [], False
+    counts: Counter[str] = Counter()
+    oddness = []
+    for passage, tokens in zip(passages, tokenize(model, passages, bos=settings.bos), strict=True):
+        found = _pieces_of_spans(passage, tokens, blanks)
+        if whole:  # a text's own tokens include the blank ones within it
+            found = [list(range(own[0], own[-1] + 1)) if own else [] for own in found]
+        if settings.end_of_turn:
+            found = [[*own, _closing_token(model, passage, tokens, own[-1])] if own else [] for own in found]
+        ids, pieces = tokens.ids, found
+        if limit is not None and len(ids) > limit:
+            counts["long_texts"] += 1
+            ids, pieces = _shorten(model, passage, tokens, found, settings.long, whole)
+        reads_cls = whole and rule == "first" and tokens.lead > 0
+        pooled = [[0] if reads_cls and own else _pooled(own, rule) for own in pieces]
+        encoded.append(Encoded(ids, tokens.lead, tokens.trail, pieces, pooled))
+        cut += [bool(before and not after) for before, after in zip(found, pieces, strict=True)]
+        uses = Counter(piece for own in pieces for piece in own)
+        odd = Counter(
+            vanished=sum(not own for own in found),
+            unknown=sum(any(ids[piece] == unknown for piece in own) for own in pieces),
+            shared=sum(any(uses[piece] > 1 for piece in own) for own in pieces),
+            split=sum(len(own) > 1 for own in pieces),
+        )
+        counts += odd
+        oddness.append(len(+odd) if 0 < len(ids) <= _SAMPLE_PIECES else -1)
+        added_bos |= tokens.added_bos
+    # Half the samples are the first texts, and the rest those with the most kinds of odd case.
+    ranked = sorted(range(len(encoded)), key=lambda i: (oddness[i] < 0, i > samples // 2, -oddness[i]))
+    summary = Alignment(
+        rule=rule,
+        texts=len(encoded),
+        words=len(cut),
+        pieces=sum(len(passage.ids) for passage in encoded),
+        cut=sum(cut),
+        samples=[_sample(model, passages[i], encoded[i]) for i in sorted(ranked[:samples])],
+        **{name: counts[name] for name in ("split", "shared", "unknown", "vanished", "long_texts")},
+    )
+    return Encoding(encoded, rule, added_bos, np.array(cut, dtype=bool), summary)
+
+
+def _pieces_of_spans(passage: Passage, tokens: Tokens, blanks: set[int | None]) -> list[list[int]]:
+    """A piece belongs to each span that shares a visible character with it."""
+    visible = []
+    for position in range(tokens.lead, len(tokens.ids) - tokens.trail):
+        start, end = tokens.offsets[position]
+        surface = tokens.text[start:end]
+        # A lone space marker can claim the offsets of the character after it.
+        if surface.strip() and (tokens.ids[position] not in blanks or surface in _SPACE_MARKERS):
+            visible.append((end - len(surface.lstrip()), start + len(surface.rstrip()), position))
+    furthest_ends = list(accumulate((end for _, end, _ in visible), max))
+    found = []
+    for start, end in passage.spans:
+        start, end = start + tokens.shift, end + tokens.shift
+        own = []
+        index = bisect_right(furthest_ends, start)
+        while index < len(visible) and visible[index][0] < end:
+            if visible[index][1] > start:
+                own.append(visible[index][2])
+            index += 1
+        found.append(own)
+    return found
+
+
+def _pooled(pieces: list[int], rule: str) -> list[int]:
+    return pieces[:1] if rule == "first" else pieces[-1:] if rule == "last" else pieces
+
+
+def _closing_token(model: Model, passage: Passage, tokens: Tokens, last_piece: int) -> int:
+    added = model.tokenizer.added_tokens_decoder
+    for position in range(last_piece + 1, len(tokens.ids)):
+        if tokens.ids[position] in added and added[tokens.ids[position]].special:
+            return position
+        if tokens.text[slice(*tokens.offsets[position])].strip():
+            break
+    raise LayerprobeError(
+        f"{passage.origin}: the chat template closes this turn with no special token. Drop --end-of-turn."
+    )
+
+
+def _shorten(
+    model: Model, passage: Passage, tokens: Tokens, pieces: list[list[int]], policy: str, whole: bool
+) -> tuple[list[int], list[list[int]]]:
+    if policy == "refuse":
+        raise LayerprobeError(
+            f"{passage.origin} has {len(tokens.ids):,} tokens, and {model.name} takes at most "
+            f"{model.max_tokens:,}. Choose --long truncate, drop or window."
+        )
+    if policy == "window":
+        return tokens.ids, pieces
+    if policy == "drop":
+        return [], [[] for _ in pieces]
+    end = (model.max_tokens or 0) - tokens.trail
+    ids = tokens.ids[:end] + tokens.ids[len(tokens.ids) - tokens.trail :]
+    if whole:
+        return ids, [[piece for piece in own if piece < end] for own in pieces]
+    return ids, [own if own and own[-1] < end else [] for own in pieces]  # never half a word
+
+
+def _sample(model: Model, passage: Passage, encoded: Encoded) -> AlignedText:
+    return AlignedText(
+        origin=passage.origin,
+        pieces=model.tokenizer.convert_ids_to_tokens(encoded.ids),
+        words=[passage.text[start:end] for start, end in passage.spans],
+        word_pieces=encoded.pieces,
+        pooled=sorted({piece for own in encoded.pooled for piece in own}),
+    )

@@ -1,0 +1,124 @@
+"""Laying token sequences out as forward passes, with as few wasted positions as possible."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+PACKED_ROW = 128  # attention over a packed row costs the square of this
+_LOOKAHEAD = 48
+_PADDING_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass."""
+
+    members: list[int]  # which sequences it holds
+    places: list[np.ndarray]  # for each member, its tokens' indices in the flattened [rows * length] grid
+    ids: Tensor  # [rows, length]
+    visible: Tensor  # [rows, length] real tokens; when packed, [rows, 1, length, length] who sees whom
+    positions: Tensor | None = None  # [rows, length], only when packed
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Keyword arguments for a transformers model."""
+        ids, visible = self.ids.to(device), self.visible.to(device)
+        if self.positions is None:
+            return {"input_ids": ids, "attention_mask": visible.long()}
+        mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": self.positions.to(device)}
+
+
+def padded_batch(sequences: Sequence[list[int]], members: list[int], pad_id: int) -> Batch:
+    """Pads on the right, where padding cannot shift any position."""
+    lengths = np.array([len(sequences[member]) for member in members])
+    real = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.full(real.shape, pad_id, dtype=np.int64)
+    ids[real] = np.concatenate([sequences[member] for member in members])
+    places = [row * real.shape[1] + np.arange(length) for row, length in enumerate(lengths)]
+    return Batch(members, places, torch.from_numpy(ids), torch.from_numpy(real))
+
+
+def padded_batches(
+    sequences: Sequence[list[int]], members: list[int], batch_tokens: int, pad_id: int
+) -> Iterator[Batch]:
+    """Longest first, so that running out of memory happens at once."""
+    batch: list[int] = []
+    for member in sorted(members, key=lambda member: -len(sequences[member])):
+        if batch:
+            width = len(sequences[batch[0]])
+            wasteful = len(sequences[member]) < (1 - _PADDING_SHARE) * width
+            if (len(batch) + 1) * width > (batch_tokens // 3 if wasteful else batch_tokens):
+                yield padded_batch(sequences, batch, pad_id)
+                batch = []
+        batch.append(member)
+    if batch:
+        yield padded_batch(sequences, batch, pad_id)
+
+
+class _Trie:
+    """One packed row. In a causal model, texts that begin alike share those tokens' states."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> place in the row
+        self.paths: dict[int, list[int]] = {}
+
+    def add_if_room(self, member: int, ids: list[int]) -> bool:
+        path, parent = [], -1
+        for token in ids:
+            if (parent, token) not in self.nodes:
+                break
+            parent = self.nodes[parent, token]
+            path.append(parent)
+        if len(self.nodes) + len(ids) - len(path) > PACKED_ROW:
+            return False
+        for token in ids[len(path) :]:
+            parent = self.nodes.setdefault((parent, token), len(self.nodes))
+            path.append(parent)
+        self.paths[member] = path
+        return True
+
+
+def packed_batches(
+    sequences: Sequence[list[int]], members: list[int], batch_tokens: int, pad_id: int
+) -> Iterator[Batch]:
+    """Many short sequences to a row, each attending only to its own prefix. For causal models."""
+    waiting = sorted(members, key=sequences.__getitem__, reverse=True)
+    rows: list[_Trie] = []
+    while waiting:
+        row = _Trie()
+        index, misses = len(waiting) - 1, 0
+        while index >= 0 and misses < _LOOKAHEAD:
+            if row.add_if_room(waiting[index], sequences[waiting[index]]):
+                del waiting[index]
+            else:
+                misses += 1
+            index -= 1
+        rows.append(row)
+        if not waiting or (len(rows) + 1) * PACKED_ROW > batch_tokens:
+            yield _packed_batch(rows, pad_id)
+            rows = []
+
+
+def _packed_batch(rows: list[_Trie], pad_id: int) -> Batch:
+    length = max(len(row.nodes) for row in rows)
+    ids = np.full((len(rows), length), pad_id, dtype=np.int64)
+    positions = np.zeros_like(ids)
+    visible = np.tile(np.eye(length, dtype=bool), (len(rows), 1, 1))
+    for index, row in enumerate(rows):
+        for (parent, token), place in row.nodes.items():
+            ids[index, place] = token
+            if parent >= 0:
+                positions[index, place] = positions[index, parent] + 1
+                visible[index, place] |= visible[index, parent]
+    return Batch(
+        members=[member for row in rows for member in row.paths],
+        places=[
+            index * length + np.array(path) for index, row in enumerate(rows) for path in row.paths.values()
+        ],
+        ids=torch.from_numpy(ids),
+        visible=torch.from_numpy(visible[:, None]),
+        positions=torch.from_numpy(positions),
+    )

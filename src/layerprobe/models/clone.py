@@ -1,0 +1,62 @@
+"""Private views of a user's model, so that nothing we do to them can reach the original."""
+
+import copy
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+
+
+def share_weights(model: nn.Module, *, keep_hooks: bool = True) -> Any:
+    """A copy of the module tree in eval mode. The weights are the same tensors, so it costs no memory."""
+    shared: dict[int, Any] = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+    for module in model.modules():
+        shared.update({id(hook): hook for hook in _hooks_of(module)})
+        if hasattr(module, "_hf_hook"):  # accelerate's device placement may hold offloaded weights
+            shared[id(module._hf_hook)] = module._hf_hook
+    clone = copy.deepcopy(model, shared).eval()
+    if not keep_hooks:
+        for module in clone.modules():
+            for table in _HOOK_TABLES:
+                for key, hook in list(getattr(module, table).items()):
+                    if _is_users(hook):
+                        del getattr(module, table)[key]
+    return clone
+
+
+def has_user_hooks(model: nn.Module) -> bool:
+    return any(_is_users(hook) for module in model.modules() for hook in _hooks_of(module))
+
+
+def has_patched_forward(model: nn.Module) -> bool:
+    return any("forward" in vars(module) and not hasattr(module, "_hf_hook") for module in model.modules())
+
+
+def watch_user_hooks(clone: nn.Module) -> list[Any]:
+    """Returns a list that collects each replacement value that the user's hooks return from now on."""
+    replacements: list[Any] = []
+
+    def watched(hook: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            returned = hook(*args, **kwargs)
+            if returned is not None:
+                replacements.append(returned)
+            return returned
+
+        return call
+
+    for module in clone.modules():
+        for table in _HOOK_TABLES:
+            hooks = getattr(module, table)
+            hooks.update({key: watched(hook) for key, hook in hooks.items() if _is_users(hook)})
+    return replacements
+
+
+def _hooks_of(module: nn.Module) -> list[Any]:
+    return [hook for table in _HOOK_TABLES for hook in getattr(module, table).values()]
+
+
+def _is_users(hook: Any) -> bool:
+    return not (getattr(hook, "__module__", None) or "").startswith("transformers.")

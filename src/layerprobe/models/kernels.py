@@ -1,0 +1,49 @@
+"""Faster modules that compute the same thing. They are swapped into clones, never into a user's model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import AccurateGELUActivation, FastGELUActivation, NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from layerprobe.devices import free_memory
+from layerprobe.models.clone import share_weights
+
+_SPELT_OUT_GELUS = (NewGELUActivation, FastGELUActivation, AccurateGELUActivation)
+
+
+class _OneDnnLinear(nn.Module):
+    """Uses a private torch operator, which beats the default BLAS on some processors."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias  # some models read a layer's weight to learn its dtype
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 512)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(states, self.packed, self.bias, "none", [], "")
+
+
+def with_fused_gelu(network: Any) -> Any:
+    """GPT-2 and its kin spell GELU out as eight passes over the widest tensor; torch does it in one."""
+    clone = share_weights(network)
+    for name, module in list(clone.named_modules(remove_duplicate=False)):
+        if type(module) in _SPELT_OUT_GELUS:
+            clone.set_submodule(name, nn.GELU(approximate="tanh"))
+    return clone
+
+
+def with_onednn(network: Any) -> Any:
+    """Raises RuntimeError where oneDNN is missing or a second copy of the weights would crowd memory."""
+    weights = list(network.parameters())
+    if any(weight.device.type != "cpu" for weight in weights):
+        raise RuntimeError("oneDNN runs on the CPU only")
+    if 4 * sum(weight.nbytes for weight in weights) > free_memory(torch.device("cpu")):
+        raise RuntimeError("no room for packed weights")
+    clone = share_weights(network)
+    for name, module in list(clone.named_modules()):
+        if type(module) in (nn.Linear, Conv1D):
+            weight = module.weight if type(module) is nn.Linear else module.weight.T
+            clone.set_submodule(name, _OneDnnLinear(weight, module.bias))
+    return clone

@@ -1,0 +1,181 @@
+"""A name, a folder or a loaded object becomes a Model."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import cached_file
+from transformers.utils import logging as transformers_logging
+
+from layerprobe.devices import choose_device
+from layerprobe.errors import LayerprobeError, listing
+from layerprobe.models.clone import share_weights
+from layerprobe.models.model import Model
+from layerprobe.models.sites import Sites, find_sites, trunk_of
+from layerprobe.seeds import stable_hash
+from layerprobe.settings.model import LoadSettings
+
+_ROUND_TRIP = "the cat is on a mat"
+
+
+def load_model(source: Any, settings: LoadSettings, *, with_head: bool = False) -> Model:
+    """Load a checkpoint, or wrap a (model, tokenizer) pair without changing either."""
+    if isinstance(source, Model):
+        return source
+    with quiet_transformers():
+        if isinstance(source, str | PathLike):
+            model = _load_checkpoint(str(source), settings, with_head)
+        else:
+            model = _wrap_objects(source, settings)
+        _check_tokenizer(model)
+    return model
+
+
+def untrained_twin(model: Model, seed: int) -> Model:
+    """The same architecture and tokenizer with freshly initialised weights."""
+    base = model.network.base_model
+    with torch.random.fork_rng(devices=[]), quiet_transformers():
+        torch.default_generator.manual_seed(stable_hash(seed, "untrained"))
+        network = type(base)(copy.deepcopy(base.config)).eval().to(model.device, model.trunk.dtype)
+        sites = find_sites(network)
+    return replace(model, name=f"{model.name} (untrained, seed {seed})", network=network, sites=sites)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its loading reports list unused heads as if they were faults; the real faults are raised here."""
+    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    hook = transformers_logging.set_tqdm_hook(_only_download_bars) if bars else None
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if bars:
+            transformers_logging.set_tqdm_hook(hook)
+
+
+def _only_download_bars(factory: Any, args: tuple, kwargs: dict) -> Any:
+    """Downloads are drawn by the hub client, so they never pass through here."""
+    return factory(*args, **{**kwargs, "disable": True})
+
+
+def _load_checkpoint(name: str, settings: LoadSettings, with_head: bool) -> Model:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        name = str(folder.resolve())
+    elif name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.is_file():
+        raise LayerprobeError(f"There is no model folder at {name}. Give a folder or a Hugging Face name.")
+    device = choose_device(settings.device)
+    origin = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **origin)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **origin)
+        loader = _loader_with_head(config) if with_head else transformers.AutoModel
+        network, report = loader.from_pretrained(
+            name,
+            dtype=getattr(torch, settings.dtype or "float32"),
+            device_map=settings.device_map,
+            output_loading_info=True,
+            **origin,
+        )
+        if settings.device_map is None:
+            network.to(device)
+    except Exception as error:  # every backend, from the hub to a weights parser, has its own types
+        raise LayerprobeError(f"Cannot load the model {name!r}: {_cause(error)}") from error
+    sites = find_sites(network)
+    _refuse_random_weights(name, network, sites, set(report["missing_keys"]))
+    revision = None if folder.is_dir() else _commit(name, settings.revision)
+    return Model(name, network.eval(), tokenizer, sites, revision, reloadable=True)
+
+
+def _cause(error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return "it needs to run its own code. If you trust its authors, add --trust-remote-code."
+    if "accelerate" in str(error):
+        return "--device-map needs the accelerate package: install layerprobe[multi-gpu]."
+    first_line = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+    return f"{first_line}. Check the name or folder, --revision, and your connection."
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    """The hub's cache keeps each commit's files in a folder named after it."""
+    try:
+        return Path(cached_file(name, "config.json", revision=revision, local_files_only=True)).parent.name
+    except OSError:
+        return revision
+
+
+def _loader_with_head(config: Any) -> Any:
+    saved_as = "".join(config.architectures or ())
+    if "ForSequenceClassification" in saved_as:
+        return transformers.AutoModelForSequenceClassification
+    if config.is_encoder_decoder:
+        return transformers.AutoModel
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        return transformers.AutoModelForMaskedLM
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "ForCausalLM" in saved_as:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModel
+
+
+def _refuse_random_weights(name: str, network: Any, sites: Sites, missing: set[str]) -> None:
+    """transformers fills whatever a checkpoint lacks with random numbers, and only warns."""
+    trunk = trunk_of(network)
+    in_trunk = {id(weight) for weight in trunk.parameters()}
+    unused = {id(weight) for module in sites.unused for weight in trunk.get_submodule(module).parameters()}
+    lacking = {key: id(weight) for key, weight in network.named_parameters() if key in missing}
+    if needed := [key for key, weight in lacking.items() if weight in in_trunk - unused]:
+        raise LayerprobeError(
+            f"The checkpoint {name} lacks weights that its architecture needs: {listing(needed, 3)}. "
+            "Its states would be partly random."
+        )
+    if network is not network.base_model and set(lacking.values()) - in_trunk:
+        raise LayerprobeError(
+            f"{name} was saved without a head, so it has no behaviour to measure. Use a checkpoint with a "
+            "language-model or classification head, or pass metric= in Python."
+        )
+
+
+def _wrap_objects(source: Any, settings: LoadSettings) -> Model:
+    pair = source if isinstance(source, tuple | list) else ()
+    if len(pair) != 2 or not isinstance(pair[0], transformers.PreTrainedModel):
+        raise LayerprobeError(
+            "The model must be a Hugging Face name, a folder, or a loaded (model, tokenizer) pair. "
+            "For any other torch module, use layerprobe.capture."
+        )
+    if settings.revision or settings.device_map:
+        raise LayerprobeError("--revision and --device-map apply when loading; this model is already loaded.")
+    original, tokenizer = pair
+    network = share_weights(original)
+    dtype = getattr(torch, settings.dtype) if settings.dtype else original.dtype
+    device = original.device if settings.device == "auto" else choose_device(settings.device)
+    if dtype != original.dtype or torch.empty(0, device=device).device != original.device:
+        network = copy.deepcopy(network).to(device, dtype)
+    name = original.name_or_path or type(original).__name__
+    # Encoding changes a tokenizer's padding and special-token state.
+    return Model(name, network, copy.deepcopy(tokenizer), find_sites(network))
+
+
+def _check_tokenizer(model: Model) -> None:
+    tokenizer = model.tokenizer
+    if not getattr(tokenizer, "is_fast", False):
+        raise LayerprobeError(
+            f"The tokenizer of {model.name} gives no character offsets, so words cannot be aligned. "
+            "Use a fast tokenizer (one with a tokenizer.json)."
+        )
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise LayerprobeError(f"{model.name} has no vocabulary. Save the tokenizer beside the model.")
+    ids = tokenizer(_ROUND_TRIP, add_special_tokens=False)["input_ids"]
+    decoded = tokenizer.decode(ids)
+    if tokenizer.unk_token_id not in ids and decoded.lower().split() == [_ROUND_TRIP.replace(" ", "")]:
+        raise LayerprobeError(
+            f"The tokenizer of {model.name} loses spaces: {_ROUND_TRIP!r} comes back as {decoded!r}. "
+            "This transformers version misreads it; try another version."
+        )

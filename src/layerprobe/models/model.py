@@ -1,0 +1,126 @@
+"""A loaded text model with its tokenizer, its layer sites and its identity."""
+
+import json
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+from torch import Tensor, nn
+
+from layerprobe.errors import LayerprobeError, listing
+from layerprobe.models.clone import has_patched_forward, has_user_hooks, share_weights, watch_user_hooks
+from layerprobe.models.sites import Sites, trial_ids, trunk_of
+from layerprobe.results.provenance import ModelRecord
+
+_PLACEHOLDER_LENGTH = 10**6
+_CONFIG_WITHOUT_EFFECT = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """`network` is ours alone: either we loaded it, or it is a clone that shares the user's weights."""
+
+    name: str
+    network: Any
+    tokenizer: Any
+    sites: Sites
+    revision: str | None = None
+    reloadable: bool = False  # whether `name` loads it again
+
+    @property
+    def trunk(self) -> Any:
+        return trunk_of(self.network)
+
+    @property
+    def device(self) -> torch.device:
+        return self.trunk.get_input_embeddings().weight.device
+
+    @property
+    def dtype(self) -> str:
+        return str(self.trunk.dtype).removeprefix("torch.")
+
+    @cached_property
+    def max_tokens(self) -> int | None:
+        """The longest input, special tokens included; None when there is no limit."""
+        positions = getattr(self.trunk.config.get_text_config(), "max_position_embeddings", None)
+        if not positions or positions < 0:
+            stated = self.tokenizer.model_max_length
+            return int(stated) if stated < _PLACEHOLDER_LENGTH else None
+        for name, module in self.trunk.named_modules():
+            if "position" in name and isinstance(module, nn.Embedding) and module.padding_idx is not None:
+                return module.num_embeddings - module.padding_idx - 1  # RoBERTa counts from past its pad id
+        return positions
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the weights and vocabulary, whatever head is attached or library version loads them."""
+        vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
+        return xxhash.xxh3_128_hexdigest("".join([*sorted(self._weight_digests), vocabulary]).encode())
+
+    @cached_property
+    def computation(self) -> str:
+        """Changes whenever the states for given token ids could: the store's key for this model."""
+        if has_patched_forward(self.trunk) or self._hooks_interfere():
+            return uuid.uuid4().hex  # we cannot know what the user's code does, so nothing is reused
+        config = {k: v for k, v in self.trunk.config.to_dict().items() if k not in _CONFIG_WITHOUT_EFFECT}
+        tensors = self._weight_digests + _digests(self.trunk.buffers())
+        parts = [tensors, config, self.sites.blocks, self.dtype, transformers.__version__]
+        return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+    def choose_layers(self, layers: Iterable[int] | None) -> tuple[int, ...]:
+        """The requested layers, checked; all of them by default."""
+        depth = self.sites.depth
+        chosen = tuple(range(depth + 1) if layers is None else layers)
+        if missing := [layer for layer in chosen if not 0 <= layer <= depth]:
+            raise LayerprobeError(
+                f"{self.name} has layers 0 to {depth}, so there is no layer {listing(missing)}. "
+                "Choose others with --layers."
+            )
+        return chosen
+
+    def record(self) -> ModelRecord:
+        return ModelRecord(
+            name=self.name,
+            depth=self.sites.depth,
+            width=max(self.sites.widths),
+            revision=self.revision,
+            fingerprint=self.fingerprint,
+            architecture=self.network.config.model_type,
+            causal=self.sites.causal,
+            dtype=self.dtype,
+            reloadable=self.reloadable,
+        )
+
+    @cached_property
+    def _weight_digests(self) -> list[str]:
+        unused = tuple(f"{name}." for name in self.sites.unused)
+        return _digests(
+            tensor for name, tensor in self.trunk.named_parameters() if not name.startswith(unused)
+        )
+
+    def _hooks_interfere(self) -> bool:
+        if not has_user_hooks(self.trunk):
+            return False
+        hooked, bare = share_weights(self.trunk), share_weights(self.trunk, keep_hooks=False)
+        replacements = watch_user_hooks(hooked)
+        with torch.inference_mode():
+            states = [trunk(input_ids=trial_ids(trunk)).last_hidden_state for trunk in (hooked, bare)]
+        return bool(replacements) or not torch.equal(*states)
+
+
+def _digests(tensors: Iterable[Tensor]) -> list[str]:
+    digests = []
+    for tensor in tensors:
+        if tensor.is_meta:
+            raise LayerprobeError(
+                "Some weights are offloaded to the CPU or disk, so the model cannot be fingerprinted. "
+                "Use more GPUs, --dtype bfloat16, or --device cpu."
+            )
+        raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+        digests.append(xxhash.xxh3_128_hexdigest(raw.numpy().data))
+    return digests

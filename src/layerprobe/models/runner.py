@@ -1,0 +1,167 @@
+"""Running sequences through a model's trunk by the fastest path that gives the plain path's states."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerprobe.devices import is_out_of_memory
+from layerprobe.errors import LayerprobeError
+from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_batch, padded_batches
+from layerprobe.models.clone import has_patched_forward, has_user_hooks
+from layerprobe.models.kernels import with_fused_gelu, with_onednn
+from layerprobe.models.model import Model
+from layerprobe.models.sites import visiting
+from layerprobe.progress import log
+
+_WORTH_TUNING = 2e11  # multiply-adds; below this, checking the fast paths costs more than they save
+_TRIAL_TOKENS = 384
+_TOLERANCE = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 3e-2}
+_CLEAR_WIN = 0.93  # a closer race could go either way on the next run
+
+
+class _DeepestLayerReached(Exception):
+    pass
+
+
+@dataclass
+class Runner:
+    model: Model
+    trunk: Any
+    batch_tokens: int
+    packs: bool = False
+
+    def states(
+        self, sequences: Sequence[list[int]], layers: Sequence[int]
+    ) -> Iterator[tuple[Batch, dict[int, Tensor]]]:
+        """Yield each batch with its states [rows * length, width], halving batches that do not fit."""
+        waiting = set(range(len(sequences)))
+        while waiting:
+            for batch in self._batches(sequences, sorted(waiting)):
+                try:
+                    captured = self.run(batch, layers)
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    self._halve(batch)
+                    break
+                waiting.difference_update(batch.members)
+                yield batch, captured
+
+    def run(self, batch: Batch, layers: Sequence[int]) -> dict[int, Tensor]:
+        """One forward pass, stopped after the deepest layer wanted."""
+        captured: dict[int, Tensor] = {}
+
+        def keep(layer: int, states: Tensor) -> None:
+            captured[layer] = states.flatten(0, 1).clone()  # a block may go on to change it in place
+            if layer == max(layers):
+                raise _DeepestLayerReached
+
+        inputs = batch.inputs(self.model.device, self.model.trunk.dtype)
+        visitors = {layer: partial(keep, layer) for layer in layers}
+        with torch.inference_mode(), visiting(self.trunk, self.model.sites, visitors):
+            with suppress(_DeepestLayerReached):
+                self.trunk(**inputs, **without_cache(self.model))
+        return captured
+
+    def _batches(self, sequences: Sequence[list[int]], members: list[int]) -> Iterator[Batch]:
+        room = PACKED_ROW if self.packs else 0
+        long = [member for member in members if len(sequences[member]) > room]
+        short = [member for member in members if len(sequences[member]) <= room]
+        yield from padded_batches(sequences, long, self.batch_tokens, pad_id(self.model))
+        yield from packed_batches(sequences, short, self.batch_tokens, pad_id(self.model))
+
+    def _halve(self, batch: Batch) -> None:
+        if len(batch.ids) == 1 and not self.packs:
+            raise LayerprobeError(
+                f"Out of memory on one text of {batch.ids.numel():,} tokens. Try --dtype bfloat16, "
+                "--device-map auto, or --device cpu."
+            )
+        self.packs &= len(batch.ids) > 1
+        self.batch_tokens = max(1, batch.ids.numel() // 2)
+        log.info("Out of memory: trying batches of %d tokens.", self.batch_tokens)
+
+
+def pad_id(model: Model) -> int:
+    """Padding is masked, but RoBERTa also needs its own id to number positions."""
+    chosen = getattr(model.trunk.config, "pad_token_id", None)
+    vocabulary = len(model.trunk.get_input_embeddings().weight)
+    return chosen if isinstance(chosen, int) and 0 <= chosen < vocabulary else 0
+
+
+def without_cache(model: Model) -> dict[str, bool]:
+    return {"use_cache": False} if model.sites.causal else {}
+
+
+def plain_runner(model: Model, batch_tokens: int | None = None) -> Runner:
+    return Runner(model, model.trunk, batch_tokens or (1024 if model.device.type == "cpu" else 8192))
+
+
+def fastest_runner(model: Model, sequences: Sequence[list[int]], batch_tokens: int | None = None) -> Runner:
+    """Try the fast paths where the job is large enough to repay it. A user's hooks get the plain path."""
+    plain = plain_runner(model, batch_tokens)
+    work = sum(map(len, sequences)) * 12 * model.sites.depth * model.sites.widths[0] ** 2
+    if work < _WORTH_TUNING or has_user_hooks(model.trunk) or has_patched_forward(model.trunk):
+        return plain
+    return tune(plain, sequences)
+
+
+def tune(plain: Runner, sequences: Sequence[list[int]]) -> Runner:
+    """Adopt each fast path that reproduces the plain states on some of these sequences."""
+    model = plain.model
+    trial = _trial_sequences(sequences)
+    if not trial:
+        return plain
+    expected = _last_states(plain, trial)
+
+    def checked(build: Callable[[], Runner]) -> Runner | None:
+        try:
+            candidate = build()
+            errors = (_last_states(candidate, trial) - expected).norm(dim=1) / expected.norm(dim=1)
+        except Exception as error:  # any failure only means that this path is not for this model
+            log.debug("A fast path is unavailable: %s", error)
+            return None
+        return candidate if errors.max() < _TOLERANCE.get(model.dtype, 0) else None
+
+    best = checked(lambda: replace(plain, trunk=with_fused_gelu(plain.trunk))) or plain
+    if model.sites.causal:
+        best = checked(lambda: replace(best, packs=True)) or best
+    rival = checked(lambda: replace(best, trunk=with_onednn(best.trunk)))
+    if rival is not None:
+        race = padded_batch([trial[0][:16]], [0] * 32, pad_id(model))
+        seconds = [[_seconds(runner, race) for runner in (best, rival)] for _ in range(3)]
+        if min(pair[1] for pair in seconds) < _CLEAR_WIN * min(pair[0] for pair in seconds):
+            return rival
+    return best
+
+
+def _trial_sequences(sequences: Sequence[list[int]]) -> list[list[int]]:
+    """The longest that could be packed, which would expose a sliding window, then a spread of others."""
+    packable = sorted((ids for ids in sequences if len(ids) <= PACKED_ROW), key=len, reverse=True)
+    trial = []
+    for ids in packable[:1] + packable[len(packable) // 8 :: max(1, len(packable) // 8)]:
+        trial.append(ids)
+        if sum(map(len, trial)) >= _TRIAL_TOKENS:
+            break
+    return trial or [ids[:PACKED_ROW] for ids in sequences[:2]]
+
+
+def _last_states(runner: Runner, sequences: list[list[int]]) -> Tensor:
+    depth = runner.model.sites.depth
+    by_member = {
+        member: states[depth][place]
+        for batch, states in runner.states(sequences, [depth])
+        for member, place in zip(batch.members, batch.places, strict=True)
+    }
+    return torch.cat([by_member[member] for member in range(len(sequences))]).float()
+
+
+def _seconds(runner: Runner, batch: Batch) -> float:
+    started = time.perf_counter()
+    runner.run(batch, [min(2, runner.model.sites.depth)])
+    return time.perf_counter() - started

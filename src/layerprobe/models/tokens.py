@@ -1,0 +1,85 @@
+"""Text to token ids with character offsets: special tokens, BOS and chat templates."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from layerprobe.errors import LayerprobeError
+from layerprobe.models.chat import render
+from layerprobe.models.model import Model
+from layerprobe.passage import Passage, Span
+
+_TEXTS_PER_CALL = 2000
+
+
+@dataclass(slots=True)
+class Tokens:
+    text: str  # as the model sees it; for a conversation, the rendered template
+    ids: list[int]
+    offsets: list[Span]
+    lead: int  # special tokens before the text
+    trail: int  # and after it
+    shift: int = 0  # add to an offset in the passage's text to get one in `text`
+    added_bos: bool = False
+
+
+def tokenize(
+    model: Model, passages: Sequence[Passage], *, bos: bool, invite_reply: bool = False
+) -> Iterator[Tokens]:
+    """Encode each passage once, as natural text. Special-token text that a user wrote stays text."""
+    vocabulary = len(model.trunk.get_input_embeddings().weight)
+    bos_id = model.tokenizer.bos_token_id if bos and model.sites.causal else None
+    for start in range(0, len(passages), _TEXTS_PER_CALL):
+        chunk = passages[start : start + _TEXTS_PER_CALL]
+        for passage, tokens in zip(chunk, _plain(model, chunk), strict=True):
+            if passage.messages:
+                tokens = _conversation(model, passage, invite_reply)
+            if bos_id is not None and not (tokens.ids[:1] == [bos_id] and (tokens.lead or passage.messages)):
+                tokens.ids.insert(0, bos_id)
+                tokens.offsets.insert(0, (0, 0))
+                tokens.lead += 1
+                tokens.added_bos = True
+            if max(tokens.ids, default=0) >= vocabulary:
+                raise LayerprobeError(
+                    f"{passage.origin}: the tokenizer gives id {max(tokens.ids)}, but the model has only "
+                    f"{vocabulary} embeddings. They do not belong together."
+                )
+            yield tokens
+
+
+def _plain(model: Model, passages: Sequence[Passage]) -> Iterator[Tokens]:
+    encoded = model.tokenizer(
+        [passage.text for passage in passages],
+        return_offsets_mapping=True,
+        return_special_tokens_mask=True,
+        split_special_tokens=True,
+        padding=False,
+        truncation=False,
+        verbose=False,
+    )
+    columns = (encoded[name] for name in ("input_ids", "offset_mapping", "special_tokens_mask"))
+    for passage, ids, offsets, added in zip(passages, *columns, strict=True):
+        lead, trail = (added.index(0), added[::-1].index(0)) if 0 in added else (len(ids), 0)
+        yield Tokens(passage.text, ids, offsets, lead, trail)
+
+
+def _conversation(model: Model, passage: Passage, invite_reply: bool) -> Tokens:
+    tokenizer = model.tokenizer
+    rendered, turns = render(tokenizer, passage.messages, passage.origin, invite_reply=invite_reply)
+    # Only a turn that quotes a special token is encoded apart from the template around it.
+    specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    quoting = [turn for turn in turns if any(special in rendered[slice(*turn)] for special in specials)]
+    ids: list[int] = []
+    offsets: list[Span] = []
+    for start, end in pairwise([0, *(edge for turn in quoting for edge in turn), len(rendered)]):
+        part = tokenizer(
+            rendered[start:end],
+            add_special_tokens=False,
+            split_special_tokens=(start, end) in quoting,
+            return_offsets_mapping=True,
+            verbose=False,
+        )
+        ids += part["input_ids"]
+        offsets += [(start + first, start + last) for first, last in part["offset_mapping"]]
+    stripped_margin = len(passage.text) - len(passage.text.lstrip())
+    return Tokens(rendered, ids, offsets, 0, 0, shift=turns[passage.turn][0] - stripped_margin)

@@ -1,0 +1,1 @@
+"""A finished study: its result, its probes and its folder."""

@@ -1,0 +1,120 @@
+"""What the API returns."""
+
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from layerprobe.errors import LayerprobeError, listing
+from layerprobe.report.figures import draw
+from layerprobe.report.page import notebook_html
+from layerprobe.results.outcome import Outcome
+from layerprobe.results.result import Result
+from layerprobe.run.folder import check_destination, folder_lock, read_outcome, write_outcome
+
+if TYPE_CHECKING:  # these need torch, which opening and reporting a run do not
+    from matplotlib.figure import Figure
+
+    from layerprobe.interventions.edits import Direction, Eraser
+    from layerprobe.studies.prediction import Probe
+
+
+class Run:
+    """A result with its probes. Made by `sweep`, `sweep_arrays`, `structure` and `load`."""
+
+    def __init__(
+        self, outcome: Outcome, folder: Path | None = None, *, model: Any = None, data: Any = None
+    ) -> None:
+        self._outcome, self._folder = outcome, folder
+        self._model, self._data = model, data  # objects that the run cannot load again by name
+
+    @property
+    def result(self) -> Result:
+        """Everything that was measured, as in results.json."""
+        return self._outcome.result
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the run was last saved, or loaded from."""
+        return self._folder
+
+    def save(self, folder: str | PathLike, *, overwrite: bool = False) -> Path:
+        """Write the RUN folder. `erase`, `steer` and `evaluate` then keep it up to date."""
+        path = Path(folder).expanduser().resolve()
+        with folder_lock(path):
+            if path == self._folder and path.exists() and not overwrite:
+                self._refresh()
+                overwrite = True
+            check_destination(path, overwrite)
+            write_outcome(self._outcome, path)
+        self._folder = path
+        return path
+
+    def plot(self, name: str = "overview") -> "Figure":
+        """One of the report's figures, as a matplotlib Figure."""
+        return draw(self.result, name)
+
+    def probe(self, layer: int | None = None, *, model: Any = None) -> "Probe":
+        """The fitted probe at a layer; the verdict's layer by default."""
+        from layerprobe.studies.prediction import Probe
+
+        return Probe(self._outcome, self._layer(layer), self._model if model is None else model)
+
+    def eraser(self, layer: int | None = None, *, method: str = "leace", scrub: bool = False) -> "Eraser":
+        """An eraser that `erase` fitted."""
+        from layerprobe.interventions.edits import Eraser, eraser_path
+
+        return Eraser.from_bytes(self._saved(eraser_path(method, self._layer(layer), scrub), "erase"))
+
+    def direction(
+        self, layer: int | None = None, *, source: str, target: str, kind: str = "mean_difference"
+    ) -> "Direction":
+        """A direction that `steer` found; `kind` is "mean_difference" or "probe"."""
+        from layerprobe.interventions.edits import Direction, direction_path
+
+        path = direction_path(kind, self._layer(layer), str(source), str(target))
+        return Direction.from_bytes(self._saved(path, "steer"))
+
+    def __repr__(self) -> str:
+        result = self.result
+        return f"<Run: {result.method.label} in {result.model.name}, {result.verdict.level} at layer {result.verdict.layer}>"
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self.result)
+
+    def _add(self, change: Callable[[Outcome], Outcome]) -> None:
+        """Apply a finished addition, here and in the folder, on top of whatever others added meanwhile."""
+        if self._folder is None:
+            self._outcome = change(self._outcome)
+            return
+        with folder_lock(self._folder):
+            self._refresh()
+            changed = change(self._outcome)
+            write_outcome(changed, self._folder)
+        self._outcome = changed
+
+    def _refresh(self) -> None:
+        if self._folder is None or not self._folder.exists():
+            return
+        stored = read_outcome(self._folder)
+        if (stored.result.layers, stored.result.method) != (self.result.layers, self.result.method):
+            raise LayerprobeError(
+                f"{self._folder} now holds a different run. Load it again, or save this one elsewhere."
+            )
+        self._outcome = stored
+
+    def _layer(self, layer: int | None) -> int:
+        return self.result.verdict.layer if layer is None else layer
+
+    def _saved(self, path: str, command: str) -> bytes:
+        if path not in self._outcome.files:
+            others = [name for name in self._outcome.files if Path(name).parent == Path(path).parent]
+            hint = f"It has {listing(others)}." if others else f"Run {command} first."
+            raise LayerprobeError(f"This run has no {path}. {hint}")
+        return self._outcome.files[path]
+
+
+def load(folder: str | PathLike) -> Run:
+    """Open a RUN folder. It needs neither the model, the data nor the store."""
+    path = Path(folder).expanduser()
+    return Run(read_outcome(path), path.resolve())

@@ -1,0 +1,120 @@
+"""Writing down what a study ran on."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import xxhash
+
+from layerprobe.data.corpus import Corpus
+from layerprobe.data.targets import Targets
+from layerprobe.evidence.bootstrap import LEAST_UNITS, Resampler
+from layerprobe.probes.probe import FittedProbe
+from layerprobe.results.outcome import Outcome
+from layerprobe.results.provenance import Alignment, Counts, DataRecord
+from layerprobe.settings.base import Settings, flag, is_repeatable
+from layerprobe.settings.data import ReadSettings
+
+_LIBRARIES = ("layerprobe", "torch", "transformers", "tokenizers", "numpy", "scikit-learn")
+
+
+def probe_path(layer: int) -> str:
+    return f"probes/layer_{layer}.safetensors"
+
+
+def stored_probe(outcome: Outcome, layer: int) -> FittedProbe:
+    return FittedProbe.from_tensors(safetensors.torch.load(outcome.files[probe_path(layer)]))
+
+
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES}
+
+
+def stored_settings(settings: Settings, corpus: Corpus | None) -> dict[str, Any]:
+    """With the read options that really produced the corpus, which may have been read earlier."""
+    read_with = corpus.settings.part(ReadSettings).model_dump(mode="json") if corpus else {}
+    return settings.model_dump(mode="json") | read_with
+
+
+def command_line(study: str, model_name: str, data: Any, corpus: Corpus, settings: Settings) -> str:
+    """The command that gives this result, whether or not it came from the command line."""
+    source = str(data) if isinstance(data, str | PathLike) else corpus.source or "DATA"
+    words = ["layerprobe", study, model_name, source]
+    given = corpus.settings.model_dump(exclude_defaults=True) | settings.model_dump(exclude_defaults=True)
+    for name, value in given.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif is_repeatable(type(settings).model_fields[name]):
+            words += [word for item in value for word in (flag(name), item)]
+        else:
+            words += [flag(name), ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+    return shlex.join([*words, "--out", "RUN"])
+
+
+def row_texts(targets: Targets, rows: np.ndarray) -> list[str]:
+    """The word, span or text of each row; both, for a pair."""
+    if not targets.passages:
+        return [""] * len(rows)
+    places = targets.span_owners()[targets.spans[rows]].tolist()
+    passages = targets.passages
+    return [" | ".join(passages[p].text[slice(*passages[p].spans[s])] for p, s in row) for row in places]
+
+
+def data_fingerprint(targets: Targets, rows: np.ndarray | None = None) -> str:
+    """Covers the texts, spans, labels and split of the rows; all of them by default."""
+    rows = np.arange(len(targets)) if rows is None else rows
+    parts: list[Any] = [targets.labels[rows].tolist(), targets.split[rows].tolist()]
+    if targets.passages:
+        places = targets.span_owners()[targets.spans[rows]].reshape(-1, 2)
+        used = [targets.passages[index] for index in np.unique(places[:, 0])]
+        parts += [places[:, 1].tolist(), [(p.text, p.spans, [m.content for m in p.messages]) for p in used]]
+    else:
+        parts.append(rows.tolist())
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+def data_record(targets: Targets, corpus: Corpus | None, **fields: Any) -> DataRecord:
+    return DataRecord(
+        name=corpus.name if corpus else "arrays",
+        source=corpus.source if corpus else None,
+        fingerprint=data_fingerprint(targets),
+        test_fingerprint=data_fingerprint(targets, targets.rows_of("test")),
+        counts=Counts(**{split: len(targets.rows_of(split)) for split in ("train", "dev", "test")}),
+        split_unit=targets.split_unit,
+        split_text=targets.split_text,
+        overlap=targets.overlap,
+        group_overlap=targets.group_overlap,
+        dropped=sum(targets.dropped.values()),
+        dropped_reasons=dict(targets.dropped),
+        outputs=list(targets.outputs),
+        conversations=any(passage.messages for passage in targets.passages),
+        **fields,
+    )
+
+
+def common_warnings(
+    targets: Targets, resampler: Resampler, alignment: Alignment | None, long: str
+) -> list[str]:
+    warnings = []
+    if resampler.count >= LEAST_UNITS and resampler.unit_name != targets.group_unit:
+        warnings.append(
+            f"The test set has under {LEAST_UNITS} groups ({targets.group_unit}), so the intervals resample "
+            f"{resampler.unit_name}s and may be too narrow."
+        )
+    if alignment and alignment.long_texts:
+        treatment = {"truncate": "truncated", "drop": "left out", "window": "read in overlapping windows"}[
+            long
+        ]
+        warnings.append(f"Texts longer than the model allows were {treatment}: {alignment.long_texts:,}.")
+    if alignment and alignment.unknown > 0.02 * alignment.words:
+        warnings.append(
+            f"{alignment.unknown / alignment.words:.0%} of rows hold the tokenizer's unknown token: the model "
+            "cannot see what they say."
+        )
+    return warnings

@@ -1,0 +1,100 @@
+"""Getting an encoding's states into the store, in this process or shard by shard on workers."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import lru_cache
+
+from layerprobe.activations.extraction import ShardJob, missing_work, open_entry, plan_extraction
+from layerprobe.activations.states import States
+from layerprobe.activations.store import make_room
+from layerprobe.errors import LayerprobeError
+from layerprobe.folders import size_text
+from layerprobe.models.alignment import Encoding
+from layerprobe.models.loading import load_model, untrained_twin
+from layerprobe.models.model import Model
+from layerprobe.models.runner import fastest_runner
+from layerprobe.progress import log, progress
+from layerprobe.settings.model import LoadSettings, ModelSettings
+from layerprobe.studies.workers import run_jobs
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How a worker gets the very model that the driver has."""
+
+    name: str
+    settings: LoadSettings
+    untrained_seed: int | None
+    computation: str
+
+
+class Extraction:
+    """The states that a study needs, and the part of them that the store lacks."""
+
+    def __init__(
+        self,
+        model: Model,
+        encoding: Encoding,
+        layers: Sequence[int],
+        settings: ModelSettings,
+        data_name: str,
+        untrained_seed: int | None = None,
+    ) -> None:
+        self._source, self._seed, self._settings = model, untrained_seed, settings
+        self._model = model if untrained_seed is None else untrained_twin(model, untrained_seed)
+        plan = plan_extraction(self._model, encoding, settings.store_dtype)
+        lease, shards = open_entry(plan, self._model, data_name, settings.store_dtype)
+        self._states = States(lease, shards, tuple(layers), plan.rows)
+        self._jobs = missing_work(plan, shards, encoding, layers)
+
+    @property
+    def missing_bytes(self) -> int:
+        return sum(job.shards.byte_count(job.shard, layer) for job in self._jobs for layer in job.layers)
+
+    def run(self, executor: Executor | None = None) -> States:
+        model, jobs = self._model, self._jobs
+        if not jobs:
+            log.info("The states of %s are already in the store.", model.name)
+            return self._states
+        tokens = sum(job.tokens for job in jobs)
+        log.info(
+            "Running %s on %s tokens: %s of states.", model.name, f"{tokens:,}", size_text(self.missing_bytes)
+        )
+        if executor is not None and model.reloadable:
+            recipe = _Recipe(
+                self._source.name, self._settings.part(LoadSettings), self._seed, model.computation
+            )
+            remote_jobs = [(recipe, job, self._settings.batch_tokens) for job in jobs]
+            run_jobs("Extracting", _extract_on_worker, remote_jobs, executor)
+            return self._states
+        sequences = [passage.ids for job in jobs for passage in job.passages]
+        runner = fastest_runner(model, sequences, self._settings.batch_tokens)
+        with progress("Extracting", tokens) as advance:
+            for job in jobs:
+                job.run(runner, advance)
+        return self._states
+
+
+def run_extractions(extractions: Sequence[Extraction], executor: Executor | None = None) -> list[States]:
+    """Make room for them all, then run each."""
+    if needed := sum(extraction.missing_bytes for extraction in extractions):
+        make_room(needed)
+    return [extraction.run(executor) for extraction in extractions]
+
+
+def _extract_on_worker(recipe: _Recipe, job: ShardJob, batch_tokens: int | None) -> None:
+    job.run(fastest_runner(_worker_model(recipe), [passage.ids for passage in job.passages], batch_tokens))
+
+
+@lru_cache(maxsize=1)
+def _worker_model(recipe: _Recipe) -> Model:
+    model = load_model(recipe.name, recipe.settings)
+    if recipe.untrained_seed is not None:
+        model = untrained_twin(model, recipe.untrained_seed)
+    if model.computation != recipe.computation:
+        raise LayerprobeError(
+            f"A worker loads a different {recipe.name} than the driver does. Give every machine the same "
+            "checkpoint (pin it with revision) and the same versions of transformers and torch."
+        )
+    return model
