@@ -4,6 +4,7 @@ import pytest
 from rich.console import Console
 
 from layerprobe.report import terminal
+from layerprobe.results.provenance import Alignment
 from tests.report import synthetic
 
 
@@ -72,3 +73,21 @@ def test_a_comparison_lists_differences_and_failures():
     assert cells(output, "[/bold]")[1:5] == ["6", "0.936", "0.315", "selective"]
     assert "0.021 [0.013, 0.029]" in output
     assert "Failed: t5 upos" in output
+
+
+def test_a_shared_piece_is_marked_only_for_the_word_that_reads_it():
+    sample = {"origin": "x", "pieces": ["Don", "'t"], "words": ["Do", "n't"], "word_pieces": [[0], [0, 1]]}
+    fields = synthetic.sweep().alignment.model_dump() | {"samples": [sample | {"pooled": [0, 1]}]}
+    output = printed(terminal.alignment_view(Alignment(**fields)))
+    assert (cells(output, "Do"), cells(output, "n't")) == (["Do", "[Don]"], ["n't", "Don", "['t]"])
+
+
+def test_predictions_show_labels_values_and_unread_words():
+    unread = {"text": "gone", "label": None, "probabilities": {}, "values": {}}
+    labelled = unread | {"text": "dog", "label": "N", "probabilities": {"A": 0.1, "N": 0.7, "V": 0.2}}
+    output = printed(terminal.prediction_table([labelled, unread]))
+    assert cells(output, "dog")[:5] == ["dog", "N", "0.700", "V", "(0.200)"]
+    assert "no token to read" in output
+    output = printed(terminal.prediction_table([unread | {"text": "Paris", "values": {"[/lat]": 48.9}}]))
+    assert "[/lat]" in output
+    assert cells(output, "Paris") == ["Paris", "48.900"]

@@ -1,12 +1,14 @@
 """Templates to self-contained HTML. Everything is escaped unless a template says otherwise."""
 
 import base64
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from layerprobe.folders import atomic_file
 from layerprobe.report import tables, wording
@@ -47,6 +49,16 @@ def write_text(path: Path, text: str) -> Path:
     return path
 
 
+def _prose(text: str) -> Markup:
+    """Escaped text, with its intervals set back so that the words stand out."""
+    return Markup(re.sub(r"\[[-+]?[\d.]+, [-+]?[\d.]+\]", r'<span class="bounds">\g<0></span>', escape(text)))
+
+
+def _first_sentence(text: str) -> tuple[str, str]:
+    first, *rest = re.split(r"(?<=\.) (?=[A-Z])", text, maxsplit=1)
+    return first, "".join(rest)
+
+
 @cache
 def _environment() -> Environment:
     environment = Environment(
@@ -58,6 +70,7 @@ def _environment() -> Environment:
     )
     environment.globals.update(tables=tables, wording=wording)
     environment.filters.update(cell=tables.cell_text, printable=wording.printable)
+    environment.filters.update(prose=_prose, first_sentence=_first_sentence)
     environment.tests["estimate"] = lambda value: isinstance(value, Estimate)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment

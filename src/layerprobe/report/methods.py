@@ -60,7 +60,7 @@ def _states(result: Result) -> list[str]:
     if method.rule == "first" and method.unit in ("sentence", "text_pair"):
         rule = "the state at its first position (the classification token, where the model has one)"
     sentences = [f"Each {unit} was represented by {rule}{bos if result.model.causal else ''}."]
-    if method.settings.get("chat") or "bag_of_words_conversation" in result.baselines:
+    if method.settings.get("chat") or result.data.conversations:
         turn = " ".join(filter(None, ["last", method.settings.get("role"), "turn"]))
         end = ", with its closing token," if method.settings.get("end_of_turn") else ""
         sentences.append(f"Texts were set in the model's chat template, and only the {turn}{end} was pooled.")
@@ -92,9 +92,7 @@ def _probe(result: Result) -> list[str]:
         chosen = f", chosen from {tried}," if method.l2_search else ""
         sentences.append(f"One L2 penalty of {method.l2:g}{chosen} served every layer.")
     if method.probe not in ("ridge", "mean"):
-        steps = wording.counted(
-            method.steps, "solver step" if method.probe == "linear" and not rank else "epoch"
-        )
+        steps = wording.counted(method.steps, "solver step" if method.probe == "linear" else "epoch")
         sentences.append(f"The longest fit took {steps}.")
     if unconverged := [entry.layer for entry in result.layers if not entry.converged]:
         sentences.append(f"Fits at {wording.site(unconverged)} did not converge.")

@@ -2,7 +2,8 @@
 
 import math
 import textwrap
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -82,7 +83,10 @@ def evaluation_table(result: Result, evaluation: Evaluation) -> RenderableType:
 def alignment_view(alignment: Alignment) -> RenderableType:
     """Sample texts as the model saw them, and the counts of odd cases."""
     return _spaced(
-        *(Group(plain(sample.origin, "bold"), _aligned(sample)) for sample in alignment.samples),
+        *(
+            Group(plain(sample.origin, "bold"), _aligned(sample, alignment.rule))
+            for sample in alignment.samples
+        ),
         plain(f"Rule: {alignment.rule}. The pieces that it uses are in [brackets].", "dim"),
         _table(tables.alignment_counts(alignment)),
     )
@@ -97,6 +101,11 @@ def comparison_table(comparison: Comparison) -> RenderableType:
         _table(tables.differences(comparison), {"First minus second"}),
         _lines(f"Failed: {name}: {cause}" for name, cause in comparison.failures.items()),
     )
+
+
+def prediction_table(predictions: Sequence[Mapping[str, Any]]) -> RenderableType:
+    """Each text with its label and the runner-up, or with its predicted values."""
+    return _table(tables.predictions(predictions))
 
 
 def _layer_tables(result: Result) -> Iterator[RenderableType]:
@@ -130,20 +139,18 @@ def _steering(entry: Steering) -> RenderableType:
     )
 
 
-def _aligned(sample: AlignedText) -> RenderableType:
-    pooled = set(sample.pooled)
-
-    def pieces(indices: Iterable[int]) -> Text:
-        shown = ((wording.printable(sample.pieces[index]), index in pooled) for index in indices)
-        return Text(" ").join(Text(f"[{piece}]", _POOLED) if used else Text(piece) for piece, used in shown)
+def _aligned(sample: AlignedText, rule: str) -> RenderableType:
+    def pieces(word: int | None) -> Text:
+        marked = wording.marked_pieces(sample, rule, word)
+        return Text(" ").join(Text(f"[{piece}]", _POOLED) if used else Text(piece) for piece, used in marked)
 
     if len(sample.words) <= 1:
-        return pieces(range(len(sample.pieces)))
+        return pieces(None)
     table = _empty_table()
     table.add_column("Word", overflow="fold")
     table.add_column("Pieces", overflow="fold")
-    for word, indices in zip(sample.words, sample.word_pieces, strict=True):
-        table.add_row(plain(word), pieces(indices) if indices else Text("no piece: left out", "italic"))
+    for index, word in enumerate(sample.words):
+        table.add_row(plain(word), pieces(index) or Text("no piece: left out", "italic"))
     return table
 
 
@@ -161,10 +168,10 @@ def _table(
     textual = tables.textual(rows)
     for heading in rows[0]:
         if heading in textual:
-            table.add_column(heading, overflow="fold")
+            table.add_column(plain(heading), overflow="fold")
         else:
             lines = textwrap.fill(heading, 20 if heading in intervals else 9, break_long_words=False)
-            table.add_column(lines, justify="right", no_wrap=True)
+            table.add_column(plain(lines), justify="right", no_wrap=True)
     for row in rows:
         cells = [plain(tables.cell_text(cell)) for cell in row.values()]
         for text, (heading, cell) in zip(cells, row.items(), strict=True):

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from layerprobe.results.interventions import Erasure, Steering
+from layerprobe.results.provenance import AlignedText
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Peak, Result
 
@@ -23,7 +24,7 @@ _BASELINES = {
     "bag_of_words_conversation": "Bag of words, conversation",
     "bag_of_words_prompt": "Bag of words, prompt",
     "length": "Length",
-    "untrained": "Untrained model",
+    "untrained": "Best untrained layer",
     "chain": "Left-to-right chain",
 }
 _BEHAVIOURS = {
@@ -120,10 +121,19 @@ def peak_lines(result: Result) -> list[str]:
     def line(measure: str, peak: Peak) -> str:
         ties = [layer for layer in peak.ties if layer != peak.layer]
         tied = f"; the test set cannot tell it from {site(ties)}" if ties else ""
-        return f"{measure} peaks at layer {layer_name(result, peak.layer)}{tied}."
+        return f"{measure} peaks on dev at layer {layer_name(result, peak.layer)}{tied}."
 
     peaks = {METRICS[result.metric]: result.peaks.score, "Selectivity": result.peaks.selectivity}
     return [line(measure, peak) for measure, peak in peaks.items() if peak]
+
+
+def marked_pieces(sample: AlignedText, rule: str, word: int | None = None) -> list[tuple[str, bool]]:
+    """The pieces of one word, or of the whole text, each with whether the rule uses it."""
+    indices = range(len(sample.pieces)) if word is None else sample.word_pieces[word]
+    used = set(sample.pooled)
+    if word is not None and rule in ("first", "last"):  # a shared piece may be pooled for the neighbour only
+        used = set(indices[:1] if rule == "first" else indices[-1:])
+    return [(printable(sample.pieces[index]), index in used) for index in indices]
 
 
 class Answer(NamedTuple):

@@ -111,7 +111,8 @@ function examples(at) {
     });
     return Object.assign(element("p", "example", tokens), { dir: direction });
   });
-  const key = "Gold labels are under the text. Errors are shaded, with the wrong prediction struck out.";
+  const key = "Gold labels are under the text. Errors are shaded, with the wrong prediction struck out. " +
+    "Texts with errors at the best layer were favoured, so these are worse than average.";
   return block("", "Examples from the test set", data.regression ? null : hint(key), lines);
 }
 

@@ -1,17 +1,13 @@
-"""What each table holds, whether it ends up in a page or in the terminal."""
+"""Tables of one run: its measures, its data and its predictions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from layerprobe.report import wording
-from layerprobe.results.comparison import Comparison
-from layerprobe.results.interventions import Erasure, Steering
+from layerprobe.report.tables.cells import Row, filled
 from layerprobe.results.layers import Evaluation
 from layerprobe.results.provenance import Alignment, DataRecord
-from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
-
-Cell = str | bool | int | float | Estimate | None
-Row = dict[str, Cell]  # heading -> cell; the rows of a table share their headings
 
 _FURTHER_MEASURES = {
     "macro_f1": "Macro-F1",
@@ -28,36 +24,6 @@ _FURTHER_MEASURES = {
     "conditional_bits": "Bits beyond layer 0",
     "compression": "Compression",
 }
-
-
-def cell_text(cell: Cell) -> str:
-    """A cell without its interval."""
-    match cell:
-        case None:
-            return "–"
-        case bool():
-            return "yes" if cell else "no"
-        case int():
-            return f"{cell:,}"
-        case float():
-            return wording.number(cell)
-        case Estimate():
-            return wording.number(cell.value)
-    return cell
-
-
-def filled(rows: Iterable[Row]) -> list[Row]:
-    """The rows, less the columns that are empty throughout."""
-    table = list(rows)
-    used = {heading for row in table for heading, cell in row.items() if cell is not None}
-    return [{heading: cell for heading, cell in row.items() if heading in used} for row in table]
-
-
-def textual(rows: list[Row]) -> set[str]:
-    """The headings of the columns that hold words, which are set flush left."""
-    return {
-        name for row in rows for name, cell in row.items() if isinstance(cell, str) and not cell.endswith("%")
-    }
 
 
 def layers(result: Result) -> list[Row]:
@@ -177,64 +143,6 @@ def evaluation(result: Result, other: Evaluation) -> list[Row]:
     )
 
 
-def damage(entries: Sequence[Erasure]) -> list[Row]:
-    return filled(
-        {
-            "Edit": wording.erasure_name(entry),
-            "Increase": entry.increase,
-            "Random": entry.random_increase,
-            "Control labels": entry.control_increase,
-            "p (Holm)": entry.p_value,
-            "Beats both": entry.beats_controls,
-        }
-        for entry in entries
-    )
-
-
-def survival(entries: Sequence[Erasure]) -> list[Row]:
-    return filled(
-        {
-            "Edit": wording.erasure_name(entry),
-            "Rank": entry.rank,
-            "Probe before": entry.probe_before,
-            "Probe after": entry.probe_after,
-            "Chance": entry.probe_chance,
-            "Lead that survives": None if entry.surviving_share is None else f"{entry.surviving_share:.0%}",
-            "Top-1 change": entry.accuracy_change,
-            "KL (nats)": entry.kl,
-        }
-        for entry in entries
-    )
-
-
-def class_damage(entry: Erasure) -> list[Row]:
-    return filled(
-        {
-            "Class": group.name,
-            "Rows": group.rows,
-            "Increase": group.increase,
-            "Random": group.random_increase,
-            "Control labels": group.control_increase,
-            "Top-1 change": group.accuracy_change,
-            "KL (nats)": group.kl,
-        }
-        for group in sorted(entry.by_class, key=lambda group: -group.increase.value)
-    )
-
-
-def doses(entry: Steering) -> list[Row]:
-    return filled(
-        {
-            "Dose": f"{dose.dose:g}",
-            "Effect": dose.effect,
-            "Random": dose.random_effect,
-            "Wrong way": f"{dose.wrong_way:.0%}" if dose.dose else None,
-            "Loss cost": dose.loss_increase,
-        }
-        for dose in sorted(entry.doses, key=lambda dose: dose.dose)
-    )
-
-
 def alignment_counts(alignment: Alignment) -> list[Row]:
     counts = {
         "Texts": alignment.texts,
@@ -278,36 +186,21 @@ def settings(result: Result) -> list[Row]:
     ]
 
 
-def peaks(comparison: Comparison) -> list[Row]:
-    """Each run at the layer that its verdict judges."""
-    metrics = {wording.METRICS[run.result.metric] for run in comparison.runs}
+def predictions(predicted: Sequence[Mapping[str, Any]]) -> list[Row]:
+    """Each has a `text`, a `label`, `probabilities` by class and `values` by output."""
+    outputs = dict.fromkeys(name for entry in predicted for name in entry["values"])
     rows: list[Row] = []
-    for run in comparison.runs:
-        result = run.result
-        entry, metric = result.at(result.verdict.layer), wording.METRICS[result.metric]
-        most_selective = result.peaks.selectivity
+    for entry in predicted:
+        label, chances = entry["label"], entry["probabilities"]
+        second = max((name for name in chances if name != label), key=chances.get, default=None)
         rows.append(
             {
-                "Run": run.name,
-                "Layer": entry.layer,
-                "Metric": metric if len(metrics) > 1 else None,
-                "Score" if len(metrics) > 1 else metric: entry.score,
-                "Selectivity": entry.selectivity,
-                "Margin": entry.margin,
-                "Most selective layer": most_selective.layer if most_selective else None,
-                "Verdict": result.verdict.level,
-                "Used?": wording.answers(result)[-1].answer,
+                "Text": entry["text"],
+                "Label": label,
+                "Probability": chances.get(label),
+                "Runner-up": None if second is None else f"{second} ({chances[second]:.3f})",
+                **{f"Predicted {name}": entry["values"].get(name) for name in outputs},
+                "Note": None if chances or entry["values"] else "no token to read",
             }
         )
     return filled(rows)
-
-
-def differences(comparison: Comparison) -> list[Row]:
-    return [
-        {
-            "First": f"{pair.first}, layer {pair.first_layer}",
-            "Second": f"{pair.second}, layer {pair.second_layer}",
-            "First minus second": pair.score,
-        }
-        for pair in comparison.differences
-    ]

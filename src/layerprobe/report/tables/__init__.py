@@ -1,0 +1,44 @@
+"""What each table holds, whether it ends up in a page, in LaTeX or in the terminal."""
+
+from layerprobe.report.tables.cells import Cell, Row, cell_text, textual
+from layerprobe.report.tables.comparison import differences, peaks
+from layerprobe.report.tables.interventions import class_damage, damage, doses, survival
+from layerprobe.report.tables.sweep import (
+    alignment_counts,
+    baselines,
+    capacity,
+    code_length,
+    data_counts,
+    detection,
+    evaluation,
+    further_measures,
+    layers,
+    leads,
+    predictions,
+    settings,
+)
+
+__all__ = [
+    "Cell",
+    "Row",
+    "alignment_counts",
+    "baselines",
+    "capacity",
+    "cell_text",
+    "class_damage",
+    "code_length",
+    "damage",
+    "data_counts",
+    "detection",
+    "differences",
+    "doses",
+    "evaluation",
+    "further_measures",
+    "layers",
+    "leads",
+    "peaks",
+    "predictions",
+    "settings",
+    "survival",
+    "textual",
+]

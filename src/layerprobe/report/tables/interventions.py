@@ -1,0 +1,65 @@
+"""Tables of erasure and steering."""
+
+from collections.abc import Sequence
+
+from layerprobe.report import wording
+from layerprobe.report.tables.cells import Row, filled
+from layerprobe.results.interventions import Erasure, Steering
+
+
+def damage(entries: Sequence[Erasure]) -> list[Row]:
+    return filled(
+        {
+            "Edit": wording.erasure_name(entry),
+            "Increase": entry.increase,
+            "Random": entry.random_increase,
+            "Control labels": entry.control_increase,
+            "p (Holm)": entry.p_value,
+            "Beats both": entry.beats_controls,
+        }
+        for entry in entries
+    )
+
+
+def survival(entries: Sequence[Erasure]) -> list[Row]:
+    return filled(
+        {
+            "Edit": wording.erasure_name(entry),
+            "Rank": entry.rank,
+            "Probe before": entry.probe_before,
+            "Probe after": entry.probe_after,
+            "Chance": entry.probe_chance,
+            "Lead that survives": None if entry.surviving_share is None else f"{entry.surviving_share:.0%}",
+            "Top-1 change": entry.accuracy_change,
+            "KL (nats)": entry.kl,
+        }
+        for entry in entries
+    )
+
+
+def class_damage(entry: Erasure) -> list[Row]:
+    return filled(
+        {
+            "Class": group.name,
+            "Rows": group.rows,
+            "Increase": group.increase,
+            "Random": group.random_increase,
+            "Control labels": group.control_increase,
+            "Top-1 change": group.accuracy_change,
+            "KL (nats)": group.kl,
+        }
+        for group in sorted(entry.by_class, key=lambda group: -group.increase.value)
+    )
+
+
+def doses(entry: Steering) -> list[Row]:
+    return filled(
+        {
+            "Dose": f"{dose.dose:g}",
+            "Effect": dose.effect,
+            "Random": dose.random_effect,
+            "Wrong way": f"{dose.wrong_way:.0%}" if dose.dose else None,
+            "Loss cost": dose.loss_increase,
+        }
+        for dose in sorted(entry.doses, key=lambda dose: dose.dose)
+    )
