@@ -28,7 +28,8 @@ def methods_paragraph(result: Result) -> str:
 def _subject(result: Result) -> list[str]:
     model, method = result.model, result.method
     details = [f"revision {model.revision}" if model.revision else "", model.dtype, f"width {model.width}"]
-    target = "dependency tree structure" if method.study == "structure" else f"the label “{method.label}”"
+    noun = "value" if result.metric == "r2" else "label"
+    target = "dependency tree structure" if method.study == "structure" else f"the {noun} “{method.label}”"
     return [
         f"We probed {wording.site([entry.layer for entry in result.layers])} of {model.name} "
         f"({', '.join(filter(None, details))}) for {target}.",

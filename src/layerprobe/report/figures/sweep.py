@@ -121,7 +121,7 @@ def learning_curve(result: Result) -> list[Panel]:
         curve("Control task", ((point.rows, point.control) for point in points), CONTROL),
     ]
     title = f"Learning curve at layer {entry.layer}"
-    return [Panel(title, "Training rows", wording.METRICS[result.metric], curves, log_x=True)]
+    return [Panel(title, "Training rows", "Dev accuracy", curves, log_x=True)]
 
 
 def conditional(result: Result) -> list[Panel]:
