@@ -90,7 +90,7 @@ def sweep(layers=range(13), classes=TAGS, name="gpt2", label="upos", **changes):
         },
         "verdict": {
             **{"level": "selective", "layer": peak, "contextual": True},
-            "text": f"Layer {peak} of {name} encodes {label}, well beyond what the probe can memorise.",
+            "text": f"Layer {peak} of {name} encodes {label}: 0.936 [0.928, 0.944]. It beats layer 0.",
         },
         "alignment": {
             **{"rule": "last", "texts": 4078, "words": 50241, "pieces": 58112, "split": 5120, "shared": 12},

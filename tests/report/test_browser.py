@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -34,8 +35,9 @@ def test_the_report_works_offline_in_a_browser(tmp_path):
         arabic = page.locator(".example[dir=rtl] .token")
         assert arabic.nth(0).bounding_box()["x"] > arabic.nth(1).bounding_box()["x"]
 
-        for place in (page.locator("h1"), page.locator(".warnings"), first_class):
+        for place in (page.locator("h1"), page.locator(".verdict"), page.locator(".warnings"), first_class):
             expect(place).to_contain_text("<img src=x onerror=window.ran=1></script>")
+        expect(page.locator(".verdict")).to_have_text(re.compile(r": 0\.936 \[0\.928, 0\.944\]\.$"))
         expect(page.locator("img")).to_have_count(0)
         assert page.evaluate("window.ran") is None
 

@@ -51,7 +51,9 @@ def write_text(path: Path, text: str) -> Path:
 
 def _prose(text: str) -> Markup:
     """Escaped text, with its intervals set back so that the words stand out."""
-    return Markup(re.sub(r"\[[-+]?[\d.]+, [-+]?[\d.]+\]", r'<span class="bounds">\g<0></span>', escape(text)))
+    return Markup(
+        re.sub(r"\[[-+]?[\d.]+, [-+]?[\d.]+\]", r'<span class="bounds">\g<0></span>', str(escape(text)))
+    )
 
 
 def _first_sentence(text: str) -> tuple[str, str]:

@@ -147,7 +147,7 @@ def _erasure(result: Result) -> list[str]:
         f"We erased the property with {' and '.join(methods)}, fitted on training rows, and compared the "
         f"held-out change in {' and '.join(measures)} with that from random subspaces of the same rank and "
         "from an eraser of control labels, both scaled to the real edit's RMS size. "
-        "Tests were Holm-corrected over the layers tried."
+        "Tests were Holm-corrected over all the erasures tried."
     ]
 
 
