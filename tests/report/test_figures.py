@@ -63,6 +63,12 @@ def test_steering_at_several_layers_is_summarised_at_dose_one():
     assert (summary["Probe"], summary["Mean difference"]) == ([4] * 3, [8] * 3)
 
 
+def test_steering_on_other_prompts_gets_its_own_chart():
+    entries = [synthetic.steering([2], "probe"), synthetic.steering([2], "probe") | {"base": -1.0}]
+    panels = available(synthetic.revised(synthetic.sweep(), steering=entries))["steering"]
+    assert [len(panel.curves[0].points) for panel in panels] == [4, 4, 4, 4]
+
+
 def test_every_evaluation_set_is_on_one_chart():
     lines = plotted(draw(synthetic.sentences(), "evaluations").axes[0])
     assert list(lines) == ["Original test set", "neg_cities", "_larger_than", "Chance", "Best layer on dev"]

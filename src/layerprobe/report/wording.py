@@ -115,6 +115,12 @@ def steering_name(entry: Steering) -> str:
     return f"{entry.source} → {entry.target} at {site(entry.layers)}, {DIRECTIONS[entry.direction]} direction"
 
 
+def steering_outcome(entry: Steering) -> str:
+    if all(dose.effect.low is None for dose in entry.doses):
+        return "too few prompts to judge"
+    return "beats random directions" if entry.beats_random else "no effect found"
+
+
 def peak_lines(result: Result) -> list[str]:
     """Each peak, with the layers that tie with it."""
 

@@ -51,7 +51,12 @@ def erasure_groups(result: Result) -> list[list[Erasure]]:
 
 def steering_groups(result: Result) -> list[list[Steering]]:
     """The directions tried for each class pair and site."""
-    return grouped(result.steering, lambda entry: (entry.source, entry.target, entry.measure, *entry.layers))
+    return grouped(result.steering, lambda entry: (_trial(entry), *entry.layers))
+
+
+def _trial(entry: Steering) -> Hashable:
+    """Prompts are not among the settings, but other prompts give another value at dose 0."""
+    return entry.source, entry.target, entry.measure, entry.prompts, entry.base
 
 
 def erasure_pair(result: Result, entries: list[Erasure]) -> list[Panel]:
@@ -103,7 +108,7 @@ def erasure(result: Result) -> list[Panel]:
 def steering(result: Result) -> list[Panel]:
     """The effect across layers where several were tried; then each site's dose-response and its cost."""
     single = [entry for entry in result.steering if len(entry.layers) == 1]
-    pairs = grouped(single, lambda entry: (entry.source, entry.target, entry.measure))
+    pairs = grouped(single, _trial)
     panels = [panel for entries in pairs for panel in _across_layers(result, entries)]
     sites, x_label = steering_groups(result), "Dose (gaps between the class means)"
     for group in sites:
