@@ -14,7 +14,7 @@ def damage(entries: Sequence[Erasure]) -> list[Row]:
             "Increase": entry.increase,
             "Random": entry.random_increase,
             "Control labels": entry.control_increase,
-            "p (Holm)": entry.p_value,
+            "p (Holm)": "< 0.001" if entry.p_value is not None and entry.p_value < 0.001 else entry.p_value,
             "Beats both": entry.beats_controls,
         }
         for entry in entries
