@@ -1,6 +1,8 @@
 """Where the cache lives, and writes that either finish or leave nothing behind."""
 
+import hashlib
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,3 +59,9 @@ def output_file(path: Path) -> Iterator[Path]:
             yield scratch
     except OSError as error:
         raise LayerprobeError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def file_name(label: str, longest: int = 30) -> str:
+    """Safe on every file system. The hash keeps apart labels that differ in case or punctuation."""
+    tag = hashlib.blake2b(label.encode(errors="replace"), digest_size=2).hexdigest()
+    return f"{re.sub('[^0-9A-Za-z]+', '_', label)[:longest]}_{tag}"

@@ -1,6 +1,5 @@
 """The files of a store entry: one raw matrix for each shard and layer, followed by its checksum."""
 
-import mmap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,9 +35,8 @@ class Shards:
         path = self._path(shard, layer)
         if not path.is_file() or path.stat().st_size != self.byte_count(shard, layer) + _CHECKSUM_BYTES:
             return False
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            with memoryview(mapped) as content:
-                return self._checksum(path, content[:-_CHECKSUM_BYTES]) == mapped[-_CHECKSUM_BYTES:]
+        content = np.memmap(path, dtype=np.uint8, mode="r").data
+        return self._checksum(path, content[:-_CHECKSUM_BYTES]) == content[-_CHECKSUM_BYTES:]
 
     def write(self, shard: int, layer: int, states: Tensor) -> None:
         """Store [rows, width] states. The caller holds the shard's lock."""

@@ -60,7 +60,7 @@ def size_limit() -> int:
 def list_entries() -> list[EntryInfo]:
     """Least recently used first."""
     with _store_lock():
-        return _entries()
+        return [entry for entry in _entries() if entry.in_use or entry.bytes]
 
 
 def clear() -> tuple[list[EntryInfo], list[EntryInfo]]:
@@ -135,7 +135,7 @@ def _describe(folder: Path) -> EntryInfo:
         model, data, last_used = about["model"], about["data"], (folder / _ABOUT).stat().st_mtime
     except (OSError, ValueError, KeyError, TypeError):
         model, data, last_used = "unknown", "unknown", 0.0
-    size = sum(map(_size_if_still_there, folder.iterdir()))
+    size = sum(_size_if_still_there(path) for path in folder.iterdir() if path.name != _ABOUT)
     return EntryInfo(folder.name, model, data, size, last_used, any(map(_is_held, folder.glob("*.lease"))))
 
 

@@ -1,6 +1,7 @@
 """The command line. Each command parses, calls the API and prints; heavy imports wait until it runs."""
 
 import logging
+import os
 import sys
 from typing import Annotated
 
@@ -46,6 +47,8 @@ def _layerprobe(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Huge pages spare torch most of its page faults on Linux. It reads this once, when it first allocates.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     log, handler = logging.getLogger("layerprobe"), StderrHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

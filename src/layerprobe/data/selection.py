@@ -20,7 +20,7 @@ from layerprobe.data.labels import (
     read_numbers,
     refuse_unknown,
 )
-from layerprobe.data.placement import place_rows, whole_passage
+from layerprobe.data.placement import Placement, place_rows, whole_passage
 from layerprobe.data.rows import Rows, pair_rows, tagged_rows, text_rows, word_rows
 from layerprobe.data.targets import Targets
 from layerprobe.data.trees import checked_heads
@@ -38,6 +38,7 @@ __all__ = [
     "group_values",
     "tree_targets",
     "unlabelled_passages",
+    "unlabelled_rows",
 ]
 
 
@@ -76,11 +77,17 @@ def unlabelled_passages(corpus: Corpus, settings: TargetSettings) -> tuple[Unit,
     """The unit and passages that `build_targets` would use, for data that need have no label."""
     if settings.task is not None:
         return "sentence", build_targets(corpus, settings).passages
+    unit, placement = unlabelled_rows(corpus, settings)
+    return unit, placement.passages
+
+
+def unlabelled_rows(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, Placement]:
+    """The same, with each row's spans."""
     columns = _columns(corpus, settings)
     is_tagged = settings.unit == "span" and not settings.span
     labels = label_columns(columns, settings, []) if is_tagged or settings.label is not None else []
     rows = _rows(columns, settings, labels).where(settings.where)
-    return rows.unit, place_rows(rows, settings).passages
+    return rows.unit, place_rows(rows, settings)
 
 
 def tree_targets(corpus: Corpus, settings: TargetSettings) -> tuple[Targets, np.ndarray, np.ndarray]:

@@ -61,7 +61,9 @@ class Targets:
         if not unwanted.any():
             return self
         values = {column.name: getattr(self, column.name) for column in fields(self)}
-        kept: dict = {name: value[~unwanted] for name, value in values.items() if isinstance(value, np.ndarray)}
+        kept: dict = {
+            name: value[~unwanted] for name, value in values.items() if isinstance(value, np.ndarray)
+        }
         return replace(
             self,
             **kept,

@@ -13,6 +13,8 @@ RESAMPLES = 1000
 LEAST_UNITS = 20
 _MOST_UNITS = 5000  # beyond this, units are merged at random: the spread stays the same and costs less
 _NORMAL_95 = 1.959964
+_ROUNDING = 1e-6  # a smaller lead is float32 noise, however steady
+SIGNIFICANT = 0.025  # one-sided, to match the 95% intervals
 
 
 @dataclass(frozen=True)
@@ -30,29 +32,26 @@ class Statistic:
     def __sub__(self, other: "Statistic") -> "Statistic":
         return Statistic(self.draws - other.draws, min(self.units, other.units))
 
-    def __neg__(self) -> "Statistic":
-        return Statistic(-self.draws, self.units)
-
-    def estimate(self) -> Estimate:
-        if (spread := self._spread()) is None:
+    def estimate(self, least_units: int = LEAST_UNITS) -> Estimate:
+        if (spread := self._spread(least_units)) is None:
             return Estimate(value=self.value)
         below, above, freedom = spread
         reach = special.stdtrit(freedom, 0.975)
         low, high = np.clip([self.value - reach * below, self.value + reach * above], *self.bounds)
         return Estimate(value=self.value, low=low, high=high)
 
-    def p_not_positive(self) -> float | None:
+    def p_not_positive(self, least_units: int = LEAST_UNITS) -> float | None:
         """One-sided; under 0.025 exactly when the interval's lower bound is above zero."""
-        if (spread := self._spread()) is None:
+        if (spread := self._spread(least_units)) is None:
             return None
         below, _, freedom = spread
         return float(special.stdtr(freedom, -self.value / below)) if below > 0 else float(self.value <= 0)
 
-    def _spread(self) -> tuple[float, float, float] | None:
+    def _spread(self, least_units: int) -> tuple[float, float, float] | None:
         """Standard errors below and above the value, and their degrees of freedom (Satterthwaite)."""
         resampled = self.draws[:, 1:].mean(0)
         resampled = resampled[np.isfinite(resampled)]
-        if self.units < LEAST_UNITS or len(resampled) < RESAMPLES / 2:
+        if self.units < least_units or len(resampled) < RESAMPLES / 2:
             return None
         low, high = np.quantile(resampled, [0.025, 0.975])
         reaches = np.maximum([self.value - low, high - self.value], 0)
@@ -139,3 +138,11 @@ class Resampler:
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     """NaN where a resample happens to hold none of the rows concerned."""
     return np.divide(numerator, denominator, out=np.full(np.shape(numerator), np.nan), where=denominator > 0)
+
+
+def weakest_p(leads: Sequence[Statistic], least_units: int = LEAST_UNITS) -> float | None:
+    """The p-value of the claim that every one of them is above zero."""
+    p_values = [p for lead in leads if (p := lead.p_not_positive(least_units)) is not None]
+    if len(p_values) < len(leads):
+        return None
+    return 1.0 if min(lead.value for lead in leads) < _ROUNDING else max(p_values)

@@ -1,6 +1,7 @@
 """Online code length (Voita and Titov, 2020), in true bits."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from layerprobe.evidence.scores import plain_score
 from layerprobe.evidence.task import Task
 from layerprobe.probes.design import Design
 from layerprobe.probes.linear import fit_linear
+from layerprobe.probes.probe import FittedProbe
 from layerprobe.results.layers import CodeLength, LearningPoint
 
 _FRACTIONS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5)
@@ -43,14 +45,16 @@ def online_code(design: Design, task: Task, l2: float, max_steps: int) -> Online
     bits = np.full(gold.shape, np.log2(classes))
     prior_bits = bits[0].copy()
     ends, dev = block_ends(task.train_groups), task.dev[curve_rows(task)]
-    probes, curve, converged = None, [], True
-    for sent, end in zip(ends, ends[1:], strict=False):
+    curve: list[tuple[int, np.ndarray]] = []
+    warm: list[FittedProbe] | None = None
+    converged = True
+    for sent, end in pairwise(ends):
         # A fixed prior on the weights counts for more against fewer rows.
         penalty = l2 * len(task.train) / sent
-        unseen = any(len(np.unique(head[: ends[max(0, len(curve) - 1)]])) < classes for head in gold)
         labels = torch.from_numpy(gold[:, :sent])
-        warm = None if unseen else probes  # a class that was absent left a hopeless bias behind
         probes = fit_linear(design.first(sent), labels, classes, penalty, max_steps=max_steps, warm=warm)
+        # A class that is still absent leaves a hopeless bias to start from.
+        warm = probes if all(len(head.unique()) == classes for head in labels) else None
         converged &= all(probe.converged for probe in probes)
         block = predict(probes, design.features, task.train[sent:end], task.heads)
         assert block.bits is not None

@@ -71,9 +71,9 @@ def judge(
     elif level == "none":
         sentences = [f"No evidence that this probe can read {label}: at {where}, the best on dev, {scores}."]
     else:
-        claim = f"Layer {best.layer} encodes {label} selectively" if level == "selective" else None
+        claim = f"encodes {label} selectively" if level == "selective" else f"lets a probe read {label}"
         sentences = [
-            f"{claim or f'{label} is decodable at {where}'}: {scores}.",
+            f"L{where[1:]} {claim}: {scores}.",
             _on_selectivity(best, level),
         ]
         if best.selectivity is None or not best.margin.above_zero or level == "decodable":

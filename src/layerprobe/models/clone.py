@@ -1,6 +1,8 @@
 """Private views of a user's model, so that nothing we do to them can reach the original."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -60,3 +62,17 @@ def _hooks_of(module: nn.Module) -> list[Any]:
 
 def _is_users(hook: Any) -> bool:
     return not (getattr(hook, "__module__", None) or "").startswith("transformers.")
+
+
+@contextmanager
+def replaced_method(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Shadow one object's method, and leave the object exactly as it was afterwards."""
+    earlier = vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if earlier is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, earlier)

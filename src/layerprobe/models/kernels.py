@@ -1,5 +1,6 @@
 """Faster modules that compute the same thing. They are swapped into clones, never into a user's model."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from transformers.activations import AccurateGELUActivation, FastGELUActivation,
 from transformers.pytorch_utils import Conv1D
 
 from layerprobe.devices import free_memory
-from layerprobe.models.clone import share_weights
+from layerprobe.models.clone import has_user_hooks, share_weights
+from layerprobe.models.model import Model
 
 _SPELT_OUT_GELUS = (NewGELUActivation, FastGELUActivation, AccurateGELUActivation)
 
@@ -32,6 +34,11 @@ def with_fused_gelu(network: Any) -> Any:
         if type(module) in _SPELT_OUT_GELUS:
             clone.set_submodule(name, nn.GELU(approximate="tanh"))
     return clone
+
+
+def with_fast_activations(model: Model) -> Model:
+    """Unless the user has hooks, which could be on the modules that would be replaced."""
+    return model if has_user_hooks(model.network) else replace(model, network=with_fused_gelu(model.network))
 
 
 def with_onednn(network: Any) -> Any:

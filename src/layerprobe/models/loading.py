@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -23,8 +23,10 @@ from layerprobe.settings.model import LoadSettings
 
 _ROUND_TRIP = "the cat is on a mat"
 
+HeadWanted = bool | Literal["if_saved"]
 
-def load_model(source: Any, settings: LoadSettings, *, with_head: bool = False) -> Model:
+
+def load_model(source: Any, settings: LoadSettings, *, with_head: HeadWanted = False) -> Model:
     """Load a checkpoint, or wrap a (model, tokenizer) pair without changing either."""
     if isinstance(source, Model):
         return source
@@ -66,7 +68,7 @@ def _only_download_bars(factory: Any, args: tuple, kwargs: dict) -> Any:
     return factory(*args, **{**kwargs, "disable": True})
 
 
-def _load_checkpoint(name: str, settings: LoadSettings, with_head: bool) -> Model:
+def _load_checkpoint(name: str, settings: LoadSettings, with_head: HeadWanted) -> Model:
     folder = Path(name).expanduser()
     if folder.is_dir():
         name = str(folder.resolve())
@@ -90,7 +92,13 @@ def _load_checkpoint(name: str, settings: LoadSettings, with_head: bool) -> Mode
     except Exception as error:  # every backend, from the hub to a weights parser, has its own types
         raise LayerprobeError(f"Cannot load the model {name!r}: {_cause(error)}") from error
     sites = find_sites(network)
-    _refuse_random_weights(name, network, sites, set(report["missing_keys"]))
+    if not _has_whole_head(name, network, sites, set(report["missing_keys"])):
+        if with_head != "if_saved":
+            raise LayerprobeError(
+                f"{name} was saved without a head, so it has no behaviour to measure. Use a checkpoint with a "
+                "language-model or classification head, or pass metric= to erase in Python."
+            )
+        network = network.base_model
     revision = None if folder.is_dir() else _commit(name, settings.revision)
     return Model(name, network.eval(), tokenizer, sites, revision, reloadable=True)
 
@@ -125,8 +133,8 @@ def _loader_with_head(config: Any) -> Any:
     return transformers.AutoModel
 
 
-def _refuse_random_weights(name: str, network: Any, sites: Sites, missing: set[str]) -> None:
-    """transformers fills whatever a checkpoint lacks with random numbers, and only warns."""
+def _has_whole_head(name: str, network: Any, sites: Sites, missing: set[str]) -> bool:
+    """transformers fills whatever a checkpoint lacks with random numbers, and only warns. Refuses such a trunk."""
     trunk = trunk_of(network)
     in_trunk = {id(weight) for weight in trunk.parameters()}
     unused = {id(weight) for module in sites.unused for weight in trunk.get_submodule(module).parameters()}
@@ -136,11 +144,7 @@ def _refuse_random_weights(name: str, network: Any, sites: Sites, missing: set[s
             f"The checkpoint {name} lacks weights that its architecture needs: {listing(needed, 3)}. "
             "Its states would be partly random."
         )
-    if network is not network.base_model and set(lacking.values()) - in_trunk:
-        raise LayerprobeError(
-            f"{name} was saved without a head, so it has no behaviour to measure. Use a checkpoint with a "
-            "language-model or classification head, or pass metric= in Python."
-        )
+    return network is network.base_model or not lacking
 
 
 def _wrap_objects(source: Any, settings: LoadSettings) -> Model:

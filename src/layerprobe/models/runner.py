@@ -16,17 +16,13 @@ from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_
 from layerprobe.models.clone import has_patched_forward, has_user_hooks
 from layerprobe.models.kernels import with_fused_gelu, with_onednn
 from layerprobe.models.model import Model
-from layerprobe.models.sites import visiting
+from layerprobe.models.sites import StopPass, visiting
 from layerprobe.progress import log
 
 _WORTH_TUNING = 2e11  # multiply-adds; below this, checking the fast paths costs more than they save
 _TRIAL_TOKENS = 384
 _TOLERANCE = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 3e-2}
 _CLEAR_WIN = 0.93  # a closer race could go either way on the next run
-
-
-class _DeepestLayerReached(Exception):
-    pass
 
 
 @dataclass
@@ -60,13 +56,12 @@ class Runner:
         def keep(layer: int, states: Tensor) -> None:
             captured[layer] = states.flatten(0, 1).clone()  # a block may go on to change it in place
             if layer == max(layers):
-                raise _DeepestLayerReached
+                raise StopPass
 
         inputs = batch.inputs(self.model.device, self.model.trunk.dtype)
         visitors = {layer: partial(keep, layer) for layer in layers}
-        with torch.inference_mode(), visiting(self.trunk, self.model.sites, visitors):
-            with suppress(_DeepestLayerReached):
-                self.trunk(**inputs, **without_cache(self.model))
+        with torch.inference_mode(), visiting(self.trunk, self.model.sites, visitors), suppress(StopPass):
+            self.trunk(**inputs, **without_cache(self.model))
         return captured
 
     def _batches(self, sequences: Sequence[list[int]], members: list[int]) -> Iterator[Batch]:
@@ -98,8 +93,12 @@ def without_cache(model: Model) -> dict[str, bool]:
     return {"use_cache": False} if model.sites.causal else {}
 
 
+def default_batch_tokens(model: Model) -> int:
+    return 1024 if model.device.type == "cpu" else 8192
+
+
 def plain_runner(model: Model, batch_tokens: int | None = None) -> Runner:
-    return Runner(model, model.trunk, batch_tokens or (1024 if model.device.type == "cpu" else 8192))
+    return Runner(model, model.trunk, batch_tokens or default_batch_tokens(model))
 
 
 def fastest_runner(model: Model, sequences: Sequence[list[int]], batch_tokens: int | None = None) -> Runner:

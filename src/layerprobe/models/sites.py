@@ -20,6 +20,10 @@ Visitor = Callable[[Tensor], Tensor | None]
 """Gets a layer's states [batch, tokens, width]; returns replacements, or None. Must not edit in place."""
 
 
+class StopPass(Exception):
+    """Raised by a visitor that has all it needs, to spare the layers above."""
+
+
 @dataclass(frozen=True)
 class Sites:
     """Module names are relative to the trunk."""

@@ -83,3 +83,11 @@ def _conversation(model: Model, passage: Passage, invite_reply: bool) -> Tokens:
         offsets += [(start + first, start + last) for first, last in part["offset_mapping"]]
     stripped_margin = len(passage.text) - len(passage.text.lstrip())
     return Tokens(rendered, ids, offsets, 0, 0, shift=turns[passage.turn][0] - stripped_margin)
+
+
+def continuation_ids(model: Model, before: list[int], text: str) -> list[int]:
+    """The tokens of `text` as they would follow `before`. Alone, SentencePiece would add a space to it."""
+    tokenizer = model.tokenizer
+    context = tokenizer.decode(before[-4:])
+    start, whole, alone = tokenizer([context, context + text, text], add_special_tokens=False)["input_ids"]
+    return whole[len(start) :] if whole[: len(start)] == start else alone

@@ -119,7 +119,7 @@ class Design:
     def take(self, chosen: Tensor) -> Tensor:
         """The standardised rows at these places."""
         if len(self._resident) == len(self.rows):
-            return self._resident[chosen]
+            return self._resident.index_select(0, chosen.to(self.device))
         return self.standardise_(self.features[self.rows[chosen.numpy()]].to(self.device))
 
     def blocks(self, outputs: int = 1) -> Iterator[tuple[slice, Tensor]]:

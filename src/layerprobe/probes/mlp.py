@@ -39,7 +39,10 @@ def fit_mlp(
     device = design.device
     order, noise = torch.Generator().manual_seed(seed), torch.Generator(device).manual_seed(seed)
     maps = [_initial_map(sizes, order, device) for sizes in pairwise([design.width, *hidden, classes])]
-    groups = [{"params": [w for w, _ in maps], "weight_decay": l2}, {"params": [b for _, b in maps]}]
+    groups: list[dict] = [
+        {"params": [w for w, _ in maps], "weight_decay": l2},
+        {"params": [b for _, b in maps]},
+    ]
     optimiser = torch.optim.Adam(groups, lr=_LEARNING_RATE, fused=True)
     weights = (class_weights(labels[None], classes)[0] if balance else torch.ones(len(labels))).to(device)
     labels = labels.to(device)

@@ -23,7 +23,7 @@ class ClassDamage(Record):
 class Erasure(Record):
     """One edit beside its two controls. Entries of one command share `settings`."""
 
-    id: str  # also names erasers/<id>.safetensors; a scrub has one file for each layer
+    id: str
     settings: dict[str, Any]
     layers: list[int]  # one layer, or all the scrubbed ones
     scrub: bool
@@ -41,7 +41,8 @@ class Erasure(Record):
     control_increase: Estimate
     over_random: Estimate
     over_control: Estimate
-    p_value: float | None  # one-sided, the weakest of the comparisons, Holm-corrected over the layers
+    uncorrected_p: float | None = None  # one-sided: the weakest of the increase and its two leads
+    p_value: float | None  # Holm-corrected over all of the run's erasures
     beats_controls: bool
     base_accuracy: float | None  # top-1; this and the next two are None for a user's metric
     accuracy_change: Estimate | None

@@ -76,8 +76,10 @@ class Run:
         return Direction.from_bytes(self._saved(path, "steer"))
 
     def __repr__(self) -> str:
-        result = self.result
-        return f"<Run: {result.method.label} in {result.model.name}, {result.verdict.level} at layer {result.verdict.layer}>"
+        result, verdict = self.result, self.result.verdict
+        return (
+            f"<Run: {result.method.label} in {result.model.name}, {verdict.level} at layer {verdict.layer}>"
+        )
 
     def _repr_html_(self) -> str:
         return notebook_html(self.result)

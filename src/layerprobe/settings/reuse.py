@@ -4,7 +4,6 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from layerprobe.results.interventions import ErasureMethod
 from layerprobe.settings.base import Layers, Name, Numbers, Settings
 from layerprobe.settings.data import ReadSettings, TargetSettings
 
@@ -21,7 +20,9 @@ class EvaluateSettings(ReopenSettings, TargetSettings, ReadSettings):
 
     name: Name | None = Field(None, description="What the report calls this set: its file name by default.")
 
-    not_applicable: ClassVar = frozenset("dev test task unit regression control_key by role seed".split())
+    not_applicable: ClassVar = frozenset(
+        {"dev", "test", "task", "unit", "regression", "control_key", "by", "role", "seed"}
+    )
 
 
 class PredictSettings(ReopenSettings, ReadSettings):
@@ -39,7 +40,7 @@ class EraseSettings(InterventionSettings):
     """Every option of `erase`."""
 
     layers: Layers = Field(None, description="Layers to erase at, one at a time. The run's by default.")
-    method: ErasureMethod = Field("leace", description="The eraser.")
+    method: Literal["leace", "inlp", "mean"] = Field("leace", description="The eraser.")
     scrub: bool = Field(False, description="Erase at all the layers at once.")
     measure_tokens: int = Field(2500, ge=20, description="About how many test tokens to measure on.")
     draws: int = Field(3, ge=2, le=100, description="Draws of each of the two controls.")

@@ -96,15 +96,17 @@ class StructureSettings(ExtractSettings):
     untrained: bool = Field(True, description="Also probe the architecture with random weights.")
 
     not_applicable: ClassVar = frozenset(
-        "label task unit span regression decimal where control_key by role pool end_of_turn "
-        "text chat system user assistant".split()
+        {"label", "task", "unit", "span", "regression", "decimal", "where", "control_key", "by", "role"}
+        | {"pool", "end_of_turn", "text", "chat", "system", "user", "assistant"}
     )
 
 
 class StatesSettings(ExtractSettings):
     """Every option of `extract`."""
 
-    not_applicable: ClassVar = frozenset("task regression decimal where group control_key by seed".split())
+    not_applicable: ClassVar = frozenset(
+        {"task", "regression", "decimal", "where", "group", "control_key", "by", "seed"}
+    )
 
 
 class AlignSettings(StatesSettings):

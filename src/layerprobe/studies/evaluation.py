@@ -16,13 +16,13 @@ from layerprobe.evidence.scores import Scorer
 from layerprobe.evidence.task import class_numbers
 from layerprobe.evidence.verdict import METRIC_NAMES, interval, is_inverted
 from layerprobe.results.layers import EvaluatedLayer, Evaluation
+from layerprobe.results.outcome import Outcome
 from layerprobe.results.result import Result
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.reuse import EvaluateSettings
 from layerprobe.settings.sweep import SweepSettings
 from layerprobe.studies.new_data import read_like_run
 from layerprobe.studies.preparation import align_targets, model_of, settings_of
-from layerprobe.results.outcome import Outcome
 from layerprobe.studies.records import stored_probe
 from layerprobe.studies.storing import Extraction, run_extractions
 from layerprobe.studies.training_marks import MARKS_PATH, shared_with_training

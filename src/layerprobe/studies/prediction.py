@@ -11,7 +11,6 @@ from torch import Tensor
 from layerprobe.activations.extraction import check_range
 from layerprobe.activations.pooling import pooled_states
 from layerprobe.activations.states import join_spans
-from layerprobe.data.placement import place_rows
 from layerprobe.data.selection import unlabelled_rows
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.models.alignment import Encoded, encode
@@ -20,13 +19,13 @@ from layerprobe.models.runner import fastest_runner
 from layerprobe.models.tokens import tokenize
 from layerprobe.passage import Passage
 from layerprobe.progress import progress
+from layerprobe.results.outcome import Outcome
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.reuse import PredictSettings
 from layerprobe.settings.sweep import SweepSettings
 from layerprobe.studies.evaluation import trained_classes
 from layerprobe.studies.new_data import read_like_run
 from layerprobe.studies.preparation import model_of, settings_of
-from layerprobe.results.outcome import Outcome
 from layerprobe.studies.records import stored_probe
 
 _PASSAGES_AT_ONCE = 1000
@@ -130,10 +129,9 @@ class Probe:
             {"unit": "sentence" if unit == "text_pair" else unit, "span": trained.span, "role": trained.role}
             | ({"label": trained.label} if unit == "span" and not trained.span else {})
         )
-        rows = unlabelled_rows(corpus, choices)
-        if rows.unit != unit:
-            raise LayerprobeError(f"This probe reads a {unit} in each row, and the data gives a {rows.unit}.")
-        placed = place_rows(rows, choices)
+        found, placed = unlabelled_rows(corpus, choices)
+        if found != unit:
+            raise LayerprobeError(f"This probe reads a {unit} in each row, and the data gives a {found}.")
         return trained, placed.passages, placed.spans
 
     def _states(self, passages: list[Encoded], rule: str, trained: SweepSettings) -> Iterator[Tensor]:

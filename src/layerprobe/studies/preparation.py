@@ -12,7 +12,8 @@ from layerprobe.data.selection import build_targets, check_targets
 from layerprobe.data.targets import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoding, encode
-from layerprobe.models.loading import load_model
+from layerprobe.models.kernels import with_fast_activations
+from layerprobe.models.loading import HeadWanted, load_model
 from layerprobe.models.model import Model
 from layerprobe.progress import log
 from layerprobe.results.result import Result
@@ -38,10 +39,10 @@ class Prepared:
         return StoredFeatures(states.shards, layer, rows, compare=self.targets.unit == "text_pair")
 
 
-def prepare(model: Any, data: Any, settings: ExtractSettings, *, with_head: bool = False) -> Prepared:
+def prepare(model: Any, data: Any, settings: ExtractSettings) -> Prepared:
     corpus = read(data, settings)
     targets = build_targets(corpus, settings.part(TargetSettings))
-    loaded = load_model(model, settings.part(LoadSettings), with_head=with_head)
+    loaded = load_model(model, settings.part(LoadSettings))
     loaded.choose_layers(settings.layers)
     prepared = align_targets(corpus, targets, loaded, settings)
     if len(prepared.targets) < len(targets):
@@ -91,7 +92,15 @@ def settings_of(result: Result, now: ReopenSettings) -> SweepSettings:
     return SweepSettings.of(result.method.settings | now.model_dump(include=set(ReopenSettings.model_fields)))
 
 
-def model_of(result: Result, model: Any, settings: SweepSettings, *, with_head: bool = False) -> Model:
+def require_editable(result: Result) -> None:
+    if result.method.study == "sweep" and result.method.unit in ("pair", "text_pair"):
+        raise LayerprobeError(
+            "This run probes pairs, whose label belongs to no single token. Erasing and steering need a run "
+            "on words, spans or sentences."
+        )
+
+
+def model_of(result: Result, model: Any, settings: SweepSettings, *, with_head: HeadWanted = False) -> Model:
     """The run's model again, or the one given in its place; refused unless it is the same model."""
     record = result.model
     if record.fingerprint is None:
@@ -117,7 +126,7 @@ def model_of(result: Result, model: Any, settings: SweepSettings, *, with_head: 
     return loaded
 
 
-def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_head: bool) -> Prepared:
+def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_head: HeadWanted) -> Prepared:
     """A run's rows and model again, refused if either has changed."""
     settings = settings_of(result, now)
     loaded = model_of(result, model, settings, with_head=with_head)
@@ -138,4 +147,4 @@ def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_h
             f"{corpus.name} has changed since this run was made: its texts, labels or split differ. "
             "Give the original with --data, or sweep again."
         )
-    return prepared
+    return replace(prepared, model=with_fast_activations(loaded))

@@ -12,7 +12,6 @@ from layerprobe.data.corpus import Corpus
 from layerprobe.data.targets import Targets
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.evidence.baselines import random_vectors, simple_baselines
-from layerprobe.evidence.bootstrap import RESAMPLES
 from layerprobe.evidence.capacity import LINEAR, capacity_ladder, summarise_capacity
 from layerprobe.evidence.fitting import LayerFit, check_memory, fit_layer
 from layerprobe.evidence.measures import (
@@ -29,12 +28,12 @@ from layerprobe.evidence.verdict import further_findings, judge
 from layerprobe.probes.design import Features, JoinedFeatures
 from layerprobe.progress import log
 from layerprobe.results.layers import Baseline, Capacity
+from layerprobe.results.outcome import Outcome
 from layerprobe.results.provenance import Alignment, Method, ModelRecord
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
 from layerprobe.settings.sweep import ProbeSettings
-from layerprobe.results.outcome import Outcome
-from layerprobe.studies.records import common_warnings, data_record, probe_path, stored_settings, versions
+from layerprobe.studies.records import common_warnings, data_record, method_record, probe_path
 from layerprobe.studies.showcase import examples, prediction_table
 from layerprobe.studies.workers import run_jobs
 
@@ -227,15 +226,18 @@ class Probing:
 
     def _unseen_classes(self) -> list[str]:
         task = self.task
-        in_test = [] if task.is_regression else np.unique(task.heads[0, task.test])
+        in_test: list[int] = [] if task.is_regression else np.unique(task.heads[0, task.test]).tolist()
         return [task.classes[number] for number in in_test if number >= task.trained_classes]
 
     def _method(self, steps: int) -> Method:
         subject, settings, resampler = self.subject, self.settings, self.measurer.resampler
-        return Method(
+        return method_record(
+            self.targets,
+            subject.corpus,
+            settings,
+            resampler,
             study="sweep",
             label=self.targets.label,
-            unit=self.targets.unit,
             probe="ridge" if self.task.is_regression else settings.probe,
             l2=self.l2 or None,
             l2_search=self.l2_search,
@@ -243,14 +245,7 @@ class Probing:
             steps=steps,
             rule=subject.alignment.rule if subject.alignment else None,
             bos=subject.bos,
-            seed=settings.seed,
             control_seeds=list(self.task.control_seeds),
-            control_key=self.targets.key_name,
-            resamples=RESAMPLES,
-            resample_unit=resampler.unit_name,
-            resample_count=resampler.count,
-            settings=stored_settings(settings, subject.corpus),
-            versions=versions(),
             command=subject.command,
         )
 

@@ -2,8 +2,6 @@
 
 import json
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from importlib.metadata import version
 from os import PathLike
 from typing import Any
@@ -14,12 +12,11 @@ import xxhash
 
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.targets import Targets
-from layerprobe.evidence.bootstrap import LEAST_UNITS, Resampler
+from layerprobe.evidence.bootstrap import LEAST_UNITS, RESAMPLES, Resampler
 from layerprobe.probes.probe import FittedProbe
 from layerprobe.results.outcome import Outcome
-from layerprobe.results.provenance import Alignment, Counts, DataRecord
+from layerprobe.results.provenance import Alignment, Counts, DataRecord, Method
 from layerprobe.settings.base import Settings, flag, is_repeatable
-from layerprobe.settings.data import ReadSettings
 
 _LIBRARIES = ("layerprobe", "torch", "transformers", "tokenizers", "numpy", "scikit-learn")
 
@@ -32,14 +29,22 @@ def stored_probe(outcome: Outcome, layer: int) -> FittedProbe:
     return FittedProbe.from_tensors(safetensors.torch.load(outcome.files[probe_path(layer)]))
 
 
-def versions() -> dict[str, str]:
-    return {name: version(name) for name in _LIBRARIES}
-
-
-def stored_settings(settings: Settings, corpus: Corpus | None) -> dict[str, Any]:
-    """With the read options that really produced the corpus, which may have been read earlier."""
-    read_with = corpus.settings.part(ReadSettings).model_dump(mode="json") if corpus else {}
-    return settings.model_dump(mode="json") | read_with
+def method_record(
+    targets: Targets, corpus: Corpus | None, settings: Settings, resampler: Resampler, **fields: Any
+) -> Method:
+    # A corpus may have been read earlier, with options of its own.
+    options = settings.model_dump(mode="json") | (corpus.settings.model_dump(mode="json") if corpus else {})
+    return Method(
+        unit=targets.unit,
+        seed=options["seed"],
+        control_key=targets.key_name,
+        resamples=RESAMPLES,
+        resample_unit=resampler.unit_name,
+        resample_count=resampler.count,
+        settings=options,
+        versions={name: version(name) for name in _LIBRARIES},
+        **fields,
+    )
 
 
 def command_line(study: str, model_name: str, data: Any, corpus: Corpus, settings: Settings) -> str:

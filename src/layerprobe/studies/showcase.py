@@ -8,8 +8,8 @@ import numpy as np
 from layerprobe.data.targets import Targets
 from layerprobe.evidence.task import Task
 from layerprobe.results.examples import Example, ExampleRow
-from layerprobe.seeds import generator
 from layerprobe.results.outcome import Table
+from layerprobe.seeds import generator
 from layerprobe.studies.records import row_texts
 
 _EXAMPLES = 12

@@ -49,8 +49,17 @@ class Extraction:
         self._jobs = missing_work(plan, shards, encoding, layers)
 
     @property
+    def missing_files(self) -> dict[tuple[str, int, int], int]:
+        """The size of each, by its entry, shard and layer."""
+        return {
+            (job.shards.folder.name, job.shard, layer): job.shards.byte_count(job.shard, layer)
+            for job in self._jobs
+            for layer in job.layers
+        }
+
+    @property
     def missing_bytes(self) -> int:
-        return sum(job.shards.byte_count(job.shard, layer) for job in self._jobs for layer in job.layers)
+        return sum(self.missing_files.values())
 
     def run(self, executor: Executor | None = None) -> States:
         model, jobs = self._model, self._jobs
@@ -84,6 +93,11 @@ def run_extractions(extractions: Sequence[Extraction], executor: Executor | None
 
 
 def _extract_on_worker(recipe: _Recipe, job: ShardJob, batch_tokens: int | None) -> None:
+    if not job.shards.folder.is_dir():
+        raise LayerprobeError(
+            f"A worker cannot see the store at {job.shards.folder.parent}. Set LAYERPROBE_CACHE to a folder "
+            "that every machine shares under the same path."
+        )
     job.run(fastest_runner(_worker_model(recipe), [passage.ids for passage in job.passages], batch_tokens))
 
 

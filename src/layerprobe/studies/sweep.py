@@ -13,11 +13,11 @@ from layerprobe.activations.states import States, StoredFeatures
 from layerprobe.data.targets import Targets
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.probes.design import ArrayFeatures, Features, read_in_parts
+from layerprobe.results.outcome import Outcome
 from layerprobe.results.provenance import ModelRecord
 from layerprobe.settings.sweep import ArraySettings, SweepSettings
 from layerprobe.studies.preparation import Prepared, announce, prepare
 from layerprobe.studies.probing import Probing, Subject, checked_task
-from layerprobe.results.outcome import Outcome
 from layerprobe.studies.records import command_line
 from layerprobe.studies.storing import Extraction, run_extractions
 from layerprobe.studies.training_marks import MARKS_PATH, training_marks

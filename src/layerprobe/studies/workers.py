@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, as_completed
+from contextlib import nullcontext
 from typing import TypeVar
 
 from layerprobe.progress import progress
@@ -10,13 +11,13 @@ Answer = TypeVar("Answer")
 
 
 def run_jobs(
-    description: str,
+    description: str | None,
     function: Callable[..., Answer],
     jobs: Sequence[tuple],
     executor: Executor | None,
 ) -> list[Answer]:
     """`function(*job)` for each job, in the jobs' order. One failure cancels whatever has not started."""
-    with progress(description, len(jobs)) as advance:
+    with progress(description, len(jobs)) if description else nullcontext(lambda _: None) as advance:
         if executor is None:
             answers = []
             for job in jobs:

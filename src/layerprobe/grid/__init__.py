@@ -1,0 +1,1 @@
+"""Many runs: study files, clusters and comparisons."""

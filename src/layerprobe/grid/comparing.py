@@ -1,0 +1,136 @@
+"""Several runs side by side: paired differences, and warnings where they are not comparable."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+
+from layerprobe.errors import LayerprobeError, listing
+from layerprobe.evidence.bootstrap import Resampler, Statistic
+from layerprobe.evidence.scores import Scorer
+from layerprobe.evidence.tree_task import uuas
+from layerprobe.report.comparison import write_comparison
+from layerprobe.results.comparison import Compared, Comparison, Difference
+from layerprobe.results.outcome import Outcome
+from layerprobe.results.result import Result
+from layerprobe.run.folder import read_outcome
+
+_MARKER = ".layerprobe-index"
+_OUTPUTS = ("index.html", "comparison.csv", "peaks.tex", "figures", "runs")
+_MOST_RUNS_FOR_ALL_PAIRS = 8
+
+_MUST_AGREE: dict[str, Callable[[Result], object]] = {
+    "alignment or pooling": lambda result: result.method.rule,
+    "the penalty": lambda result: result.method.l2,
+    "the probe": lambda result: result.method.probe,
+    "the probe's rank": lambda result: result.method.settings.get("rank") or "full",
+    "the metric": lambda result: result.metric,
+    "control labels": lambda result: result.method.settings.get("control_labels"),
+    "the BOS option": lambda result: result.method.settings.get("bos"),
+    "precision": lambda result: result.model.dtype,
+    "the width of the states, and so the probe's capacity": lambda result: result.model.width,
+}
+
+
+def compare_folders(folders: Sequence[Path], out: Path) -> Comparison:
+    distinct = list(dict.fromkeys(folder.expanduser().resolve() for folder in folders))
+    if len(distinct) < 2:
+        raise LayerprobeError("Give at least two different runs to compare.")
+    start = os.path.commonpath([folder.parent for folder in distinct])
+    return write_index({str(folder.relative_to(start)): folder for folder in distinct}, out, {})
+
+
+def claim_index_folder(out: Path) -> None:
+    """Refuse a folder where our files would replace someone else's."""
+    if not (out / _MARKER).exists() and (taken := [name for name in _OUTPUTS if (out / name).exists()]):
+        raise LayerprobeError(
+            f"{out} already holds {listing(taken)}, which would be replaced. Choose a new folder."
+        )
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / _MARKER).touch()
+    except OSError as error:
+        raise LayerprobeError(f"Cannot write to {out}: {error.strerror or error}.") from error
+
+
+def write_index(folders: Mapping[str, Path], out: Path, failures: dict[str, str]) -> Comparison:
+    runs, scores = [], defaultdict(list)
+    for name, folder in folders.items():
+        outcome = read_outcome(folder)
+        link = Path(os.path.relpath(folder.resolve() / "report.html", out.resolve())).as_posix()
+        runs.append(Compared(name=name, result=outcome.result, link=link))
+        scores[outcome.result.data.test_fingerprint, outcome.result.metric].append((name, outcome))
+    comparison = Comparison(
+        runs=runs,
+        differences=[difference for same_rows in scores.values() for difference in _differences(same_rows)],
+        warnings=_warnings([run.result for run in runs]),
+        failures=failures,
+    )
+    claim_index_folder(out)
+    write_comparison(comparison, out)
+    return comparison
+
+
+def _differences(runs: list[tuple[str, Outcome]]) -> list[Difference]:
+    """Every pair of a few runs; with many, each against the first."""
+    if len(runs) < 2:
+        return []
+    header, rows = runs[0][1].predictions
+    groups, sentences = (
+        np.array([row[header.index(name)] for row in rows], dtype=int) for name in ("group", "sentence")
+    )
+    resampler = Resampler.over(groups, sentences, "group", 0)
+    scored = [(name, outcome.result.verdict.layer, _best_score(outcome, resampler)) for name, outcome in runs]
+    pairs = (
+        combinations(scored, 2)
+        if len(runs) <= _MOST_RUNS_FOR_ALL_PAIRS
+        else ((scored[0], s) for s in scored[1:])
+    )
+    return [
+        Difference(
+            first=a[0], second=b[0], first_layer=a[1], second_layer=b[1], score=(a[2] - b[2]).estimate()
+        )
+        for a, b in pairs
+    ]
+
+
+def _best_score(outcome: Outcome, resampler: Resampler) -> Statistic:
+    result, (header, rows) = outcome.result, outcome.predictions
+    suffixes = [f"_{output}" for output in result.data.outputs] or [""]
+    gold, predicted = (
+        np.array([[row[header.index(name + suffix)] for suffix in suffixes] for row in rows], dtype=object)
+        for name in ("gold", f"layer_{result.verdict.layer}")
+    )
+    if result.metric == "uuas":
+        return uuas(resampler, predicted[:, 0].astype(float), gold[:, 0].astype(float))
+    if result.metric == "r2":
+        return Scorer("r2", resampler).score(gold.astype(float), predicted.astype(float))
+    numbers = np.unique(np.concatenate([gold[:, 0], predicted[:, 0]]), return_inverse=True)[1]
+    return Scorer(result.metric, resampler).score(numbers[: len(gold)], numbers[len(gold) :])
+
+
+def _warnings(results: list[Result]) -> list[str]:
+    warnings = []
+    for what, read in _MUST_AGREE.items():
+        values = [value for value in dict.fromkeys(map(read, results)) if value is not None]
+        if len(values) > 1:
+            warnings.append(
+                f"The runs differ in {what} ({listing(values)}), which alone can move their scores."
+            )
+    if {True, False} <= {result.model.causal for result in results}:
+        warnings.append(
+            "Causal and bidirectional models are mixed. A causal model cannot see to the right of a word, "
+            "so a lower score may reflect its input and not what it has learnt."
+        )
+    for label in dict.fromkeys(result.method.label for result in results):
+        same = [result.data for result in results if result.method.label == label]
+        if len({data.test_fingerprint for data in same}) > 1:
+            warnings.append(
+                f"The runs on {label} do not all share their test rows; only those that do are paired."
+            )
+        elif len({data.fingerprint for data in same}) > 1:
+            warnings.append(f"The runs on {label} share their test rows, but were trained on different ones.")
+    return warnings

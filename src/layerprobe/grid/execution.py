@@ -1,0 +1,187 @@
+"""Running a study's cells: each only if it is missing, and none stopped by another's failure."""
+
+import json
+from concurrent.futures import Executor
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from layerprobe.data.corpus import Corpus
+from layerprobe.data.reading import read
+from layerprobe.data.selection import build_targets, tree_targets
+from layerprobe.errors import LayerprobeError
+from layerprobe.folders import output_file
+from layerprobe.grid.cluster import executor_at
+from layerprobe.grid.comparing import claim_index_folder, write_index
+from layerprobe.grid.study_file import Cell
+from layerprobe.progress import log
+from layerprobe.results.comparison import Comparison
+from layerprobe.run.folder import folder_lock, is_run
+from layerprobe.run.run import Run, load
+from layerprobe.settings.data import ReadSettings, TargetSettings
+from layerprobe.settings.reuse import EraseSettings, ReopenSettings, SteerSettings
+from layerprobe.settings.sweep import StructureSettings, SweepSettings
+from layerprobe.studies.erasure import erase
+from layerprobe.studies.preparation import prepare
+from layerprobe.studies.records import data_fingerprint
+from layerprobe.studies.steering import steer
+from layerprobe.studies.structure import prepare_trees, structure, structure_extractions
+from layerprobe.studies.sweep import sweep, sweep_extractions
+from layerprobe.studies.workers import run_jobs
+
+# Left to themselves, cells would each choose their own, and their scores could not be compared.
+_SHARED_FOR_WORDS = {"align": "last", "l2": 0.01}
+_SHARED_FOR_TEXTS = {"pool": "mean", "l2": 0.1}
+_SHARED_FOR_TREES = {"align": "mean"}
+
+
+def run_study(
+    cells: list[Cell], out: Path, *, cluster: str | None, only: int | None
+) -> tuple[Comparison, bool]:
+    """The index of everything finished so far, and whether any cell of this command failed."""
+    if only is not None and not 0 <= only < len(cells):
+        raise LayerprobeError(f"There is no cell {only}: this study has cells 0 to {len(cells) - 1}.")
+    chosen = cells if only is None else [cells[only]]
+    _corpus.cache_clear()
+    with executor_at(cluster) as executor:
+        claim_index_folder(out)
+        failed = [not _attempt(cell, out, executor) for cell in chosen]
+    with folder_lock(out):
+        notes = {cell.name: _read_note(cell, out) for cell in cells}
+        done = {
+            cell.name: _folder(cell, out)
+            for cell in cells
+            if notes[cell.name].get("inputs") and is_run(_folder(cell, out))
+        }
+        failures = {
+            name: note.get("error", "Not run yet.")
+            for name, note in notes.items()
+            if "error" in note or name not in done
+        }
+        return write_index(done, out, failures), any(failed)
+
+
+def disk_costs(cells: list[Cell], out: Path) -> list[dict[str, Any]]:
+    """For each cell, the bytes of states that neither the store nor an earlier cell provides."""
+    counted: dict[tuple, int] = {}
+    costs = []
+    _corpus.cache_clear()
+    for cell in cells:
+        before, state = sum(counted.values()), "done"
+        try:
+            settings, inputs = _resolve(cell)
+            if not _is_swept(cell, out, inputs):
+                state = "to run"
+                if isinstance(settings, StructureSettings):
+                    extractions = structure_extractions(
+                        prepare_trees(cell.model, _data(cell, settings), settings)[0], settings
+                    )
+                else:
+                    extractions = sweep_extractions(
+                        prepare(cell.model, _data(cell, settings), settings), settings
+                    )
+                counted |= {
+                    file: size
+                    for extraction in extractions
+                    for file, size in extraction.missing_files.items()
+                }
+            elif _missing_steps(cell, _read_note(cell, out)):
+                state = "to erase or steer"
+        except LayerprobeError as error:
+            state = f"would fail: {error}"
+        costs.append(
+            {"cell": cell.number, "name": cell.name, "bytes": sum(counted.values()) - before, "state": state}
+        )
+    return costs
+
+
+def _attempt(cell: Cell, out: Path, executor: Executor | None) -> bool:
+    log.info("Cell %d: %s", cell.number, cell.name)
+    note = {key: value for key, value in _read_note(cell, out).items() if key != "error"}
+    try:
+        settings, inputs = _resolve(cell)
+        if not _is_swept(cell, out, inputs):
+            note = {}
+            study: Any = structure if cell.study == "structure" else sweep
+            Run(study(cell.model, _data(cell, settings), settings, executor)).save(
+                _folder(cell, out), overwrite=True
+            )
+            _write_note(cell, out, note := {"inputs": inputs, "steps": []})
+        for kind, options in _missing_steps(cell, note):
+            run = load(_folder(cell, out))
+            reopening = {name: getattr(settings, name) for name in ReopenSettings.model_fields} | options
+            prompts = reopening.pop("prompts", None)
+            if kind == "erase":
+                job: tuple = (run._outcome, EraseSettings.of(reopening), cell.model, cell.data, None)
+            else:
+                job = (run._outcome, SteerSettings.of(reopening), prompts, cell.model, cell.data)
+            run._add(run_jobs(None, erase if kind == "erase" else steer, [job], executor)[0])
+            note["steps"].append([kind, options])
+            _write_note(cell, out, note)
+    except Exception as error:  # whatever it was, the other cells go on
+        note["error"] = (
+            str(error) if isinstance(error, LayerprobeError) else f"{type(error).__name__}: {error}"
+        )
+        log.warning("Cell %d failed: %s", cell.number, note["error"])
+    _write_note(cell, out, note)
+    return "error" not in note
+
+
+def _resolve(cell: Cell) -> tuple[SweepSettings | StructureSettings, list[Any]]:
+    """The cell's full settings, and a summary of its inputs that changes when their files do."""
+    settings: SweepSettings | StructureSettings
+    if cell.study == "structure":
+        settings = StructureSettings.of(_SHARED_FOR_TREES | cell.options)
+        targets = tree_targets(_data(cell, settings), settings.part(TargetSettings))[0]
+    else:
+        settings = SweepSettings.of(cell.options)
+        targets = build_targets(_data(cell, settings), settings.part(TargetSettings))
+        is_text = targets.unit in ("sentence", "text_pair")
+        options = (_SHARED_FOR_TEXTS if is_text else _SHARED_FOR_WORDS) | cell.options
+        options.pop("align" if is_text else "pool", None)  # a grid may hold both kinds of row
+        if settings.probe != "linear" and "l2" not in cell.options:
+            del options["l2"]
+        settings = SweepSettings.of(options)
+    files = (
+        sorted(path for path in Path(cell.model).glob("*") if path.is_file())
+        if Path(cell.model).is_dir()
+        else []
+    )
+    checkpoint = [f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in files]
+    return settings, [data_fingerprint(targets), *checkpoint]
+
+
+def _data(cell: Cell, settings: ReadSettings) -> Corpus:
+    return _corpus(cell.data, settings.part(ReadSettings))
+
+
+@lru_cache(maxsize=2)
+def _corpus(source: str, settings: ReadSettings) -> Corpus:
+    return read(source, settings)
+
+
+def _missing_steps(cell: Cell, note: dict[str, Any]) -> list[list[Any]]:
+    wanted: list[list[Any]] = [["erase", options] for options in cell.erase] + [
+        ["steer", options] for options in cell.steer
+    ]
+    return [step for step in wanted if step not in note["steps"]]
+
+
+def _is_swept(cell: Cell, out: Path, inputs: list[Any]) -> bool:
+    return _read_note(cell, out).get("inputs") == inputs and is_run(_folder(cell, out))
+
+
+def _folder(cell: Cell, out: Path) -> Path:
+    return out / "runs" / cell.folder_name
+
+
+def _read_note(cell: Cell, out: Path) -> dict[str, Any]:
+    try:
+        return json.loads((out / "runs" / f"{cell.folder_name}.json").read_text())
+    except (OSError, ValueError):
+        return {}
+
+
+def _write_note(cell: Cell, out: Path, note: dict[str, Any]) -> None:
+    with output_file(out / "runs" / f"{cell.folder_name}.json") as scratch:
+        scratch.write_text(json.dumps(note, indent=1))

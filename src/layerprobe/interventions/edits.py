@@ -1,0 +1,164 @@
+"""Erasers and directions: small saved objects that edit one layer of a live model."""
+
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from layerprobe.errors import LayerprobeError, listing
+from layerprobe.folders import file_name, output_file
+from layerprobe.models.live import Places, Shift, editing
+from layerprobe.models.sites import find_sites
+
+_FORMAT_VERSION = 1
+_HEADER = "header"
+
+# The last prompt token decides the first generated one, so `generated` starts there.
+POSITIONS: dict[str, Callable[[Places], Tensor]] = {
+    "all": lambda places: places.real,
+    "prompt": lambda places: places.column <= places.prompt_end,
+    "last": lambda places: places.column == places.prompt_end,
+    "generated": lambda places: places.column >= places.prompt_end,
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Edit:
+    kind: ClassVar[str]
+
+    layer: int
+    norm_limit: float  # longer states are attention sinks, and are left alone
+
+    def save(self, path: str | PathLike) -> None:
+        """Write a safetensors file."""
+        with output_file(Path(path)) as scratch:
+            scratch.write_bytes(self.to_bytes())
+
+    @classmethod
+    def load(cls, path: str | PathLike) -> Self:
+        """Read a file that `save` wrote, or one from a RUN folder."""
+        try:
+            return cls.from_bytes(Path(path).read_bytes())
+        except (OSError, safetensors.SafetensorError, KeyError, TypeError) as error:
+            raise LayerprobeError(f"{path} is not a saved {cls.kind} ({error}).") from error
+
+    def to_bytes(self) -> bytes:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        tensors = {
+            name: value.contiguous().clone() for name, value in values.items() if isinstance(value, Tensor)
+        }
+        header = {"kind": self.kind, "format_version": _FORMAT_VERSION}
+        header |= {name: value for name, value in values.items() if name not in tensors}
+        return safetensors.torch.save(tensors, {_HEADER: json.dumps(header)})
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        tensors = safetensors.torch.load(content)
+        layout = json.loads(
+            content[8 : 8 + int.from_bytes(content[:8], "little")]
+        )  # `load` drops the metadata
+        header = json.loads(layout["__metadata__"][_HEADER])
+        if (kind := header.pop("kind")) != cls.kind:
+            raise LayerprobeError(f"This file holds a saved {kind}, not the {cls.kind} that was asked for.")
+        if (version := header.pop("format_version")) > _FORMAT_VERSION:
+            raise LayerprobeError(f"This {kind} has format {version}. Upgrade layerprobe to open it.")
+        return cls(**(header | tensors))
+
+    def _editable(self, states: Tensor) -> Tensor:
+        return states.norm(dim=-1, keepdim=True) <= self.norm_limit
+
+    def _live(
+        self, model: Any, width: int, shift: Shift, positions: str, spare_first: bool
+    ) -> AbstractContextManager[None]:
+        if positions not in POSITIONS:
+            raise LayerprobeError(f"positions must be one of {listing(POSITIONS)}, not {positions!r}.")
+        if not hasattr(model, "base_model"):
+            raise LayerprobeError("Give the loaded transformers model itself, without its tokenizer.")
+        sites = find_sites(model)
+        if self.layer > sites.depth or sites.widths[self.layer] != width:
+            raise LayerprobeError(
+                f"This {self.kind} is for layer {self.layer} of a model {width} wide; this one has layers 0 to "
+                f"{sites.depth} and is {sites.widths[0]} wide."
+            )
+        return editing(model, sites, {self.layer: shift}, chooser(positions, spare_first))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Eraser(_Edit):
+    """x -> x - write @ read @ (x - mean), at one layer."""
+
+    kind: ClassVar[str] = "eraser"
+
+    method: str
+    mean: Tensor  # [width]
+    read: Tensor  # [rank, width]
+    write: Tensor  # [width, rank]
+    spares_first: bool = True  # False where the first token, [CLS], was part of the fit
+
+    @property
+    def rank(self) -> int:
+        return len(self.read)
+
+    def __call__(self, states: Any) -> Tensor:
+        """The erased copy of states [..., width]."""
+        states = torch.as_tensor(states)
+        return states + self.shift(states.float()).to(states.dtype)
+
+    def shift(self, states: Tensor) -> Tensor:
+        mean, read, write = (tensor.to(states.device) for tensor in (self.mean, self.read, self.write))
+        return ((mean - states) @ read.T * self._editable(states)) @ write.T
+
+    def applied(self, model: Any, *, positions: str = "all") -> AbstractContextManager[None]:
+        """Erase in every forward pass and `generate` call of `model`, within a `with` block."""
+        return self._live(model, len(self.mean), self.shift, positions, self.spares_first)
+
+    def __repr__(self) -> str:
+        return f"<Eraser: {self.method} of rank {self.rank} at layer {self.layer}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Direction(_Edit):
+    """`vector` is dose 1: the gap between the two class means along the direction."""
+
+    kind: ClassVar[str] = "direction"
+
+    method: str
+    source: str
+    target: str
+    vector: Tensor  # [width]
+    positions: str = "last"
+
+    def at_dose(self, dose: float) -> Shift:
+        return lambda states: dose * self.vector.to(states.device) * self._editable(states)
+
+    def applied(
+        self, model: Any, *, dose: float = 1.0, positions: str | None = None
+    ) -> AbstractContextManager[None]:
+        """Steer every forward pass and `generate` call of `model`, within a `with` block.
+
+        `positions` is "last" (the last prompt token), "prompt", "generated" or "all"; by default, the one
+        that `steer` used. A sequence's first token is never edited.
+        """
+        return self._live(model, len(self.vector), self.at_dose(dose), positions or self.positions, True)
+
+    def __repr__(self) -> str:
+        return f"<Direction: {self.source} to {self.target} ({self.method}) at layer {self.layer}>"
+
+
+def chooser(positions: str, spare_first: bool) -> Callable[[Places], Tensor]:
+    return lambda places: POSITIONS[positions](places) & ~(places.first & spare_first)
+
+
+def eraser_path(method: str, layer: int, scrub: bool) -> str:
+    return f"erasers/{method}{'-scrub' * scrub}-layer{layer}.safetensors"
+
+
+def direction_path(method: str, layer: int, source: str, target: str) -> str:
+    return f"directions/{file_name(source)}-to-{file_name(target)}-{method}-layer{layer}.safetensors"

@@ -1,0 +1,136 @@
+"""Fitting erasers to token states: LEACE, mean projection and INLP, and the controls for each."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerprobe.interventions.edits import Eraser
+from layerprobe.models.live import Shift
+from layerprobe.probes.design import ArrayFeatures, Design
+from layerprobe.probes.linear import fit_linear
+
+_ROWS_AT_ONCE = 4096
+_FLAT_VARIANCE = 1e-12  # relative to the largest: below float32's rounding of the states
+_INLP_SLACK = 0.01
+_INLP_MOST_ROUNDS = 100
+
+
+class EraserFitter:
+    """Fits any number of erasers to the same states [tokens, width], which hold no outliers.
+
+    Labels are class numbers [tokens], or for LEACE also values [tokens, outputs].
+    """
+
+    def __init__(self, states: Tensor, layer: int, norm_limit: float, spares_first: bool = True) -> None:
+        self.states, self.width = states, states.shape[1]
+        self.mean = sum(part.double().sum(0) for part in states.split(_ROWS_AT_ONCE)) / torch.tensor(
+            len(states)
+        )
+        self.empty = Eraser(
+            layer=layer,
+            norm_limit=norm_limit,
+            spares_first=spares_first,
+            method="none",
+            mean=self.mean.float(),
+            read=torch.zeros(0, self.width),
+            write=torch.zeros(self.width, 0),
+        )
+
+    def leace(self, labels: Tensor) -> Eraser:
+        """The smallest edit after which no linear probe beats a constant (Belrose et al., 2023)."""
+        basis, deviations = self._whitening
+        cross = self._cross_products(labels)
+        cross = cross / cross.norm(dim=1, keepdim=True).clamp(min=1e-300)  # so that rank ignores units
+        concept = _row_space(cross @ basis / deviations)
+        return self._eraser("leace", concept / deviations @ basis.T, basis * deviations @ concept.T)
+
+    def mean_projection(self, labels: Tensor) -> Eraser:
+        """Project out the differences between class means (Haghighatkhah et al., 2022)."""
+        counts = torch.bincount(labels)
+        means = self._cross_products(labels)[counts > 0] / counts[counts > 0, None]
+        return self._projection("mean", _row_space(means - means.mean(0)))
+
+    def inlp(
+        self, labels: Tensor, held_back: np.ndarray, l2: float, rank: int | None = None
+    ) -> tuple[Eraser, list[float]]:
+        """Remove one probe's directions after another (Ravfogel et al., 2020).
+
+        Stops when a fresh probe is within a point of the majority on the `held_back` tokens, or else at
+        exactly `rank`. Also returns that score before each round and after the last.
+        """
+        train, check = np.flatnonzero(~held_back), np.flatnonzero(held_back)
+        classes, labels = labels.unique(return_inverse=True)
+        majority = (labels[check] == labels[train].bincount().argmax()).float().mean()
+        removed, scores = torch.zeros(0, self.width, dtype=torch.float64), []
+        while rank is None or len(removed) < rank:
+            rest = replace(self._projection("inlp", removed), norm_limit=torch.inf)(self.states)
+            (probe,) = fit_linear(Design(ArrayFeatures(rest), train), labels[None, train], len(classes), l2)
+            scores.append(float((probe(rest[check]).argmax(1) == labels[check]).float().mean()))
+            if (rank is None and scores[-1] <= majority + _INLP_SLACK) or len(scores) > _INLP_MOST_ROUNDS:
+                break
+            weights = probe.raw_weights().double()
+            weights = weights - weights.mean(0)
+            found = _row_space(weights - weights @ removed.T @ removed, scale=float(weights.norm()))
+            if not len(found):
+                break
+            removed = torch.linalg.qr(torch.cat([removed, found]).T).Q.T[: rank or self.width]
+        return self._projection("inlp", removed), scores
+
+    def random_subspace(self, rank: int, source: np.random.Generator) -> Eraser:
+        basis = torch.linalg.qr(torch.from_numpy(source.standard_normal((self.width, rank)))).Q
+        return self._projection("random", basis.T)
+
+    @cached_property
+    def _whitening(self) -> tuple[Tensor, Tensor]:
+        """The covariance's eigenvectors [width, kept] and standard deviations [kept]."""
+        scatter = torch.zeros(self.width, self.width, dtype=torch.float64)
+        for part in self.states.split(_ROWS_AT_ONCE):
+            centred = part.double() - self.mean
+            scatter.addmm_(centred.T, centred)
+        variances, basis = torch.linalg.eigh(scatter / len(self.states))
+        kept = variances > _FLAT_VARIANCE * variances[-1]
+        return basis[:, kept], variances[kept].sqrt()
+
+    def _cross_products(self, labels: Tensor) -> Tensor:
+        """[classes or outputs, width]: the centred states summed over each class, or weighted by each value."""
+        outputs = labels.shape[1] if labels.ndim == 2 else int(labels.max()) + 1
+        total = torch.zeros(outputs, self.width, dtype=torch.float64)
+        for part, some in zip(self.states.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE), strict=True):
+            if labels.ndim == 2:
+                total += (some - labels.mean(0)).double().T @ (part.double() - self.mean)
+            else:
+                total.index_add_(0, some, part.double() - self.mean)
+        return total
+
+    def _projection(self, method: str, orthonormal_rows: Tensor) -> Eraser:
+        return self._eraser(method, orthonormal_rows, orthonormal_rows.T)
+
+    def _eraser(self, method: str, read: Tensor, write: Tensor) -> Eraser:
+        return replace(self.empty, method=method, read=read.float(), write=write.float())
+
+
+def rms_length(shifts: Tensor) -> float:
+    return float(shifts.square().sum(1).mean().sqrt()) if len(shifts) else 0.0
+
+
+def scaled_to(eraser: Eraser, size: float) -> Shift:
+    """The eraser's edit at a given RMS length. Unscaled, the real edit could win by size alone.
+
+    Each batch is scaled afresh: a fixed factor above 2 would grow from layer to layer in a scrub.
+    """
+
+    def shift(states: Tensor) -> Tensor:
+        shifts = eraser.shift(states)
+        natural = rms_length(shifts[shifts.any(1)])
+        return shifts * (size / natural) if natural else shifts
+
+    return shift
+
+
+def _row_space(matrix: Tensor, scale: float | None = None) -> Tensor:
+    """Orthonormal rows that span the same space, strongest first."""
+    _, strengths, rows = torch.linalg.svd(matrix, full_matrices=False)
+    return rows[strengths > 1e-6 * (scale or strengths[:1].sum())]

@@ -1,0 +1,86 @@
+"""What a model's head predicts, and getting only the logits that are wanted."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from layerprobe.errors import LayerprobeError
+from layerprobe.models.loading import quiet_transformers
+from layerprobe.models.model import Model
+from layerprobe.models.resuming import Resumable
+from layerprobe.models.runner import pad_id
+from layerprobe.models.sites import Visitor
+
+Head = Literal["next_token", "masked_token", "task"]
+
+
+def head_of(model: Model) -> Head:
+    network = model.network
+    if not network.config.is_encoder_decoder and network is not network.base_model:
+        if "ForSequenceClassification" in type(network).__name__ and network.config.num_labels > 1:
+            return "task"
+        if network.get_output_embeddings() is not None:
+            if model.sites.causal:
+                return "next_token"
+            if model.tokenizer.mask_token_id is not None and "ForMaskedLM" in type(network).__name__:
+                return "masked_token"
+    raise LayerprobeError(
+        f"{model.name} ({type(network).__name__}) has no head to measure. Use a causal or masked language model "
+        "or a sequence classifier, loaded with its head; or pass metric= to erase in Python."
+    )
+
+
+def logits_at(
+    batch: Resumable, places: Tensor | None, visitors: Mapping[int, Visitor], start: int = 0
+) -> Tensor:
+    """Float32 [places, vocabulary] at flat token indices; a classifier's [texts, classes] for None."""
+    network = batch.model.network
+
+    def keep_wanted(_: Any, args: tuple) -> tuple:
+        states = args[0].flatten(0, 1)
+        return (states[torch.as_tensor(places, device=states.device)][None], *args[1:])
+
+    # The vocabulary product is a third of a small model's work, so padding is kept out of it.
+    with (
+        nullcontext()
+        if places is None
+        else network.get_output_embeddings().register_forward_pre_hook(keep_wanted)
+    ):
+        logits = batch.run(network, visitors, start).logits
+    if places is None:
+        return logits.float()
+    was_narrowed = logits.shape[:2] == (1, len(places))  # some heads use the weights without the module
+    return (logits[0] if was_narrowed else logits.flatten(0, 1)[places.to(logits.device)]).float()
+
+
+def left_padded(model: Model, rows: list[list[int]], filler: int) -> Tensor:
+    length = max(map(len, rows))
+    return torch.tensor([[filler] * (length - len(row)) + row for row in rows], device=model.device)
+
+
+def greedy_generator(model: Model, prompts: list[list[int]], new_tokens: int) -> Callable[[], list[str]]:
+    """A function that continues the prompts, under whatever edits are live when it is called."""
+    ids = left_padded(model, prompts, pad_id(model))
+    mask = left_padded(model, [[1] * len(prompt) for prompt in prompts], 0)
+    room = min(new_tokens, (model.max_tokens or ids.shape[1] + new_tokens) - ids.shape[1])
+    stop = model.network.generation_config.eos_token_id
+    filler = stop[0] if isinstance(stop, list) else pad_id(model) if stop is None else stop
+
+    def generate() -> list[str]:
+        if room < 1:
+            return [""] * len(prompts)
+        with quiet_transformers():
+            output = model.network.generate(
+                input_ids=ids,
+                attention_mask=mask,
+                max_new_tokens=room,
+                do_sample=False,
+                num_beams=1,
+                pad_token_id=filler,
+            )
+        return model.tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
+
+    return generate

@@ -1,0 +1,240 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+import layerprobe as lp
+from layerprobe.activations import extraction
+from layerprobe.grid import cluster as cluster_module
+from layerprobe.grid import execution
+from layerprobe.grid.study_file import read_study
+from layerprobe.models.runner import Runner
+from layerprobe.report.spreadsheet import read_csv
+from tests import planted, tiny, wired
+
+
+def write_study(folder, text):
+    (folder / "study.toml").write_text(text)
+    return folder / "study.toml"
+
+
+def results_of(printed):
+    return {run["name"]: run["result"] for run in json.loads(printed)["runs"]}
+
+
+def test_the_grid_is_the_product_of_its_axes(tmp_path):
+    study = """
+        models = ["gpt2", { name = "org/pythia", revisions = ["step1", "step2"] }]
+        data = ["corpus"]
+        labels = ["upos", { label = "Number", steer = { source = "Sing", target = "Plur" } }, { study = "structure" }]
+        settings = [{ seed = 0 }, { seed = 1 }]
+        l2 = 0.1
+        erase = true
+    """
+    cells = {cell.name: cell for cell in read_study(write_study(tmp_path, study))}
+    assert len(cells) == len({cell.folder_name for cell in cells.values()}) == 18
+    number, trees = cells["org/pythia@step2 / Number / seed=1"], cells["gpt2 / structure / seed=0"]
+    assert number.options == {"revision": "step2", "label": "Number", "seed": 1, "l2": 0.1}
+    assert (number.data, number.erase, len(number.steer)) == (str(tmp_path / "corpus"), ({},), 1)
+    assert (trees.options, trees.erase) == ({"seed": 0}, ())
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("lables = ['upos']", "unknown key 'lables' at the top level. Did you mean 'labels'"),
+        ("labels = ['upos', { label = 'Number', wher = 'a=b' }]", "entry 2 of labels. Did you mean 'where'"),
+        ("[erase]\nmetod = 'inlp'", "Did you mean 'method'"),
+        ("[steer]\nsource = 'a'", "--target is required"),
+        ("layers = 'top'", "--layers"),
+        ("epochs = 3", "'epochs' applies to none"),
+        ("labels = ['upos', 'upos']", "two cells are both called"),
+        ("layers = ", "line 3"),
+    ],
+)
+def test_a_wrong_file_is_refused_before_any_work(extra, message, cli, tmp_path):
+    study = write_study(tmp_path, f"models = ['gpt2']\ndata = ['sample:']\n{extra}\n")
+    status, _, errors = cli("run", study, "--out", tmp_path / "out")
+    assert status == 2 and message in errors and not (tmp_path / "out").exists()
+
+
+def test_failures_are_recorded_and_a_second_run_does_only_what_is_missing(
+    cli, tmp_path, empty_cache, monkeypatch
+):
+    tiny.saved(tiny.model(), tmp_path / "causal")
+    study = write_study(
+        tmp_path,
+        "models = ['./masked', './causal']\ndata = ['sample:']\nlabels = ['upos', 'Number']\nlayers = '1-2'",
+    )
+    command = ("run", study, "--out", tmp_path / "out", "--json")
+    costs = json.loads(cli(*command, "--dry-run")[1])
+    assert [cost["bytes"] for cost in costs] == [
+        0,
+        0,
+        2 * 4 * tiny.WIDTH * len(lp.sample().per_word("form")),
+        0,
+    ]
+    assert "would fail" in costs[0]["state"] and not (tmp_path / "out").exists()
+
+    swept, sweep = [], execution.sweep
+    monkeypatch.setattr(
+        execution, "sweep", lambda *arguments: swept.append(arguments[2].label) or sweep(*arguments)
+    )
+    status, printed, _ = cli(*command, "--cell", 3)
+    assert (status, list(results_of(printed))) == (0, ["causal / Number"])
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "run", None)  # this model and text are already extracted
+        status, printed, _ = cli(*command)
+    assert status == 1 and list(results_of(printed)) == ["causal / upos", "causal / Number"]
+    assert all("no model folder" in cause for cause in json.loads(printed)["failures"].values())
+
+    tiny.saved(tiny.model("bert"), tmp_path / "masked")
+    swept.clear()
+    status, printed, _ = cli(*command)
+    comparison, results = json.loads(printed), results_of(printed)
+    assert (status, swept, comparison["failures"]) == (0, ["upos", "Number"], {})
+    assert {(result["method"]["rule"], result["method"]["l2"]) for result in results.values()} == {
+        ("last", 0.01)
+    }
+    assert any("cannot see to the right" in warning for warning in comparison["warnings"])
+    assert len(comparison["differences"]) == 2
+    assert all((tmp_path / "out" / run["link"]).exists() for run in comparison["runs"])
+
+    tiny.saved(tiny.model(seed=1), tmp_path / "causal")
+    changed = results_of(cli(*command, "--cell", 2)[1])
+    assert (
+        changed["causal / upos"]["model"]["fingerprint"] != results["causal / upos"]["model"]["fingerprint"]
+    )
+
+
+def test_compare_pairs_only_runs_with_the_same_test_rows(cli, tmp_path):
+    words = planted.words()
+    options = {
+        "good": (words.context, {"l2": 0.01}),
+        "=poor_": (words.identity, {"l2": 0.1}),
+        "other": (words.context, {"seed": 1}),
+    }
+    runs = {
+        name: lp.sweep_arrays({0: states}, **words.columns, **some)
+        for name, (states, some) in options.items()
+    }
+    folders = [run.save(tmp_path / name) for name, run in runs.items()]
+    comparison = json.loads(cli("compare", *folders, "--out", tmp_path / "out", "--json")[1])
+    (difference,) = comparison["differences"]
+    gap = runs["good"].result.layers[0].score.value - runs["=poor_"].result.layers[0].score.value
+    assert difference["score"]["low"] < difference["score"]["value"] == pytest.approx(gap)
+    assert any("the penalty" in w for w in comparison["warnings"]) and any(
+        "test rows" in w for w in comparison["warnings"]
+    )
+    assert (
+        len(read_csv(tmp_path / "out" / "comparison.csv")[1]) >= 3
+        and r"poor\_" in (tmp_path / "out" / "peaks.tex").read_text()
+    )
+    status, _, errors = cli("compare", *folders, "--out", folders[0])
+    assert status == 2 and "would be replaced" in errors
+
+
+@pytest.fixture
+def scheduler():
+    """A real scheduler and two worker processes, with no nanny to restart them."""
+    distributed = pytest.importorskip("distributed")
+    with ExitStack() as stack:
+        options = {
+            "host": "127.0.0.1",
+            "scheduler_port": 0,
+            "dashboard_address": "127.0.0.1:0",
+            "protocol": "tcp",
+        }
+        local = stack.enter_context(distributed.LocalCluster(n_workers=0, **options))
+        command = [
+            sys.executable,
+            "-m",
+            "distributed.cli.dask_worker",
+            local.scheduler_address,
+            "--host",
+            "127.0.0.1",
+        ]
+        command += ["--nthreads", "1", "--no-nanny", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        workers = [
+            stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL)) for _ in range(2)
+        ]
+        for worker in workers:
+            stack.callback(worker.kill)
+        local.wait_for_workers(2, timeout=60)
+        yield local, workers
+
+
+def test_a_cluster_gives_the_local_results_even_when_a_worker_is_killed(
+    scheduler, cli, tmp_path, monkeypatch
+):
+    local, workers = scheduler
+    monkeypatch.setattr(extraction, "_SHARD_TOKENS", 300)
+    tiny.saved(wired.network(), tmp_path / "model")
+    (tmp_path / "words.jsonl").write_text("".join(json.dumps(row) + "\n" for row in wired.sentences()))
+    study = write_study(
+        tmp_path,
+        "models = ['model']\ndata = ['words.jsonl']\nlabel = 'read'\nuntrained = true\nl2 = 'auto'\nerase = { layers = 1 }",
+    )
+    monkeypatch.setenv("LAYERPROBE_CACHE", str(tmp_path / "own"))
+    (expected,) = results_of(cli("run", study, "--out", tmp_path / "here", "--json")[1]).values()
+
+    monkeypatch.setenv("LAYERPROBE_CACHE", str(tmp_path / "shared"))
+    monkeypatch.setattr(Runner, "run", None)  # the driver extracts nothing
+    finished, shards_at_the_kill = threading.Event(), []
+
+    def kill_midway():
+        while not finished.wait(0.005):
+            if shards := list((tmp_path / "shared").rglob("*.bin")):
+                workers[0].send_signal(signal.SIGKILL)
+                shards_at_the_kill.append(len(shards))
+                return
+
+    killer = threading.Thread(target=kill_midway)
+    killer.start()
+    try:
+        status, printed, errors = cli(
+            "run", study, "--out", tmp_path / "there", "--cluster", local.scheduler_address, "--json"
+        )
+    finally:
+        finished.set()
+        killer.join()
+    assert status == 0, errors
+    assert workers[0].wait(10) == -signal.SIGKILL
+    assert shards_at_the_kill[0] < len(list((tmp_path / "shared").rglob("*.bin")))
+    (found,) = results_of(printed).values()
+
+    def numbers(result):
+        measures = [layer[name] for layer in result["layers"] for name in ("score", "control", "untrained")]
+        return [list(measure.values()) for measure in [*measures, result["erasure"][0]["increase"]]]
+
+    np.testing.assert_allclose(numbers(found), numbers(expected), atol=1e-5)
+    assert found["verdict"] == expected["verdict"] and found["verdict"]["causal"] == "used"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_worker_that_cannot_see_the_store_is_a_clear_error(scheduler, cli, tmp_path, monkeypatch):
+    study = write_study(tmp_path, "models = ['unused']\ndata = ['sample:']")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LAYERPROBE_CACHE", "/proc/self/cwd/cache")  # a different folder in each process
+    status, _, errors = cli(
+        "run", study, "--out", tmp_path / "out", "--cluster", scheduler[0].scheduler_address
+    )
+    assert status == 2 and "cannot see the store" in errors
+
+
+def test_an_unreachable_scheduler_is_a_clear_error(cli, tmp_path, monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setattr(cluster_module, "_CONNECT_SECONDS", 0.5)
+    study = write_study(tmp_path, "models = ['unused']\ndata = ['sample:']")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        status, _, errors = cli(
+            "run", study, "--out", tmp_path / "out", "--cluster", f"127.0.0.1:{closed.getsockname()[1]}"
+        )
+    assert status == 2 and "Cannot reach a Dask scheduler" in errors

@@ -1,0 +1,69 @@
+"""The same guarantees on real checkpoints and real treebanks."""
+
+import unicodedata
+
+import pytest
+
+import layerprobe as lp
+from layerprobe.data.selection import unlabelled_passages
+from layerprobe.models import runner
+from layerprobe.models.alignment import encode
+from layerprobe.models.loading import load_model
+from layerprobe.settings.data import TargetSettings
+from layerprobe.settings.model import LoadSettings, ModelSettings
+from tests import oracles
+
+pytestmark = pytest.mark.checkpoint
+
+CAUSAL = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"]
+BIDIRECTIONAL = ["bert-base-cased", "distilbert-base-uncased", "roberta-base", "xlm-roberta-base", "t5-small"]
+TREEBANKS = ["german-gsd", "finnish-tdt", "chinese-gsdsimp", "vietnamese-vtb", "arabic-pud"]
+
+
+@pytest.mark.parametrize("name", CAUSAL + BIDIRECTIONAL)
+def test_states_equal_an_unbatched_pass(name, monkeypatch):
+    monkeypatch.setattr(runner, "_WORTH_TUNING", 0)
+    corpus = lp.read("sample:", limit=8)
+    model = load_model(name, LoadSettings())
+    causal = name in CAUSAL
+    expected = oracles.word_states(
+        model.network, model.tokenizer, corpus, "last" if causal else "mean", causal
+    )
+    states = lp.extract(model, corpus)
+    assert list(states) == list(expected)
+    # Pythia's attention logits are so large that any change of batch shape shows in the fourth digit.
+    tolerance = 3e-3 if "pythia" in name else 1e-4
+    assert max(oracles.relative_error(states[layer], expected[layer]) for layer in states) < tolerance
+
+    words = ["Naïve", "🙂", "[MASK]", "<|endoftext|>", "</s>", "unbelievably", "."]
+    (sample,) = lp.align(model, [{"words": words, "labels": words}]).samples
+    spelt = [[sample.pieces[piece] for piece in own] for own in sample.word_pieces]
+    assert all(spelt) and not {"[MASK]", "<|endoftext|>", "</s>"} & {piece for own in spelt for piece in own}
+    assert model.tokenizer.convert_tokens_to_string(spelt[5]).strip() == "unbelievably"
+
+
+@pytest.mark.parametrize("name", ["bert-base-multilingual-cased", "gpt2", "xlm-roberta-base"])
+def test_every_word_of_five_treebanks_is_aligned_or_counted(name, real_data):
+    model = load_model(name, LoadSettings())
+    tokenizer = model.tokenizer
+
+    def letters(text):
+        return "".join(unicodedata.normalize("NFKC", text).replace("#", "").split())
+
+    for treebank in TREEBANKS:
+        _, passages = unlabelled_passages(lp.read(real_data / f"ud-{treebank}"), TargetSettings())
+        encoding = encode(model, passages, "word", ModelSettings())
+        vanished = 0
+        for passage, encoded in zip(passages, encoding.passages, strict=True):
+            for (start, end), own in zip(passage.spans, encoded.pieces, strict=True):
+                ids = [encoded.ids[piece] for piece in own]
+                vanished += not ids
+                if ids and tokenizer.unk_token_id not in ids:
+                    assert letters(passage.text[start:end]) in letters(tokenizer.decode(ids)), passage.origin
+        assert encoding.summary.vanished == vanished <= 0.001 * encoding.summary.words
+
+
+def test_a_revision_is_resolved_to_its_commit():
+    assert len(load_model("EleutherAI/pythia-70m", LoadSettings(revision="main")).revision) == 40
+    with pytest.raises(lp.LayerprobeError, match="Cannot load the model"):
+        load_model("EleutherAI/pythia-70m", LoadSettings(revision="no-such-branch"))

@@ -1,0 +1,233 @@
+"""States equal an unbatched transformers pass, on every architecture and by every path."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import layerprobe as lp
+from layerprobe.activations.pooling import pooled_states
+from layerprobe.data.selection import unlabelled_passages
+from layerprobe.models import runner as runners
+from layerprobe.models.alignment import encode
+from layerprobe.models.kernels import with_fused_gelu, with_onednn
+from layerprobe.models.loading import load_model, untrained_twin
+from layerprobe.models.resuming import can_skip_blocks
+from layerprobe.settings.data import TargetSettings
+from layerprobe.settings.model import LoadSettings, ModelSettings
+from tests import oracles, tiny
+
+
+def encoded(model, corpus):
+    unit, passages = unlabelled_passages(corpus, TargetSettings())
+    return encode(model, passages, unit, ModelSettings())
+
+
+@pytest.mark.parametrize("architecture", [*tiny.CAUSAL, *tiny.BIDIRECTIONAL])
+def test_every_layer_equals_an_unbatched_pass(architecture, few_sentences):
+    network, tokenizer = pair = tiny.model(architecture)
+    tokenizer.padding_side = "left"
+    causal = architecture in tiny.CAUSAL
+    expected = oracles.word_states(
+        network, tokenizer, few_sentences, "last" if causal else "mean", bos=causal
+    )
+    states = lp.extract(pair, few_sentences)
+    assert list(states) == list(range(tiny.DEPTH + 1))
+    for layer in states:
+        assert oracles.relative_error(states[layer], expected[layer]) < 1e-4
+
+    model = load_model(pair, LoadSettings())
+    assert model.sites.causal == causal
+    assert can_skip_blocks(model)
+    encoding = encoded(model, few_sentences)
+    tuned = runners.tune(runners.plain_runner(model), [passage.ids for passage in encoding.passages])
+    fast = pooled_states(tuned, encoding.passages, encoding.rule, [tiny.DEPTH])[tiny.DEPTH]
+    assert oracles.relative_error(fast.numpy(), expected[tiny.DEPTH]) < 1e-4
+    if architecture in ("gpt2", "llama", "gpt_neox"):
+        assert tuned.packs
+    if architecture in ("mistral", "gemma2", "bloom", "bert"):  # windows, ALiBi, and both directions
+        assert not tuned.packs
+
+
+@pytest.mark.parametrize("rule", ["first", "last", "mean"])
+def test_each_alignment_rule_without_bos(rule, few_sentences):
+    pair = tiny.model()
+    states = lp.extract(pair, few_sentences, align=rule, bos=False, layers=2, batch_tokens=50)
+    assert (
+        oracles.relative_error(states[2], oracles.word_states(*pair, few_sentences, rule, bos=False)[2])
+        < 1e-4
+    )
+
+
+@pytest.mark.parametrize("pool", ["mean", "last", "first", "max"])
+def test_sentence_pooling_covers_the_texts_own_tokens(pool):
+    network, tokenizer = pair = tiny.model("bert")
+    texts = ["The dog barks.", "Is a much longer sentence padded correctly, or not?"]
+    found = lp.extract(pair, texts, pool=pool)[tiny.DEPTH]
+    for row, text in zip(found, texts, strict=True):
+        states = network(torch.tensor([tokenizer(text).input_ids])).last_hidden_state[0].detach()
+        own = states[1:-1]
+        expected = {"mean": own.mean(0), "last": own[-1], "first": states[0], "max": own.amax(0)}[pool]
+        np.testing.assert_allclose(row, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("swap", [with_fused_gelu, with_onednn])
+def test_swapped_kernels_change_nothing(swap):
+    if swap is with_onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    network, _ = tiny.model()
+    ids = torch.arange(10, 30)[None]
+    swapped = swap(network)
+    assert {type(module) for module in swapped.modules()} != {type(module) for module in network.modules()}
+    with torch.no_grad():
+        torch.testing.assert_close(
+            swapped(ids).last_hidden_state, network(ids).last_hidden_state, atol=1e-4, rtol=0
+        )
+
+
+def test_a_wrong_fast_path_is_not_used(monkeypatch, few_sentences):
+    model = load_model(tiny.model(), LoadSettings())
+    wrong = tiny.model(seed=1)[0]
+    monkeypatch.setattr(runners, "with_fused_gelu", lambda _: wrong)
+    monkeypatch.setattr(runners, "with_onednn", lambda _: wrong)
+    sequences = [passage.ids for passage in encoded(model, few_sentences).passages]
+    assert runners.tune(runners.plain_runner(model), sequences).trunk is model.trunk
+
+
+def test_the_users_objects_are_left_as_found(few_sentences, empty_cache, monkeypatch):
+    monkeypatch.setattr(runners, "_WORTH_TUNING", 0)
+    network, tokenizer = tiny.model(head="CausalLM")
+    network.train()
+    before = (repr(network), copy.deepcopy(network.state_dict()), tokenizer.backend_tokenizer.to_str())
+    first = lp.extract((network, tokenizer), few_sentences, dtype="bfloat16")[1]
+    assert np.array_equal(first, lp.extract((network, tokenizer), few_sentences, dtype="bfloat16")[1])
+    assert all(module.training for module in network.modules())
+    assert tiny.hooks_on(network) == 0
+    assert (repr(network), tokenizer.backend_tokenizer.to_str()) == (before[0], before[2])
+    torch.testing.assert_close(network.state_dict(), before[1], atol=0, rtol=0)
+
+
+def test_the_pass_stops_at_the_deepest_layer_and_skips_the_head(few_sentences):
+    model = load_model(tiny.model(head="CausalLM"), LoadSettings())
+    ran = set()
+    for name, module in model.network.named_modules():
+        module.register_forward_hook(lambda *_, name=name: ran.add(name))
+    passages = encoded(model, few_sentences).passages
+    pooled_states(runners.plain_runner(model), passages, "last", [1])
+    assert "transformer.h.0" in ran and "transformer.h.1.ln_1" not in ran
+    pooled_states(runners.plain_runner(model), passages, "last", [tiny.DEPTH])
+    assert "transformer.h.2" in ran and "lm_head" not in ran
+
+
+def test_batches_are_halved_when_memory_runs_out(few_sentences):
+    model = load_model(tiny.model(), LoadSettings())
+    passages = encoded(model, few_sentences).passages
+    expected = pooled_states(runners.plain_runner(model), passages, "last", [2])[2]
+    room = 60
+
+    def exhaust(_, args):
+        if args[0].shape[:2].numel() > room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model.trunk.h[1].register_forward_pre_hook(exhaust)
+    for runner in (runners.plain_runner(model), replace(runners.plain_runner(model), packs=True)):
+        torch.testing.assert_close(
+            pooled_states(runner, passages, "last", [2])[2], expected, atol=1e-4, rtol=0
+        )
+    room = 3
+    with pytest.raises(lp.LayerprobeError, match="Out of memory on one text"):
+        pooled_states(runners.plain_runner(model), passages, "last", [2])
+
+
+def test_the_untrained_twin_is_seeded_and_leaves_the_global_stream_alone():
+    model = load_model(tiny.model("t5"), LoadSettings())
+    stream = torch.get_rng_state()
+    prints = [untrained_twin(model, seed).fingerprint for seed in (0, 0, 1)]
+    assert prints[0] == prints[1] and len({*prints, model.fingerprint}) == 3
+    assert torch.equal(stream, torch.get_rng_state())
+
+
+def test_a_head_does_not_change_the_fingerprint(tmp_path):
+    folder = tiny.saved(tiny.model("roberta", head="MaskedLM"), tmp_path)
+    prints = {load_model(folder, LoadSettings(), with_head=head).fingerprint for head in (False, False, True)}
+    assert len(prints) == 1  # although the bare model gets a new random pooler each time
+
+
+def test_a_checkpoint_in_half_precision_runs_in_float32(tmp_path):
+    network, tokenizer = tiny.model()
+    assert (
+        load_model(tiny.saved((network.bfloat16(), tokenizer), tmp_path), LoadSettings()).dtype == "float32"
+    )
+
+
+def test_a_state_space_model_still_gets_its_embeddings_as_layer_0():
+    config = transformers.MambaConfig(vocab_size=tiny.VOCABULARY, hidden_size=16, num_hidden_layers=2)
+    network, tokenizer = transformers.MambaModel(config).eval(), tiny.tokenizer()
+    ids = torch.tensor([[2, *tokenizer("A dog").input_ids]])
+    states = lp.extract((network, tokenizer), ["A dog"], pool="last")
+    np.testing.assert_allclose(states[0][0], network.embeddings(ids)[0, -1].detach(), atol=1e-5)
+    np.testing.assert_allclose(states[2][0], network(ids).last_hidden_state[0, -1].detach(), atol=1e-4)
+
+
+def test_an_architecture_without_one_vector_for_each_token_is_refused():
+    config = transformers.XLNetConfig(vocab_size=tiny.VOCABULARY, d_model=16, n_layer=2, n_head=2, d_inner=16)
+    with pytest.raises(lp.LayerprobeError, match="Cannot find the layers of XLNetModel"):
+        lp.extract((transformers.XLNetModel(config), tiny.tokenizer()), ["A dog"])
+
+
+def test_missing_weights_are_refused_and_not_made_up(tmp_path):
+    folder = tiny.saved(tiny.model(), tmp_path)
+    config = transformers.AutoConfig.from_pretrained(folder, n_layer=tiny.DEPTH + 1)
+    config.save_pretrained(folder)
+    with pytest.raises(lp.LayerprobeError, match="lacks weights"):
+        lp.extract(folder, ["A dog"])
+
+
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
+    tiny.model()[0].save_pretrained(tmp_path)
+    with pytest.raises(lp.LayerprobeError, match=r"vocabulary|Cannot load"):
+        lp.extract(tmp_path, ["A dog"])
+
+
+def test_remote_code_runs_only_when_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = tmp_path / "custom"
+    tiny.saved(tiny.model(), folder)
+    (folder / "own.py").write_text(
+        "import pathlib\nimport transformers\n"
+        f"pathlib.Path({str(tmp_path / 'ran')!r}).touch()\n"
+        "class OwnConfig(transformers.GPT2Config):\n    model_type = 'own'\n"
+        "class OwnModel(transformers.GPT2Model):\n    config_class = OwnConfig\n"
+    )
+    mapping = '"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModel": "own.OwnModel"}'
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"model_type": "gpt2"', mapping))
+    with pytest.raises(lp.LayerprobeError, match="--trust-remote-code"):
+        lp.extract(folder, ["A dog"])
+    assert not (tmp_path / "ran").exists()
+    assert lp.extract(folder, ["A dog"], trust_remote_code=True)[1].shape == (1, tiny.WIDTH)
+    assert (tmp_path / "ran").exists()
+
+
+def test_non_finite_and_overflowing_states_are_refused():
+    network, tokenizer = tiny.model()
+    network.h[0].mlp.c_proj.bias.data[0] = 1e5
+    with pytest.raises(lp.LayerprobeError, match="overflows float16"):
+        lp.extract((network, tokenizer), ["A dog"], store_dtype="float16")
+    assert lp.extract((network, tokenizer), ["A dog"], store_dtype="bfloat16")[1][0, 0] == pytest.approx(
+        1e5, rel=0.01
+    )
+    network.h[1].mlp.c_proj.bias.data[0] = torch.nan
+    with pytest.raises(lp.LayerprobeError, match=r"non-finite states .* at layer 2"):
+        lp.extract((network, tokenizer), ["A dog"])
+
+
+def test_device_map_gives_the_same_states(tiny_gpt2, few_sentences, empty_cache):
+    pytest.importorskip("accelerate")
+    mapped = lp.extract(tiny_gpt2, few_sentences, device_map="auto", layers=2, store_dtype="float16")[2]
+    assert (
+        oracles.relative_error(mapped, lp.extract(tiny_gpt2, few_sentences, device="cpu", layers=2)[2]) < 2e-3
+    )

@@ -1,0 +1,34 @@
+"""Slow, plain ways to the same answers, sharing no code with the package."""
+
+import copy
+
+import numpy as np
+import torch
+
+
+def word_states(network, tokenizer, corpus, rule, bos):
+    """{layer: [words, width]} from one unbatched transformers pass for each sentence."""
+    network = copy.deepcopy(network)  # output_hidden_states leaves hooks behind
+    trunk = network.get_encoder() if network.config.is_encoder_decoder else network
+    rows = []
+    for text in corpus.texts:
+        encoded = tokenizer(text.text, return_offsets_mapping=True)
+        ids, offsets = (
+            [tokenizer.bos_token_id] * bos + encoded.input_ids,
+            [(0, 0)] * bos + encoded.offset_mapping,
+        )
+        with torch.no_grad():
+            layers = trunk(input_ids=torch.tensor([ids]), output_hidden_states=True).hidden_states
+        names = tokenizer.convert_ids_to_tokens(ids)
+        for start, end in text.words:
+            own = [
+                i for i, (a, b) in enumerate(offsets) if max(a, start) < min(b, end) and names[i] not in "▁Ġ"
+            ]
+            chosen = {"first": own[:1], "last": own[-1:], "mean": own}[rule]
+            rows.append([layer[0, chosen].mean(0).numpy() for layer in layers])
+    return {layer: np.stack([row[layer] for row in rows]) for layer in range(len(rows[0]))}
+
+
+def relative_error(found, expected):
+    """The worst row's."""
+    return (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()

@@ -1,0 +1,171 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import layerprobe as lp
+from layerprobe.studies import erasure
+from tests import tiny, wired
+
+
+def swept(label):
+    return lp.sweep(wired.network(), wired.sentences(), label=label, l2=0.01)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("method", ["leace", "mean", "inlp"])
+def test_of_two_decodable_properties_only_the_one_that_is_read_is_used(method):
+    read, idle = (lp.erase(swept(label), method=method).result for label in ("read", "idle"))
+    assert read.at(1).score.value == idle.at(1).score.value == 1
+    assert (read.verdict.causal, idle.verdict.causal) == ("used", "no_effect_found")
+    assert "unused" not in idle.findings["erasure"]
+    assert [entry.layers for entry in read.erasure] == [[0], [1], [2]]
+    for entry in read.erasure:
+        assert entry.beats_controls and entry.probe_before == 1 and entry.kl.low > 0.3
+        # Without the property, the model no longer knows which half comes next: one bit.
+        assert entry.increase.value == pytest.approx(0.9 * np.log(2), abs=0.15)
+        assert bool(entry.rounds) == (method == "inlp")
+
+
+def test_layers_tried_one_by_one_are_still_corrected_together():
+    run = swept("read")
+    alone = lp.erase(run, layers=0).result.erasure[0]
+    both = lp.erase(run, layers=1).result.erasure
+    assert alone.p_value == alone.uncorrected_p
+    assert min(entry.p_value for entry in both) == pytest.approx(
+        2 * min(entry.uncorrected_p for entry in both)
+    )
+    assert len(lp.erase(run, layers=1).result.erasure) == 2
+
+
+def test_a_scrub_fits_each_eraser_on_states_already_scrubbed():
+    run = lp.erase(lp.erase(swept("read"), layers=1), layers="0,1", scrub=True)
+    assert run.result.erasure[-1].layers == [0, 1] and run.result.erasure[-1].beats_controls
+    network, _ = wired.network()
+    states = network.transformer.wte.weight.detach()[: wired.WORDS]
+    scrubbed = run.eraser(0, scrub=True)(states)
+    assert run.eraser(1).shift(states)[:, 0].abs().mean() > 0.9
+    assert run.eraser(1, scrub=True).shift(scrubbed)[:, 0].abs().mean() < 0.2
+
+
+def test_the_check_uses_rows_that_the_eraser_never_saw():
+    """With too few rows to fit on, erasure is perfect on those rows and poor on new ones."""
+    (entry,) = lp.erase(swept("read"), layers=0, method="mean", fit_words=600).result.erasure
+    assert entry.fitted_rows == 600 and entry.probe_after > entry.probe_chance + 0.05
+    assert entry.surviving_share == pytest.approx(
+        (entry.probe_after - entry.probe_chance) / (1 - entry.probe_chance)
+    )
+
+
+def test_the_base_loss_is_the_models_own():
+    network, tokenizer = wired.network()
+    run = lp.erase(swept("read"), layers=2, measure_tokens=10**6)
+    rows, (header, predictions) = wired.sentences(), run._outcome.predictions
+    tested = np.array([row[header.index("text")] for row in predictions]).reshape(-1, len(rows[0]["words"]))
+    ids = torch.tensor([[wired.WORDS, *tokenizer.convert_tokens_to_ids(list(words))] for words in tested])
+    assert run.result.erasure[0].base == pytest.approx(network(ids, labels=ids).loss.item(), abs=1e-4)
+
+
+def test_a_users_metric():
+    def upper_half_loss(model, tokenizer):
+        ids = torch.tensor([[wired.WORDS, word] for word in range(1, 120, 2)])
+        return -model(ids).logits[:, -1].softmax(1)[:, wired.WORDS // 2 :].sum(1).log()
+
+    (entry,) = lp.erase(swept("read"), layers=1, metric=upper_half_loss).result.erasure
+    assert (entry.metric, entry.measured_rows, entry.beats_controls, entry.kl) == (
+        "upper_half_loss",
+        60,
+        True,
+        None,
+    )
+    assert lp.erase(swept("read"), layers=1, metric=lambda *_: 1.0).result.verdict.causal == "untested"
+    with pytest.raises(lp.LayerprobeError, match="metric must return"):
+        lp.erase(swept("read"), metric=lambda *_: "fine")
+
+
+def test_a_masked_model_is_measured_on_masked_tokens():
+    run = lp.sweep(tiny.model("bert", head="MaskedLM"), lp.sample(), label="upos", layers=2, l2=0.1)
+    (entry,) = lp.erase(run, measure_tokens=100).result.erasure
+    assert entry.metric == "masked_token_loss" and 90 < entry.measured_rows <= 100
+    assert entry.rank == len(run.result.data.classes) - 1
+    assert sum(damage.rows for damage in entry.by_class) == entry.measured_rows
+
+
+def test_a_classifier_is_measured_on_its_own_task():
+    network, tokenizer = pair = tiny.model("bert", head="SequenceClassification")
+    texts = [text.text for text in lp.sample().texts]
+    with torch.no_grad():
+        logits = network(**tokenizer(texts, padding=True, return_tensors="pt")).logits
+        network.classifier.bias[1] -= (logits[:, 1] - logits[:, 0]).median()
+        answers = network(**tokenizer(texts, padding=True, return_tensors="pt")).logits.argmax(1).tolist()
+    for labels, metric in ((answers, "task_loss"), ([len(text) % 2 for text in texts], "own_answer_loss")):
+        run = lp.sweep(
+            pair, list(zip(texts, labels, strict=True)), layers=tiny.DEPTH, pool="first", untrained=False
+        )
+        (entry,) = lp.erase(run).result.erasure
+        assert entry.metric == metric and entry.base_accuracy > 0.97 and entry.kl.value > 0
+
+
+def test_leace_erases_a_number():
+    rows = [{"text": text.text, "size": len(text.text) + 0.5} for text in lp.sample().texts]
+    run = lp.sweep(tiny.model(head="CausalLM"), rows, label="size", layers=1, untrained=False)
+    with pytest.raises(lp.LayerprobeError, match="only --method leace"):
+        lp.erase(run, method="inlp")
+    (entry,) = lp.erase(run).result.erasure
+    assert entry.rank == 1 and entry.probe_after < entry.probe_before
+
+
+def test_changes_and_failures_are_named_and_leave_the_run_as_it_was(tmp_path, cli, monkeypatch):
+    model, data, folder = (
+        tiny.saved(wired.network(), tmp_path / "model"),
+        tmp_path / "data.jsonl",
+        tmp_path / "run",
+    )
+    data.write_text("".join(json.dumps(row) + "\n" for row in wired.sentences()))
+    lp.sweep(model, data, label="read", layers=1, l2=0.01).save(folder)
+    before = snapshot(folder)
+
+    def refused(message, *arguments):
+        status, _, errors = cli(*arguments)
+        assert status == 2 and message in errors and snapshot(folder) == before
+
+    refused("no class 'high'. Did you mean 'hi'?", "steer", folder, "--source", "lo", "--target", "high")
+    refused("no layer 9", "erase", folder, "--layers", "9")
+    moved = data.rename(tmp_path / "moved.jsonl")
+    refused("if it moved, give --data", "erase", folder)
+    data.write_text(moved.read_text().replace('"hi"', '"lo"', 1))
+    refused("has changed since this run", "erase", folder)
+    network, tokenizer = wired.network()
+    headless = tiny.saved((network.transformer, tokenizer), tmp_path / "headless")
+    refused("without a head", "erase", folder, "--data", moved, "--model", headless)
+    network.transformer.ln_f.bias.data += 1
+    other = tiny.saved((network, tokenizer), tmp_path / "other")
+    refused("is not the model that this run probed", "erase", folder, "--data", moved, "--model", other)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(erasure, "_finding", lambda *_: 1 / 0)
+        lp.erase(folder, data=moved)
+    assert snapshot(folder) == before
+
+    other_process = lp.load(folder)
+    status, printed, _ = cli("erase", folder, "--data", moved)
+    assert status == 0 and "The model uses read" in printed
+    lp.steer(other_process, source="lo", target="hi", data=moved, generations=1)
+    result = lp.load(folder).result
+    assert result.verdict.causal == "used" and result.erasure and result.steering
+    assert (folder / "figures" / "erasure.png").exists() and "Steering" in (
+        folder / "report.html"
+    ).read_text()
+    generations = [
+        json.loads(line) for line in (folder / "generations" / f"{result.steering[0].id}.jsonl").open()
+    ]
+    assert [line["dose"] for line in generations] == [-2, -1, 0, 1, 2]
+
+
+def test_a_model_without_a_head_is_refused():
+    run = lp.sweep(tiny.model("t5"), lp.sample(), label="upos", layers=1, l2=0.1)
+    with pytest.raises(lp.LayerprobeError, match="no head to measure"):
+        lp.erase(run)

@@ -1,0 +1,114 @@
+import json
+
+import pytest
+import torch
+
+import layerprobe as lp
+from tests import tiny, wired
+
+LOW_PROMPTS = [f"w1 w{n}" for n in range(0, 40, 2)]
+
+
+def steered(label, **options):
+    run = lp.sweep(wired.network(), wired.sentences(), label=label, l2=0.01)
+    return lp.steer(run, source="lo", target="hi", generations=2, new_tokens=3, **options)
+
+
+def log_probability(network, tokenizer, prompt, continuation):
+    start, ids = ([2, *tokenizer(text).input_ids] for text in (prompt, prompt + continuation))
+    output = network(torch.tensor([ids[:-1]])).logits[0].log_softmax(1)
+    return sum(output[position - 1, ids[position]].item() for position in range(len(start), len(ids)))
+
+
+def test_dose_1_carries_a_prompt_across_the_gap_and_random_directions_do_not():
+    run = steered("read", layers="0,2", prompts=LOW_PROMPTS, readout=(" w3", " w150"))
+    assert [(entry.layers, entry.direction) for entry in run.result.steering] == [
+        ([layer], kind) for layer in (0, 2) for kind in ("probe", "mean_difference")
+    ]
+    for entry in run.result.steering:
+        by_dose = {dose.dose: dose for dose in entry.doses}
+        assert entry.beats_random and entry.positions == "last" and by_dose[0].effect.value == 0
+        assert by_dose[1].effect.value == pytest.approx(-2 * entry.base, rel=0.15)
+        assert by_dose[-1].effect.value < 0 and by_dose[1].wrong_way == 0
+        assert abs(by_dose[1].random_effect.value) < 0.25 * by_dose[1].effect.value
+        assert by_dose[1].loss_increase.low > 0
+        assert all(int(token[1:]) >= 100 for token, _ in entry.rising)
+    assert run.direction(0, source="lo", target="hi").vector[0] == pytest.approx(2, abs=0.01)
+    assert run.result.verdict.causal == "untested"
+
+
+def test_without_prompts_or_readout_it_uses_held_out_examples():
+    read, idle = (steered(label, layers=1).result.steering for label in ("read", "idle"))
+    assert all(entry.beats_random and "what follows hi" in entry.measure for entry in read)
+    assert not any(entry.beats_random for entry in idle if entry.direction == "probe")
+
+
+def test_too_few_prompts_are_not_judged():
+    (entry, _) = steered("read", prompts=LOW_PROMPTS[:3], readout=(" w3", " w150")).result.steering
+    assert not entry.beats_random and entry.doses[-1].effect.low is None and "cannot be judged" in entry.text
+
+
+def test_a_multi_token_readout_over_a_band_matches_plain_forward_passes():
+    network, _ = pair = tiny.model(head="CausalLM")
+    prompts, readout = ["The dog", "My old friend"], (" is unbelievable", " are")
+    run = lp.sweep(pair, lp.sample(), label="Number", layers="1,2", l2=0.1)
+    lp.steer(
+        run,
+        source="Sing",
+        target="Plur",
+        band="1-2",
+        positions="all",
+        prompts=prompts,
+        readout=readout,
+        doses=3,
+    )
+    entry = run.result.steering[-1]
+
+    def gap():
+        return (
+            sum(
+                log_probability(*pair, p, readout[1]) - log_probability(*pair, p, readout[0]) for p in prompts
+            )
+            / 2
+        )
+
+    assert entry.layers == [1, 2] and entry.base == pytest.approx(gap(), abs=1e-3)
+    first, second = (run.direction(layer, source="Sing", target="Plur") for layer in (1, 2))
+    with first.applied(network, dose=3), second.applied(network, dose=3):
+        assert entry.base + entry.doses[-1].effect.value == pytest.approx(gap(), abs=1e-3)
+
+
+def test_conversations_with_their_own_readouts(tmp_path):
+    pair = tiny.model(head="CausalLM", chat=True)
+    rows = [(text.text, "question" if "?" in text.text else "statement") for text in lp.sample().texts]
+    run = lp.sweep(pair, rows, chat=True, pool="last", layers=1, untrained=False)
+    path = tmp_path / "prompts.jsonl"
+    lines = [
+        {"messages": [{"role": "user", "content": "Is it?"}], "readout": ["No", "Yes"]},
+        {
+            "messages": [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "I"}],
+            "readout": [" do", " am"],
+        },
+    ]
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    entry = lp.steer(run, source="statement", target="question", prompts=path).result.steering[-1]
+    rendered = ["<turn>user\nIs it?<end>\n<turn>assistant\n", "<turn>user\nGo<end>\n<turn>assistant\nI"]
+    gaps = [
+        log_probability(*pair, text, line["readout"][1]) - log_probability(*pair, text, line["readout"][0])
+        for text, line in zip(rendered, lines, strict=True)
+    ]
+    assert entry.positions == "turn" and entry.base == pytest.approx(sum(gaps) / 2, abs=1e-3)
+    assert entry.doses[-1].effect.value != 0 and len(entry.generations) == 10
+
+    path.write_text(json.dumps(lines[0]) + '\n{"prompt": "Hello"}\n')
+    with pytest.raises(lp.LayerprobeError, match="line 2 has no readout"):
+        lp.steer(run, source="statement", target="question", prompts=path)
+    path.write_text('{"messages": [{"role": "robot", "content": "Hi"}]}\n')
+    with pytest.raises(lp.LayerprobeError, match=r"line 1.*unknown role 'robot'"):
+        lp.steer(run, source="statement", target="question", prompts=path)
+
+
+def test_a_masked_model_cannot_be_steered():
+    run = lp.sweep(tiny.model("bert", head="MaskedLM"), lp.sample(), label="Number", layers=1, l2=0.1)
+    with pytest.raises(lp.LayerprobeError, match="Use erase"):
+        lp.steer(run, source="Sing", target="Plur")
