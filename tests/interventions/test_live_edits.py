@@ -100,11 +100,14 @@ def test_an_edit_for_another_model_is_refused():
 @pytest.mark.parametrize(
     ("architecture", "head"), [("gpt2", "CausalLM"), ("bloom", "CausalLM"), ("albert", "MaskedLM")]
 )
-def test_resuming_from_a_layer_equals_a_whole_pass_without_running_the_blocks_below(architecture, head):
+def test_resuming_from_a_layer_equals_a_whole_pass_without_running_the_blocks_below(
+    architecture, head, monkeypatch
+):
     network, _ = pair = tiny.model(architecture, head=head)
     model = load_model(pair, LoadSettings())
     trials = [Trial(list(range(10, 10 + n)), list(range(1, n)), list(range(n))) for n in (4, 9, 8)]
     edits = {layer: {layer: direction(layer).at_dose(1)} for layer in range(tiny.DEPTH + 1)}
+    monkeypatch.setattr("layerprobe.interventions.trials.can_skip_blocks", lambda _: True)
     work = []
     first_block = model.trunk.get_submodule(model.sites.blocks[0])
     next(m for m in first_block.modules() if isinstance(m, torch.nn.LayerNorm)).register_forward_hook(

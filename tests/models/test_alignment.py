@@ -123,11 +123,11 @@ def test_a_placeholder_length_is_no_limit():
 
 
 def test_truncation_never_keeps_half_a_word():
-    pair = pair_with("bpe", n_positions=6)
-    data = sentence("a", "a", "a", "xyzzy", "a")
-    assert lp.extract(pair, data, long="truncate").kept.tolist() == [True, True, True, False, False]
+    pair = pair_with("bpe", n_positions=8)
+    data = sentence(*"aaaaa", "xyzzy", "a")
+    assert lp.extract(pair, data, long="truncate").kept.tolist() == [True] * 5 + [False] * 2
     alignment = lp.align(pair, data + sentence("a"), long="drop")
-    assert (alignment.long_texts, alignment.cut, alignment.vanished) == (1, 5, 0)
+    assert (alignment.long_texts, alignment.cut, alignment.vanished) == (1, 7, 0)
 
 
 @pytest.mark.parametrize("kind", ["bpe", "wordpiece"])

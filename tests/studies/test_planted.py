@@ -130,10 +130,12 @@ def test_code_length_separates_signal_from_random_labels(words):
 
 
 def test_the_prior_code_is_the_label_entropy_in_bits():
-    labels = np.random.default_rng(0).random(4000) < 0.1
-    result = lp.sweep_arrays({0: np.ones((4000, 2))}, labels, mdl=True, l2=1).result
+    labels = np.arange(4000) % 10 == 0
+    result = lp.sweep_arrays(
+        {0: np.ones((4000, 2))}, labels, groups=np.arange(4000) // 10, mdl=True, l2=1
+    ).result
     code = result.layers[0].code_length
-    assert code.prior_bits / result.data.counts.train == pytest.approx(0.469, abs=0.03)
+    assert code.prior_bits / result.data.counts.train == pytest.approx(0.469, abs=0.005)
     assert code.bits == pytest.approx(code.prior_bits, rel=0.01)
 
 

@@ -13,6 +13,17 @@ from layerprobe.models.clone import has_user_hooks, share_weights
 from layerprobe.models.model import Model
 
 _SPELT_OUT_GELUS = (NewGELUActivation, FastGELUActivation, AccurateGELUActivation)
+_GELU_SLOPE = 2 * (2 / torch.pi) ** 0.5
+
+
+class _TanhGelu(nn.Module):
+    """x/2 (1 + tanh u) is x sigmoid(2u), and torch's sigmoid is three times as fast as its tanh on a CPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.device.type != "cpu" or x.dtype != torch.float32 or x.requires_grad:
+            return nn.functional.gelu(x, approximate="tanh")
+        twice_u = torch.addcmul(x.new_tensor(_GELU_SLOPE), x, x, value=_GELU_SLOPE * 0.044715).mul_(x)
+        return twice_u.sigmoid_().mul_(x)
 
 
 class _OneDnnLinear(nn.Module):
@@ -28,11 +39,11 @@ class _OneDnnLinear(nn.Module):
 
 
 def with_fused_gelu(network: Any) -> Any:
-    """GPT-2 and its kin spell GELU out as eight passes over the widest tensor; torch does it in one."""
+    """GPT-2 and its kin spell GELU out as eight passes over the widest tensor, each with a new copy."""
     clone = share_weights(network)
     for name, module in list(clone.named_modules(remove_duplicate=False)):
         if type(module) in _SPELT_OUT_GELUS:
-            clone.set_submodule(name, nn.GELU(approximate="tanh"))
+            clone.set_submodule(name, _TanhGelu())
     return clone
 
 

@@ -20,7 +20,7 @@ from layerprobe.models.sites import StopPass, visiting
 from layerprobe.progress import log
 
 _WORTH_TUNING = 2e11  # multiply-adds; below this, checking the fast paths costs more than they save
-_TRIAL_TOKENS = 384
+_TRIAL_TOKENS = 192
 _TOLERANCE = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 3e-2}
 _CLEAR_WIN = 0.93  # a closer race could go either way on the next run
 

@@ -126,7 +126,8 @@ def _discover(trunk: Any) -> Sites:
         raise ValueError("its blocks do not hold one vector for each token.")
 
     reported = output.get("hidden_states") or ()
-    if len(reported) == len(states) and not all(map(_same, states[:-1], reported)):
+    # Mamba leaves the embeddings out of its report.
+    if len(reported) == len(states) and not any(all(map(_same, states[k:-1], reported)) for k in (0, 1)):
         raise ValueError("its blocks' inputs are not the hidden states that it reports.")
     finals = [call for call in range(block_calls[-1], len(finished)) if _same(finished[call][2], last)]
     if not finals:

@@ -32,6 +32,7 @@ class Erasure(Record):
     rounds: list[float] = []  # INLP: a fresh probe's dev score before each round, and after the last
     probe_before: float  # a fresh probe, trained and scored on disjoint rows that the eraser never saw
     probe_after: float
+    probe_after_pooled: float | None = None  # words and spans: the same on pooled pieces, not on each piece
     probe_chance: float
     surviving_share: float | None  # of the probe's lead over chance
     metric: str  # next_token_loss, masked_token_loss, task_loss, or the name of the user's function

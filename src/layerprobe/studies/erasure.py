@@ -128,6 +128,7 @@ def _entry(
         rounds=fit.rounds,
         probe_before=fit.before,
         probe_after=fit.after,
+        probe_after_pooled=fit.after_pooled,
         probe_chance=fit.chance,
         surviving_share=fit.surviving_share,
         metric=behaviour.metric,
@@ -185,11 +186,14 @@ def _damage(entry: Erasure) -> str:
 
 def _describe(entry: Erasure) -> str:
     outcome = "That beats both." if entry.beats_controls else "That does not reliably beat both."
+    pooled = ""
+    if entry.probe_after_pooled is not None:
+        pooled = f" Reading words as the run's probe does, and not each piece, it gets {entry.probe_after_pooled:.3f}."
     survival = "" if entry.surviving_share is None else f": {entry.surviving_share:.0%} of its lead survives"
     return (
         f"{_damage(entry)} {'There are too few texts to compare them.' if entry.p_value is None else outcome} "
         f"A fresh probe on unseen rows goes from {entry.probe_before:.3f} to {entry.probe_after:.3f}, where "
-        f"guessing gets {entry.probe_chance:.3f}{survival}."
+        f"guessing gets {entry.probe_chance:.3f}{survival}.{pooled}"
     )
 
 

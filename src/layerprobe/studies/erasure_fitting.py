@@ -43,6 +43,7 @@ class FittedErasure:
     rounds: list[float]
     before: float
     after: float
+    after_pooled: float | None
     chance: float
     rows: int
     outliers: int
@@ -106,10 +107,15 @@ class ErasureFitting:
         held_out = checking.rise_to(layer)
         held_usual = checking.usual(held_out, limit)
         shifts = eraser.shift(held_out)
-        before, chance = self._fresh_probe(*checking.pool(held_out, held_usual, self.prepared.encoding.rule))
-        after, _ = self._fresh_probe(
-            *checking.pool(held_out + shifts, held_usual, self.prepared.encoding.rule)
-        )
+        erased, rule = held_out + shifts, self.prepared.encoding.rule
+        as_the_run_reads = None
+        if self.targets.unit == "sentence":  # one token says little of its sentence, erased or not
+            before, chance = self._fresh_probe(*checking.pool(held_out, held_usual, rule))
+            after, _ = self._fresh_probe(*checking.pool(erased, held_usual, rule))
+        else:
+            before, chance = self._fresh_probe(checking.rows[held_usual], held_out[held_usual])
+            after, _ = self._fresh_probe(checking.rows[held_usual], erased[held_usual])
+            as_the_run_reads, _ = self._fresh_probe(*checking.pool(erased, held_usual, rule))
         sources = (
             generator(self.settings.seed, "subspace", layer, draw) for draw in range(self.settings.draws)
         )
@@ -121,6 +127,7 @@ class ErasureFitting:
             rounds=rounds,
             before=before,
             after=after,
+            after_pooled=as_the_run_reads,
             chance=chance,
             rows=len(np.unique(rows)),
             outliers=int((~usual).sum()),
