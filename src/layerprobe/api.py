@@ -1,7 +1,7 @@
 """The functions that `import layerprobe` offers. Options are the command line's, spelt as keywords."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -70,8 +70,8 @@ def control_labels(
 
     Pass the training labels, and the same ones for every split.
     """
-    if not len(labels):
-        raise LayerprobeError("control_labels needs some training labels to draw from.")
+    if not len(labels) or any(label is None for label in labels):
+        raise LayerprobeError("control_labels needs training labels to draw from, with none missing.")
     names = np.array([str(key) for key in (keys.tolist() if hasattr(keys, "tolist") else keys)], dtype=object)
     return controls.control_labels(names, np.asarray(labels), seed, uniform=uniform)
 
@@ -144,12 +144,7 @@ def evaluate(
     """Score the run's probes on another labelled set, without refitting. Adds to the run and returns it."""
     settings, run = EvaluateSettings.of(options), _opened(run)
     new = evaluation.evaluate(run._outcome, data, settings, _inputs(run, model, None)[0])
-
-    def add(outcome: Outcome) -> Outcome:
-        evaluations = [old for old in outcome.result.evaluations if old.name != new.name] + [new]
-        return replace(outcome, result=outcome.result.model_copy(update={"evaluations": evaluations}))
-
-    run._add(add)
+    run._add(partial(evaluation.with_evaluation, new, settings.name is not None))
     return run
 
 

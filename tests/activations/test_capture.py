@@ -1,3 +1,4 @@
+
 import numpy as np
 import pytest
 import torch
@@ -53,3 +54,18 @@ def test_unknown_and_reused_modules_are_refused(network):
     with pytest.raises(lp.LayerprobeError, match="ran 2 times"):
         lp.capture(twice, [torch.zeros(1, 2)], ["0"])
     assert tiny.hooks_on(twice) == 0
+
+
+def test_batches_and_axes_that_would_be_misread_are_refused(network):
+    images = torch.zeros(4, 1, 4, 4)
+    with pytest.raises(lp.LayerprobeError, match="shuffled"):
+        lp.capture(network, torch.utils.data.DataLoader(images, shuffle=True), ["0"])
+    with pytest.raises(lp.LayerprobeError, match="must be a dict"):
+        lp.capture(network, [(images, images, images)], ["0"])
+    audio = nn.Sequential(nn.Conv1d(1, 3, 2))
+    with pytest.raises(lp.LayerprobeError, match="either axis"):
+        lp.capture(audio, [images[:, :, 0]], ["0"])
+    assert lp.capture(audio, [images[:, :, 0]], ["0"], pool=lambda states: states.mean(2))["0"].shape == (
+        4,
+        3,
+    )

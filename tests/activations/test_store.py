@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 import layerprobe as lp
 from layerprobe.activations import extraction, store
@@ -197,3 +198,10 @@ def test_too_little_room_is_refused_before_any_pass(tiny_gpt2, passes, monkeypat
     with pytest.raises(lp.LayerprobeError, match=r"of memory, and 1\.0 kB is free.*--controls"):
         lp.sweep(tiny_gpt2, lp.sample(), label="upos")
     assert not passes
+
+
+def test_a_swapped_module_is_not_served_the_originals_states(few_sentences):
+    network, _ = pair = tiny.model()
+    before = lp.extract(pair, few_sentences)[2]
+    network.h[0].mlp.act = torch.nn.Identity()
+    assert not np.allclose(lp.extract(pair, few_sentences)[2], before, atol=0.01)

@@ -48,7 +48,7 @@ def test_bag_of_words_scores_as_expected_on_sentiment(real_data):
     splits = {"dev": real_data / "sst2" / "stsa.binary.dev", "test": real_data / "sst2" / "stsa.binary.test"}
     run = lp.sweep(tiny.model(), [(line[2:], line[0]) for line in lines], layers=0, untrained=False, **splits)
     assert run.result.baselines["bag_of_words"].score.value == pytest.approx(0.762, abs=0.02)
-    assert run.result.layers[0].selectivity is None and run.result.layers[0].margin.below_zero
+    assert run.result.layers[0].selectivity is None and run.result.layers[0].margin.high < 0
 
 
 def test_a_transfer_set_that_shares_every_city_and_no_text_says_so(real_data):

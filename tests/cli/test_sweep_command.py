@@ -34,7 +34,7 @@ def test_a_run_folder_from_start_to_finish(cli, tiny_gpt2, tmp_path, empty_cache
     status, printed, errors = cli(*command, "--mdl", "--out", out, "--json")
     stored = json.loads((out / "results.json").read_text())
     assert status == 0 and "--where upos=NOUN" in errors
-    assert json.loads(printed)["layers"] == stored["layers"] and stored["format_version"] == 1
+    assert json.loads(printed) == stored and stored["format_version"] == 1
     assert stored["data"]["dropped"] + sum(stored["data"]["counts"].values()) == len(
         lp.sample().per_word("form")
     )
@@ -159,3 +159,21 @@ def test_help_and_opening_a_run_need_no_torch():
         f"import layerprobe; layerprobe.load({str(FORMAT_1 / 'run')!r}).plot()\nassert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_fractions_in_a_table_mean_regression(cli, tmp_path):
+    states = planted.words().noise
+    np.savez(tmp_path / "states.npz", layer_0=states)
+    (tmp_path / "rows.csv").write_text(
+        "id;label\n" + "".join(f"a;{x:.1f}\n".replace(".", ",") for x in states[:, 0])
+    )
+    _, printed, _ = cli(
+        "sweep-arrays",
+        tmp_path / "states.npz",
+        "--table",
+        tmp_path / "rows.csv",
+        "--json",
+        "--out",
+        tmp_path / "run",
+    )
+    assert json.loads(printed)["metric"] == "r2" and json.loads(printed)["layers"][0]["score"]["value"] > 0.99

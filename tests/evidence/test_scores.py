@@ -133,3 +133,16 @@ def test_a_control_tree_depends_on_word_types_alone():
         trees.control_distances(trees.control_points(w, 0)[None])[0] for w in (words, words[order])
     )
     assert np.array_equal(plain[np.ix_(order, order)], shuffled)
+
+
+def test_a_perfect_score_has_the_exact_binomial_bound():
+    found = Scorer("accuracy", Resampler(np.arange(20), 0)).score(np.ones(20), np.ones(20)).estimate()
+    assert (found.low, found.high) == pytest.approx(tuple(stats.binomtest(20, 20).proportion_ci()))
+
+
+def test_a_random_direction_beats_other_random_ones_at_the_stated_rate(source):
+    resampler, wins = Resampler(np.arange(20), 0), 0
+    for effects in source.standard_normal((800, 6)):
+        real, *others = (resampler.mean(np.full(20, effect)) for effect in effects)
+        wins += real.beyond(across_seeds(others)).p_not_positive() < 0.025
+    assert 10 <= wins <= 32

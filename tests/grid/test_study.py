@@ -136,7 +136,10 @@ def test_compare_pairs_only_runs_with_the_same_test_rows(cli, tmp_path):
         len(read_csv(tmp_path / "out" / "comparison.csv")[1]) >= 3
         and r"poor\_" in (tmp_path / "out" / "peaks.tex").read_text()
     )
-    status, _, errors = cli("compare", *folders, "--out", folders[0])
+    header, *lines = (folders[1] / "predictions.csv").read_text().splitlines(keepends=True)
+    (folders[1] / "predictions.csv").write_text("".join([header, *sorted(lines)]))
+    assert "cannot be paired" in cli("compare", *folders, "--out", tmp_path / "out")[2]
+    status, _, errors = cli("compare", *folders[::2], "--out", folders[0])
     assert status == 2 and "would be replaced" in errors
 
 
@@ -179,7 +182,8 @@ def test_a_cluster_gives_the_local_results_even_when_a_worker_is_killed(
     (tmp_path / "words.jsonl").write_text("".join(json.dumps(row) + "\n" for row in wired.sentences()))
     study = write_study(
         tmp_path,
-        "models = ['model']\ndata = ['words.jsonl']\nlabel = 'read'\nuntrained = true\nl2 = 'auto'\nerase = { layers = 1 }",
+        "models = ['model']\ndata = ['words.jsonl']\nlabel = 'read'\n"
+        "untrained = true\nl2 = 'auto'\nerase = { layers = 1 }",
     )
     monkeypatch.setenv("LAYERPROBE_CACHE", str(tmp_path / "own"))
     (expected,) = results_of(cli("run", study, "--out", tmp_path / "here", "--json")[1]).values()

@@ -46,7 +46,7 @@ def test_an_independent_classifier_learns_before_erasure_and_not_after(data, met
 
     def score(rows):
         return (
-            LogisticRegression(max_iter=500)
+            LogisticRegression(max_iter=3000)
             .fit(rows[2000:2500], labels[2000:2500])
             .score(rows[2500:], labels[2500:])
         )
@@ -59,6 +59,10 @@ def test_a_control_is_scaled_to_the_real_edit_and_outliers_are_left_alone(data):
     random = fitter.random_subspace(3, np.random.default_rng(0))
     shifts = scaled_to(random, 7.0)(torch.cat([states, 1e4 * states[:1]]))
     assert rms_length(shifts[:-1]) == pytest.approx(7.0, rel=1e-4) and not shifts[-1].any()
+    real = fitter.leace(data[1])
+    assert rms_length(scaled_to(random, real)(3 * states)) == pytest.approx(
+        rms_length(real.shift(3 * states)), rel=1e-4
+    )
     assert shifts[:-1].mean(0).norm() < 1e-3  # a projection about the mean
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.studies import erasure
+from layerprobe.studies import erasure_findings
 from tests import tiny, wired
 
 
@@ -146,7 +146,7 @@ def test_changes_and_failures_are_named_and_leave_the_run_as_it_was(tmp_path, cl
     other = tiny.saved((network, tokenizer), tmp_path / "other")
     refused("is not the model that this run probed", "erase", folder, "--data", moved, "--model", other)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(erasure, "_finding", lambda *_: 1 / 0)
+        patch.setattr(erasure_findings, "_finding", lambda *_: 1 / 0)
         lp.erase(folder, data=moved)
     assert snapshot(folder) == before
 

@@ -183,3 +183,23 @@ def test_capacity_buys_memorisation(words):
 def test_bad_input_is_named(words, change, message):
     with pytest.raises(lp.LayerprobeError, match=message):
         lp.sweep_arrays(**{"states": {0: words.noise}, "labels": words.labels} | change)
+
+
+@pytest.mark.parametrize("regression", [False, True])
+def test_noise_is_not_decodable_when_the_test_labels_shift(words, regression):
+    split = np.array(["train"] * 2000 + ["dev"] * 500 + ["test"] * 500)
+    labels = np.where(split == "test", np.arange(3000) % 5 > 0, np.arange(3000) % 2)
+    states = words.noise
+    if regression:  # the probe follows the shift between the sets, and nothing within them
+        labels = np.where(split == "test", 10 + labels, labels) + 0.5
+        states = np.where(split == "test", 5.0, labels)[:, None]
+    result = lp.sweep_arrays({0: states}, labels, split=split).result
+    assert result.layers[0].over_majority.above_zero and result.verdict.level == "none"
+
+
+def test_a_code_with_few_groups_is_cut_by_rows_and_keys_without_groups_are_warned_of(words):
+    split = np.array(["train"] * 2000 + ["dev"] * 500 + ["test"] * 500)
+    result = lp.sweep_arrays({0: words.context}, words.labels, groups=split, split=split, mdl=True).result
+    assert result.layers[0].compression > 5 and any("blocks are cut" in w for w in result.warnings)
+    result = lp.sweep_arrays({0: words.context}, words.labels, keys=words.keys).result
+    assert any("No groups were given" in warning for warning in result.warnings)

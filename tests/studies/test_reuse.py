@@ -44,6 +44,8 @@ def test_the_wrong_model_is_refused(tiny_gpt2, questions, tmp_path):
     run = lp.sweep(tiny.model(), questions, layers=1, untrained=False)
     with pytest.raises(lp.LayerprobeError, match="not the model that this run probed"):
         run.probe(model=tiny.model(seed=1)).predict("Is it?")
+    with pytest.raises(lp.LayerprobeError, match="not the model that this run probed"):
+        run.probe(model=tiny.model(activation_function="tanh")).predict("Is it?")
     with pytest.raises(lp.LayerprobeError, match="no probe at layer 2"):
         run.probe(2)
     reopened = lp.load(run.save(tmp_path / "run"))
@@ -102,3 +104,14 @@ def test_predict_and_evaluate_from_the_command_line(cli, tmp_path):
     status, printed, _ = cli("evaluate", folder, data, "--name", "again")
     assert status == 0 and "On again" in printed
     assert lp.load(folder).result.evaluations[0].layers[0].score.value == 1
+
+
+def test_a_new_filter_adds_to_the_runs_and_unnamed_sets_are_all_kept(tiny_gpt2):
+    run = lp.sweep(tiny_gpt2, lp.sample(), label="Number", where="upos=NOUN", layers=1, l2=0.1)
+    for where in ("Number=Plur", "Number=Sing", "Number=Plur"):
+        lp.evaluate(run, lp.sample(), where=where)
+    nouns = [
+        n for n, tag in zip(*map(lp.sample().per_word, ("Number", "upos")), strict=True) if tag == "NOUN"
+    ]
+    found = {evaluation.name: evaluation.rows for evaluation in run.result.evaluations}
+    assert found == {"sample": nouns.count("Plur"), "sample (2)": nouns.count("Sing")}

@@ -36,13 +36,18 @@ def capture(
             )
     if pool not in ("mean", "flatten") and not callable(pool):
         raise LayerprobeError(f"pool must be 'mean', 'flatten' or a function, not {pool!r}.")
+    if isinstance(getattr(batches, "sampler", None), torch.utils.data.RandomSampler):
+        raise LayerprobeError(
+            "These batches are shuffled, so the rows would not match your labels. Use shuffle=False."
+        )
     device = next((weight.device for weight in module.parameters()), torch.device("cpu"))
     rows: dict[str, list[Tensor]] = {name: [] for name in layers}
     inputs: Any = None
+    is_ambiguous = any(isinstance(part, nn.Conv1d) for part in module.modules())
 
     def record(name: str, _: nn.Module, __: tuple, output: Any) -> None:
         mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None
-        rows[name].append(_pooled(name, output, pool, mask).to("cpu", torch.float32, copy=True))
+        rows[name].append(_pooled(name, output, pool, mask, is_ambiguous).to("cpu", torch.float32, copy=True))
 
     with ExitStack() as undo, torch.no_grad():
         for part in module.modules():
@@ -52,6 +57,10 @@ def capture(
             undo.enter_context(known[name].register_forward_hook(partial(record, name)))
         count = 0
         for count, batch in enumerate(batches, start=1):
+            if isinstance(batch, tuple | list) and len(batch) > 2:
+                raise LayerprobeError(
+                    "A batch of several inputs must be a dict of the module's keyword arguments."
+                )
             inputs = _on_device(batch[0] if isinstance(batch, tuple | list) else batch, device)
             module(**inputs) if isinstance(inputs, dict) else module(inputs)
             for name, parts in rows.items():
@@ -71,7 +80,7 @@ def _on_device(batch: Any, device: torch.device) -> Any:
     return torch.as_tensor(batch, device=device) if isinstance(batch, Tensor | np.ndarray) else batch
 
 
-def _pooled(name: str, output: Any, pool: Pool, mask: Tensor | None) -> Tensor:
+def _pooled(name: str, output: Any, pool: Pool, mask: Tensor | None, is_ambiguous: bool) -> Tensor:
     items = (
         output.values()
         if isinstance(output, Mapping)
@@ -89,6 +98,11 @@ def _pooled(name: str, output: Any, pool: Pool, mask: Tensor | None) -> Tensor:
         return states.flatten(1)
     if states.ndim > 3:
         return states.flatten(2).mean(2)
+    if is_ambiguous:
+        raise LayerprobeError(
+            f"This module has 1-D convolutions, so the output of {name!r}, {tuple(states.shape)}, could have time on "
+            "either axis. Say which to average, like pool=lambda states: states.mean(2)."
+        )
     if mask is None or mask.shape != states.shape[:2]:
         return states.mean(1)
     return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)

@@ -64,7 +64,7 @@ def sweep_arrays(
 
     _check(ArraySettings, options, out, overwrite)
     names = {"labels": label, "groups": group, "keys": control_key, "split": split}
-    layers, columns = read_arrays(states, table, names)
+    layers, columns = read_arrays(states, table, names, options.get("regression"))
     _finish(lp.sweep_arrays(layers, **columns, **options), out, overwrite, as_json)
 
 

@@ -12,6 +12,11 @@ from layerprobe.data.splits import Items, count_by_side, divide, leak_warnings, 
 from layerprobe.data.targets import Targets
 from layerprobe.errors import LayerprobeError, listing
 
+_NO_GROUPS = (
+    "No groups were given, so rows are split and resampled one by one. If they are words, those of one "
+    "sentence can leak across the split: give each one's document as its group."
+)
+
 
 def array_targets(
     labels: Any,
@@ -56,6 +61,7 @@ def array_targets(
         notes=notes,
         warnings=(
             *leak_warnings(shared, "groups"),
+            *([_NO_GROUPS] if keys is not None and groups is None else []),
             *([] if outputs else lookalike_warnings("labels", values)),
         ),
     )

@@ -11,6 +11,7 @@ from layerprobe.seeds import generator
 
 RESAMPLES = 1000
 LEAST_UNITS = 20
+FRACTION = (0.0, 1.0)
 _MOST_UNITS = 5000  # beyond this, units are merged at random: the spread stays the same and costs less
 _NORMAL_95 = 1.959964
 _ROUNDING = 1e-6  # a smaller lead is float32 noise, however steady
@@ -32,12 +33,25 @@ class Statistic:
     def __sub__(self, other: "Statistic") -> "Statistic":
         return Statistic(self.draws - other.draws, min(self.units, other.units))
 
+    def beyond(self, draws: "Statistic") -> "Statistic":
+        """The lead over any one further draw, and not just over their mean.
+
+        A direction that matters no more than a random one is itself such a draw, and half of those beat
+        the mean. So the spread between draws counts in full, as in a prediction interval.
+        """
+        lead = self - draws
+        centre = lead.draws.mean(0)
+        return Statistic(centre + (lead.draws - centre) * np.sqrt(len(lead.draws) + 1), lead.units)
+
     def estimate(self, least_units: int = LEAST_UNITS) -> Estimate:
         if (spread := self._spread(least_units)) is None:
             return Estimate(value=self.value)
         below, above, freedom = spread
         reach = special.stdtrit(freedom, 0.975)
         low, high = np.clip([self.value - reach * below, self.value + reach * above], *self.bounds)
+        if self.bounds == FRACTION and self.value in FRACTION:  # every resample agrees, which proves less
+            unseen = 1 - 0.025 ** (1 / self.units)  # Clopper and Pearson's bound
+            low, high = max(0, self.value - unseen), min(1, self.value + unseen)
         return Estimate(value=self.value, low=low, high=high)
 
     def p_not_positive(self, least_units: int = LEAST_UNITS) -> float | None:
@@ -98,6 +112,15 @@ class Resampler:
         if len(np.unique(groups)) >= LEAST_UNITS or group_unit in ("sentence", "row"):
             return cls(groups, seed, group_unit)
         return cls(sentences, seed, "row" if group_unit == "group" else "sentence")
+
+    def caveat(self, group_unit: str) -> str:
+        """A sentence if the groups were too few to resample; otherwise empty."""
+        if self.count < LEAST_UNITS or self.unit_name == group_unit:
+            return ""
+        return (
+            f"With under {LEAST_UNITS} test groups ({group_unit}), the intervals resample {self.unit_name}s "
+            "and may be too narrow."
+        )
 
     def totals(self, values: np.ndarray) -> np.ndarray:
         """[rows] to the sum in each resample, [1 + resamples]."""

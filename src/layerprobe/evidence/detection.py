@@ -3,8 +3,7 @@
 import numpy as np
 from scipy.special import expit
 
-from layerprobe.evidence.bootstrap import Resampler, Statistic, ratio
-from layerprobe.evidence.scores import FRACTION
+from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, ratio
 from layerprobe.results.layers import Detection
 
 _FALSE_POSITIVE_RATE = 0.01

@@ -33,7 +33,6 @@ class LayerFit:
     converged: bool  # every head
     dev: Predictions
     test: Predictions
-    dev_scores: np.ndarray  # [heads]
     code: OnlineCode | None = None
 
 
@@ -83,7 +82,7 @@ def fit_layer(features: Features, task: Task, settings: ProbeSettings, l2: float
     dev, test = (predict(probes, features, rows, task.heads) for rows in (task.dev, task.test))
     converged = all(probe.converged for probe in probes) and (code is None or code.converged)
     steps = max(probe.steps for probe in probes)
-    return LayerFit(probes[0], steps, converged, dev, test, dev_scores(task, dev.predicted), code)
+    return LayerFit(probes[0], steps, converged, dev, test, code)
 
 
 def dev_scores(task: Task, predicted: np.ndarray) -> np.ndarray:

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from layerprobe.evidence.bootstrap import Resampler, Statistic, across_seeds, ratio
+from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, across_seeds, ratio
 from layerprobe.results.layers import ClassScore
 from layerprobe.results.result import Metric
-
-FRACTION = (0.0, 1.0)
 
 
 def metric_of(regression: bool, balance: bool) -> Metric:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from layerprobe.data.targets import Targets
+from layerprobe.evidence.bootstrap import LEAST_UNITS
 from layerprobe.evidence.controls import control_labels, control_seeds
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.sweep import ProbeSettings
@@ -21,7 +22,7 @@ class Task:
     train: np.ndarray  # row numbers
     dev: np.ndarray
     test: np.ndarray
-    train_groups: np.ndarray  # [train rows]
+    train_groups: np.ndarray  # [train rows] sentences, if the groups are too few to cut a code's blocks by
     balance: bool = False
     control_seeds: tuple[int, ...] = ()
     seen: np.ndarray | None = None  # [test rows] True where the key occurs in train
@@ -49,11 +50,11 @@ class Task:
 
 def make_task(targets: Targets, settings: ProbeSettings) -> Task:
     train, dev, test = map(targets.rows_of, ("train", "dev", "test"))
+    few_groups = len(np.unique(targets.groups[train])) < LEAST_UNITS
+    units = targets.sentences if few_groups else targets.groups
     if settings.mdl:  # the online code sends whole groups, in a random order
-        ranks = {
-            group: stable_hash(settings.seed, "code", int(group)) for group in set(targets.groups[train])
-        }
-        train = train[np.argsort([ranks[group] for group in targets.groups[train]], kind="stable")]
+        ranks = {group: stable_hash(settings.seed, "code", int(group)) for group in set(units[train])}
+        train = train[np.argsort([ranks[group] for group in units[train]], kind="stable")]
     if targets.is_regression:
         trained, classes, gold = [], [], targets.labels.astype(np.float64)
     else:
@@ -77,7 +78,7 @@ def make_task(targets: Targets, settings: ProbeSettings) -> Task:
         train=train,
         dev=dev,
         test=test,
-        train_groups=targets.groups[train],
+        train_groups=units[train],
         balance=settings.balance,
         control_seeds=tuple(seeds),
         seen=seen,

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from layerprobe.devices import choose_device, free_memory
 from layerprobe.evidence import trees
-from layerprobe.evidence.bootstrap import Resampler, Statistic, across_seeds, ratio
+from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, across_seeds, ratio
 from layerprobe.evidence.measures import Scored, estimate
-from layerprobe.evidence.scores import FRACTION
 from layerprobe.probes.design import Design, Features
 from layerprobe.probes.probe import FittedProbe
 from layerprobe.probes.structural import fit_structural, squared_distances
@@ -64,6 +64,13 @@ def by_length(first_rows: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
     return [first_rows[lengths == length, None] + np.arange(length) for length in np.unique(lengths)]
 
 
+def design_places(sentences: list[np.ndarray]) -> list[Tensor]:
+    """Where each word stands in a design that holds these sentences one after another."""
+    sizes = [rows.size for rows in sentences]
+    places = torch.arange(sum(sizes)).split(sizes)
+    return [flat.view(rows.shape) for flat, rows in zip(places, sentences, strict=True)]
+
+
 def fit_trees(
     features: Features, task: TreeTask, rank: int, epochs: int, seed: int, device_name: str
 ) -> TreeFit:
@@ -71,8 +78,7 @@ def fit_trees(
     design = Design(
         features, np.concatenate([rows.flatten() for rows in train]), device, free_memory(device) // 2
     )
-    places = torch.arange(design.count).split([rows.size for rows in train])
-    places = tuple(flat.view(rows.shape) for flat, rows in zip(places, train, strict=True))
+    places = design_places(train)
 
     def fit(gold: list[np.ndarray]) -> FittedProbe:
         truth = [torch.from_numpy(values) for values in gold]

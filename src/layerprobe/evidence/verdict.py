@@ -39,10 +39,17 @@ def is_inverted(score: Estimate, auroc: Estimate | None, metric: Metric, guessin
     return score.high is not None and score.high < guessing
 
 
+def _beats_chance(best: LayerResult) -> bool:
+    """When the test labels are distributed unlike train's, even noise can beat the training majority."""
+    if best.balanced_accuracy is None:
+        return best.score.above_zero
+    return (best.balanced_accuracy.low or 0) > 1 / sum(entry.support > 0 for entry in best.per_class)
+
+
 def level_of(best: LayerResult) -> Level:
     if best.over_majority is None or best.over_majority.low is None:
         return "inconclusive"
-    if not best.over_majority.above_zero:
+    if not (best.over_majority.above_zero and _beats_chance(best)):
         return "none"
     selective = all(lead is not None and lead.above_zero for lead in (best.selectivity, best.over_floor))
     return "selective" if selective else "decodable"
@@ -70,6 +77,10 @@ def judge(
         ]
     elif level == "none":
         sentences = [f"No evidence that this probe can read {label}: at {where}, the best on dev, {scores}."]
+        if best.over_majority and best.over_majority.above_zero:
+            sentences.append(
+                "That lead comes from the test labels differing from train's: it is not reliably above chance."
+            )
     else:
         claim = f"encodes {label} selectively" if level == "selective" else f"lets a probe read {label}"
         sentences = [

@@ -16,7 +16,7 @@ from layerprobe.report.comparison import write_comparison
 from layerprobe.results.comparison import Compared, Comparison, Difference
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.result import Result
-from layerprobe.run.folder import read_outcome
+from layerprobe.run.folder import PREDICTIONS, read_outcome, table_checksum
 
 _MARKER = ".layerprobe-index"
 _OUTPUTS = ("index.html", "comparison.csv", "peaks.tex", "figures", "runs")
@@ -78,11 +78,17 @@ def _differences(runs: list[tuple[str, Outcome]]) -> list[Difference]:
     """Every pair of a few runs; with many, each against the first."""
     if len(runs) < 2:
         return []
+    for name, outcome in runs:
+        if outcome.result.files.get(PREDICTIONS) != table_checksum(outcome.predictions):
+            raise LayerprobeError(
+                f"The {PREDICTIONS} of {name} was changed after the run, so its rows cannot be paired. "
+                "Restore it, or sweep again."
+            )
     header, rows = runs[0][1].predictions
     groups, sentences = (
         np.array([row[header.index(name)] for row in rows], dtype=int) for name in ("group", "sentence")
     )
-    resampler = Resampler.over(groups, sentences, "group", 0)
+    resampler = Resampler.over(groups, sentences, "group", 0)  # as each run did, and warned if it had to
     scored = [(name, outcome.result.verdict.layer, _best_score(outcome, resampler)) for name, outcome in runs]
     pairs = (
         combinations(scored, 2)

@@ -14,10 +14,12 @@ from layerprobe.folders import output_file
 from layerprobe.grid.cluster import executor_at
 from layerprobe.grid.comparing import claim_index_folder, write_index
 from layerprobe.grid.study_file import Cell
+from layerprobe.interventions.prompts import read_prompts
 from layerprobe.progress import log
 from layerprobe.results.comparison import Comparison
 from layerprobe.run.folder import folder_lock, is_run
 from layerprobe.run.run import Run, load
+from layerprobe.seeds import stable_hash
 from layerprobe.settings.data import ReadSettings, TargetSettings
 from layerprobe.settings.reuse import EraseSettings, ReopenSettings, SteerSettings
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
@@ -107,7 +109,8 @@ def _attempt(cell: Cell, out: Path, executor: Executor | None) -> bool:
                 _folder(cell, out), overwrite=True
             )
             _write_note(cell, out, note := {"inputs": inputs, "steps": []})
-        for kind, options in _missing_steps(cell, note):
+        for step in _missing_steps(cell, note):
+            kind, options, _ = step
             run = load(_folder(cell, out))
             reopening = {name: getattr(settings, name) for name in ReopenSettings.model_fields} | options
             prompts = reopening.pop("prompts", None)
@@ -116,7 +119,7 @@ def _attempt(cell: Cell, out: Path, executor: Executor | None) -> bool:
             else:
                 job = (run._outcome, SteerSettings.of(reopening), prompts, cell.model, cell.data)
             run._add(run_jobs(None, erase if kind == "erase" else steer, [job], executor)[0])
-            note["steps"].append([kind, options])
+            note["steps"].append(step)
             _write_note(cell, out, note)
     except Exception as error:  # whatever it was, the other cells go on
         note["error"] = (
@@ -148,7 +151,9 @@ def _resolve(cell: Cell) -> tuple[SweepSettings | StructureSettings, list[Any]]:
         else []
     )
     checkpoint = [f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in files]
-    return settings, [data_fingerprint(targets), *checkpoint]
+    columns = (targets.groups, targets.keys, *targets.breakdowns.values())
+    others = stable_hash(json.dumps([column.tolist() for column in columns if column is not None]))
+    return settings, [data_fingerprint(targets), others, *checkpoint]
 
 
 def _data(cell: Cell, settings: ReadSettings) -> Corpus:
@@ -161,9 +166,11 @@ def _corpus(source: str, settings: ReadSettings) -> Corpus:
 
 
 def _missing_steps(cell: Cell, note: dict[str, Any]) -> list[list[Any]]:
-    wanted: list[list[Any]] = [["erase", options] for options in cell.erase] + [
-        ["steer", options] for options in cell.steer
-    ]
+    """Each is its kind, its options, and its prompts as they read now."""
+    wanted: list[list[Any]] = [["erase", options, None] for options in cell.erase]
+    for options in cell.steer:
+        prompts = stable_hash(repr(read_prompts(options["prompts"]))) if "prompts" in options else None
+        wanted.append(["steer", options, prompts])
     return [step for step in wanted if step not in note["steps"]]
 
 

@@ -37,10 +37,9 @@ class Cell:
     def folder_name(self) -> str:
         """Changes with anything that changes the sweep, so an edited study never shows a stale run."""
         options = {name: value for name, value in self.options.items() if name not in ("device", "memory")}
-        identity = json.dumps(
-            [self.study, Path(self.model).name, Path(self.data).name, options], sort_keys=True
-        )
-        return f"{file_name(self.name, 80)}{stable_hash(identity) % 16**6:06x}"
+        identity = json.dumps([self.study, self.model, self.data, options], sort_keys=True)
+        about = f"{Path(self.model).name} {Path(self.data).name} {options.get('label', self.study)}"
+        return f"{file_name(about, 80)}{stable_hash(identity) % 16**6:06x}"
 
 
 def read_study(path: Path) -> list[Cell]:
@@ -79,6 +78,10 @@ def _cells(study: dict[str, Any], base: Path) -> list[Cell]:
             if any(cell.name == other.name for other in cells):
                 raise LayerprobeError(
                     f"two cells are both called {cell.name!r}. Give their entries a name each."
+                )
+            if twins := [other.name for other in cells if other.folder_name == cell.folder_name]:
+                raise LayerprobeError(
+                    f"the cells {twins[0]!r} and {cell.name!r} are the same sweep. Remove one."
                 )
             cells.append(cell)
     used = {
@@ -136,7 +139,8 @@ def _cell(number: int, name: str, merged: dict[str, Any], base: Path) -> Cell:
         SteerSettings.of({key: value for key, value in step.items() if key != "prompts"})
         if isinstance(step.get("prompts"), str):
             step["prompts"] = _located(step["prompts"], base)
-    model = str((base / merged["model"]).resolve()) if (base / merged["model"]).is_dir() else merged["model"]
+    folder = _located(merged["model"], base)
+    model = folder if Path(folder).is_dir() or merged["model"].startswith(".") else merged["model"]
     return Cell(number, name, study, model, _located(merged["path"], base), options, erase, steer)
 
 

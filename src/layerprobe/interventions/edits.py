@@ -144,7 +144,7 @@ class Direction(_Edit):
         """Steer every forward pass and `generate` call of `model`, within a `with` block.
 
         `positions` is "last" (the last prompt token), "prompt", "generated" or "all"; by default, the one
-        that `steer` used. A sequence's first token is never edited.
+        that `steer` used, with "prompt" in place of "turn". A sequence's first token is never edited.
         """
         return self._live(model, len(self.vector), self.at_dose(dose), positions or self.positions, True)
 

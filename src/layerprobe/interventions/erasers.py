@@ -116,16 +116,18 @@ def rms_length(shifts: Tensor) -> float:
     return float(shifts.square().sum(1).mean().sqrt()) if len(shifts) else 0.0
 
 
-def scaled_to(eraser: Eraser, size: float) -> Shift:
-    """The eraser's edit at a given RMS length. Unscaled, the real edit could win by size alone.
+def scaled_to(eraser: Eraser, size: float | Eraser) -> Shift:
+    """The eraser's edit at an RMS length, or at another's on the same states.
 
-    Each batch is scaled afresh: a fixed factor above 2 would grow from layer to layer in a scrub.
+    Unscaled, the real edit could win by size alone. Each batch is scaled afresh: a fixed factor above 2
+    would grow from layer to layer in a scrub.
     """
 
     def shift(states: Tensor) -> Tensor:
         shifts = eraser.shift(states)
-        natural = rms_length(shifts[shifts.any(1)])
-        return shifts * (size / natural) if natural else shifts
+        edited = shifts.any(1)
+        wanted = rms_length(size.shift(states[edited])) if isinstance(size, Eraser) else size
+        return shifts * (wanted / rms_length(shifts[edited])) if edited.any() else shifts
 
     return shift
 

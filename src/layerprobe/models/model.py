@@ -18,6 +18,8 @@ from layerprobe.models.sites import Sites, trial_ids, trunk_of
 from layerprobe.results.provenance import ModelRecord
 
 _PLACEHOLDER_LENGTH = 10**6
+_SIGNATURE_TEXT = "The Café sold 12 PIES, didn't it?"
+_SIGNATURE_SIZE = 16
 _CONFIG_WITHOUT_EFFECT = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 
 
@@ -70,7 +72,20 @@ class Model:
         config = {k: v for k, v in self.trunk.config.to_dict().items() if k not in _CONFIG_WITHOUT_EFFECT}
         tensors = self._weight_digests + _digests(self.trunk.buffers())
         parts = [tensors, config, self.sites.blocks, self.dtype, transformers.__version__]
+        if not self.reloadable:  # an object has state beyond its weights, such as a disabled adapter
+            parts.append(_digests([self._trial_states(trial_ids(self.trunk))]))
         return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+    @cached_property
+    def signature(self) -> list[float]:
+        """Part of one fixed text's last state. It moves with the config or the tokenizer's rules."""
+        vocabulary = len(self.trunk.get_input_embeddings().weight)
+        ids = torch.tensor([self.tokenizer(_SIGNATURE_TEXT)["input_ids"][: self.max_tokens]]) % vocabulary
+        return self._trial_states(ids.to(self.device))[0, -1, :_SIGNATURE_SIZE].float().nan_to_num().tolist()
+
+    @property
+    def template_checksum(self) -> str:
+        return xxhash.xxh3_64_hexdigest(str(self.tokenizer.chat_template).encode())
 
     def choose_layers(self, layers: Iterable[int] | None) -> tuple[int, ...]:
         """The requested layers, checked; all of them by default."""
@@ -94,6 +109,8 @@ class Model:
             causal=self.sites.causal,
             dtype=self.dtype,
             reloadable=self.reloadable,
+            signature=self.signature,
+            chat_template=self.template_checksum,
         )
 
     @cached_property
@@ -103,14 +120,18 @@ class Model:
             tensor for name, tensor in self.trunk.named_parameters() if not name.startswith(unused)
         )
 
+    def _trial_states(self, ids: Tensor) -> Tensor:
+        with torch.inference_mode():
+            return share_weights(self.trunk, keep_hooks=False)(input_ids=ids).last_hidden_state
+
     def _hooks_interfere(self) -> bool:
         if not has_user_hooks(self.trunk):
             return False
-        hooked, bare = share_weights(self.trunk), share_weights(self.trunk, keep_hooks=False)
+        hooked, ids = share_weights(self.trunk), trial_ids(self.trunk)
         replacements = watch_user_hooks(hooked)
         with torch.inference_mode():
-            states = [trunk(input_ids=trial_ids(trunk)).last_hidden_state for trunk in (hooked, bare)]
-        return bool(replacements) or not torch.equal(*states)
+            states = hooked(input_ids=ids).last_hidden_state
+        return bool(replacements) or not torch.equal(states, self._trial_states(ids))
 
 
 def _digests(tensors: Iterable[Tensor]) -> list[str]:

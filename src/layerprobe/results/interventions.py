@@ -40,7 +40,7 @@ class Erasure(Record):
     increase: Estimate
     random_increase: Estimate
     control_increase: Estimate
-    over_random: Estimate
+    over_random: Estimate  # widened for the spread of single draws
     over_control: Estimate
     uncorrected_p: float | None = None  # one-sided: the weakest of the increase and its two leads
     p_value: float | None  # Holm-corrected over all of the run's erasures
@@ -48,6 +48,11 @@ class Erasure(Record):
     base_accuracy: float | None  # top-1; this and the next two are None for a user's metric
     accuracy_change: Estimate | None
     kl: Estimate | None  # nats, from the unedited model
+    random_accuracy_change: Estimate | None = None
+    control_accuracy_change: Estimate | None = None
+    random_kl: Estimate | None = None
+    control_kl: Estimate | None = None
+    caveat: str = ""  # on its intervals
     by_class: list[ClassDamage] = []
     edit_size: float  # RMS length of the edit, which the controls are scaled to
     fitted_rows: int
@@ -83,7 +88,8 @@ class Steering(Record):
     measure: str  # what `effect` is, in words
     base: float  # the measure at dose 0
     prompts: int
-    beats_random: bool
+    uncorrected_p: float | None = None  # one-sided, for the trend over doses
+    beats_random: bool  # Holm-corrected over all of the run's steering
     doses: list[Dose]
     rising: list[tuple[str, float]] = []  # tokens, with their mean change of log probability at dose 1
     falling: list[tuple[str, float]] = []

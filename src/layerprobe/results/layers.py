@@ -128,6 +128,7 @@ class Evaluation(Record):
     """The run's probes, unchanged, on another labelled set."""
 
     name: str
+    fingerprint: str = ""
     rows: int
     chance: float | None  # always guessing the training majority; None for regression
     shared_texts: int

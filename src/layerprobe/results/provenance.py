@@ -15,6 +15,8 @@ class ModelRecord(Record):
     width: int
     revision: str | None = None
     fingerprint: str | None = None
+    signature: list[float] = []  # part of a fixed text's last state
+    chat_template: str | None = None  # its checksum
     architecture: str | None = None
     causal: bool | None = None
     dtype: str | None = None

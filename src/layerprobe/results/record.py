@@ -19,7 +19,3 @@ class Estimate(Record):
     @property
     def above_zero(self) -> bool:
         return self.low is not None and self.low > 0
-
-    @property
-    def below_zero(self) -> bool:
-        return self.high is not None and self.high < 0

@@ -5,7 +5,8 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
@@ -16,11 +17,11 @@ from layerprobe.folders import PARTIAL_SUFFIX, cache_folder
 from layerprobe.report.figures import FIGURES
 from layerprobe.report.page import write_report
 from layerprobe.report.spreadsheet import read_csv, write_csv
-from layerprobe.results.outcome import Outcome
+from layerprobe.results.outcome import Outcome, Table
 from layerprobe.results.result import read_result
 
 RESULTS = "results.json"
-_PREDICTIONS = "predictions.csv"
+PREDICTIONS = "predictions.csv"
 _SAVED_OBJECT = re.compile(r"(probes|erasers|directions|generations)/\w[\w.-]*")
 
 
@@ -56,6 +57,8 @@ def read_outcome(folder: Path) -> Outcome:
     result = read_result(folder / RESULTS)
     files = {}
     for name, checksum in result.files.items():
+        if name == PREDICTIONS:  # checked only where it matters, since a spreadsheet may save it again
+            continue
         path = folder / name
         if not (_SAVED_OBJECT.fullmatch(name) and path.is_file()):
             raise LayerprobeError(f"{path} is missing from the run. Copy the whole folder, or sweep again.")
@@ -64,39 +67,54 @@ def read_outcome(folder: Path) -> Outcome:
             raise LayerprobeError(
                 f"{path} is damaged, or belongs to another run. Restore it, or sweep again."
             )
-    return Outcome(result, read_csv(folder / _PREDICTIONS), files)
+    return Outcome(result, read_csv(folder / PREDICTIONS), files)
 
 
-def write_outcome(outcome: Outcome, folder: Path) -> None:
+def write_outcome(outcome: Outcome, folder: Path) -> Outcome:
     """Render everything aside, then move it in with results.json last. Files of the user's own stay."""
     checksums = {name: _checksum(content) for name, content in sorted(outcome.files.items())}
+    checksums[PREDICTIONS] = outcome.result.files.get(PREDICTIONS) or table_checksum(outcome.predictions)
     result = outcome.result.model_copy(update={"files": checksums})
     is_new = not folder.exists()
     with _staging(folder.parent if is_new else folder, folder) as staging:
         for name, content in outcome.files.items():
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(content)
-        write_csv(staging / _PREDICTIONS, *outcome.predictions)
+        write_csv(staging / PREDICTIONS, *outcome.predictions)
         write_report(result, staging)
         (staging / RESULTS).write_text(result.model_dump_json(indent=1), encoding="utf-8")
         if is_new:
             staging.rename(folder)
-            return
-        stale = _owned_files(folder)
-        for path in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == RESULTS):
-            destination = folder / path.relative_to(staging)
-            destination.parent.mkdir(exist_ok=True)
-            path.replace(destination)
-            stale.discard(destination)
-        for path in stale:
-            path.unlink(missing_ok=True)
+        else:
+            _move_into(staging, folder)
+    return replace(outcome, result=result)
 
 
-def folder_lock(folder: Path) -> FileLock:
+def _move_into(staging: Path, folder: Path) -> None:
+    stale = _owned_files(folder)
+    for path in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == RESULTS):
+        destination = folder / path.relative_to(staging)
+        destination.parent.mkdir(exist_ok=True)
+        path.replace(destination)
+        stale.discard(destination)
+    for path in stale:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def folder_lock(folder: Path) -> Iterator[None]:
     """Lets two commands add to one run without losing either's work."""
     locks = cache_folder() / "locks"
-    locks.mkdir(parents=True, exist_ok=True)
-    return FileLock(locks / f"{_checksum(bytes(folder.resolve()))}.lock")
+    with ExitStack() as held:
+        with suppress(OSError):  # an unwritable cache is no reason to lose a finished result
+            locks.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(locks / f"{_checksum(bytes(folder.resolve()))}.lock"))
+        yield
+
+
+def table_checksum(table: Table) -> str:
+    """Of the cells, so that other line ends or quoting do not matter."""
+    return _checksum(json.dumps([list(map(str, row)) for row in table[1]]).encode())
 
 
 def _checksum(content: bytes) -> str:

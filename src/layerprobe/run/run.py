@@ -46,7 +46,7 @@ class Run:
                 self._refresh()
                 overwrite = True
             check_destination(path, overwrite)
-            write_outcome(self._outcome, path)
+            self._outcome = write_outcome(self._outcome, path)
         self._folder = path
         return path
 
@@ -91,9 +91,7 @@ class Run:
             return
         with folder_lock(self._folder):
             self._refresh()
-            changed = change(self._outcome)
-            write_outcome(changed, self._folder)
-        self._outcome = changed
+            self._outcome = write_outcome(change(self._outcome), self._folder)
 
     def _refresh(self) -> None:
         if self._folder is None or not self._folder.exists():

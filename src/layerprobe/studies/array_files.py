@@ -10,20 +10,21 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from layerprobe.data.labels import is_regression, read_numbers
 from layerprobe.data.readers.decoding import decode, read_bytes
 from layerprobe.data.readers.grid import read_grid
 from layerprobe.data.readers.remarks import Remarks
 from layerprobe.errors import LayerprobeError, listing
-from layerprobe.settings.data import ReadSettings
+from layerprobe.settings.data import ReadSettings, TargetSettings
 
 
 def read_arrays(
-    path: Path, table: Path | None, names: Mapping[str, str | None]
+    path: Path, table: Path | None, names: Mapping[str, str | None], regression: bool | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The layers, and the `sweep_arrays` arguments that `names` points to. Every other matrix is a layer."""
     arrays, skipped = _read_file(path)
     wanted = {argument: name for argument, name in names.items() if name}
-    columns = _table_columns(table, wanted, skipped) if table else {}
+    columns = _table_columns(table, wanted, skipped, regression) if table else {}
     for argument, name in wanted.items():
         if not table and name not in arrays:
             raise LayerprobeError(
@@ -56,7 +57,9 @@ def _natural(name: str) -> list[Any]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
-def _table_columns(path: Path, wanted: Mapping[str, str], skipped: list[int]) -> dict[str, Any]:
+def _table_columns(
+    path: Path, wanted: Mapping[str, str], skipped: list[int], regression: bool | None
+) -> dict[str, Any]:
     """Every row is kept, so any that the reader drops shows up as a wrong count."""
     remarks, hints = Remarks(), ReadSettings.of({"header": True})
     table = read_grid(decode(read_bytes(path), path.name, None, remarks), path.name, "csv", hints, remarks)
@@ -73,4 +76,9 @@ def _table_columns(path: Path, wanted: Mapping[str, str], skipped: list[int]) ->
         )
         kept = np.delete(cells, [row for row in skipped if row < len(cells)], axis=0)
         columns[argument] = (kept[:, 0] if len(parts) == 1 else kept).tolist()
+        choice, origin = TargetSettings.of({"regression": regression}), "Row {} of the table".format
+        if argument == "labels" and is_regression(name, kept, choice, origin, []):
+            columns[argument] = np.stack(
+                [read_numbers(name, cells, None, origin) for cells in kept.T], axis=1
+            )
     return columns

@@ -1,6 +1,7 @@
 """A run's probes, unchanged, on another labelled set."""
 
 from dataclasses import replace
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,14 @@ from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.reuse import EvaluateSettings
 from layerprobe.settings.sweep import SweepSettings
 from layerprobe.studies.new_data import read_like_run
-from layerprobe.studies.preparation import align_targets, model_of, settings_of
-from layerprobe.studies.records import stored_probe
+from layerprobe.studies.preparation import align_targets, announce
+from layerprobe.studies.records import data_fingerprint
+from layerprobe.studies.reopening import (
+    model_of,
+    settings_of,
+    stored_probe,
+    trained_classes,
+)
 from layerprobe.studies.storing import Extraction, run_extractions
 from layerprobe.studies.training_marks import MARKS_PATH, shared_with_training
 
@@ -32,8 +39,9 @@ def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any
     result = outcome.result
     trained = settings_of(result, settings)
     corpus = read_like_run(data, settings, trained, result)
-    if only_test := len({text.split for text in corpus.texts}) > 1:
-        corpus = replace(corpus, texts=tuple(text for text in corpus.texts if text.split == "test"))
+    splits = {text.split for text in corpus.texts}
+    only = None if len(splits) == 1 else "test" if "test" in splits else "dev"
+    corpus = replace(corpus, texts=tuple(text for text in corpus.texts if only in (None, text.split)))
     classes = trained_classes(outcome)
     choices = _target_settings(corpus, settings, trained, result)
     targets = build_targets(corpus, choices, held_out=True, classes=classes or None)
@@ -46,6 +54,7 @@ def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any
         corpus, targets, model_of(result, model, trained), trained.model_copy(update={"by": ()})
     )
     targets, layers = prepared.targets, [entry.layer for entry in result.layers]
+    announce(targets)
     (states,) = run_extractions([Extraction(prepared.model, prepared.encoding, layers, trained, corpus.name)])
     gold = class_numbers(targets.labels, classes) if classes else targets.labels
     resampler = Resampler.over(targets.groups, targets.sentences, targets.group_unit, trained.seed)
@@ -72,6 +81,7 @@ def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any
     majority = np.full(len(gold), classes.index(result.data.majority)) if result.data.majority else None
     evaluation = Evaluation(
         name=settings.name or corpus.name,
+        fingerprint=data_fingerprint(targets),
         rows=len(targets),
         chance=None if majority is None else scorer.score(gold, majority).value,
         shared_texts=texts,
@@ -80,13 +90,9 @@ def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any
         layers=entries,
         text="",
     )
-    return evaluation.model_copy(update={"text": _describe(evaluation, result, only_test, trained.group)})
-
-
-def trained_classes(outcome: Outcome) -> list[str]:
-    """The classes that the probes can predict; empty for regression."""
-    _, bias = stored_probe(outcome, outcome.result.verdict.layer).maps[-1]
-    return outcome.result.data.classes[: len(bias)]
+    caveats = (*targets.warnings, resampler.caveat(targets.group_unit))
+    text = " ".join(filter(None, [_describe(evaluation, result, only, trained.group), *caveats]))
+    return evaluation.model_copy(update={"text": text})
 
 
 def _target_settings(
@@ -96,13 +102,33 @@ def _target_settings(
     options["regression"] = bool(result.data.outputs)
     if trained.group and not group_values(corpus, trained.group):
         options["group"] = None
-    return TargetSettings.of(options | given.part(TargetSettings).model_dump(exclude_defaults=True))
+    options |= given.part(TargetSettings).model_dump(exclude_defaults=True)
+    # A new filter adds to the run's, unless it is on the same column.
+    filtered = set(map(_filtered_column, given.where))
+    kept = [condition for condition in trained.where if _filtered_column(condition) not in filtered]
+    return TargetSettings.of(options | {"where": (*kept, *given.where)})
 
 
-def _describe(evaluation: Evaluation, result: Result, only_test: bool, group: str | None) -> str:
+def _filtered_column(condition: str) -> str:
+    return condition.partition("=")[0].strip(" !").lower()
+
+
+def with_evaluation(new: Evaluation, is_named: bool, outcome: Outcome) -> Outcome:
+    """A name that the user gave replaces its earlier use. A file's name does so only for the same rows."""
+    taken = {old.name for old in outcome.result.evaluations if old.fingerprint != new.fingerprint}
+    names = chain([new.name], (f"{new.name} ({number})" for number in count(2)))
+    name = next(name for name in names if is_named or name not in taken)
+    new = new.model_copy(
+        update={"name": name, "text": new.text.replace(new.name, name, 1) if name != new.name else new.text}
+    )
+    evaluations = [old for old in outcome.result.evaluations if old.name != name] + [new]
+    return replace(outcome, result=outcome.result.model_copy(update={"evaluations": evaluations}))
+
+
+def _describe(evaluation: Evaluation, result: Result, only: str | None, group: str | None) -> str:
     at = {entry.layer: entry for entry in evaluation.layers}[result.verdict.layer]
     text = (
-        f"On {'the test split of ' * only_test}{evaluation.name}, layer {at.layer} (chosen on the original dev "
+        f"On {f'the {only} split of ' if only else ''}{evaluation.name}, layer {at.layer} (chosen on the original dev "
         f"set) has {METRIC_NAMES[result.metric]} {interval(at.score)}"
     )
     text += f" and AUROC {interval(at.auroc)}" if at.auroc else ""

@@ -23,10 +23,13 @@ from layerprobe.results.outcome import Outcome
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.reuse import PredictSettings
 from layerprobe.settings.sweep import SweepSettings
-from layerprobe.studies.evaluation import trained_classes
 from layerprobe.studies.new_data import read_like_run
-from layerprobe.studies.preparation import model_of, settings_of
-from layerprobe.studies.records import stored_probe
+from layerprobe.studies.reopening import (
+    model_of,
+    settings_of,
+    stored_probe,
+    trained_classes,
+)
 
 _PASSAGES_AT_ONCE = 1000
 

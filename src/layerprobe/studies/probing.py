@@ -261,6 +261,10 @@ class Probing:
             warnings.append(
                 f"These classes occur in test but not in train, and count as wrong: {listing(unseen)}."
             )
+        if self.settings.mdl and not np.array_equal(
+            self.task.train_groups, self.targets.groups[self.task.train]
+        ):
+            warnings.append("Train has few groups, so the online code's blocks are cut between sentences.")
         if len(self.task.control_seeds) == 1:
             warnings.append("With one control, the intervals leave out the spread between control seeds.")
         if self.l2_search and self.l2 == GRID[0]:

@@ -7,14 +7,11 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import xxhash
 
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.targets import Targets
-from layerprobe.evidence.bootstrap import LEAST_UNITS, RESAMPLES, Resampler
-from layerprobe.probes.probe import FittedProbe
-from layerprobe.results.outcome import Outcome
+from layerprobe.evidence.bootstrap import RESAMPLES, Resampler
 from layerprobe.results.provenance import Alignment, Counts, DataRecord, Method
 from layerprobe.settings.base import Settings, flag, is_repeatable
 
@@ -23,10 +20,6 @@ _LIBRARIES = ("layerprobe", "torch", "transformers", "tokenizers", "numpy", "sci
 
 def probe_path(layer: int) -> str:
     return f"probes/layer_{layer}.safetensors"
-
-
-def stored_probe(outcome: Outcome, layer: int) -> FittedProbe:
-    return FittedProbe.from_tensors(safetensors.torch.load(outcome.files[probe_path(layer)]))
 
 
 def method_record(
@@ -106,12 +99,7 @@ def data_record(targets: Targets, corpus: Corpus | None, **fields: Any) -> DataR
 def common_warnings(
     targets: Targets, resampler: Resampler, alignment: Alignment | None, long: str
 ) -> list[str]:
-    warnings = []
-    if resampler.count >= LEAST_UNITS and resampler.unit_name != targets.group_unit:
-        warnings.append(
-            f"The test set has under {LEAST_UNITS} groups ({targets.group_unit}), so the intervals resample "
-            f"{resampler.unit_name}s and may be too narrow."
-        )
+    warnings = list(filter(None, [resampler.caveat(targets.group_unit)]))
     if alignment and alignment.long_texts:
         treatment = {"truncate": "truncated", "drop": "left out", "window": "read in overlapping windows"}[
             long

@@ -10,14 +10,13 @@ import numpy as np
 import torch
 
 from layerprobe.errors import LayerprobeError, listing, suggestion
-from layerprobe.evidence.bootstrap import SIGNIFICANT, Resampler, across_seeds, holm, weakest_p
-from layerprobe.evidence.verdict import interval
+from layerprobe.evidence.bootstrap import Resampler, across_seeds, weakest_p
 from layerprobe.folders import file_name
 from layerprobe.interventions import readouts
 from layerprobe.interventions.behaviour import LOSS
-from layerprobe.interventions.edits import Direction, direction_path
+from layerprobe.interventions.edits import direction_path
 from layerprobe.interventions.prompts import encode_prompts, example_prompts, read_prompts, with_readout
-from layerprobe.interventions.samples import LabelledText, Walk, labelled_texts, norm_limit, within
+from layerprobe.interventions.samples import LabelledText, Walk, labelled_texts, within
 from layerprobe.interventions.trials import Edit, Trial, layer_groups, prediction_quality, run_trials
 from layerprobe.models.heads import head_of
 from layerprobe.progress import progress
@@ -25,14 +24,18 @@ from layerprobe.results.interventions import DirectionKind, Dose, Generation, St
 from layerprobe.results.outcome import Outcome
 from layerprobe.seeds import generator, stable_hash
 from layerprobe.settings.reuse import SteerSettings
-from layerprobe.studies.evaluation import trained_classes
-from layerprobe.studies.preparation import reopen, require_editable, settings_of
-from layerprobe.studies.records import probe_path, stored_probe
+from layerprobe.studies.reopening import (
+    reopen,
+    require_editable,
+    settings_of,
+    trained_classes,
+)
+from layerprobe.studies.steering_directions import find_directions
+from layerprobe.studies.steering_findings import LEAST_PROMPTS, with_steering
 
 _EXAMPLE_PROMPTS = 30
 _CONTRAST_PROMPTS = 100
 _LOSS_TOKENS = 500
-_LEAST_PROMPTS = 8  # effects are continuous and prompts independent, so a t interval holds this low
 _GENERATIONS_SHOWN = 4
 
 Cell = tuple[tuple[int, ...], DirectionKind]  # the layers edited together, and the kind of direction
@@ -52,7 +55,7 @@ def steer(
             raise LayerprobeError(
                 f"There is no class {name!r}.{suggestion(name, classes)} The run has: {listing(classes)}."
             )
-    return partial(_with_steering, *_Steering(outcome, settings, prompts, model, data).run())
+    return partial(with_steering, *_Steering(outcome, settings, prompts, model, data).run())
 
 
 class _Steering:
@@ -92,8 +95,11 @@ class _Steering:
             raise LayerprobeError(
                 "A prompt has just one token, and a first token is never edited. Make it longer."
             )
-        self.outliers = 0
-        self.directions = self._directions(layers)
+        sized = ((text, text.words) for text in self._texts("train", settings.source, settings.target))
+        walk = Walk(self.model, within(settings.fit_words, sized))
+        self.directions, self.outliers = find_directions(
+            walk, self.prepared, outcome, settings, layers, self.positions
+        )
 
     def run(self) -> tuple[list[Steering], dict[str, bytes]]:
         kinds: tuple[DirectionKind, ...] = get_args(DirectionKind)
@@ -107,7 +113,7 @@ class _Steering:
         )
         costs = self._loss_increases({push: self._edit(*push) for push in pushes})
         resampler = Resampler(np.arange(len(base)), self.settings.seed)
-        entries, p_values = [], []
+        entries = []
         files = {
             direction_path(d.method, d.layer, d.source, d.target): d.to_bytes()
             for d in self.directions.values()
@@ -121,17 +127,15 @@ class _Steering:
             doses = [
                 Dose(
                     dose=dose,
-                    effect=resampler.mean(effect[0]).estimate(_LEAST_PROMPTS),
-                    random_effect=across_seeds(list(map(resampler.mean, effect[1:]))).estimate(
-                        _LEAST_PROMPTS
-                    ),
+                    effect=resampler.mean(effect[0]).estimate(LEAST_PROMPTS),
+                    random_effect=across_seeds(list(map(resampler.mean, effect[1:]))).estimate(LEAST_PROMPTS),
                     wrong_way=(effect[0] * dose < 0).mean(),
                     loss_increase=costs.get((cell, dose)),
                 )
                 for dose, effect in zip(self.doses, effects, strict=True)
             ]
             real, *random = map(resampler.mean, np.tensordot(self.doses, effects, 1))  # the trend with dose
-            p_values.append(weakest_p([real, real - across_seeds(random)], _LEAST_PROMPTS))
+            p_value = weakest_p([real, real.beyond(across_seeds(random))], LEAST_PROMPTS)
             texts = [
                 Generation(prompt=p.text, dose=dose, text=text)
                 for dose in self.doses
@@ -139,10 +143,10 @@ class _Steering:
                     self.prompts, generated[cell, dose] if dose else generated[None], strict=False
                 )
             ]
-            entries.append(self._entry(cell, measure, base.mean(), doses, texts))
+            entries.append(self._entry(cell, measure, base.mean(), doses, texts, p_value))
             lines = (json.dumps(text.model_dump(), ensure_ascii=False) + "\n" for text in texts)
             files |= {f"generations/{entries[-1].id}.jsonl": "".join(lines).encode()} if texts else {}
-        return list(map(_judged, entries, holm(p_values))), files
+        return entries, files
 
     def _texts(self, split: str, *classes: str) -> Iterator[LabelledText]:
         targets = self.prepared.targets
@@ -150,42 +154,6 @@ class _Steering:
         rows = rows[np.isin(targets.labels[rows], classes)] if classes else rows
         source = generator(self.settings.seed, "steer", split)
         return labelled_texts(self.model, targets, self.prepared.encoding, rows, source)
-
-    def _directions(self, layers: tuple[int, ...]) -> dict[tuple[int, str], Direction]:
-        ends, classes = (self.settings.source, self.settings.target), self.outcome.result.data.classes
-        sized = ((text, text.words) for text in self._texts("train", *ends))
-        walk, directions = Walk(self.model, within(self.settings.fit_words, sized)), {}
-        with progress("Finding directions", len(layers)) as advance:
-            for layer in layers:
-                states = walk.rise_to(layer)
-                usual = walk.usual(states, limit := norm_limit(states))
-                self.outliers = max(self.outliers, int((~usual).sum()))
-                rows, pooled = walk.pool(states, usual, self.prepared.encoding.rule)
-                is_target = self.prepared.targets.labels[rows] == ends[1]
-                if is_target.all() or not is_target.any():
-                    raise LayerprobeError(
-                        f"The sample to fit on lacks {ends[int(not is_target.any())]!r}. Raise --fit-words."
-                    )
-                vectors = {"mean_difference": (gap := pooled[is_target].mean(0) - pooled[~is_target].mean(0))}
-                if probe_path(layer) in self.outcome.files and self.outcome.result.method.probe != "mlp":
-                    weights = stored_probe(self.outcome, layer).raw_weights()
-                    unit = torch.nn.functional.normalize(
-                        weights[classes.index(ends[1])] - weights[classes.index(ends[0])], dim=0
-                    )
-                    vectors["probe"] = (gap @ unit) * unit
-                positions = "prompt" if self.positions == "turn" else self.positions
-                for kind, vector in vectors.items():
-                    directions[layer, kind] = Direction(
-                        layer=layer,
-                        norm_limit=limit,
-                        method=kind,
-                        source=ends[0],
-                        target=ends[1],
-                        vector=vector,
-                        positions=positions,
-                    )
-                advance(1)
-        return directions
 
     def _edit(self, cell: Cell, dose: float, draw: int | None = None) -> Edit:
         """The cell's directions at a dose; with `draw`, one random direction at each one's length."""
@@ -232,7 +200,7 @@ class _Steering:
             np.repeat(np.arange(len(trials)), [len(trial.scored) for trial in trials]), self.settings.seed
         )
         return {
-            key: resampler.mean((values - base)[:, LOSS]).estimate(_LEAST_PROMPTS)
+            key: resampler.mean((values - base)[:, LOSS]).estimate(LEAST_PROMPTS)
             for key, values in edited.items()
         }
 
@@ -248,13 +216,21 @@ class _Steering:
         return texts
 
     def _entry(
-        self, cell: Cell, measure: str, base: float, doses: list[Dose], texts: list[Generation]
+        self,
+        cell: Cell,
+        measure: str,
+        base: float,
+        doses: list[Dose],
+        texts: list[Generation],
+        p_value: float | None,
     ) -> Steering:
         settings, (layers, kind) = self.settings, cell
         summary = readouts.next_token_summary(self.model, self.prompts, self.positions, self._edit(cell, 1.0))
         rising, falling = readouts.moved_tokens(self.model, summary)
         trial = (
-            stable_hash(self.positions, repr([(prompt.ids, prompt.readout) for prompt in self.prompts]))
+            stable_hash(
+                settings.seed, self.positions, repr([(prompt.ids, prompt.readout) for prompt in self.prompts])
+            )
             % 16**6
         )
         shown = {prompt.text for prompt in self.prompts[:_GENERATIONS_SHOWN]}
@@ -270,6 +246,7 @@ class _Steering:
             measure=measure,
             base=base,
             prompts=len(self.prompts),
+            uncorrected_p=p_value,
             beats_random=False,
             doses=doses,
             rising=rising,
@@ -278,36 +255,3 @@ class _Steering:
             outliers=self.outliers,
             text="",
         )
-
-
-def _near_one(entry: Steering) -> Dose:
-    return min((dose for dose in entry.doses if dose.dose), key=lambda dose: abs(dose.dose - 1))
-
-
-def _judged(entry: Steering, p: float | None) -> Steering:
-    beats, dose = p is not None and p < SIGNIFICANT, _near_one(entry)
-    where = f"layer{'s' * (len(entry.layers) > 1)} {listing(entry.layers)}"
-    conclusion = "beats random directions" if beats else "does not reliably beat random directions"
-    if p is None:
-        conclusion = f"cannot be judged on under {_LEAST_PROMPTS} prompts"
-    text = (
-        f"At {where}, dose {dose.dose:g} of the {entry.direction.replace('_', ' ')} direction from {entry.source} to "
-        f"{entry.target} moves {entry.measure} by {interval(dose.effect, '+.2f')}, against "
-        f"{dose.random_effect.value:+.2f} for random ones; {dose.wrong_way:.0%} of prompts move the wrong way. "
-        f"The trend over doses {conclusion}."
-    )
-    return entry.model_copy(update={"beats_random": beats, "text": text})
-
-
-def _with_steering(new: list[Steering], files: dict[str, bytes], outcome: Outcome) -> Outcome:
-    result = outcome.result
-    entries = [old for old in result.steering if old.id not in {entry.id for entry in new}] + new
-    top = max(
-        new, key=lambda entry: (entry.beats_random, _near_one(entry).effect.value * _near_one(entry).dose)
-    )
-    caution = " A push can move the output whatever the model does unaided, so this is no proof of use."
-    update = {
-        "steering": entries,
-        "findings": result.findings | {"steering": top.text + caution * top.beats_random},
-    }
-    return replace(outcome, result=result.model_copy(update=update), files={**outcome.files, **files})

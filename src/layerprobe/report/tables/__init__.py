@@ -2,7 +2,7 @@
 
 from layerprobe.report.tables.cells import Cell, Row, cell_text, textual
 from layerprobe.report.tables.comparison import differences, peaks
-from layerprobe.report.tables.interventions import class_damage, damage, doses, survival
+from layerprobe.report.tables.interventions import class_damage, damage, doses, other_damage, survival
 from layerprobe.report.tables.sweep import (
     alignment_counts,
     baselines,
@@ -36,6 +36,7 @@ __all__ = [
     "further_measures",
     "layers",
     "leads",
+    "other_damage",
     "peaks",
     "predictions",
     "settings",

@@ -28,12 +28,27 @@ def survival(entries: Sequence[Erasure]) -> list[Row]:
             "Rank": entry.rank,
             "Probe before": entry.probe_before,
             "Probe after": entry.probe_after,
+            "Pooled, after": entry.probe_after_pooled,
             "Chance": entry.probe_chance,
             "Lead that survives": None if entry.surviving_share is None else f"{entry.surviving_share:.0%}",
-            "Top-1 change": entry.accuracy_change,
-            "KL (nats)": entry.kl,
         }
         for entry in entries
+    )
+
+
+def other_damage(entries: Sequence[Erasure]) -> list[Row]:
+    return filled(
+        {
+            "Edit": wording.erasure_name(entry),
+            "Top-1 change": entry.accuracy_change,
+            "Top-1, random": entry.random_accuracy_change,
+            "Top-1, control labels": entry.control_accuracy_change,
+            "KL (nats)": entry.kl,
+            "KL, random": entry.random_kl,
+            "KL, control labels": entry.control_kl,
+        }
+        for entry in entries
+        if entry.kl
     )
 
 

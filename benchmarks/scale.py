@@ -1,0 +1,68 @@
+"""Time and memory of fitting as rows, width and classes grow. Each case runs in a process of its own."""
+
+import resource
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.timing import require, timed
+from layerprobe.activations.shards import Shards
+from layerprobe.activations.states import StoredFeatures
+from layerprobe.probes.design import Design
+from layerprobe.probes.linear import fit_linear
+
+SHARD_ROWS = 12_500
+GB = 10**9
+CASES = [  # rows, width, classes, heads, memory budget
+    (25_000, 768, 17, 4, GB),
+    (250_000, 768, 17, 4, GB),
+    (250_000, 768, 17, 4, GB // 10),
+    (2_000_000, 768, 17, 4, GB),
+    (25_000, 4096, 17, 4, GB),
+    (25_000, 768, 1000, 1, GB),
+]
+
+
+def fit(rows, width, classes, heads, memory):
+    """Seconds, peak resident bytes, steps and the task's weights, for noisy class means in the store's format."""
+    torch.manual_seed(0)
+    labels, means = torch.randint(classes, (heads, rows)), torch.randn(heads, classes, width) / width**0.5
+    with tempfile.TemporaryDirectory() as folder:
+        shards = Shards(Path(folder), (SHARD_ROWS,) * (rows // SHARD_ROWS), (width,), "float32")
+        for shard, some in enumerate(labels.split(SHARD_ROWS, dim=1)):
+            states = torch.randn(SHARD_ROWS, width)
+            for head in range(heads):
+                states += 2 * means[head, some[head]]
+            shards.write(shard, 0, states)
+        del states
+        features = StoredFeatures(shards, 0, np.arange(rows)[:, None])
+        seconds, probes = timed(
+            lambda: fit_linear(Design(features, np.arange(rows), memory=memory), labels, classes, 0.01)
+        )
+    assert all(probe.converged for probe in probes)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return seconds, peak, max(probe.steps for probe in probes), probes[0].maps[0][0].numpy()
+
+
+def main():
+    weights = {}
+    for case in CASES:
+        with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as process:
+            seconds, peak, steps, found = process.submit(fit, *case).result()
+        rows, width, classes, heads, memory = case
+        print(
+            f"{rows:>9,} rows x {width:,}, {heads} x {classes:,} classes, budget {memory / GB:g} GB: {seconds:.1f} s "
+            f"({seconds / rows * 1e6:.0f} us a row, {steps} steps), peak {peak / GB:.2f} GB",
+            flush=True,
+        )
+        if case[:4] in weights:
+            require(np.array_equal(weights[case[:4]], found), "streamed and resident weights are identical")
+        weights[case[:4]] = found
+
+
+if __name__ == "__main__":
+    main()
