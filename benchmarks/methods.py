@@ -9,6 +9,7 @@ from layerprobe.evidence import tree_task
 from layerprobe.evidence.fitting import fit_layer
 from layerprobe.evidence.task import make_task
 from layerprobe.interventions.trials import Trial, prediction_quality, run_trials
+from layerprobe.models.kernels import with_fast_kernels
 from layerprobe.models.loading import load_model
 from layerprobe.probes.design import Design
 from layerprobe.probes.structural import default_epochs, fit_structural
@@ -52,7 +53,7 @@ def structural_probe():
 
 
 def damage_curve():
-    model = load_model("gpt2", LoadSettings(), with_head=True)
+    model = with_fast_kernels(load_model("gpt2", LoadSettings(), with_head=True))
     sequences = [
         [model.tokenizer.bos_token_id, *model.tokenizer(t.text).input_ids]
         for t in lp.read(SMALL_TRAIN).texts[::125]

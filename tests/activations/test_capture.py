@@ -1,3 +1,4 @@
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -40,11 +41,9 @@ def test_padding_is_left_out_of_the_mean():
 def test_named_layers_keep_their_names_and_order_in_a_sweep(network):
     images = torch.randn(400, 1, 4, 4)
     labels = network.eval()(images)[:, 0] > network(images)[:, 0].median()
-    result = lp.sweep_arrays(lp.capture(network, [images], ["0", "4"]), labels).result
-    assert (
-        result.at(result.verdict.layer).name in ("4", None)
-        and result.at(result.verdict.layer).score.value > 0.9
-    )
+    named = nn.Sequential(OrderedDict(stem=network[:2], head=network[2:]))
+    result = lp.sweep_arrays(lp.capture(named, [images], ["stem", "head"]), labels).result
+    assert [layer.name for layer in result.layers] == ["stem", "head"] and result.at(1).score.value > 0.9
 
 
 def test_unknown_and_reused_modules_are_refused(network):

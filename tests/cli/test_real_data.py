@@ -65,3 +65,22 @@ def test_a_real_chat_model_reads_only_the_statement(real_data):
     (sample,) = lp.align("HuggingFaceTB/SmolLM2-135M-Instruct", data, chat=True, limit=10, show=1).samples
     assert "".join(sample.pieces[piece] for piece in sample.pooled).replace("Ġ", " ") == sample.words[0]
     assert sample.pieces[:2] == ["<|im_start|>", "system"]
+
+
+@pytest.mark.checkpoint
+def test_a_real_chat_model_from_a_sweep_to_steering(real_data):
+    lines = (real_data / "sst2" / "stsa.binary.dev").read_text().splitlines()
+    short = [line for line in lines if len(line) < 75]
+    rows = [{"s": "Rate it.", "u": line[2:], "label": line[0]} for line in short]
+    options = {"system": "s", "user": "u", "layers": 6, "probe": "mean", "untrained": False}
+    run = lp.sweep("HuggingFaceTB/SmolLM2-135M-Instruct", rows, **options)
+    assert run.result.layers[0].auroc.value > 0.6 and "too few" in run.result.layers[0].detection.note
+    prompts = [
+        {
+            "messages": [{"role": "user", "content": "The film was long. Good or bad?"}],
+            "readout": ["Bad", "Good"],
+        }
+    ]
+    brief = {"doses": 4, "draws": 2, "new_tokens": 2, "fit_words": 400}
+    (entry,) = lp.steer(run, source="0", target="1", band="7-8", prompts=prompts, **brief).result.steering
+    assert entry.positions == "turn" and entry.doses[-1].effect.value > 0

@@ -44,6 +44,6 @@ def test_a_newer_format_gets_a_clear_message(folder):
 
 
 def test_a_probe_from_elsewhere_is_noticed(folder):
-    shutil.copy(folder / "probes" / "layer_0.safetensors", folder / "probes" / "layer_1.safetensors")
+    shutil.copy(folder / "probes" / "training_marks.safetensors", folder / "probes" / "layer_1.safetensors")
     with pytest.raises(lp.LayerprobeError, match="belongs to another run"):
         lp.load(folder)

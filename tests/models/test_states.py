@@ -11,6 +11,7 @@ import transformers
 import layerprobe as lp
 from layerprobe.activations.pooling import pooled_states
 from layerprobe.data.selection import unlabelled_passages
+from layerprobe.models import kernels
 from layerprobe.models import runner as runners
 from layerprobe.models.alignment import encode
 from layerprobe.models.kernels import with_fused_gelu, with_onednn
@@ -86,6 +87,17 @@ def test_swapped_kernels_change_nothing(swap):
         torch.testing.assert_close(
             swapped(ids).last_hidden_state, network(ids).last_hidden_state, atol=1e-4, rtol=0
         )
+
+
+def test_an_interventions_kernels_are_checked_and_raced(monkeypatch):
+    model = load_model(tiny.model(head="CausalLM"), LoadSettings())
+    monkeypatch.setattr(kernels, "_WORTH_SWAPPING", 0)
+    for wins in (False, torch.backends.mkldnn.is_available()):
+        monkeypatch.setattr(kernels, "outruns", lambda *_, wins=wins: wins)
+        assert isinstance(kernels.with_fast_kernels(model).network.lm_head, torch.nn.Linear) != wins
+    wrong = tiny.model(head="CausalLM", seed=1)[0]
+    monkeypatch.setattr(kernels, "with_onednn", lambda _: wrong)
+    assert kernels.with_fast_kernels(model).network is not wrong
 
 
 def test_a_wrong_fast_path_is_not_used(monkeypatch, few_sentences):

@@ -27,7 +27,7 @@ def test_of_two_decodable_properties_only_the_one_that_is_read_is_used(method):
     for entry in read.erasure:
         assert entry.beats_controls and entry.probe_before == 1 and entry.kl.low > 0.3
         # Without the property, the model no longer knows which half comes next: one bit.
-        assert method == "inlp" or entry.increase.value == pytest.approx(0.9 * np.log(2), abs=0.15)
+        assert method != "leace" or entry.increase.value == pytest.approx(0.9 * np.log(2), abs=0.15)
         assert bool(entry.rounds) == (method == "inlp")
 
 

@@ -33,6 +33,9 @@ class Trial:
     edited: list[int]  # positions
     scored: list[int]  # positions whose predictions are measured; a classifier has just one, whichever
 
+    def until(self, last: int) -> "Trial":
+        return Trial(self.ids[: last + 1], [place for place in self.edited if place <= last], self.scored)
+
 
 def layer_groups(layers: tuple[int, ...], *, together: bool) -> list[tuple[int, ...]]:
     """The layers that each edit changes at once."""
@@ -57,6 +60,8 @@ def run_trials(
         budget = 1  # it could not tell where a padded text ends
     order, unedited = [], []
     edited: dict[Key, list[Tensor]] = {key: [] for key in edits}
+    if head_of(model) == "next_token":  # what follows the last prediction cannot affect it
+        trials = [trial.until(max(trial.scored, default=0)) for trial in trials]
     sequences = [trial.ids for trial in trials]
     with progress(description, sum(map(len, sequences)) * len(edits)) as advance:
         for batch in padded_batches(sequences, list(range(len(trials))), budget, pad_id(model)):
@@ -64,11 +69,15 @@ def run_trials(
                 (trials[member], place) for member, place in zip(batch.members, batch.places, strict=True)
             ]
             chosen = torch.zeros(batch.ids.numel(), dtype=torch.bool)
-            chosen[np.concatenate([place[trial.edited] for trial, place in members])] = True
+            chosen[np.concatenate([place[np.array(trial.edited, dtype=int)] for trial, place in members])] = (
+                True
+            )
             chosen = chosen.view_as(batch.ids)
             if model.sites.causal:
                 chosen[:, 0] = False
-            scored = torch.from_numpy(np.concatenate([place[trial.scored] for trial, place in members]))
+            scored = torch.from_numpy(
+                np.concatenate([place[np.array(trial.scored, dtype=int)] for trial, place in members])
+            )
             logits = partial(
                 logits_at,
                 Resumable(model, batch.inputs(model.device, model.trunk.dtype), skip),

@@ -1,10 +1,9 @@
 """Running sequences through a model's trunk by the fastest path that gives the plain path's states."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,15 +13,13 @@ from layerprobe.devices import is_out_of_memory
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_batch, padded_batches
 from layerprobe.models.clone import has_patched_forward, has_user_hooks
-from layerprobe.models.kernels import with_fused_gelu, with_onednn
+from layerprobe.models.kernels import outruns, reproduces, with_fused_gelu, with_onednn
 from layerprobe.models.model import Model
 from layerprobe.models.sites import StopPass, visiting
 from layerprobe.progress import log
 
 _WORTH_TUNING = 2e11  # multiply-adds; below this, checking the fast paths costs more than they save
 _TRIAL_TOKENS = 192
-_TOLERANCE = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 3e-2}
-_CLEAR_WIN = 0.93  # a closer race could go either way on the next run
 
 
 @dataclass
@@ -119,24 +116,15 @@ def tune(plain: Runner, sequences: Sequence[list[int]]) -> Runner:
     expected = _last_states(plain, trial)
 
     def checked(build: Callable[[], Runner]) -> Runner | None:
-        try:
-            candidate = build()
-            errors = (_last_states(candidate, trial) - expected).norm(dim=1) / expected.norm(dim=1)
-        except Exception as error:  # any failure only means that this path is not for this model
-            log.debug("A fast path is unavailable: %s", error)
-            return None
-        return candidate if errors.max() < _TOLERANCE.get(model.dtype, 0) else None
+        built = cache(build)
+        return built() if reproduces(lambda: _last_states(built(), trial), expected, model.dtype) else None
 
     best = checked(lambda: replace(plain, trunk=with_fused_gelu(plain.trunk))) or plain
     if model.sites.causal:
         best = checked(lambda: replace(best, packs=True)) or best
     rival = checked(lambda: replace(best, trunk=with_onednn(best.trunk)))
-    if rival is not None:
-        race = padded_batch([trial[0][:16]], [0] * 32, pad_id(model))
-        seconds = [[_seconds(runner, race) for runner in (best, rival)] for _ in range(3)]
-        if min(pair[1] for pair in seconds) < _CLEAR_WIN * min(pair[0] for pair in seconds):
-            return rival
-    return best
+    race = (padded_batch([trial[0][:16]], [0] * 48, pad_id(model)), [1])
+    return rival if rival and outruns(partial(rival.run, *race), partial(best.run, *race)) else best
 
 
 def _trial_sequences(sequences: Sequence[list[int]]) -> list[list[int]]:
@@ -158,9 +146,3 @@ def _last_states(runner: Runner, sequences: list[list[int]]) -> Tensor:
         for member, place in zip(batch.members, batch.places, strict=True)
     }
     return torch.cat([by_member[member] for member in range(len(sequences))]).float()
-
-
-def _seconds(runner: Runner, batch: Batch) -> float:
-    started = time.perf_counter()
-    runner.run(batch, [min(2, runner.model.sites.depth)])
-    return time.perf_counter() - started

@@ -97,12 +97,12 @@ def find_sites(model: Any) -> Sites:
         ) from error
 
 
-def trial_ids(trunk: Any) -> Tensor:
-    """[2, 7] token ids that differ only at the last position."""
+def trial_ids(trunk: Any, length: int = 7) -> Tensor:
+    """[2, length] token ids that differ only at the last position."""
     embeddings = trunk.get_input_embeddings().weight
-    start = min(1000, len(embeddings) // 2)
-    ids = (start + torch.tensor([[0, 1, 2, 3, 4, 5, 6], [0, 1, 2, 3, 4, 5, 7]])) % len(embeddings)
-    return ids.to(embeddings.device)
+    ids = torch.arange(length).repeat(2, 1) + min(1000, len(embeddings) // 2)
+    ids[1, -1] += 1
+    return (ids % len(embeddings)).to(embeddings.device)
 
 
 def _input_of(args: tuple, kwargs: dict) -> Any:

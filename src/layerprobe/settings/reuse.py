@@ -43,7 +43,9 @@ class EraseSettings(InterventionSettings):
     method: Literal["leace", "inlp", "mean"] = Field("leace", description="The eraser.")
     scrub: bool = Field(False, description="Erase at all the layers at once.")
     measure_tokens: int = Field(2500, ge=20, description="About how many test tokens to measure on.")
-    draws: int = Field(3, ge=2, le=100, description="Draws of each of the two controls.")
+    draws: int | None = Field(
+        None, ge=2, le=100, description="Control-label erasers at each layer: 8, or 5 for over four layers."
+    )
 
 
 class SteerSettings(InterventionSettings):
@@ -60,7 +62,7 @@ class SteerSettings(InterventionSettings):
         None, description="Tokens to edit: by default, where the probe was trained to read."
     )
     doses: Numbers = Field((-2, -1, 1, 2), description="Multiples of the gap between the class means.")
-    draws: int = Field(5, ge=2, le=100, description="Random directions to compare with.")
+    draws: int = Field(8, ge=2, le=100, description="Random directions to compare with.")
     generations: int = Field(4, ge=0, description="Prompts to generate from at each dose.")
     new_tokens: int = Field(16, ge=1, description="Length of each generation.")
 

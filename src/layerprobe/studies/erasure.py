@@ -30,6 +30,7 @@ from layerprobe.studies.erasure_findings import with_erasures
 from layerprobe.studies.erasure_fitting import ErasureFitting, FittedErasure
 from layerprobe.studies.reopening import (
     reopen,
+    reopen_for_passes,
     require_editable,
 )
 
@@ -42,16 +43,18 @@ def erase(
     require_editable(result)
     if result.data.outputs and settings.method != "leace":
         raise LayerprobeError(f"{result.method.label} is a number, and only --method leace erases numbers.")
-    prepared = reopen(result, model, data, settings, with_head="if_saved" if metric else True)
+    inputs = (result, model, data, settings)
+    prepared = reopen(*inputs, with_head="if_saved") if metric else reopen_for_passes(*inputs)
     loaded, targets = prepared.model, prepared.targets
     layers = loaded.choose_layers(settings.layers or [entry.layer for entry in result.layers])
     if metric:
         metric_values(loaded, metric)  # a mistake in it should not wait for the fit
+    groups = layer_groups(layers, together=settings.scrub)
+    draws = settings.draws or (8 if len(groups) <= 4 else 5)
     fitting = ErasureFitting(
-        prepared, result, settings, masks=not metric and head_of(loaded) == "masked_token"
+        prepared, result, settings, draws, masks=not metric and head_of(loaded) == "masked_token"
     )
     fitted = fitting.fit(layers)
-    groups = layer_groups(layers, together=settings.scrub)
     edits = matched_edits(groups, fitted)
     if metric:
         behaviour = user_behaviour(loaded, metric, edits, fitted[layers[0]].eraser.spares_first)
@@ -73,7 +76,7 @@ def matched_edits(groups: list[tuple[int, ...]], fitted: Mapping[int, FittedEras
         # Higher up in a scrub, a control's states differ from the real edit's, so it cannot be matched on them.
         sizes = {k: fitted[k].eraser if k == group[0] else fitted[k].size for k in group}
         for kind in ("random", "control"):
-            for draw in range(len(fitted[group[0]].random)):
+            for draw in range(len(getattr(fitted[group[0]], kind))):
                 edits[group, kind, draw] = {
                     layer: scaled_to(getattr(fitted[layer], kind)[draw], sizes[layer]) for layer in group
                 }

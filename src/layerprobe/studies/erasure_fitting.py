@@ -55,15 +55,18 @@ class FittedErasure:
 
 
 class ErasureFitting:
-    def __init__(self, prepared: Prepared, result: Result, settings: EraseSettings, masks: bool) -> None:
+    def __init__(
+        self, prepared: Prepared, result: Result, settings: EraseSettings, draws: int, masks: bool
+    ) -> None:
         self.prepared, self.settings, self.masks = prepared, settings, masks
         self.targets = targets = prepared.targets
-        self.l2 = result.method.l2 or _DEFAULT_L2
+        # The run's prior on the weights: with fewer rows, that is a stronger penalty on their mean loss.
+        self.prior = (result.method.l2 or _DEFAULT_L2) * result.data.counts.train
         self.gold = (
             targets.labels if targets.is_regression else class_numbers(targets.labels, result.data.classes)
         )
         self.metric = metric_of(targets.is_regression, False)
-        train, seeds = targets.rows_of("train"), control_seeds(settings.seed, settings.draws)
+        train, seeds = targets.rows_of("train"), control_seeds(settings.seed, draws)
         if result.method.control_seeds and targets.keys is not None:
             self.controls = [control_labels(targets.keys, self.gold[train], seed) for seed in seeds]
         else:
@@ -116,8 +119,10 @@ class ErasureFitting:
             before, chance = self._fresh_probe(checking.rows[held_usual], held_out[held_usual])
             after, _ = self._fresh_probe(checking.rows[held_usual], erased[held_usual])
             as_the_run_reads, _ = self._fresh_probe(*checking.pool(erased, held_usual, rule))
+        # Random subspaces differ far less than control labels do, so half as many will do.
         sources = (
-            generator(self.settings.seed, "subspace", layer, draw) for draw in range(self.settings.draws)
+            generator(self.settings.seed, "subspace", layer, draw)
+            for draw in range(max(2, len(self.controls) // 2))
         )
         return FittedErasure(
             eraser=eraser,
@@ -138,7 +143,7 @@ class ErasureFitting:
     ) -> tuple[Eraser, list[float]]:
         chosen = torch.from_numpy(labels[rows])
         if self.settings.method == "inlp":
-            return fitter.inlp(chosen, self._some_groups(rows, 0.2), self.l2, rank)
+            return fitter.inlp(chosen, self._some_groups(rows, 0.2), self.prior / len(rows), rank)
         return (fitter.leace if self.settings.method == "leace" else fitter.mean_projection)(chosen), []
 
     def _fresh_probe(self, rows: np.ndarray, states: Tensor) -> tuple[float, float]:
@@ -146,13 +151,12 @@ class ErasureFitting:
         scoring = self._some_groups(rows, 0.5)
         design, gold = Design(ArrayFeatures(states), np.flatnonzero(~scoring)), self.gold[rows]
         known, truth = torch.from_numpy(gold[~scoring])[None], gold[scoring]
+        l2 = self.prior / design.count
         if self.targets.is_regression:
-            said = Ridge(design, known).fit(self.l2)[0](states[scoring]).numpy()
+            said = Ridge(design, known).fit(l2)[0](states[scoring]).numpy()
             trivial = gold[~scoring].mean(0)
         else:
-            said = (
-                fit_linear(design, known, int(known.max()) + 1, self.l2)[0](states[scoring]).argmax(1).numpy()
-            )
+            said = fit_linear(design, known, int(known.max()) + 1, l2)[0](states[scoring]).argmax(1).numpy()
             trivial = np.bincount(gold[~scoring]).argmax()
         return plain_score(self.metric, truth, said), plain_score(self.metric, truth, np.asarray(trivial))
 

@@ -11,7 +11,8 @@ from layerprobe.data.corpus import Corpus
 from layerprobe.data.reading import read
 from layerprobe.data.selection import build_targets
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.kernels import with_fast_activations
+from layerprobe.models.heads import head_of
+from layerprobe.models.kernels import with_fast_kernels
 from layerprobe.models.loading import HeadWanted, load_model
 from layerprobe.models.model import Model
 from layerprobe.probes.probe import FittedProbe
@@ -81,6 +82,13 @@ def model_of(result: Result, model: Any, settings: SweepSettings, *, with_head: 
     return loaded
 
 
+def reopen_for_passes(result: Result, model: Any, data: Any, now: ReopenSettings) -> Prepared:
+    """With the model's head, which it must have, and its fastest kernels."""
+    prepared = reopen(result, model, data, now, with_head=True)
+    head_of(prepared.model)
+    return replace(prepared, model=with_fast_kernels(prepared.model))
+
+
 def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_head: HeadWanted) -> Prepared:
     """A run's rows and model again, refused if either has changed."""
     settings = settings_of(result, now)
@@ -102,7 +110,7 @@ def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_h
             f"{corpus.name} has changed since this run was made: its texts, labels or split differ. "
             "Give the original with --data, or sweep again."
         )
-    return replace(prepared, model=with_fast_activations(loaded))
+    return prepared
 
 
 def _behaves_alike(loaded: Model, result: Result) -> bool:

@@ -25,7 +25,7 @@ from layerprobe.results.outcome import Outcome
 from layerprobe.seeds import generator, stable_hash
 from layerprobe.settings.reuse import SteerSettings
 from layerprobe.studies.reopening import (
-    reopen,
+    reopen_for_passes,
     require_editable,
     settings_of,
     trained_classes,
@@ -64,7 +64,7 @@ class _Steering:
     ) -> None:
         self.outcome, self.settings, result = outcome, settings, outcome.result
         given = None if prompts is None else read_prompts(prompts)
-        self.prepared = reopen(result, model, data, settings, with_head=True)
+        self.prepared = reopen_for_passes(result, model, data, settings)
         self.model = self.prepared.model
         if head_of(self.model) != "next_token":
             raise LayerprobeError(
