@@ -164,6 +164,18 @@ def test_help_and_opening_a_run_need_no_torch():
 def test_fractions_in_a_table_mean_regression(cli, tmp_path):
     states = planted.words().noise
     np.savez(tmp_path / "states.npz", layer_0=states)
+    (tmp_path / "rows.csv").write_text("id;label\n")
+    assert (
+        cli(
+            "sweep-arrays",
+            tmp_path / "states.npz",
+            "--table",
+            tmp_path / "rows.csv",
+            "--out",
+            tmp_path / "run",
+        )[0]
+        == 2
+    )
     (tmp_path / "rows.csv").write_text(
         "id;label\n" + "".join(f"a;{x:.1f}\n".replace(".", ",") for x in states[:, 0])
     )

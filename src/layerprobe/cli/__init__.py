@@ -11,6 +11,8 @@ from layerprobe.cli import cache, demo, inspect, intervene, reuse, study, sweep
 from layerprobe.cli.output import StderrHandler, say
 from layerprobe.errors import LayerprobeError
 
+_OVERVIEW = ([], ["--help"])
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     demo.demo,
@@ -27,7 +29,7 @@ for command in (
     study.run,
     study.compare,
 ):
-    app.command()(command)
+    app.command(short_help=command.__doc__)(command)
 app.add_typer(cache.app, name="cache")
 
 
@@ -52,6 +54,8 @@ def main(arguments: list[str] | None = None) -> None:
     log, handler = logging.getLogger("layerprobe"), StderrHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    # Rich's help takes a fifth of a second to import, and only a command's long list of options needs it.
+    app.rich_markup_mode = None if (sys.argv[1:] if arguments is None else arguments) in _OVERVIEW else "rich"
     try:
         app(arguments, prog_name="layerprobe")
     except LayerprobeError as error:

@@ -8,7 +8,7 @@ from layerprobe.cli.output import say, show_run
 
 
 def demo(out: Out = Path("layerprobe-demo"), overwrite: Overwrite = False, as_json: AsJson = False) -> None:
-    """Ask all three questions of gpt2, on the bundled sample: is part of speech decodable, selective, used?"""
+    """Sweep, erase and steer gpt2 on the bundled sample."""
     from layerprobe.run.folder import check_destination
 
     check_destination(out.expanduser(), overwrite)

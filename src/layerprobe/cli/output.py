@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console, RenderableType
-
 if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+
     from layerprobe.run.run import Run
 
 
@@ -21,18 +21,18 @@ class StderrHandler(logging.Handler):
 def say(message: str, style: str = "") -> None:
     from layerprobe.report.terminal import plain
 
-    Console(stderr=True, soft_wrap=True).print(plain(message, style))
+    _console(stderr=True, soft_wrap=True).print(plain(message, style))
 
 
-def show(*parts: RenderableType) -> None:
+def show(*parts: "RenderableType") -> None:
     for part in parts:
-        Console(highlight=False).print(part)
+        _console(highlight=False).print(part)
 
 
 def show_line(line: str) -> None:
     from layerprobe.report.terminal import plain
 
-    Console(soft_wrap=True).print(plain(line))
+    _console(soft_wrap=True).print(plain(line))
 
 
 def show_json(value: Any) -> None:
@@ -41,7 +41,7 @@ def show_json(value: Any) -> None:
     )
 
 
-def show_run(run: "Run", as_json: bool, *views: RenderableType) -> None:
+def show_run(run: "Run", as_json: bool, *views: "RenderableType") -> None:
     """The whole result as JSON; or the given views, by default the summary, and where the report is."""
     from layerprobe.report.terminal import summary
 
@@ -50,3 +50,9 @@ def show_run(run: "Run", as_json: bool, *views: RenderableType) -> None:
         return
     show(*views or [summary(run.result)])
     show_line(f"\nReport: {Path(run.folder or '') / 'report.html'}")
+
+
+def _console(**options: Any) -> "Console":
+    from rich.console import Console
+
+    return Console(**options)

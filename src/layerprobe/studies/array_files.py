@@ -63,6 +63,8 @@ def _table_columns(
     """Every row is kept, so any that the reader drops shows up as a wrong count."""
     remarks, hints = Remarks(), ReadSettings.of({"header": True})
     table = read_grid(decode(read_bytes(path), path.name, None, remarks), path.name, "csv", hints, remarks)
+    if not table.rows:
+        raise LayerprobeError(f"{path.name} has no rows. Give one for each row of the states.")
     columns = {}
     for argument, name in wanted.items():
         is_default = argument == "labels" and name == "labels" and table.named("label")
