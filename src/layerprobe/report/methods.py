@@ -81,7 +81,7 @@ def _probe(result: Result) -> list[str]:
     kind = {
         "linear": f"a softmax regression{rank} on features standardised with training statistics",
         "ridge": "a closed-form ridge regression on features standardised with training statistics",
-        "mlp": f"an MLP (hidden width {hidden}, dropout {dropout:g}), stopped early on development loss",
+        "mlp": f"an MLP (hidden width {hidden}, dropout {dropout:g}), stopped early on the development score",
         "mean": f"the {corrected}difference of class means",
         "structural": f"Hewitt and Manning's (2019) distance and depth probes{rank}",
     }.get(method.probe, method.probe)

@@ -74,4 +74,6 @@ def _finding(result: Result, entries: list[Erasure], causal: str) -> str:
         caveat = (
             f" The erasure was weak, though: {top.surviving_share:.0%} of a fresh probe's lead survives it."
         )
+    if causal != "used" and min(top.increase.value, top.over_random.value, top.over_control.value) > 0:
+        caveat += " That is above both on average: more --draws or --measure-tokens would sharpen the test."
     return f"{opening} {_damage(top)}{caveat} {top.caveat}".strip()

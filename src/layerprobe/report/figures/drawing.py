@@ -189,6 +189,10 @@ def _pen(style: Style) -> dict[str, Any]:
 
 
 def _draw_x_axis(axes: Axes, panel: Panel) -> None:
+    if panel.linear_up_to:
+        axes.set_yscale("symlog", linthresh=panel.linear_up_to, linscale=3)
+        axes.set_yticks([panel.linear_up_to * step for step in (0, 0.25, 0.5, 0.75, 1, 10)])
+        axes.yaxis.set_major_formatter("{x:g}")
     if panel.log_x:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:,.0f}")

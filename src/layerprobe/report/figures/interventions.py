@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from operator import attrgetter
 from typing import TypeVar
 
@@ -77,7 +78,8 @@ def erasure_pair(result: Result, entries: list[Erasure]) -> list[Panel]:
         curve("Random subspace", points("random_increase"), THIRD),
     ]
     chance = [Level("Chance", first.probe_chance)]
-    metric, harm = wording.METRICS[result.metric], f"Increase in {wording.behaviour_name(first.metric)}"
+    metric = wording.METRICS["r2" if result.metric == "r2" else "accuracy"]
+    harm = f"Increase in {wording.behaviour_name(first.metric)}"
     if first.scrub:
         ticks: dict[float, str] = {0: wording.ranges(first.layers)}
         name, x_label = f"{method} scrub", "Layers erased at once"
@@ -87,8 +89,19 @@ def erasure_pair(result: Result, entries: list[Erasure]) -> list[Panel]:
         ]
     return [
         *layer_panel(result, f"What survives {method}", f"{metric} of a fresh probe", found, chance),
-        *layer_panel(result, f"Damage from erasure ({method})", harm, damage, zero=True),
+        *map(
+            _taming_outliers, layer_panel(result, f"Damage from erasure ({method})", harm, damage, zero=True)
+        ),
     ]
+
+
+def _taming_outliers(panel: Panel) -> Panel:
+    """After a final norm, a random edit can do ten times the real one's damage and flatten every curve."""
+    real, *controls = (max(point.value for _, point in line.points) for line in panel.curves)
+    if real <= 0 or max(controls) < 4 * real:
+        return panel
+    limit = float(f"{1.5 * real:.1g}")
+    return replace(panel, linear_up_to=limit, y_label=f"{panel.y_label}\n(log scale above {limit:g})")
 
 
 def erasure(result: Result) -> list[Panel]:
@@ -99,7 +112,7 @@ def erasure(result: Result) -> list[Panel]:
             for index, entry in enumerate(iterated)
         ]
         ticks: dict[float, str] = {done: str(done) for done in range(max(len(e.rounds) for e in iterated))}
-        y_label = f"Dev {wording.in_sentence(wording.METRICS[result.metric])} of a fresh probe"
+        y_label = "Held-back accuracy of a fresh probe"
         chance = [Level("Chance", iterated[0].probe_chance, FLOOR)]
         panels.append(Panel("INLP, round by round", "Rounds done", y_label, curves, chance, ticks))
     return panels

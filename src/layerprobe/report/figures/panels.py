@@ -60,6 +60,7 @@ class Panel:
     chosen: float | None = None  # the layer to mark
     zero: bool = False  # keep zero in view, and rule it
     log_x: bool = False
+    linear_up_to: float | None = None  # larger values are on a log scale
 
 
 def curve(
