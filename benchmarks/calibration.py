@@ -73,7 +73,9 @@ def study(seed):
     covered = {
         name: getattr(layer, name).low <= truth <= getattr(layer, name).high for name, truth in truths.items()
     }
-    return Counter(covered | {"false alarm": verdict.level == "selective"})
+    return Counter(
+        name for name, holds in (covered | {"false alarm": verdict.level == "selective"}).items() if holds
+    )
 
 
 def main():

@@ -101,7 +101,7 @@ def _taming_outliers(panel: Panel) -> Panel:
     if real <= 0 or max(controls) < 4 * real:
         return panel
     limit = float(f"{1.5 * real:.1g}")
-    return replace(panel, linear_up_to=limit, y_label=f"{panel.y_label}\n(log scale above {limit:g})")
+    return replace(panel, linear_up_to=limit, y_label=f"{panel.y_label} (log scale above {limit:g})")
 
 
 def erasure(result: Result) -> list[Panel]:
