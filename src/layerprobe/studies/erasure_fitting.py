@@ -82,8 +82,10 @@ class ErasureFitting:
 
     def fit(self, layers: Sequence[int]) -> dict[int, FittedErasure]:
         targets = self.targets
-        fresh = np.flatnonzero((targets.split != "train") & ~targets.in_train)
-        fitting, checking = self._walk(targets.rows_of("train"), "fit"), self._walk(fresh, "check")
+        fitting = self._walk(self.texts(targets.rows_of("train"), "fit"))
+        # Survival should describe the text that damage is measured on, so dev only tops up a small test set.
+        fresh = (np.flatnonzero((targets.split == split) & ~targets.in_train) for split in ("test", "dev"))
+        checking = self._walk(text for rows in fresh if len(rows) for text in self.texts(rows, "check"))
         fitted = {}
         with progress("Fitting erasers", max(layers) + len(layers)) as advance:
             for layer, below in zip(layers, [0, *layers], strict=False):
@@ -94,8 +96,8 @@ class ErasureFitting:
                 advance(layer - below + 1)
         return fitted
 
-    def _walk(self, rows: np.ndarray, purpose: str) -> Walk:
-        sized = ((text, text.words) for text in self.texts(rows, purpose))
+    def _walk(self, texts: Iterator[LabelledText]) -> Walk:
+        sized = ((text, text.words) for text in texts)
         return Walk(self.prepared.model, within(self.settings.fit_words, sized))
 
     def _fit_layer(self, layer: int, fitting: Walk, checking: Walk) -> FittedErasure:
