@@ -11,7 +11,7 @@ from layerprobe.cli import cache, demo, inspect, intervene, reuse, study, sweep
 from layerprobe.cli.output import StderrHandler, say
 from layerprobe.errors import LayerprobeError
 
-_OVERVIEW = ([], ["--help"])
+_OVERVIEW: tuple[list[str], ...] = ([], ["--help"])
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
