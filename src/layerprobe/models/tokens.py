@@ -57,10 +57,25 @@ def _plain(model: Model, passages: Sequence[Passage]) -> Iterator[Tokens]:
         truncation=False,
         verbose=False,
     )
+    specials = set(model.tokenizer.all_special_ids) - {model.tokenizer.unk_token_id}
     columns = (encoded[name] for name in ("input_ids", "offset_mapping", "special_tokens_mask"))
     for passage, ids, offsets, added in zip(passages, *columns, strict=True):
         lead, trail = (added.index(0), added[::-1].index(0)) if 0 in added else (len(ids), 0)
-        yield Tokens(passage.text, ids, offsets, lead, trail)
+        tokens = Tokens(passage.text, ids, offsets, lead, trail)
+        for position in reversed(range(lead, len(ids) - trail)):
+            if ids[position] in specials:
+                _spell_out(model, tokens, position)
+        yield tokens
+
+
+def _spell_out(model: Model, tokens: Tokens, position: int) -> None:
+    """A SentencePiece vocabulary holds `</s>` as a piece, and matches it even in text that is only text."""
+    start, end = tokens.offsets[position]
+    if tokens.text[start:end] == model.tokenizer.convert_ids_to_tokens(tokens.ids[position]):
+        tokens.ids[position : position + 1] = model.tokenizer.convert_tokens_to_ids(
+            list(tokens.text[start:end])
+        )
+        tokens.offsets[position : position + 1] = [(place, place + 1) for place in range(start, end)]
 
 
 def _conversation(model: Model, passage: Passage, invite_reply: bool) -> Tokens:
