@@ -31,8 +31,8 @@ def test_states_equal_an_unbatched_pass(name, monkeypatch):
     )
     states = lp.extract(model, corpus)
     assert list(states) == list(expected)
-    # Pythia's attention logits are so large that any change of batch shape shows in the fourth digit.
-    tolerance = 3e-3 if "pythia" in name else 1e-4
+    # Pythia's own float32 pass is 6e-4 from its float64 one, so no batch shape can do better.
+    tolerance = 2e-3 if "pythia" in name else 1e-4
     assert max(oracles.relative_error(states[layer], expected[layer]) for layer in states) < tolerance
 
     words = ["Naïve", "🙂", "[MASK]", "<|endoftext|>", "</s>", "unbelievably", "."]
