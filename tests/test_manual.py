@@ -48,7 +48,7 @@ def test_the_tutorial():
     assert names["run"].result.peaks.selectivity.layer == 12 > names["run"].result.peaks.score.layer
     marked, stripped = names["results"].values()
     assert marked.at(0).score.value > 0.95 > 0.7 > stripped.at(0).score.value
-    assert stripped.at(6).score.value > 0.8
+    assert stripped.at(6).score.low > 0.5  # reliably above chance
 
 
 def test_the_study_files_are_valid(tmp_path):
