@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 
 import layerprobe as lp
 from layerprobe.activations.pooling import pooled_states
 from layerprobe.data.selection import unlabelled_passages
-from layerprobe.models import kernels
+from layerprobe.models import kernels, products
 from layerprobe.models import runner as runners
 from layerprobe.models.alignment import encode
-from layerprobe.models.kernels import with_fused_gelu, with_onednn
 from layerprobe.models.loading import load_model, untrained_twin
 from layerprobe.models.resuming import can_skip_blocks
 from layerprobe.settings.data import TargetSettings
@@ -75,38 +75,64 @@ def test_sentence_pooling_covers_the_texts_own_tokens(pool):
         np.testing.assert_allclose(row, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("swap", [with_fused_gelu, with_onednn])
-def test_swapped_kernels_change_nothing(swap):
-    if swap is with_onednn and not torch.backends.mkldnn.is_available():
-        pytest.skip("this build of torch has no oneDNN")
+PACKINGS = {
+    products.MklLinear: torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available(),
+    products.OneDnnLinear: torch.backends.mkldnn.is_available(),
+}
+
+
+def test_fused_gelu_changes_nothing(monkeypatch):
+    monkeypatch.setattr(kernels, "_CACHED_VALUES", 77)
     network, _ = tiny.model()
     ids = torch.arange(10, 30)[None]
-    swapped = swap(network)
+    swapped = kernels.with_fused_gelu(network)
     assert {type(module) for module in swapped.modules()} != {type(module) for module in network.modules()}
     with torch.no_grad():
-        torch.testing.assert_close(
-            swapped(ids).last_hidden_state, network(ids).last_hidden_state, atol=1e-4, rtol=0
-        )
+        torch.testing.assert_close(swapped(ids)[0], network(ids)[0], atol=1e-4, rtol=0)
 
 
-def test_an_interventions_kernels_are_checked_and_raced(monkeypatch):
+@pytest.mark.parametrize("kind", PACKINGS)
+@torch.inference_mode()
+def test_packed_weights_serve_any_number_of_rows(kind):
+    if not PACKINGS[kind]:
+        pytest.skip("this build of torch lacks the library")
+    torch.manual_seed(0)
+    for plain in (torch.nn.Linear(300, 530), torch.nn.Linear(300, 2, bias=False), Conv1D(530, 300)):
+        packed = kind(plain)
+        for rows in (1, 2, 7, 129, 1024, 2500):
+            for states in (torch.randn(1, rows, 300), torch.randn(rows, 2, 300)[:, 0]):
+                torch.testing.assert_close(packed(states), plain(states), atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not all(PACKINGS.values()), reason="this build of torch lacks MKL or oneDNN")
+@pytest.mark.parametrize(
+    "shares, winner",
+    [
+        ((1.1, 1.1), torch.nn.Linear),
+        ((0.9, 0.95), products.MklLinear),
+        ((0.9, 0.7), products.OneDnnLinear),
+        ((1.1, 0.7), products.OneDnnLinear),
+    ],
+)
+def test_weights_are_packed_only_by_the_winner_of_the_race(monkeypatch, shares, winner):
     model = load_model(tiny.model(head="CausalLM"), LoadSettings())
     monkeypatch.setattr(kernels, "_WORTH_SWAPPING", 0)
-    for wins in (False, torch.backends.mkldnn.is_available()):
-        monkeypatch.setattr(kernels, "outruns", lambda *_, wins=wins: wins)
-        assert isinstance(kernels.with_fast_kernels(model).network.lm_head, torch.nn.Linear) != wins
-    wrong = tiny.model(head="CausalLM", seed=1)[0]
-    monkeypatch.setattr(kernels, "with_onednn", lambda _: wrong)
-    assert kernels.with_fast_kernels(model).network is not wrong
+    times = iter(shares)
+    monkeypatch.setattr(products, "_share_of_time", lambda *_: next(times))
+    assert type(kernels.with_fast_kernels(model).network.lm_head) is winner
 
 
-def test_a_wrong_fast_path_is_not_used(monkeypatch, few_sentences):
+def test_a_wrong_or_failing_fast_path_is_dropped_and_the_others_kept(monkeypatch, few_sentences):
     model = load_model(tiny.model(), LoadSettings())
     wrong = tiny.model(seed=1)[0]
     monkeypatch.setattr(runners, "with_fused_gelu", lambda _: wrong)
-    monkeypatch.setattr(runners, "with_onednn", lambda _: wrong)
+    monkeypatch.setattr(runners, "with_packed_weights", lambda *_: torch.ops.mkl.no_such_operator())
     sequences = [passage.ids for passage in encoded(model, few_sentences).passages]
-    assert runners.tune(runners.plain_runner(model), sequences).trunk is model.trunk
+    tuned = runners.tune(runners.plain_runner(model), sequences)
+    assert tuned.trunk is model.trunk and tuned.packs
+    monkeypatch.setattr(kernels, "_WORTH_SWAPPING", 0)
+    monkeypatch.setattr(kernels, "with_packed_weights", lambda *_, kind: wrong)
+    assert kernels.with_fast_kernels(model).network is not wrong
 
 
 def test_the_users_objects_are_left_as_found(few_sentences, empty_cache, monkeypatch):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +11,17 @@ from torch import Tensor
 
 from layerprobe.devices import is_out_of_memory
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_batch, padded_batches
+from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_batches
 from layerprobe.models.clone import has_patched_forward, has_user_hooks
-from layerprobe.models.kernels import outruns, reproduces, with_fused_gelu, with_onednn
+from layerprobe.models.kernels import with_fused_gelu, with_sound_changes
 from layerprobe.models.model import Model
+from layerprobe.models.products import fastest_packing, with_packed_weights
 from layerprobe.models.sites import StopPass, visiting
 from layerprobe.progress import log
 
 _WORTH_TUNING = 2e11  # multiply-adds; below this, checking the fast paths costs more than they save
 _TRIAL_TOKENS = 192
+_RACE_ROWS = 512
 
 
 @dataclass
@@ -113,18 +115,13 @@ def tune(plain: Runner, sequences: Sequence[list[int]]) -> Runner:
     trial = _trial_sequences(sequences)
     if not trial:
         return plain
-    expected = _last_states(plain, trial)
-
-    def checked(build: Callable[[], Runner]) -> Runner | None:
-        built = cache(build)
-        return built() if reproduces(lambda: _last_states(built(), trial), expected, model.dtype) else None
-
-    best = checked(lambda: replace(plain, trunk=with_fused_gelu(plain.trunk))) or plain
-    if model.sites.causal:
-        best = checked(lambda: replace(best, packs=True)) or best
-    rival = checked(lambda: replace(best, trunk=with_onednn(best.trunk)))
-    race = (padded_batch([trial[0][:16]], [0] * 48, pad_id(model)), [1])
-    return rival if rival and outruns(partial(rival.run, *race), partial(best.run, *race)) else best
+    kind = fastest_packing(model, min(plain.batch_tokens, _RACE_ROWS))
+    changes: list[Callable[[Runner], Runner]] = [
+        lambda runner: replace(runner, trunk=with_fused_gelu(runner.trunk)),
+        lambda runner: replace(runner, packs=model.sites.causal),
+        lambda runner: replace(runner, trunk=with_packed_weights(runner.trunk, kind)),
+    ]
+    return with_sound_changes(plain, changes, partial(_last_states, sequences=trial), model.dtype)
 
 
 def _trial_sequences(sequences: Sequence[list[int]]) -> list[list[int]]:

@@ -1,0 +1,99 @@
+"""Linear layers whose weights are laid out for the processor once, and not again for every product.
+
+They use private torch operators. MKL's is the faster on Intel processors, and oneDNN's on AMD's.
+"""
+
+from functools import partial
+from statistics import median
+from timeit import timeit
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from layerprobe.devices import free_memory
+from layerprobe.models.clone import share_weights
+from layerprobe.models.model import Model
+from layerprobe.progress import log
+
+_LAPS = 3
+_TYPICAL_ROWS = 1024
+
+
+class PackedLinear(nn.Module):
+    """Stands in for an `nn.Linear` or a `Conv1D`, for inference on the CPU."""
+
+    most_time = 1.0  # it must take less than this share of the time of the best before it
+
+    def __init__(self, plain: Any) -> None:
+        super().__init__()
+        self.weight, self.bias = plain.weight, plain.bias  # some models read a layer's weight for its dtype
+        self.matrix = (plain.weight if type(plain) is nn.Linear else plain.weight.T).detach()  # [out, in]
+        self.packed = self.pack(self.matrix.contiguous())
+
+    def pack(self, matrix: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class MklLinear(PackedLinear):
+    def pack(self, matrix: Tensor) -> Tensor:
+        return torch.ops.mkl._mkl_reorder_linear_weight(matrix, _TYPICAL_ROWS)
+
+    def forward(self, states: Tensor) -> Tensor:
+        # The layout suits any number of rows, but torch uses it only if told to expect just these.
+        rows = states.numel() // states.shape[-1]
+        return torch.ops.mkl._mkl_linear(states, self.packed, self.matrix, self.bias, rows)
+
+
+class OneDnnLinear(PackedLinear):
+    most_time = 0.9  # it rounds differently, so a close race must not go its way on some runs only
+
+    def pack(self, matrix: Tensor) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(matrix, _TYPICAL_ROWS)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(states, self.packed, self.bias, "none", [], "")
+
+
+def with_packed_weights(network: Any, kind: type[PackedLinear] | None) -> Any:
+    if kind is None:
+        return network
+    clone = share_weights(network)
+    for name, module in _linear_layers(clone).items():
+        clone.set_submodule(name, kind(module))
+    return clone
+
+
+@torch.inference_mode()
+def fastest_packing(model: Model, rows: int) -> type[PackedLinear] | None:
+    """The winner of a race on one block's products. None if the plain layers win, or a copy would not fit."""
+    weights = list(model.network.parameters())
+    if any(weight.device.type != "cpu" for weight in weights):
+        return None
+    if 4 * sum(weight.nbytes for weight in weights) > free_memory(torch.device("cpu")):
+        return None
+    plain = list(_linear_layers(model.trunk.get_submodule(model.sites.blocks[0])).values())
+    winner, leaders = None, plain
+    for kind in (MklLinear, OneDnnLinear):
+        try:
+            rivals = [kind(layer) for layer in plain]
+            if rivals and _share_of_time(rivals, leaders, rows) < kind.most_time:
+                winner, leaders = kind, rivals
+        except (RuntimeError, AttributeError) as error:  # not in this build of torch, or not for this dtype
+            log.debug("%s is unavailable: %s", kind.__name__, error)
+    return winner
+
+
+def _share_of_time(rivals: list[PackedLinear], leaders: list[Any], rows: int) -> float:
+    """Many short heats, side by side, so that a busy moment on the machine cannot decide the race."""
+    inputs = [rival.matrix.new_ones(rows, rival.matrix.shape[1]) for rival in rivals]
+    return median(
+        timeit(partial(rival, states), number=1) / timeit(partial(leader, states), number=1)
+        for _ in range(_LAPS)
+        for rival, leader, states in zip(rivals, leaders, inputs, strict=True)
+    )
+
+
+def _linear_layers(network: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in network.named_modules() if type(module) in (nn.Linear, Conv1D)}
