@@ -201,6 +201,36 @@ def test_word_lists(load, name, content):
     assert text.word_columns == {"form": ("New York", "#1"), "tags": ("LOC", None)}
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize(
+    ("words", "tags"),
+    [
+        ("""["it's", "a b", "..."]""", "[1, 0, null]"),
+        ("""["it's", 'a b', '...']""", "[1, 0, nan]"),
+        ("""["it's" 'a b'\n '...']""", "[ 1  0 None]"),
+    ],
+)
+def test_word_lists_saved_as_strings(load, name, words, tags):
+    rows = [{"tokens": words, "tags": tags}, {"tokens": "", "tags": ""}]
+    content = written([rows[0], *(row.values() for row in rows)]) if name == "a.csv" else jsonl(*rows)
+    (text,) = load(name, content.replace("\n,\n", "\n,[]\n")).texts
+    assert text.word_columns == {"form": ("it's", "a b", "..."), "tags": ("1", "0", None)}
+
+
+@pytest.mark.parametrize("write", [json.dumps, str, lambda turns: str(turns).replace("}, ", "}\n ")])
+def test_messages_saved_as_strings(load, write):
+    cell = write([{"role": "user", "content": "Hi there"}, {"role": "assistant", "content": "Hello"}])
+    table = written([("messages", "label"), (cell, 1), ("", 0)])
+    for corpus in (load("a.csv", table), load("a.jsonl", jsonl({"messages": cell, "label": 1}))):
+        (text,) = corpus.texts
+        assert text.messages == (Message("user", "Hi there"), Message("assistant", "Hello"))
+
+
+@pytest.mark.parametrize("text", ["[3, 1, 2]", "[1] See also [2]", "[laughs]"])
+def test_a_text_in_brackets_is_a_text(load, text):
+    assert labelled(load("a.jsonl", jsonl({"text": text, "label": "x"}))) == [(text, "x")]
+
+
 def test_conll_columns_with_documents(load):
     start = "-DOCSTART- -X- O\n\n"
     texts = load("a.txt", f"{start}Text NN O\n# SYM O\n\nBonn NNP B-LOC\n\n{start}It PRP O\n").texts
@@ -252,6 +282,9 @@ REFUSED = [
     ("a.csv", "text,split\na,train\nb,trian\n", {}, "line 3: unknown split 'trian'.*--split none"),
     ("a.csv", "cat,dog\nhen,fox\nant,bee\n", {}, "--header or --no-header"),
     ("a.csv", "prompt,reply,label\nhow are you,I am fine,1\n", {}, "which column.*--text"),
+    ("a.csv", "tokens,label\n['a'],1\n['b'],0\n['c' 'd,1\n", {}, "line 4: 'tokens' must be a list"),
+    ("a.csv", "tokens,label\n['a' ... 'z'],1\n", {}, "line 2: 'tokens' looks like a list"),
+    ("a.csv", 'words,label\n"[a, cat]",1\n', {}, "line 2: 'words' looks like a list"),
     ("a.csv", CLEAN, {"text": "txet"}, "Did you mean 'text'"),
     ("a.csv", CLEAN, {"encoding": "klingon"}, "Unknown --encoding"),
     ("a.csv", CLEAN, {"delimiter": "::"}, "--delimiter"),

@@ -1,14 +1,10 @@
 """CSV, TSV, `label<space>text` lines and plain lines, as a Table."""
 
-import ast
-import json
 import re
-from typing import Any
 
 from layerprobe.data.readers.decoding import numbered_lines
 from layerprobe.data.readers.delimited import given_delimiter, guess_delimiter, split_records
 from layerprobe.data.readers.header import Record, find_start, known_names, usual_width
-from layerprobe.data.readers.objects import plain_value
 from layerprobe.data.readers.remarks import Remarks
 from layerprobe.data.readers.split_names import mostly_splits
 from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions
@@ -18,7 +14,6 @@ from layerprobe.settings.data import ReadSettings
 _LEADING_LABEL = re.compile(
     r"[-+]?\d{1,3}(\.\d+)?|__label__\S+|[A-Z]+:[a-z]+|(?i:pos|neg|positive|negative|neutral|true|false|spam|ham)"
 )
-_WRITTEN_LIST = re.compile(r"""\s*\[\s*(['"{\d-].*)?\]\s*""", re.DOTALL)
 
 
 def read_grid(content: str, name: str, kind: str | None, settings: ReadSettings, remarks: Remarks) -> Table:
@@ -37,7 +32,7 @@ def read_grid(content: str, name: str, kind: str | None, settings: ReadSettings,
         return Table(name, [], [])
     _warn_of_swallowed_rows(records, name, str(delimiter), remarks)
     start, has_header = find_start(records, name, settings, remarks)
-    return _with_lists(_table(records, start, has_header, name, remarks))
+    return _table(records, start, has_header, name, remarks)
 
 
 def _lines(content: str, name: str, delimiter: str | None, settings: ReadSettings, remarks: Remarks) -> Table:
@@ -159,26 +154,3 @@ def _warn_of_swallowed_rows(records: list[Record], name: str, delimiter: str, re
                     "Check for a quotation mark that is never closed."
                 )
                 return
-
-
-def _with_lists(table: Table) -> Table:
-    """pandas writes a column of word lists or messages as `['a', 'b']`."""
-    for column in table.columns:
-        cells = [row.cells[column] for row in table.rows]
-        if all(_WRITTEN_LIST.fullmatch(cell) for cell in cells):
-            lists = [_parse_list(cell) for cell in cells]
-            if None not in lists:
-                for row, items in zip(table.rows, lists, strict=True):
-                    row.cells[column] = plain_value(items, row.origin)
-    return table
-
-
-def _parse_list(cell: str) -> list[Any] | None:
-    if re.match(r"\s*\[('[^']*'|\"[^\"]*\")\s+['\"]", cell):
-        return None  # NumPy's form has no commas, and Python would join its words into one
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return items if isinstance(items := parse(cell.strip()), list) else None
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return None

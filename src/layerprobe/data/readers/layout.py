@@ -8,6 +8,7 @@ from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.remarks import Remarks
 from layerprobe.data.readers.split_column import obvious_split_column
 from layerprobe.data.readers.table import Table, is_number
+from layerprobe.data.readers.written_lists import refuse_unread_lists
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
 
@@ -57,6 +58,8 @@ def _kind(table: Table, columns: tuple[str, ...]) -> Literal["text", "minimal pa
         return (
             "messages" if isinstance(first, dict) or columns[0] in table.named(*names.MESSAGES) else "words"
         )
+    for column in columns:
+        refuse_unread_lists(table, column)
     minimal = len(columns) == 2 and any(tuple(table.named(*pair)) == columns for pair in names.MINIMAL_PAIRS)
     return "minimal pair" if minimal else "text"
 

@@ -11,6 +11,7 @@ from layerprobe.data.readers.remarks import Remarks
 from layerprobe.data.readers.split_column import row_splits
 from layerprobe.data.readers.table import Row, Table
 from layerprobe.data.readers.word_lists import per_word_columns, text_of_row
+from layerprobe.data.readers.written_lists import read_lists
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
 
@@ -19,6 +20,7 @@ def table_texts(table: Table, settings: ReadSettings, remarks: Remarks) -> list[
     """One Text a row, or two for a minimal pair. Rows with an empty text are counted and left out."""
     if not table.rows:
         return []
+    read_lists(table)
     layout = choose_layout(table, settings, remarks)
     per_word = per_word_columns(table, layout.columns[0]) if layout.kind == "words" else []
     system = settings.system and table.find(settings.system, "--system")
