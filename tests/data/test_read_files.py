@@ -117,6 +117,11 @@ def test_headerless_pairs_with_decimal_commas(load, first_score):
     assert text.columns["label"] == first_score
 
 
+def test_numbers_with_spaces_are_not_a_second_text(load):
+    rows = [("Paris is large.", "2 102 650"), ("Rome is old.", "2 748 109"), ("Wien is calm.", "2 005 760")]
+    assert labelled(load("a.csv", written(rows, delimiter=";"), header=False)) == rows
+
+
 def test_an_unfamiliar_header_is_told_from_data(load):
     corpus = load("a.csv", "satz,wert\nDas ist gut,1\nDas ist schlecht,0\nEs geht so,1\n")
     assert corpus.texts[0].columns == {"satz": "Das ist gut", "wert": "1"}

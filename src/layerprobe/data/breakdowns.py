@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from layerprobe.data.columns import strings
-from layerprobe.data.labels import as_number, decimal_mark
+from layerprobe.data.numerals import as_number, decimal_mark
 from layerprobe.data.rows import Rows
 from layerprobe.data.trees import checked_heads
 from layerprobe.errors import LayerprobeError

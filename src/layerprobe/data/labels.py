@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from layerprobe.data.columns import Column, Columns
+from layerprobe.data.numerals import as_number, decimal_mark, is_number
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import TargetSettings
 
@@ -22,14 +23,6 @@ _OBVIOUS = (
 )
 _MOST_NUMBERED_CLASSES = 20
 _MOSTLY = 0.8
-
-
-def _number_pattern(mark: str, thousands: str) -> re.Pattern[str]:
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{thousands} \u00a0\u202f]\d{{3}})+)"
-    return re.compile(rf"[-+−]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?")
-
-
-_NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
 def label_columns(columns: Columns, settings: TargetSettings, notes: list[str]) -> list[Column]:
@@ -72,7 +65,7 @@ def is_regression(
     if settings.regression is not None:
         return settings.regression
     distinct = set(cells[:, 0])
-    numbers = {cell for cell in distinct if _is_number(cell)}
+    numbers = {cell for cell in distinct if is_number(cell)}
     if len(numbers) < _MOSTLY * len(distinct) or any(re.match(r"0\d+$", cell) for cell in numbers):
         return False
     many = len(numbers) > _MOST_NUMBERED_CLASSES
@@ -106,7 +99,7 @@ def read_numbers(
 
     mark = decimal or decimal_mark(distinct)
     if mark is None:
-        cell = next(cell for cell in distinct if "," in cell and _is_number(cell))
+        cell = next(cell for cell in distinct if "," in cell and is_number(cell))
         dotted = [f" beside {other!r}" for other in distinct if "." in other and other != cell][:1]
         raise LayerprobeError(
             f"{place(cell)}: {name!r} has {cell!r}{''.join(dotted)}, so the decimal mark is in doubt. "
@@ -115,34 +108,12 @@ def read_numbers(
     values = {cell: as_number(cell, mark) for cell in distinct}
     for cell, value in values.items():
         if not np.isfinite(value):
-            reading = f" with the decimal mark {mark!r}" if _is_number(cell) else ""
+            reading = f" with the decimal mark {mark!r}" if is_number(cell) else ""
             raise LayerprobeError(
                 f"{place(cell)}: {name!r} is {cell!r}, which is not a finite number{reading}. "
                 f"Correct it, or empty the cell to leave the row out.{advice}"
             )
     return np.array([values[cell] for cell in cells], dtype=np.float64)
-
-
-def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The decimal mark that the cells show, or None where they could be read in two ways."""
-    numbers = [cell for cell in cells if _is_number(cell)]
-    if not any("," in cell for cell in numbers):
-        return "."
-    if any("." in cell for cell in numbers) and not any("." in cell and "," in cell for cell in numbers):
-        return None
-    fitting = [mark for mark, pattern in _NUMBER.items() if all(map(pattern.fullmatch, numbers))]
-    return fitting[0] if len(fitting) == 1 else None
-
-
-def as_number(cell: str, mark: str) -> float:
-    """A cell's value, or NaN when it is no number."""
-    if not _NUMBER[mark].fullmatch(cell):
-        return np.nan
-    return float(re.sub(rf"[^-+\deE{mark}]", "", cell.replace("−", "-")).replace(mark, "."))
-
-
-def _is_number(cell: str) -> bool:
-    return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
 
 
 def refuse_unknown(labels: np.ndarray, classes: Sequence[str], origin: Origin) -> None:

@@ -1,12 +1,11 @@
 """Rows of named cells: what delimited files, JSON and Python objects all become first."""
 
-import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from layerprobe.data import numerals
 from layerprobe.errors import LayerprobeError, listing, suggestion
 
-_NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?%?")
 _SAMPLE_ROWS = 500
 
 
@@ -87,4 +86,5 @@ def name_key(name: str) -> str:
 
 
 def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell.strip()))
+    """Whether a cell as it stands in the file is a number or a percentage."""
+    return numerals.is_number(cell.strip().removesuffix("%"))
