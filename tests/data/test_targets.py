@@ -7,7 +7,7 @@ import pytest
 from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.readers.word_lists import text_of_words
 from layerprobe.data.reading import read
-from layerprobe.data.selection import build_targets, check_targets, unlabelled_passages
+from layerprobe.data.selection import array_targets, build_targets, check_targets, unlabelled_passages
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Message
 from layerprobe.settings.data import ReadSettings, TargetSettings
@@ -175,6 +175,18 @@ def test_numbers(cells, options, values):
 def test_numbers_can_stay_classes():
     assert build(table(score=["1.5", "2"]), regression=False).labels[:2].tolist() == ["1.5", "2"]
     assert not build(table(score=["1.0", "2.0"])).is_regression
+
+
+def test_a_whole_number_is_one_value_however_it_is_written():
+    corpus = table(label=["1", "0", "1.0", "0,0", "01"], g=[f"{n // 2}{'.0' * (n % 2)}" for n in range(40)])
+    targets = build(corpus, group="g")
+    assert targets.labels[:5].tolist() == ["1", "0", "1", "0", "01"]
+    assert "'1.0' as '1'" in targets.notes[1]
+    assert len(set(targets.groups)) == 20
+    assert set(build(corpus, where="label!=1").labels) == {"0", "01"}
+    later = build_targets(table(label=["1", "0"]), TargetSettings(), held_out=True, classes=["0.0", "1.0"])
+    assert later.labels[:2].tolist() == ["1.0", "0.0"]
+    assert set(array_targets(["1", "0", "1.0", "0.0"] * 10).labels) == {"0", "1"}
 
 
 def test_doubtful_labels_are_pointed_out():

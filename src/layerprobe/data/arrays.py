@@ -6,7 +6,7 @@ import numpy as np
 
 from layerprobe.data.checks import check_targets
 from layerprobe.data.columns import numbered, strings
-from layerprobe.data.labels import lookalike_warnings, read_numbers
+from layerprobe.data.labels import lookalike_warnings, read_classes, read_numbers
 from layerprobe.data.readers.split_names import SPLITS
 from layerprobe.data.splits import Items, count_by_side, divide, leak_warnings, shared_with_train
 from layerprobe.data.targets import Targets
@@ -85,7 +85,8 @@ def _read_labels(labels: Any, regression: bool | None) -> tuple[np.ndarray, tupl
         cause = "are a table of numbers" if is_table else "hold fractions"
         notes = (f"The labels {cause}, so this is a regression.",) if regression else ()
     if not regression:
-        return strings(map(_name, table.flat)), (), notes
+        merged: list[str] = []
+        return read_classes(strings(map(_name, table.flat)), merged), (), tuple(merged)
     default = ["label"] if width == 1 else [f"label_{column}" for column in range(width)]
     outputs = tuple(map(str, getattr(labels, "columns", default)))
     columns = [_numbers(name, cells) for name, cells in zip(outputs, table.T, strict=True)]

@@ -10,6 +10,7 @@ import numpy as np
 from layerprobe.data.columns import Columns, numbered, strings
 from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.labels import lookalike_warnings
+from layerprobe.data.numerals import respellings
 from layerprobe.data.splits import Division, Items, divide, linked
 from layerprobe.settings.data import TargetSettings
 
@@ -60,6 +61,8 @@ def find_kinship(columns: Columns, settings: TargetSettings) -> Kinship:
     else:
         column = columns.of_texts(settings.group, "--group")
         values, unit = [normalised(value) for value in column.values], column.name
+        changes = respellings(values)
+        values = [changes.get(value, value) for value in values]
         # Files with the same groups then get the same split, whatever their wording.
         names = strings(value or name for value, name in zip(values, names, strict=True))
         warnings = lookalike_warnings(f"values of --group {unit}", values)

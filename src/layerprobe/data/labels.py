@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from layerprobe.data.columns import Column, Columns
-from layerprobe.data.numerals import as_number, decimal_mark, is_number
+from layerprobe.data.columns import Column, Columns, strings
+from layerprobe.data.numerals import as_number, decimal_mark, is_number, respellings
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import TargetSettings
 
@@ -114,6 +114,16 @@ def read_numbers(
                 f"Correct it, or empty the cell to leave the row out.{advice}"
             )
     return np.array([values[cell] for cell in cells], dtype=np.float64)
+
+
+def read_classes(cells: np.ndarray, notes: list[str], known: Sequence[str] = ()) -> np.ndarray:
+    """Cells as class names, with `1` and `1.0` as one class."""
+    changes = respellings(cells, known)
+    if not changes:
+        return cells
+    pairs = listing((f"{cell!r} as {usual!r}" for cell, usual in changes.items()), 5)
+    notes.append(f"Labels that are the same whole number are one class: reading {pairs}.")
+    return strings(changes.get(cell, cell) for cell in cells)
 
 
 def refuse_unknown(labels: np.ndarray, classes: Sequence[str], origin: Origin) -> None:

@@ -1,7 +1,7 @@
 """How numbers are written in cells."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ def _number_pattern(mark: str, thousands: str) -> re.Pattern[str]:
 
 
 _NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]00?")  # three zeros may be a thousand
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
@@ -35,3 +36,17 @@ def as_number(cell: str, mark: str) -> float:
 def is_number(cell: str) -> bool:
     """Whether a cell is a number with either decimal mark."""
     return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
+
+
+def without_zero_fraction(cell: str) -> str:
+    """`1.0` as `1`. One missing value makes pandas write a file's whole numbers that way."""
+    return match[1] if (match := _WHOLE.fullmatch(cell)) else cell
+
+
+def respellings(cells: Iterable[str], known: Sequence[str] = ()) -> dict[str, str]:
+    """The cells to rewrite so that each whole number has one spelling: the known one, or the shortest."""
+    chosen: dict[str, str] = {}
+    others = sorted(set(cells) - set(known), key=lambda cell: (len(cell), cell))
+    for cell in (*known, *others):
+        chosen.setdefault(without_zero_fraction(cell), cell)
+    return {cell: usual for cell in others if (usual := chosen[without_zero_fraction(cell)]) != cell}

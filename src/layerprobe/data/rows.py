@@ -8,6 +8,7 @@ import numpy as np
 
 from layerprobe.data.columns import Column, Columns, strings
 from layerprobe.data.corpus import Text
+from layerprobe.data.numerals import without_zero_fraction
 from layerprobe.data.spans import tagged_spans
 from layerprobe.data.trees import checked_heads
 from layerprobe.errors import LayerprobeError, listing
@@ -66,6 +67,9 @@ class Rows:
                     f"The values are: {listing(repr(cell) for cell, _ in known.most_common())}."
                 )
             choices.add(value)
+            if column.name not in ("form", "lemma"):  # as words, 1 and 1.0 differ
+                numbers = set(map(without_zero_fraction, choices))
+                choices = {cell for cell in known if without_zero_fraction(cell) in numbers}
             matches = np.array([cell in choices for cell in rows.values(column)], dtype=bool)
             rows = rows.keep(matches != name.endswith("!"), f"not {condition}")
             if not len(rows):

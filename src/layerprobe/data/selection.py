@@ -17,6 +17,7 @@ from layerprobe.data.labels import (
     is_regression,
     label_columns,
     lookalike_warnings,
+    read_classes,
     read_numbers,
     refuse_unknown,
 )
@@ -179,7 +180,7 @@ def _labelling(
             for output in zip(names, cells.T, strict=True)
         ]
         return Labelling(name, np.stack(numbers, axis=1), names, tuple(notes))
-    values = cells[:, 0]
+    values = read_classes(cells[:, 0], notes, classes or ())
     if classes:
         refuse_unknown(values, classes, rows.origin)
     notes += _part_of_speech_mix(rows, labels[0], settings)
