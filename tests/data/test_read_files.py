@@ -103,6 +103,10 @@ def test_rows_swallowed_by_quotes_in_a_csv_are_pointed_out(load):
     assert "line 2" in corpus.warnings[0]
 
 
+def test_a_tsv_row_may_end_in_empty_cells(load):
+    assert labelled(load("a.tsv", "text\tlabel\tby\na b\t1\t\nc d\t\t\n")) == [("a b", "1"), ("c d", "")]
+
+
 def test_only_the_text_cell_keeps_its_spaces(load):
     (text,) = load("a.csv", "text,label\n  two  words , x \n").texts
     assert (text.text, text.columns) == ("two  words", {"text": "  two  words ", "label": "x"})
@@ -282,6 +286,7 @@ def test_split_columns(load):
 REFUSED = [
     ("a.csv", CLEAN + "one, two,1\n", {}, "line 5: the table has 2 columns, but this row has 3"),
     ("a.csv", CLEAN + "cut short\n", {}, "line 5: the table has 2 columns, but this row has 1"),
+    ("a.csv", "text,label,by\n" + "a b,1,me\nc d,you\n" * 3, {}, "line 3: the table has 3 columns"),
     ("a.csv", CLEAN + '"never closed,1\nnext,0\n', {}, "line 5: a quotation mark"),
     ("a.csv", "text,label,Label\na,1,2\n", {}, "line 1: two columns are named"),
     ("a.csv", "text,split\na,train\nb,trian\n", {}, "line 3: unknown split 'trian'.*--split none"),

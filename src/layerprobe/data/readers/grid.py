@@ -100,9 +100,7 @@ def _table(records: list[Record], start: int, has_header: bool, name: str, remar
         width -= 1
     columns = header_names(first[:width], f"{name}, line {line}") if has_header else positions(width)
     _check_widths(body, width, name)
-    rows = [
-        Row(f"{name}, line {n}", dict(zip(columns, cells + [""] * width, strict=False))) for n, cells in body
-    ]
+    rows = [Row(f"{name}, line {n}", dict(zip(columns, cells, strict=False))) for n, cells in body]
     return Table(name, columns, rows, has_header)
 
 
@@ -130,14 +128,12 @@ def _senteval(body: list[Record]) -> list[Record]:
 
 
 def _check_widths(body: list[Record], width: int, name: str) -> None:
-    short = sum(len(cells) < width for _, cells in body)
-    # Some writers leave off empty cells at the end. One short row alone is more likely broken.
-    trimmed = short > 1 and short * 10 >= len(body)
     for line, cells in body:
-        if "".join(cells[width:]).strip() or len(cells) < (min(2, width) if trimmed else width):
+        if "".join(cells[width:]).strip() or len(cells) < width:
             raise LayerprobeError(
                 f"{name}, line {line}: the table has {width} columns, but this row has {len(cells)}. "
-                "Mend or remove the row, and quote a text that holds the delimiter or a line break. "
+                "Give every row all its cells, even empty ones, "
+                "and quote a text that holds the delimiter or a line break. "
                 "--delimiter names another separator, and --format lines reads whole lines."
             )
 
