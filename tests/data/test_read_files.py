@@ -287,6 +287,8 @@ REFUSED = [
     ("a.csv", CLEAN + "one, two,1\n", {}, "line 5: the table has 2 columns, but this row has 3"),
     ("a.csv", CLEAN + "cut short\n", {}, "line 5: the table has 2 columns, but this row has 1"),
     ("a.csv", "text,label,by\n" + "a b,1,me\nc d,you\n" * 3, {}, "line 3: the table has 3 columns"),
+    ("a.csv", "tr,1,It is good\ntr,0,Well, it is not\nte,1,So it is\n", {}, "line 2: the table has 3"),
+    ("a.tsv", "train\t1\tIt is\ntrain\t0\tWell\tit is not\ntest\t1\tSo it is\n", {}, "line 2: the table"),
     ("a.csv", CLEAN + '"never closed,1\nnext,0\n', {}, "line 5: a quotation mark"),
     ("a.csv", "text,label,Label\na,1,2\n", {}, "line 1: two columns are named"),
     ("a.csv", "text,split\na,train\nb,trian\n", {}, "line 3: unknown split 'trian'.*--split none"),

@@ -6,7 +6,6 @@ from layerprobe.data.readers.decoding import numbered_lines
 from layerprobe.data.readers.delimited import given_delimiter, guess_delimiter, split_records
 from layerprobe.data.readers.header import Record, find_start, known_names, usual_width
 from layerprobe.data.readers.remarks import Remarks
-from layerprobe.data.readers.split_names import mostly_splits
 from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
@@ -32,7 +31,7 @@ def read_grid(content: str, name: str, kind: str | None, settings: ReadSettings,
         return Table(name, [], [])
     _warn_of_swallowed_rows(records, name, str(delimiter), remarks)
     start, has_header = find_start(records, name, settings, remarks)
-    return _table(records, start, has_header, name, remarks)
+    return _table(records, start, has_header, str(delimiter), name, remarks)
 
 
 def _lines(content: str, name: str, delimiter: str | None, settings: ReadSettings, remarks: Remarks) -> Table:
@@ -74,7 +73,9 @@ def _starts_with_labels(halves: list[Record], name: str) -> bool:
     return True
 
 
-def _table(records: list[Record], start: int, has_header: bool, name: str, remarks: Remarks) -> Table:
+def _table(
+    records: list[Record], start: int, has_header: bool, delimiter: str, name: str, remarks: Remarks
+) -> Table:
     if start:
         remarks.dropped["title rows"] += start
         remarks.note(
@@ -87,7 +88,7 @@ def _table(records: list[Record], start: int, has_header: bool, name: str, remar
         if repeats and len(first) > 1:
             remarks.dropped["repeated header rows"] += repeats
             body = [record for record in body if record[1] != first]
-    elif usual_width(body) > 2 and mostly_splits([cells[0] for _, cells in body]):
+    elif delimiter == "\t" and _is_senteval(body):
         body = _senteval(body)
     if _ends_with_total(body):
         remarks.dropped["total row"] += 1
@@ -111,6 +112,11 @@ def _ends_with_total(body: list[Record]) -> bool:
     is_word_list = all(rest) and all(" " not in cells[0].strip() for _, cells in body)
     is_total = name_key(word) in ("total", "totals", "grandtotal") and not word.endswith(".")
     return is_total and not is_word_list and all(is_number(cell) for cell in rest if cell)
+
+
+def _is_senteval(body: list[Record]) -> bool:
+    marked = sum(cells[0].strip() in ("tr", "va", "te") for _, cells in body)
+    return usual_width(body) > 2 and 2 * marked > len(body)
 
 
 def _senteval(body: list[Record]) -> list[Record]:
