@@ -259,6 +259,20 @@ def test_conll_columns_with_a_header_comments_or_word_numbers(load):
     assert (text.id, text.text, text.word_columns["label"]) == ("s1", "in Bonn", ("O", "B-LOC"))
 
 
+@pytest.mark.parametrize("gap", " \t")
+def test_conll_comments_are_not_words(load, gap):
+    comments = ["# newdoc id = d1\n# sent_id=s1", "# newpar\n#genre=web", "# newdoc", "# newdoc id=d1"]
+    texts = load("a.conll", "".join(f"{lines}\n#{gap}O\n#a=b{gap}O\n\n" for lines in comments)).texts
+    assert [text.text for text in texts] == ["# #a=b"] * 4
+    assert (texts[0].id, texts[0].columns, texts[1].columns) == ("s1", {}, {"genre": "web"})
+    assert [text.document == "d1" for text in texts] == [True, True, False, True]
+    assert texts[2].document
+
+
+def test_a_remark_above_tabbed_conll_columns_is_skipped(load):
+    assert load("a.conll", "# checked\n# sent_id = 1\t\nBonn\tB-LOC\n").texts[0].text == "Bonn"
+
+
 def test_conversations(load):
     turns = (Message("system", "Be brief."), Message("user", "Hi there"), Message("assistant", "Hello"))
     messages = [{"role": turn.role, "content": turn.content} for turn in turns]
@@ -308,6 +322,7 @@ REFUSED = [
     ("a.xlsx", b"PK\x03\x04", {}, "Save the sheet as CSV"),
     ("a.parquet", b"PAR1", {}, "not a whole Parquet file"),
     ("a.txt", "1 good\n0 bad\n1 fine\nawful one\n", {}, "line 4: most lines start with a label"),
+    ("a.conll", "a O\n# sent_id=2\nc O\n", {}, "line 2: the file has 2 columns, but"),
     ("a.conll", "a\tO\nb\nc\tO\n", {}, "line 2: the file has 2 columns"),
     ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}', {}, "line 2: not valid JSON"),
     ("a.jsonl", '{"text": "a", "text": "b"}', {}, "line 1: the field 'text' is given twice"),

@@ -7,6 +7,7 @@ from statistics import median
 
 from layerprobe.data.corpus import Text
 from layerprobe.data.readers import column_names as names
+from layerprobe.data.readers.conllu import NEWDOC
 from layerprobe.data.readers.delimited import given_delimiter
 from layerprobe.data.readers.header import Record, known_names, usual_width
 from layerprobe.data.readers.remarks import Remarks
@@ -16,7 +17,14 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
 
 _DOCUMENT_START = "-DOCSTART-"
-_COMMENT = re.compile(r"#\s*([\w. ]+?) = (.*)")
+# `#a=b O` and `# SYM Case=Nom` are words with their tags.
+_COMMENTS = (
+    re.compile(r"#\s*([\w. -]+?) =( .*|)"),
+    re.compile(r"# *(new(?:doc|par)(?:[ _]id)?) *(?:=(.*))?"),
+    re.compile(r"# +([a-z][\w.-]*) *=(.*)"),
+    re.compile(r"#([a-z][\w.-]*)=(\S*)"),
+    re.compile(r"#(text|sent_id) *=(.*)"),
+)
 _SAMPLE_CHARACTERS = 100_000
 _LONGEST_USUAL_SENTENCE = 200
 _LONGEST_USUAL_WORD = 9
@@ -62,7 +70,9 @@ def read_conll(content: str, name: str, settings: ReadSettings, remarks: Remarks
     texts: list[Text] = []
     document = None
     for comments, block in blocks:
-        if block and block[0][1][0] == _DOCUMENT_START:
+        for key in [key for key in comments if NEWDOC.fullmatch(key)]:
+            document = comments.pop(key) or f"{name}, line {block[0][0]}"
+        if block[0][1][0] == _DOCUMENT_START:
             document = f"{name}, line {block.pop(0)[0]}"
         if block := [record for record in block if not (has_header and record[0] == line)]:
             values = _transposed(block, columns, words, name)
@@ -71,16 +81,16 @@ def read_conll(content: str, name: str, settings: ReadSettings, remarks: Remarks
                 forms, values | ({"label": values[label]} if label else {}), f"{name}, line {block[0][0]}"
             )
             identity = comments.pop("sent_id", "") or str(len(texts) + 1)
-            texts.append(replace(text, id=identity, columns=comments, document=document))
+            filled = {key: value for key, value in comments.items() if value}
+            texts.append(replace(text, id=identity, columns=filled, document=document))
     return texts
 
 
 def _blocks(content: str, delimiter: str | None) -> Iterator[tuple[dict[str, str], list[Record]]]:
-    """Each sentence's `# key = value` comments and lines. Any other line with a # is a word."""
+    """Each sentence's `# key = value` comments and lines."""
     lines = content.split("\n")
-    if delimiter is None and 2 * sum("\t" in line.strip() for line in lines) > sum(
-        bool(x.strip()) for x in lines
-    ):
+    tabbed = ["\t" in line for line in map(str.strip, lines) if line and not line.startswith("# ")]
+    if delimiter is None and 2 * sum(tabbed) > len(tabbed):
         delimiter = "\t"
     comments: dict[str, str] = {}
     block: list[Record] = []
@@ -95,12 +105,25 @@ def _blocks(content: str, delimiter: str | None) -> Iterator[tuple[dict[str, str
             comments, block = {}, []
         if blank:
             continue
-        if not block and "\t" not in line and (comment := _COMMENT.fullmatch(line.strip())):
-            comments[comment[1]] = comment[2].strip()
-        elif block or not (
-            delimiter == "\t" and "\t" not in line and line.startswith("# ") and len(cells) > 2
-        ):
+        comment = _comment(line.strip(), delimiter)
+        if comment is None:
             block.append((number, cells[: max(at for at, cell in enumerate(cells) if cell) + 1]))
+        elif not block:
+            comments |= comment
+        else:  # inside a sentence: as one cell, it is refused like any broken line
+            block.append((number, [line]))
+
+
+def _comment(line: str, delimiter: str | None) -> dict[str, str] | None:
+    """What a comment says, or None for a word, which may also start with a #."""
+    head, tab, _ = line.partition("\t")
+    if not line.startswith("#") or (tab and not head.startswith("# ")):
+        return None
+    for pattern in _COMMENTS:
+        if match := pattern.fullmatch(head):
+            return {match[1]: (match[2] or "").strip()}
+    is_remark = delimiter == "\t" and not tab and line.startswith("# ") and not _TAG.fullmatch(line[2:])
+    return {} if is_remark else None
 
 
 def _header(records: list[Record]) -> list[str]:

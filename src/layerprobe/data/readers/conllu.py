@@ -14,7 +14,7 @@ _FIELDS = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DE
 _KEPT = {"lemma": 2, "upos": 3, "xpos": 4, "head": 6, "deprel": 7}
 _RANGE = re.compile(r"([1-9][0-9]{0,8})-([1-9][0-9]{0,8})")
 _EMPTY_NODE = re.compile(r"[0-9]+\.[0-9]+")
-_NEWDOC = re.compile(r"newdoc(?:[ _]id)?")
+NEWDOC = re.compile(r"newdoc(?:[ _]id)?")
 
 _Line = tuple[int, str]
 _Token = tuple[list[str], int]  # a surface token's fields, and how many words it holds
@@ -29,7 +29,7 @@ def read_conllu(content: str, name: str, remarks: Remarks) -> list[Text]:
         columns = {}
         for number, comment in comments:
             key, equals, value = (part.strip() for part in comment.partition("="))
-            if _NEWDOC.fullmatch(key):
+            if NEWDOC.fullmatch(key):
                 document = value or f"{name}, line {number}"
             elif key and equals:
                 columns[key] = value
