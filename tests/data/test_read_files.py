@@ -273,6 +273,17 @@ def test_a_remark_above_tabbed_conll_columns_is_skipped(load):
     assert load("a.conll", "# checked\n# sent_id = 1\t\nBonn\tB-LOC\n").texts[0].text == "Bonn"
 
 
+@pytest.mark.parametrize(("name", "gap"), [("a.bio", "\t"), ("a.txt", " ")])
+@pytest.mark.parametrize("tags", [("O", "B-loc"), ("O", "place")])
+def test_tags_before_words_are_not_read_backwards(load, name, gap, tags):
+    places = ["Bonn", "Lyon", "Pisa", "Graz", "Oslo", "Bern"]
+    content = "".join(f"O{gap}in\nO{gap}old\n{tags[1]}{gap}{place}\n\n" for place in places)
+    with pytest.raises(LayerprobeError, match=r"column 1 looks like tags.*--text 2"):
+        load(name, content)
+    text = load(name, content, text="2").texts[0]
+    assert (text.text, text.word_columns["label"]) == ("in old Bonn", ("O", *tags))
+
+
 def test_conversations(load):
     turns = (Message("system", "Be brief."), Message("user", "Hi there"), Message("assistant", "Hello"))
     messages = [{"role": turn.role, "content": turn.content} for turn in turns]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from statistics import median
+from statistics import fmean, median
 
 from layerprobe.data.corpus import Text
 from layerprobe.data.readers import column_names as names
@@ -26,8 +26,10 @@ _COMMENTS = (
     re.compile(r"#(text|sent_id) *=(.*)"),
 )
 _SAMPLE_CHARACTERS = 100_000
+_SAMPLE_LINES = 10_000
 _LONGEST_USUAL_SENTENCE = 200
 _LONGEST_USUAL_WORD = 9
+_BIO = re.compile(r"O|[BI]-\S+")
 _TAG = re.compile(r"[BIESLU]-\S+|[A-Z][A-Z$_-]*|\d\d?|_")
 
 
@@ -51,7 +53,7 @@ def looks_like_conll(content: str, fewest_sentences: int) -> bool:
     if "\t" in sample:  # Chinese sentences have no spaces either, but they are longer than words
         return median(len(cells[0]) for cells in rows) <= _LONGEST_USUAL_WORD
     # Short sentences of one length, with empty lines between them, have this shape too, but no tags.
-    return 2 * sum(bool(_TAG.fullmatch(cells[-1])) for cells in rows) > len(rows)
+    return 2 * sum(bool(_TAG.fullmatch(cells[-1]) or _BIO.fullmatch(cells[0])) for cells in rows) > len(rows)
 
 
 def read_conll(content: str, name: str, settings: ReadSettings, remarks: Remarks) -> list[Text]:
@@ -64,7 +66,8 @@ def read_conll(content: str, name: str, settings: ReadSettings, remarks: Remarks
     has_header = bool(_header(records)) if settings.header is None else settings.header
     columns = header_names(first, f"{name}, line {line}") if has_header else positions(usual_width(records))
     words = _word_column(Table(name, columns, [], has_header), records[has_header:], settings)
-    label = None if has_header or words == columns[-1] else columns[-1]
+    others = [column for column in columns if column != words]
+    label = others[-1] if not has_header and (len(others) == 1 or words != columns[-1]) else None
     also = f", and column {label} is also named 'label'" if label else ""
     remarks.note(name, f"one word a line, in column {words!r}{also}.")
     texts: list[Text] = []
@@ -141,7 +144,26 @@ def _word_column(table: Table, records: list[Record], settings: ReadSettings) ->
     if named := table.named(*names.SHORT_TEXT, *names.WORDS, *names.TEXT):
         return named[0]
     numbered = len(table.columns) > 2 and all(cells[0].isdigit() for _, cells in records)
+    _refuse_tags_as_words(table, records, int(numbered))
     return table.columns[numbered]
+
+
+def _refuse_tags_as_words(table: Table, records: list[Record], chosen: int) -> None:
+    """Some files put the tag before the word."""
+    rows = [cells for _, cells in records[:_SAMPLE_LINES] if len(cells) == len(table.columns)]
+    if not rows:
+        return
+    columns = list(zip(*rows, strict=True))
+    tags = [fmean(bool(_TAG.fullmatch(cell)) for cell in column) for column in columns]
+    kinds = [len(set(column)) for column in columns]
+    for at, column in enumerate(columns):
+        by_shape = tags[chosen] > 0.9 and tags[at] < 0.5 and kinds[at] >= kinds[chosen]
+        by_variety = kinds[at] > 3 * kinds[chosen] and tags[at] < 0.5
+        if (by_shape or by_variety) and fmean(map(str.isalpha, column)) >= 0.5:
+            raise LayerprobeError(
+                f"{table.name}: column {chosen + 1} looks like tags, and column {at + 1} like words. "
+                f"Name the words' column: --text {at + 1}, or --text {chosen + 1}."
+            )
 
 
 def _transposed(block: list[Record], columns: list[str], words: str, name: str) -> dict[str, list[str]]:
