@@ -157,6 +157,19 @@ def test_python_objects(source):
     assert (labelled(corpus), corpus.source) == (PAIRS, None)
 
 
+def test_the_header_of_a_list_of_rows_is_not_data():
+    rows = [("Das ist gut", "ja"), ("Das ist schlecht", "nein")]
+    expected = [{"satz": text, "wert": label} for text, label in rows]
+    for corpus in (
+        read({"columns": ["satz", "wert"], "index": [0, 1], "data": rows}),
+        read([("satz", "wert"), *rows], ReadSettings(header=True)),
+    ):
+        assert [text.columns for text in corpus.texts] == expected
+    assert labelled(read({"columns": [0, 1], "data": PAIRS})) == PAIRS
+    assert [text.columns["y"] for text in read([("text", "y"), *PAIRS]).texts] == LABELS
+    assert len(read([("text", "label"), *PAIRS], ReadSettings(header=False))) == 4
+
+
 def test_lists_of_strings_words_and_splits():
     assert placed(read(TEXTS)) == [(text, None) for text in TEXTS]
     (text,) = read([(["a", "cat"], ["DET", "NOUN"])]).texts

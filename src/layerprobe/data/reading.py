@@ -34,7 +34,7 @@ def read(source: object, settings: ReadSettings | None = None) -> Corpus:
     name = location.name if location else "data"
     parts: _Parts = {}
     if location is None:
-        parts[None] = texts_of_tables(object_tables(source, name, remarks), settings, remarks)
+        parts[None] = texts_of_tables(object_tables(source, name, settings, remarks), settings, remarks)
         if not parts[None]:
             raise LayerprobeError("The data holds no texts.")
     parts |= _read_files(files, settings, remarks)

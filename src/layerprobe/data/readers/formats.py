@@ -38,14 +38,17 @@ def read_file(path: Path, name: str, settings: ReadSettings, remarks: Remarks) -
     raw = read_bytes(path)
     kind = settings.format or _SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix)
     if kind == "parquet" or raw[:4] == raw[-4:] == b"PAR1":
-        return texts_of_tables(object_tables(parquet_records(raw, name), name, remarks), settings, remarks)
+        tables = object_tables(parquet_records(raw, name), name, settings, remarks)
+        return texts_of_tables(tables, settings, remarks)
     content = decode(raw, name, settings.encoding, remarks)
     del raw
     if not content.strip():
         return []
     kind = settings.format or _by_content(content, kind, settings)
     if kind in ("json", "jsonl"):
-        return texts_of_tables(json_tables(content, name, kind == "jsonl", remarks), settings, remarks)
+        return texts_of_tables(
+            json_tables(content, name, kind == "jsonl", settings, remarks), settings, remarks
+        )
     check_line_lengths(content, name)
     if kind not in ("conllu", "conll"):
         return table_texts(read_grid(content, name, kind, settings, remarks), settings, remarks)

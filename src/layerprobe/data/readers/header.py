@@ -1,7 +1,10 @@
 """Where a grid of cells begins, and whether its first row names the columns."""
 
 from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
 from statistics import median
+from typing import Any
 
 from layerprobe.data.readers.column_names import KNOWN
 from layerprobe.data.readers.remarks import Remarks
@@ -61,6 +64,14 @@ def find_start(
     if not has_header and all(len(cells) > 1 and filled[at] > 1 for at, cells in enumerate(top[:start])):
         start = 0  # short rows of data, not titles
     return start, has_header
+
+
+def evident_header(first: list[str], below: Iterable[list[Any]], settings: ReadSettings) -> bool:
+    """Whether a list of rows, which seldom has a header, plainly starts with one."""
+    if known_names(first, settings) >= 2:
+        return True
+    rows = [[str(cell) for cell in cells] for cells in islice(below, _SAMPLE_ROWS)]
+    return all(map(_could_be_name, first)) and _heads_numbers(first, rows)
 
 
 def _heads_numbers(cells: list[str], below: list[list[str]]) -> bool:

@@ -8,18 +8,22 @@ import numpy as np
 from layerprobe.data.corpus import Split
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.frames import frame_records, is_frame
+from layerprobe.data.readers.header import evident_header
 from layerprobe.data.readers.remarks import Remarks
 from layerprobe.data.readers.split_names import SPLITS, split_of_file
 from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.settings.data import ReadSettings
 
 _WRAPPERS = ("data", "rows", "examples", "records", "items")
 
 
-def object_tables(source: Any, name: str, remarks: Remarks) -> dict[Split | None, Table]:
+def object_tables(
+    source: Any, name: str, settings: ReadSettings, remarks: Remarks
+) -> dict[Split | None, Table]:
     """One table, or one for each split of a dict of splits."""
     if not isinstance(source, Mapping) or not _is_by_split(source):
-        return {None: _table(source, name)}
+        return {None: _table(source, name, settings)}
     tables: dict[Split | None, Table] = {}
     for key, part in source.items():
         split = split_of_file(str(key))
@@ -28,11 +32,11 @@ def object_tables(source: Any, name: str, remarks: Remarks) -> dict[Split | None
         elif split in tables:
             raise LayerprobeError(f"{name} has several {split} sets among {listing(source)}. Keep one.")
         else:
-            tables[split] = _table(part, f"{name}[{key}]")
+            tables[split] = _table(part, f"{name}[{key}]", settings)
     return tables
 
 
-def records_table(records: Sequence[tuple[str, Any]], name: str) -> Table:
+def records_table(records: Sequence[tuple[str, Any]], name: str, settings: ReadSettings) -> Table:
     """Records, each with its origin: all dicts, all strings, or all tuples."""
     values = [(origin, plain_value(record, origin)) for origin, record in records]
     kind: Any = next((type(value) for _, value in values if value != ""), str)
@@ -42,8 +46,10 @@ def records_table(records: Sequence[tuple[str, Any]], name: str) -> Table:
             shape = {dict: "a dict of fields", list: "a list or tuple", str: "a string"}[kind]
             raise LayerprobeError(f"{origin}: expected {shape}, like the first row.")
     if kind is str:
-        return Table(name, [], [Row(origin, {"": value}) for origin, value in values])
-    return _from_dicts(values, name) if kind is dict else _from_tuples(values, name)
+        return Table(
+            name, [], [Row(origin, {"": value}) for origin, value in values[bool(settings.header) :]]
+        )
+    return _from_dicts(values, name) if kind is dict else _from_tuples(values, name, settings)
 
 
 def plain_value(value: Any, origin: str) -> Any:
@@ -79,7 +85,7 @@ def _is_by_split(source: Mapping[Any, Any]) -> bool:
     return has_split and not any(name_key(str(key)) in names.KNOWN for key in source)
 
 
-def _table(source: Any, name: str) -> Table:
+def _table(source: Any, name: str, settings: ReadSettings) -> Table:
     if is_frame(source):
         source = frame_records(source, name)
     elif isinstance(source, Mapping):
@@ -91,7 +97,8 @@ def _table(source: Any, name: str) -> Table:
         )
     elif isinstance(source, tuple) and len(source) == 2 and all(map(_is_column, source)):
         source = _mapping_records({"text": source[0], "label": source[1]}, name)
-    return records_table([(f"{name}, row {number}", row) for number, row in enumerate(source, 1)], name)
+    records = [(f"{name}, row {number}", row) for number, row in enumerate(source, 1)]
+    return records_table(records, name, settings)
 
 
 def _is_column(value: Any) -> bool:
@@ -100,7 +107,7 @@ def _is_column(value: Any) -> bool:
 
 def _mapping_records(source: Mapping[Any, Any], name: str) -> list[Any]:
     if isinstance(source.get("columns"), list) and isinstance(source.get("data"), list):  # pandas' "split"
-        return [source["columns"], *source["data"]]
+        return _named_rows(source["columns"], source["data"], name)
     lists = [key for key, value in source.items() if isinstance(value, list)]
     if len(lists) == 1 and name_key(str(lists[0])) not in names.MESSAGES:
         rows = source[lists[0]]
@@ -120,6 +127,17 @@ def _mapping_records(source: Mapping[Any, Any], name: str) -> list[Any]:
             f"The columns of {name} differ in length: {sizes}. Give one value for each row."
         )
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+def _named_rows(columns: list[Any], rows: list[Any], name: str) -> list[Any]:
+    header = [str(column) for column in columns]
+    if header == [str(at) for at in range(len(header))]:  # pandas numbers unnamed columns from 0
+        return rows
+    header = header_names(header, name)
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, list | tuple) or len(row) != len(header):
+            raise LayerprobeError(f"{name}, row {number}: expected a value for each of {listing(header)}.")
+    return [dict(zip(header, row, strict=True)) for row in rows]
 
 
 def _flattened(record: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
@@ -149,17 +167,21 @@ def _from_dicts(records: list[tuple[str, dict[str, Any]]], name: str) -> Table:
     )
 
 
-def _from_tuples(records: list[tuple[str, list[Any]]], name: str) -> Table:
+def _from_tuples(records: list[tuple[str, list[Any]]], name: str, settings: ReadSettings) -> Table:
     origin, first = records[0]
     if first and isinstance(first[0], dict):
         return _from_dicts([(origin, {"messages": items}) for origin, items in records], name)
     flat = all(isinstance(item, str) for _, items in records for item in items)
-    if flat and not any(" " in item for _, items in records for item in items):
+    if flat and not settings.header and not any(" " in item for _, items in records for item in items):
         widths = [len(items) for _, items in records]
         if 2 * widths.count(2) <= len(widths) and len(set(widths)) > 1:
             return _from_dicts([(origin, {"words": items}) for origin, items in records], name)
-    keys = [name_key(item) for item in first if isinstance(item, str)]
-    has_header = len(keys) == len(first) and sum(key in names.KNOWN for key in keys) >= 2
+    could_name = all(isinstance(item, str) for item in first)
+    has_header = settings.header
+    if has_header is None:
+        has_header = could_name and evident_header(first, (items for _, items in records[1:]), settings)
+    elif has_header and not could_name:
+        raise LayerprobeError(f"{origin}: this row holds lists, not column names. Leave out --header.")
     columns = header_names(first, origin) if has_header else positions(len(first))
     rows = []
     for origin, items in records[has_header:]:
