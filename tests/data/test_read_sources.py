@@ -225,6 +225,20 @@ def test_datasets_and_their_parquet_files_give_class_names(tmp_path):
     assert "unsupervised" in corpus.warnings[0]
 
 
+def test_splits_with_longer_names():
+    assert placed(read({"test_sft": ["b"], "train_sft": ["a"]})) == [("a", "train"), ("b", "test")]
+    datasets = pytest.importorskip("datasets")
+    part = datasets.Dataset.from_dict({"text": ["a"]})
+    assert placed(read(datasets.DatasetDict(train_sft=part, test_sft=part))) == [
+        ("a", "train"),
+        ("a", "test"),
+    ]
+    with pytest.raises(LayerprobeError, match="several train sets"):
+        read(datasets.DatasetDict(train_sft=part, train_gen=part))
+    with pytest.raises(LayerprobeError, match="whole tables, under 'en', 'de'"):
+        read(datasets.DatasetDict(en=part, de=part))
+
+
 def test_parquet_without_the_extra_names_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(LayerprobeError, match=r"layerprobe\[datasets\]"):

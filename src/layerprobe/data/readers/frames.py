@@ -15,7 +15,7 @@ from layerprobe.errors import LayerprobeError
 def is_frame(source: Any) -> bool:
     """Whether this is a pandas, Polars or Arrow table, or a Dataset."""
     marks = ("itertuples", "to_dicts", "with_format", "num_columns")
-    return any(hasattr(type(source), mark) for mark in marks)
+    return not isinstance(source, Mapping) and any(hasattr(type(source), mark) for mark in marks)
 
 
 def frame_records(frame: Any, name: str) -> list[Any]:

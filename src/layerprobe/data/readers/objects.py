@@ -81,6 +81,11 @@ def _is_collection(value: Any) -> bool:
 
 
 def _is_by_split(source: Mapping[Any, Any]) -> bool:
+    named = [split_of_file(str(key)) and _is_collection(part) for key, part in source.items()]
+    if any(map(is_frame, source.values())):
+        return any(split_of_file(str(key)) for key in source)
+    if len(named) > 1 and all(named):
+        return True
     has_split = any(str(key).lower() in SPLITS and _is_collection(part) for key, part in source.items())
     return has_split and not any(name_key(str(key)) in names.KNOWN for key in source)
 
@@ -106,6 +111,11 @@ def _is_column(value: Any) -> bool:
 
 
 def _mapping_records(source: Mapping[Any, Any], name: str) -> list[Any]:
+    if any(map(is_frame, source.values())):
+        raise LayerprobeError(
+            f"{name} holds whole tables, under {listing(map(repr, source))}. "
+            "Give one of them, or a dict of them named train, dev and test."
+        )
     if isinstance(source.get("columns"), list) and isinstance(source.get("data"), list):  # pandas' "split"
         return _named_rows(source["columns"], source["data"], name)
     lists = [key for key, value in source.items() if isinstance(value, list)]
