@@ -21,7 +21,7 @@ def table(count=40, text="text {}", **columns):
         Text(text.format(n).strip(), f"f.csv, line {n + 2}", columns={"text": text.format(n), **cells[n]})
         for n in range(count)
     ]
-    return Corpus(tuple(texts), "f.csv")
+    return Corpus(tuple(replace(text, header=tuple(text.columns)) for text in texts), "f.csv")
 
 
 def tagged(words, **columns):
@@ -67,6 +67,19 @@ def test_columns_go_by_position_and_any_case():
     corpus = table(Topic=["x", "y"], kind=["p", "q"])
     assert build(corpus, label=2).label == build(corpus, label="topic").label == "Topic"
     assert build(corpus, label="kind", control_key="TOPIC").keys[:2].tolist() == ["x", "y"]
+
+
+def test_positions_count_the_columns_that_became_messages_or_words():
+    chats = [
+        {"messages": [{"role": "user", "content": f"Is it {n}?"}], "kind": "ab"[n % 2], "by": "xyz"[n % 3]}
+        for n in range(40)
+    ]
+    assert build(read(chats, ReadSettings(text="1")), label=2).label == "kind"
+    words = [{"tokens": ["a", f"b{n}"], "pos": ["X", "Y"], "ner": ["O", "B"]} for n in range(40)]
+    assert build(read(words), label=3).label == "ner"
+    turned = [dict(reversed(row.items())) for row in chats]
+    with pytest.raises(LayerprobeError, match="Column 3 differs between the files: by, messages"):
+        build(read({"train": chats, "test": turned}), label=3)
 
 
 def test_word_rows_keep_every_passage_and_count_what_they_leave_out():

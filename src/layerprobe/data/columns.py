@@ -8,6 +8,7 @@ from itertools import chain
 import numpy as np
 
 from layerprobe.data.corpus import Text
+from layerprobe.data.readers.table import at_position
 from layerprobe.errors import LayerprobeError, listing, suggestion
 
 
@@ -51,15 +52,10 @@ class Columns:
 
     def get(self, name: str, *, prefer_words: bool = True) -> Column | None:
         """The column, or None. `prefer_words` settles a name that both words and texts have."""
-        kinds = [(True, self.word_names), (False, self.text_names)]
-        for spelling in (str, _folded):
-            for per_word, names in kinds if prefer_words else reversed(kinds):
-                for known in names:
-                    if spelling(known) == spelling(name):
-                        return self._column(known, per_word)
-        has_header = not self.word_names and "1" not in self.text_names
-        if has_header and name.isdecimal() and 1 <= int(name) <= len(self.text_names):
-            return self._column(self.text_names[int(name) - 1], per_word=False)
+        if column := self._named(name, prefer_words):
+            return column
+        if name.strip().isdecimal() and (placed := self._at_position(name)):
+            return self._named(placed, prefer_words)
         if _folded(name) == "document" and any(text.document for text in self.texts):
             return Column("document", False, strings(text.document or "" for text in self.texts))
         return None
@@ -92,6 +88,24 @@ class Columns:
         return (
             f"Its columns are: {listing(self.names, 60)}." if self.names else "It has texts and no columns."
         )
+
+    def _named(self, name: str, prefer_words: bool) -> Column | None:
+        kinds = [(True, self.word_names), (False, self.text_names)]
+        for spelling in (str, _folded):
+            for per_word, names in kinds if prefer_words else reversed(kinds):
+                for known in names:
+                    if spelling(known) == spelling(name):
+                        return self._column(known, per_word)
+        return None
+
+    def _at_position(self, position: str) -> str | None:
+        headers = dict.fromkeys(text.header for text in self.texts)
+        names = [name for header in headers if (name := at_position(header, position))]
+        if len(set(map(_folded, names))) > 1:
+            raise LayerprobeError(
+                f"Column {position} differs between the files: {listing(dict.fromkeys(names))}. Give its name."
+            )
+        return next(iter(names), None)
 
     def _column(self, name: str, per_word: bool) -> Column:
         if (name, per_word) not in self._columns:

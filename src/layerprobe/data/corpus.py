@@ -26,6 +26,7 @@ class Text:
     messages: tuple[Message, ...] = ()
     document: str | None = None  # unique across the corpus's files
     split: Split | None = None
+    header: tuple[str, ...] = ()  # its table's columns in order, those that became words or messages too
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ def read_conll(content: str, name: str, settings: ReadSettings, remarks: Remarks
     remarks.note(name, f"one word a line, in column {words!r}{also}.")
     texts: list[Text] = []
     document = None
+    header = tuple(columns)
     for comments, block in blocks:
         for key in [key for key in comments if NEWDOC.fullmatch(key)]:
             document = comments.pop(key) or f"{name}, line {block[0][0]}"
@@ -85,7 +86,7 @@ def read_conll(content: str, name: str, settings: ReadSettings, remarks: Remarks
             )
             identity = comments.pop("sent_id", "") or str(len(texts) + 1)
             filled = {key: value for key, value in comments.items() if value}
-            texts.append(replace(text, id=identity, columns=filled, document=document))
+            texts.append(replace(text, id=identity, columns=filled, document=document, header=header))
     return texts
 
 

@@ -35,6 +35,7 @@ def table_texts(table: Table, settings: ReadSettings, remarks: Remarks) -> list[
     unstripped = {*layout.columns, assistant}
     id_column = next(iter(table.named(*names.ID)), "")
     splits = row_splits(table, settings.split, remarks)
+    header = tuple(map(_beside_pair, table.columns) if layout.kind == "minimal pair" else table.columns)
     texts = []
     for number, (row, split) in enumerate(zip(table.rows, splits, strict=True), 1):
         columns = {
@@ -51,7 +52,7 @@ def table_texts(table: Table, settings: ReadSettings, remarks: Remarks) -> list[
             continue
         for text in made:
             identity = (columns.get(id_column) or str(number)) + text.id
-            text = replace(text, id=identity, columns=_merged(columns, text), split=split)
+            text = replace(text, id=identity, columns=_merged(columns, text), split=split, header=header)
             texts.append(as_conversation(text, prompt, reply) if has_turns else text)
     if not texts:
         raise LayerprobeError(f"Every text in {table.name} is empty. Name the right column with --text.")
@@ -77,11 +78,14 @@ def _texts(row: Row, layout: Layout, per_word: list[str]) -> list[Text]:
 
 
 def _merged(columns: dict[str, str], text: Text) -> dict[str, str]:
-    """A minimal pair's own `label` column makes way for good and bad."""
     if not text.columns:
         return columns
-    kept = {"pair_label" if name.lower() == "label" else name: cell for name, cell in columns.items()}
-    return {**kept, **text.columns}
+    return {**{_beside_pair(name): cell for name, cell in columns.items()}, **text.columns}
+
+
+def _beside_pair(name: str) -> str:
+    """A minimal pair's own `label` column makes way for good and bad."""
+    return "pair_label" if name.lower() == "label" else name
 
 
 def _as_string(cell: object) -> str:

@@ -1,5 +1,6 @@
 """Rows of named cells: what delimited files, JSON and Python objects all become first."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,8 +32,8 @@ class Table:
         for column in self.columns:
             if column.lower() == wanted.strip().lower():
                 return column
-        if wanted in positions(len(self.columns)):
-            return self.columns[int(wanted) - 1]
+        if placed := at_position(self.columns, wanted):
+            return placed
         if not self.columns:
             raise LayerprobeError(
                 f"{self.name} is plain text, with no column {wanted!r} for {option}. "
@@ -65,6 +66,11 @@ class Table:
 def positions(count: int) -> list[str]:
     """The names of a headerless table's columns."""
     return [str(position) for position in range(1, count + 1)]
+
+
+def at_position(columns: Sequence[str], wanted: str) -> str | None:
+    """The column that a number from 1 names, if any."""
+    return dict(zip(positions(len(columns)), columns, strict=True)).get(wanted.strip())
 
 
 def header_names(cells: list[str], origin: str) -> list[str]:
