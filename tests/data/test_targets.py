@@ -82,6 +82,22 @@ def test_positions_count_the_columns_that_became_messages_or_words():
         build(read({"train": chats, "test": turned}), label=3)
 
 
+def test_files_may_spell_a_word_column_differently():
+    parts = {
+        split: [{"tokens": [split, str(n)], name: ["X", "Y"]} for n in range(20)]
+        for split, name in (("train", "tags"), ("test", "Tags"))
+    }
+    corpus = read(parts)
+    assert build(corpus).labels.tolist() == corpus.per_word("tags") == ["X", "Y"] * 40
+
+
+def test_a_feature_named_form_is_not_the_form():
+    texts = [
+        Text("a", "", words=((0, 1),), word_columns={"form": ("a",)} | x) for x in ({"Form": ("Len",)}, {})
+    ]
+    assert Corpus(tuple(texts), "f").per_word("Form") == ["Len", None]
+
+
 def test_word_rows_keep_every_passage_and_count_what_they_leave_out():
     targets = build(TREEBANK, label="Number", where=["upos=PRON|VERB|NOUN"])
     assert marked(targets)[:2] == [("They",), ("dogs",)]

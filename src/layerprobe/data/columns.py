@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from layerprobe.data.corpus import Text
+from layerprobe.data.corpus import Text, cells_named, word_cells
 from layerprobe.data.readers.table import at_position
 from layerprobe.errors import LayerprobeError, listing, suggestion
 
@@ -109,20 +109,11 @@ class Columns:
 
     def _column(self, name: str, per_word: bool) -> Column:
         if (name, per_word) not in self._columns:
-            cells = self._word_cells(name) if per_word else self._text_cells(name)
+            of_texts = (text.columns for text in self.texts)
+            cells = word_cells(name, self.texts) if per_word else cells_named(name, of_texts)
             values = strings(cell.strip() if cell else "" for cell in cells)
             self._columns[name, per_word] = Column(name, per_word, values)
         return self._columns[name, per_word]
-
-    def _word_cells(self, name: str) -> Iterable[str | None]:
-        return chain.from_iterable(
-            text.word_columns.get(name) or [None] * len(text.words) for text in self.texts
-        )
-
-    def _text_cells(self, name: str) -> Iterable[str | None]:
-        # The train and test files may spell one header differently.
-        spellings = [name, *(known for known in self.text_names if _folded(known) == _folded(name))]
-        return (next((text.columns[s] for s in spellings if s in text.columns), None) for text in self.texts)
 
 
 def _folded(name: str) -> str:

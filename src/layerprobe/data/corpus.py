@@ -1,14 +1,15 @@
 """What every reader returns."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.passage import Message, Span
 from layerprobe.settings.data import ReadSettings
 
 Split = Literal["train", "dev", "test"]
+_Cell = TypeVar("_Cell")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,7 @@ class Corpus:
         `column` is a word column such as "upos" or "form", or else "document", "split" or a text column.
         """
         if any(column in text.word_columns for text in self.texts):
-            return [v for text in self.texts for v in text.word_columns.get(column, [None] * len(text.words))]
+            return word_cells(column, self.texts)
         return [
             value for text, value in zip(self.texts, self.per_text(column), strict=True) for _ in text.words
         ]
@@ -58,8 +59,27 @@ class Corpus:
     def per_text(self, column: str) -> list[str | None]:
         """A value for each text: from one of its columns, or its "text", "document" or "split"."""
         if any(column in text.columns for text in self.texts):
-            return [text.columns.get(column) for text in self.texts]
+            return cells_named(column, (text.columns for text in self.texts))
         if column in ("text", "document", "split"):
             return [getattr(text, column) for text in self.texts]
         known = dict.fromkeys(name for text in self.texts for name in (*text.word_columns, *text.columns))
         raise LayerprobeError(f"{self.name} has no such column as {column!r}. It has: {listing(known, 60)}.")
+
+
+def word_cells(name: str, texts: Sequence[Text]) -> list[str | None]:
+    """A word column through all the texts, with None for the words of a text that lacks it."""
+    found = cells_named(name, (text.word_columns for text in texts))
+    return [
+        cell for text, cells in zip(texts, found, strict=True) for cell in cells or [None] * len(text.words)
+    ]
+
+
+def cells_named(name: str, records: Iterable[Mapping[str, _Cell]]) -> list[_Cell | None]:
+    """Each record's cell, though the train and test files may spell one header differently."""
+    records = list(records)
+    headers = dict.fromkeys(map(tuple, records))
+    alike = {key for header in headers for key in header if key.strip().casefold() == name.strip().casefold()}
+    # Names that stand side by side are different columns, like a treebank's `form` and its feature `Form`.
+    apart = {key for header in headers if name in header for key in header}
+    spellings = [name, *sorted(alike - apart)]
+    return [next((record[key] for key in spellings if key in record), None) for record in records]
