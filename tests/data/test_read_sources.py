@@ -105,6 +105,27 @@ def test_an_unclear_folder_is_refused(tmp_path, names, message):
         read(fill(tmp_path, *names))
 
 
+def test_a_ud_release_is_read_from_its_conllu_files(tmp_path):
+    (tmp_path / "not-to-release").mkdir()
+    for split in ("train", "test"):
+        (tmp_path / f"x-ud-{split}.conllu").write_text(f"1\t{split}\t_\tX\t_\t_\t0\troot\t_\t_\n")
+        (tmp_path / f"x-ud-{split}.txt").write_text("plain text\n")
+    corpus = read(tmp_path)
+    assert (placed(corpus), corpus.warnings) == ([("train", "train"), ("test", "test")], ())
+
+
+def test_data_named_like_paperwork_is_read(tmp_path):
+    names = ["_more.csv", "citation.csv", "license_plates.csv", "notice_board.txt"]
+    corpus = read(fill(tmp_path, *names, "CITATION.cff", "LICENSE-MIT", "_SUCCESS"))
+    assert [text.text for text in corpus.texts] == names
+
+
+def test_folders_and_archives_are_pointed_out(tmp_path):
+    fill(tmp_path / "train", "a.csv")
+    (warning,) = read(fill(tmp_path, "dev.zip", "test.csv")).warnings
+    assert "left out dev.zip, train" in warning
+
+
 def test_a_missing_file_gets_a_suggestion(tmp_path):
     with pytest.raises(LayerprobeError, match=r"Did you mean 'cities\.csv'"):
         read(fill(tmp_path, "cities.csv") / "citeis.csv")

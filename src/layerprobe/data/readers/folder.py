@@ -5,29 +5,27 @@ from dataclasses import replace
 from pathlib import Path
 
 from layerprobe.data.corpus import Split, Text
+from layerprobe.data.readers.formats import format_by_name
 from layerprobe.data.readers.remarks import Remarks
 from layerprobe.data.readers.split_names import split_of_file
 from layerprobe.errors import LayerprobeError, listing
 
-_PAPERWORK = re.compile(
-    r"[._~].*|(licen[cs]e|readme|copying|notice|changelog|citation|contributing)([._-].*)?|makefile"
-    r"|dataset_(infos?|dict)\.json|stats\.xml|thumbs\.db|desktop\.ini"
-    r"|.*(~|\.(md|rst|log|py|ipynb|sh|pl|pdf|html|png|jpg|bib|ya?ml|toml|lock|bak|zip|tgz|tar\.gz))",
+_NEVER_DATA = re.compile(
+    r"[.~].*|makefile|not-to-release|dataset_(infos?|dict)\.json|stats\.xml|thumbs\.db|desktop\.ini"
+    r"|.*(~|\.(md|rst|log|py|ipynb|sh|pl|pdf|html|png|jpg|bib|ya?ml|toml|lock|bak))",
     re.IGNORECASE,
 )
+_PAPERWORK = re.compile(
+    r"_.*|(licen[cs]e|readme)([._-].*)?|(copying|notice|changelog|citation|contributing)(\.\w+)?",
+    re.IGNORECASE,
+)
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
 _LEAST_SHARED = 0.75  # of all their columns, for files to be joined
 
 
 def data_files(folder: Path, remarks: Remarks) -> dict[Split | None, list[Path]]:
     """A folder's files by split, or all under None when no name says one."""
-    try:
-        entries = sorted(path for path in folder.iterdir() if not _PAPERWORK.fullmatch(path.name))
-    except OSError as error:
-        raise LayerprobeError(f"Cannot read {folder}: {error.strerror}.") from None
-    files = [path for path in entries if not path.is_dir()]
-    if not files:
-        inner = f" Name one of its folders: {listing(path.name for path in entries)}." if entries else ""
-        raise LayerprobeError(f"{folder} holds no data files.{inner}")
+    files = _candidates(folder, remarks)
     if len(files) == 1:
         return {None: files}
     found: dict[Split | None, list[Path]] = {}
@@ -76,6 +74,34 @@ def joined(files: dict[str, list[Text]], remarks: Remarks) -> list[Text]:
         added = dict.fromkeys(sorted(every - columns[name]), "") | {column: name}
         texts += [replace(text, columns={**text.columns, **added}) for text in own]
     return texts
+
+
+def _candidates(folder: Path, remarks: Remarks) -> list[Path]:
+    try:
+        entries = sorted(path for path in folder.iterdir() if not _is_paperwork(path))
+    except OSError as error:
+        raise LayerprobeError(f"Cannot read {folder}: {error.strerror}.") from None
+    closed = [path for path in entries if path.is_dir() or path.name.lower().endswith(_ARCHIVES)]
+    # A UD release has each treebank file's plain text beside it.
+    plain = {path.with_suffix(".txt") for path in entries if path.suffix == ".conllu"}
+    files = [path for path in entries if path not in closed and path not in plain]
+    names = listing(path.name for path in closed)
+    if not files:
+        inner = f" Name one of its folders, or unpack an archive: {names}." if closed else ""
+        raise LayerprobeError(f"{folder} holds no data files.{inner}")
+    if closed:
+        remarks.warnings.append(
+            f"{folder.name}: left out {names}, since folders and archives are not opened."
+        )
+    if copies := plain.intersection(entries):
+        remarks.note(folder.name, f"read the .conllu files, not {listing(sorted(p.name for p in copies))}.")
+    return files
+
+
+def _is_paperwork(path: Path) -> bool:
+    if _NEVER_DATA.fullmatch(path.name):
+        return True
+    return bool(_PAPERWORK.fullmatch(path.name)) and not (format_by_name(path) or split_of_file(path.name))
 
 
 def _columns(texts: list[Text]) -> set[str]:

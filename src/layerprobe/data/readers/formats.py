@@ -33,10 +33,15 @@ _CONLLU_START = re.compile(
 _JSON_START = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*(\{\s*"|\[\s*["\[\d]|"[^"\n]*"\s*[,\]]))')
 
 
+def format_by_name(path: Path) -> str | None:
+    """The format that a file's suffix names."""
+    return _SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
 def read_file(path: Path, name: str, settings: ReadSettings, remarks: Remarks) -> list[Text]:
     """The texts of one file, which messages call `name`."""
     raw = read_bytes(path)
-    kind = settings.format or _SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    kind = settings.format or format_by_name(path)
     if kind == "parquet" or raw[:4] == raw[-4:] == b"PAR1":
         tables = object_tables(parquet_records(raw, name), name, settings, remarks)
         return texts_of_tables(tables, settings, remarks)
