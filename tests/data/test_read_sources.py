@@ -75,6 +75,12 @@ def test_a_flag_replaces_the_rows_of_a_split_column_and_counts_them(tmp_path):
     assert corpus.dropped == {"replaced by --test": 1}
 
 
+def test_a_test_part_that_its_split_column_contradicts_is_pointed_out():
+    corpus = read({"train": [{"text": "a"}], "test": [{"text": "b", "split": "train"}]})
+    assert placed(corpus) == [("a", "train"), ("b", "test")]
+    assert "marks 1 texts otherwise" in corpus.warnings[0]
+
+
 def test_files_with_no_split_names_are_joined_if_alike(tmp_path):
     assert [text.columns["file"] for text in read(fill(tmp_path, "a.csv", "b.csv")).texts] == [
         "a.csv",

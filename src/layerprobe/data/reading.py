@@ -2,13 +2,13 @@
 
 import os
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 from layerprobe.data.corpus import Corpus, Split, Text
 from layerprobe.data.readers.conversations import as_conversation
 from layerprobe.data.readers.folder import data_files, joined
 from layerprobe.data.readers.formats import read_file, texts_of_tables
+from layerprobe.data.readers.held_out import HELD_OUT, in_split, settings_for
 from layerprobe.data.readers.limiting import limited
 from layerprobe.data.readers.locations import Location, locate
 from layerprobe.data.readers.objects import object_tables
@@ -18,8 +18,7 @@ from layerprobe.settings.base import flag
 from layerprobe.settings.data import ReadSettings
 
 _Parts = dict[Split | None, list[Text]]
-_HELD_OUT: tuple[Split, ...] = ("dev", "test")
-_ORDER: tuple[Split | None, ...] = (None, "train", *_HELD_OUT)
+_ORDER: tuple[Split | None, ...] = (None, "train", *HELD_OUT)
 
 
 def read(source: object, settings: ReadSettings | None = None) -> Corpus:
@@ -28,7 +27,7 @@ def read(source: object, settings: ReadSettings | None = None) -> Corpus:
     if isinstance(source, Corpus):
         return _reuse(source, settings)
     remarks = Remarks()
-    held_out = {split: locate(name) for split in _HELD_OUT if (name := getattr(settings, split))}
+    held_out = {split: locate(name) for split in HELD_OUT if (name := getattr(settings, split))}
     location = locate(source) if isinstance(source, str | os.PathLike) else None
     files = _choose_files(location, held_out, remarks)
     name = location.name if location else "data"
@@ -87,12 +86,7 @@ def _read_files(files: dict[Split | None, list[Path]], settings: ReadSettings, r
     parts: _Parts = {}
     for split in [split for split in _ORDER if split in files]:
         paths = files[split]
-        # The column that --split names need not be in a file whose split is settled.
-        own = (
-            settings.model_copy(update={"split": "none"})
-            if settings.split and split in _HELD_OUT
-            else settings
-        )
+        own = settings_for(split, settings)
         names = {path.name if uses[path.name] == 1 else str(path): path for path in paths}
         read_in = {name: read_file(path, name, own, remarks) for name, path in names.items()}
         for name, texts in read_in.items():
@@ -110,18 +104,8 @@ def _with_splits(parts: _Parts, flagged: set[Split], remarks: Remarks) -> list[T
     texts = []
     for split in _ORDER:
         part = parts.get(split, [])
-        if split in _HELD_OUT:
-            if others := [text for text in part if text.split not in (None, split)]:
-                remarks.warnings.append(
-                    f"The whole {split} file is the {split} set, though its split column marks "
-                    f"{len(others):,} texts otherwise (first at {others[0].origin})."
-                )
-            texts += [replace(text, split=split) for text in part]
-            continue
-        default = split or ("train" if len(parts) > 1 else None)
-        for text in part:
-            if text.split in flagged:
-                remarks.dropped[f"replaced by --{text.split}"] += 1
-            else:
-                texts.append(text if text.split or not default else replace(text, split=default))
+        if split not in HELD_OUT:
+            remarks.dropped.update(f"replaced by --{text.split}" for text in part if text.split in flagged)
+            part = [text for text in part if text.split not in flagged]
+        texts += in_split(part, split or ("train" if len(parts) > 1 else None), remarks)
     return texts

@@ -10,6 +10,7 @@ from layerprobe.data.readers.conllu import read_conllu
 from layerprobe.data.readers.decoding import check_line_lengths, decode, read_bytes
 from layerprobe.data.readers.frames import parquet_records
 from layerprobe.data.readers.grid import read_grid
+from layerprobe.data.readers.held_out import in_split, settings_for
 from layerprobe.data.readers.json_files import json_tables
 from layerprobe.data.readers.objects import object_tables
 from layerprobe.data.readers.remarks import Remarks
@@ -77,10 +78,9 @@ def texts_of_tables(
     texts = []
     for split in (None, "train", "dev", "test"):
         if split in tables:
-            held_out = split in ("dev", "test")
-            own = settings.model_copy(update={"split": "none"}) if held_out else settings
-            made = table_texts(tables[split], own, remarks)
-            texts += [replace(text, split=text.split or split) for text in made] if split else made
+            texts += in_split(
+                table_texts(tables[split], settings_for(split, settings), remarks), split, remarks
+            )
     return texts
 
 
