@@ -284,6 +284,13 @@ def test_tags_before_words_are_not_read_backwards(load, name, gap, tags):
     assert (text.text, text.word_columns["label"]) == ("in old Bonn", ("O", *tags))
 
 
+@pytest.mark.parametrize(("name", "line"), [("a.conll", "a\tO"), ("a.conllu", "1\ta" + "\t_" * 8)])
+def test_a_split_comment_is_a_split_column(load, name, line):
+    content = f"# split = train\n{line}\n\n# split = test\n{line}\n"
+    assert [text.split for text in load(name, content).texts] == ["train", "test"]
+    assert [text.split for text in load(name, content, split="none").texts] == [None, None]
+
+
 def test_conversations(load):
     turns = (Message("system", "Be brief."), Message("user", "Hi there"), Message("assistant", "Hello"))
     messages = [{"role": turn.role, "content": turn.content} for turn in turns]

@@ -68,7 +68,7 @@ def read_file(path: Path, name: str, settings: ReadSettings, remarks: Remarks) -
         if kind == "conllu"
         else read_conll(content, name, settings, remarks)
     )
-    return _split_by_comment(texts, name, settings.split, remarks) if settings.split else texts
+    return _split_by_comment(texts, name, settings.split, remarks)
 
 
 def texts_of_tables(
@@ -98,7 +98,7 @@ def _by_content(content: str, by_name: str | None, settings: ReadSettings) -> st
     return by_name
 
 
-def _split_by_comment(texts: list[Text], name: str, option: str, remarks: Remarks) -> list[Text]:
+def _split_by_comment(texts: list[Text], name: str, option: str | None, remarks: Remarks) -> list[Text]:
     columns = list(dict.fromkeys(key for text in texts for key in text.columns))
     rows = [Row(text.origin, {key: text.columns.get(key, "") for key in columns}) for text in texts]
     splits = row_splits(Table(name, columns, rows), option, remarks)
