@@ -159,6 +159,19 @@ def test_offsets_refer_to_the_cell_as_written():
     assert "inside a word, such as 'ban'" in build(corpus, span="start,short").warnings[0]
 
 
+def test_offsets_refer_to_a_message_as_written():
+    rows = [
+        {
+            "messages": [{"role": "user", "content": f"    the bank is at {n}"}],
+            "label": n % 2,
+            "s": 8,
+            "e": 12,
+        }
+        for n in range(40)
+    ]
+    assert marked(build(read(rows), span="s,e"))[0] == ("bank",)
+
+
 def test_text_pairs_have_two_passages():
     targets = build(edited(table(), second_text="other"))
     assert (targets.unit, marked(targets)[1]) == ("text_pair", ("text 1", "other"))

@@ -27,6 +27,7 @@ class Text:
     messages: tuple[Message, ...] = ()
     document: str | None = None  # unique across the corpus's files
     split: Split | None = None
+    padded_turns: tuple[str, ...] = ()  # messages as written, where stripping them moved their offsets
     header: tuple[str, ...] = ()  # its table's columns in order, those that became words or messages too
 
 

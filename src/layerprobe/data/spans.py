@@ -60,9 +60,8 @@ def word_span(word: str, content: str, origin: str) -> Span:
 
 def offset_span(cells: Sequence[str], content: str, text: Text) -> Span:
     """Offsets into the cell as it was in the file, moved onto the stripped text."""
-    as_written = max(
-        (cell for cell in text.columns.values() if cell.strip() == content), key=len, default=content
-    )
+    written = (*text.columns.values(), *text.padded_turns)
+    as_written = max((cell for cell in written if cell.strip() == content), key=len, default=content)
     if all(re.fullmatch(r"\d{1,12}(\.0*)?", cell) for cell in cells):
         start, end = (int(float(cell)) for cell in cells)
         chosen = as_written[start:end]

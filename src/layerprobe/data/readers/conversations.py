@@ -13,7 +13,23 @@ _SHAPE = 'Write each message like {"role": "user", "content": "Hello"}.'
 
 
 def parse_messages(cell: Any, origin: str) -> tuple[Message, ...]:
-    """The turns in a `messages` cell."""
+    """The turns in a `messages` cell, without the spaces around them."""
+    return _stripped(_as_written(cell, origin))
+
+
+def text_of_messages(cell: Any, origin: str) -> Text:
+    """The conversation in a `messages` cell."""
+    written = _as_written(cell, origin)
+    messages = _stripped(written)
+    padded = tuple(turn.content for turn in written if turn.content != turn.content.strip())
+    return Text(messages[-1].content if messages else "", origin, messages=messages, padded_turns=padded)
+
+
+def _stripped(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    return tuple(Message(message.role, message.content.strip()) for message in messages)
+
+
+def _as_written(cell: Any, origin: str) -> tuple[Message, ...]:
     if cell and not isinstance(cell, list):
         raise LayerprobeError(f"{origin}: the conversation is not a list of messages. {_SHAPE}")
     return tuple(_message(item, f"{origin}, message {number}") for number, item in enumerate(cell, 1))
@@ -48,4 +64,4 @@ def _message(item: Any, origin: str) -> Message:
         content = "".join(str(part.get("text", "")) for part in content)
     if not isinstance(content, str):
         raise LayerprobeError(f"{origin}: the content is not text. {_SHAPE}")
-    return Message(role, content.strip())
+    return Message(role, content)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from layerprobe.data.corpus import Text
 from layerprobe.data.readers import column_names as names
-from layerprobe.data.readers.conversations import as_conversation, parse_messages
+from layerprobe.data.readers.conversations import as_conversation, text_of_messages
 from layerprobe.data.readers.layout import Layout, choose_layout
 from layerprobe.data.readers.remarks import Remarks
 from layerprobe.data.readers.split_column import row_splits
@@ -32,7 +32,7 @@ def table_texts(table: Table, settings: ReadSettings, remarks: Remarks) -> list[
             "Leave out --system, --user and --assistant, or name a column of text with --user."
         )
     hidden = {"", *per_word, *(layout.columns if layout.kind in ("words", "messages") else ())}
-    unstripped = {*layout.columns, assistant}
+    unstripped = {*layout.columns, system, assistant}
     id_column = next(iter(table.named(*names.ID)), "")
     splits = row_splits(table, settings.split, remarks)
     header = tuple(map(_beside_pair, table.columns) if layout.kind == "minimal pair" else table.columns)
@@ -67,8 +67,7 @@ def _texts(row: Row, layout: Layout, per_word: list[str]) -> list[Text]:
             text = replace(text, word_columns={**text.word_columns, "label": text.word_columns[layout.label]})
         return [text]
     if layout.kind == "messages":
-        messages = parse_messages(cells[0], row.origin)
-        return [Text(messages[-1].content if messages else "", row.origin, messages=messages)]
+        return [text_of_messages(cells[0], row.origin)]
     if layout.kind == "minimal pair":
         return [
             Text(cell.strip(), row.origin, id=f"-{label}", columns={"label": label}, document=row.origin)
