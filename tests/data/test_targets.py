@@ -228,7 +228,7 @@ def test_a_whole_number_is_one_value_however_it_is_written():
     assert set(build(corpus, where="label!=1").labels) == {"0", "01"}
     later = build_targets(table(label=["1", "0"]), TargetSettings(), held_out=True, classes=["0.0", "1.0"])
     assert later.labels[:2].tolist() == ["1.0", "0.0"]
-    assert set(array_targets(["1", "0", "1.0", "0.0"] * 10).labels) == {"0", "1"}
+    assert set(array_targets(["1", "0", "1.0", "0.000000", "1.00e+00"] * 10).labels) == {"0", "1"}
 
 
 def test_doubtful_labels_are_pointed_out():

@@ -123,7 +123,7 @@ def read_classes(cells: np.ndarray, notes: list[str], known: Sequence[str] = ())
         return cells
     pairs = listing((f"{cell!r} as {usual!r}" for cell, usual in changes.items()), 5)
     notes.append(f"Labels that are the same whole number are one class: reading {pairs}.")
-    return strings(changes.get(cell, cell) for cell in cells)
+    return strings(changes.get(cell, cell) for cell in map(str, cells))
 
 
 def refuse_unknown(labels: np.ndarray, classes: Sequence[str], origin: Origin) -> None:

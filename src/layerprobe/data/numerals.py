@@ -12,7 +12,8 @@ def _number_pattern(mark: str, thousands: str) -> re.Pattern[str]:
 
 
 _NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-_WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]00?")  # three zeros may be a thousand
+# Exactly three zeros may be a thousand.
+_WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))(?:[.,](?:00?|0{4,})|(?:\.0*)?[eE]\+0+)")
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
