@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
 
 from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, across_seeds, ratio
 from layerprobe.results.layers import ClassScore
@@ -65,6 +64,8 @@ class Scorer:
 
     def spearman(self, gold: np.ndarray, predicted: np.ndarray) -> Statistic:
         """The mean over outputs. Resamples reuse the ranks of the whole test set."""
+        from scipy import stats  # slow to import, and only regression needs it
+
         correlations = []
         for x, y in zip(stats.rankdata(gold, axis=0).T, stats.rankdata(predicted, axis=0).T, strict=True):
             x, y = x - x.mean(), y - y.mean()

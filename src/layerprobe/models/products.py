@@ -3,6 +3,7 @@
 They use private torch operators. MKL's is the faster on Intel processors, and oneDNN's on AMD's.
 """
 
+from collections.abc import Callable
 from functools import partial
 from statistics import median
 from timeit import timeit
@@ -18,30 +19,29 @@ from layerprobe.models.model import Model
 from layerprobe.progress import log
 
 _LAPS = 3
-_TYPICAL_ROWS = 1024
 
 
 class PackedLinear(nn.Module):
-    """Stands in for an `nn.Linear` or a `Conv1D`, for inference on the CPU."""
+    """Stands in for an `nn.Linear` or a `Conv1D`, for inference on the CPU. Fastest on about `rows` rows."""
 
     most_time = 1.0  # it must take less than this share of the time of the best before it
 
-    def __init__(self, plain: Any) -> None:
+    def __init__(self, plain: Any, rows: int) -> None:
         super().__init__()
         self.weight, self.bias = plain.weight, plain.bias  # some models read a layer's weight for its dtype
         self.matrix = (plain.weight if type(plain) is nn.Linear else plain.weight.T).detach()  # [out, in]
-        self.packed = self.pack(self.matrix.contiguous())
+        self.packed = self.pack(self.matrix.contiguous(), rows)
 
-    def pack(self, matrix: Tensor) -> Tensor:
+    def pack(self, matrix: Tensor, rows: int) -> Tensor:
         raise NotImplementedError
 
 
 class MklLinear(PackedLinear):
-    def pack(self, matrix: Tensor) -> Tensor:
-        return torch.ops.mkl._mkl_reorder_linear_weight(matrix, _TYPICAL_ROWS)
+    def pack(self, matrix: Tensor, rows: int) -> Tensor:
+        return torch.ops.mkl._mkl_reorder_linear_weight(matrix, rows)
 
     def forward(self, states: Tensor) -> Tensor:
-        # The layout suits any number of rows, but torch uses it only if told to expect just these.
+        # The layout is right for any number of rows, but torch uses it only if told to expect just these.
         rows = states.numel() // states.shape[-1]
         return torch.ops.mkl._mkl_linear(states, self.packed, self.matrix, self.bias, rows)
 
@@ -49,24 +49,27 @@ class MklLinear(PackedLinear):
 class OneDnnLinear(PackedLinear):
     most_time = 0.9  # it rounds differently, so a close race must not go its way on some runs only
 
-    def pack(self, matrix: Tensor) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(matrix, _TYPICAL_ROWS)
+    def pack(self, matrix: Tensor, rows: int) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(matrix, rows)
 
     def forward(self, states: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(states, self.packed, self.bias, "none", [], "")
 
 
-def with_packed_weights(network: Any, kind: type[PackedLinear] | None) -> Any:
-    if kind is None:
+Packing = Callable[[nn.Module], PackedLinear]
+
+
+def with_packed_weights(network: Any, packing: Packing | None) -> Any:
+    if packing is None:
         return network
     clone = share_weights(network)
     for name, module in _linear_layers(clone).items():
-        clone.set_submodule(name, kind(module))
+        clone.set_submodule(name, packing(module))
     return clone
 
 
 @torch.inference_mode()
-def fastest_packing(model: Model, rows: int) -> type[PackedLinear] | None:
+def fastest_packing(model: Model, rows: int) -> Packing | None:
     """The winner of a race on one block's products. None if the plain layers win, or a copy would not fit."""
     weights = list(model.network.parameters())
     if any(weight.device.type != "cpu" for weight in weights):
@@ -77,9 +80,9 @@ def fastest_packing(model: Model, rows: int) -> type[PackedLinear] | None:
     winner, leaders = None, plain
     for kind in (MklLinear, OneDnnLinear):
         try:
-            rivals = [kind(layer) for layer in plain]
+            rivals = [kind(layer, rows) for layer in plain]
             if rivals and _share_of_time(rivals, leaders, rows) < kind.most_time:
-                winner, leaders = kind, rivals
+                winner, leaders = partial(kind, rows=rows), rivals
         except (RuntimeError, AttributeError) as error:  # not in this build of torch, or not for this dtype
             log.debug("%s is unavailable: %s", kind.__name__, error)
     return winner

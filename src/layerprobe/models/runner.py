@@ -21,7 +21,7 @@ from layerprobe.progress import log
 
 _WORTH_TUNING = 2e11  # multiply-adds; below this, checking the fast paths costs more than they save
 _TRIAL_TOKENS = 192
-_RACE_ROWS = 512
+_MOST_RACE_ROWS = 1024
 
 
 @dataclass
@@ -115,11 +115,11 @@ def tune(plain: Runner, sequences: Sequence[list[int]]) -> Runner:
     trial = _trial_sequences(sequences)
     if not trial:
         return plain
-    kind = fastest_packing(model, min(plain.batch_tokens, _RACE_ROWS))
+    packing = fastest_packing(model, min(plain.batch_tokens, _MOST_RACE_ROWS))
     changes: list[Callable[[Runner], Runner]] = [
         lambda runner: replace(runner, trunk=with_fused_gelu(runner.trunk)),
         lambda runner: replace(runner, packs=model.sites.causal),
-        lambda runner: replace(runner, trunk=with_packed_weights(runner.trunk, kind)),
+        lambda runner: replace(runner, trunk=with_packed_weights(runner.trunk, packing)),
     ]
     return with_sound_changes(plain, changes, partial(_last_states, sequences=trial), model.dtype)
 
