@@ -1,7 +1,6 @@
 """The command line. Each command parses, calls the API and prints; heavy imports wait until it runs."""
 
 import logging
-import os
 import sys
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import typer
 
 from layerprobe.cli import cache, demo, inspect, intervene, reuse, study, sweep
 from layerprobe.cli.output import StderrHandler, say
+from layerprobe.cli.process import tune_process
 from layerprobe.errors import LayerprobeError
 
 _OVERVIEW: tuple[list[str], ...] = ([], ["--help"])
@@ -49,8 +49,8 @@ def _layerprobe(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # Huge pages spare torch most of its page faults on Linux. It reads this once, when it first allocates.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if arguments is None:
+        tune_process()
     log, handler = logging.getLogger("layerprobe"), StderrHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -4,7 +4,6 @@ Every array holds sentences of one length: [sentences, words] or [sentences, wor
 """
 
 import numpy as np
-from scipy import stats
 
 from layerprobe.evidence.bootstrap import ratio
 from layerprobe.evidence.controls import key_draws
@@ -68,6 +67,8 @@ def root_found(predicted_depths: np.ndarray, depths: np.ndarray, included: np.nd
 
 def spearman(predicted: np.ndarray, gold: np.ndarray) -> np.ndarray:
     """Along the last axis; 0 where either side is constant."""
+    from scipy import stats  # slow to import, and a sweep never needs it
+
     x, y = (stats.rankdata(values, axis=-1) - (values.shape[-1] + 1) / 2 for values in (predicted, gold))
     return np.nan_to_num(ratio((x * y).sum(-1), np.sqrt((x * x).sum(-1) * (y * y).sum(-1))))
 

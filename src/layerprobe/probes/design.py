@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_BLOCK_VALUES = 1 << 21  # 8 MB stays in cache between the two products that use it
+_BLOCK_VALUES = 1 << 20  # 4 MB stays in cache between the two products that use it
 _GPU_BLOCK_VALUES = 1 << 26
 _READ_VALUES = 1 << 22
 _SPECTRUM_ROWS_PER_FEATURE = 32
