@@ -1,34 +1,37 @@
-"""What half precision does to time, states and scores: gpt2 and part of speech on the bundled sample."""
+"""What half precision does to time, disk, states and scores: the whole sweep on small EWT, cold each time."""
 
 import numpy as np
 
 import layerprobe as lp
-from benchmarks.timing import cold_store, timed
+from benchmarks.timing import L2, SMALL_TEST, SMALL_TRAIN, cold_store, small_sweep
 
 VARIANTS = [{}, {"store_dtype": "float16"}, {"store_dtype": "bfloat16"}, {"dtype": "bfloat16"}]
-LAYERS = (0, 4, 8, 12)
+LAYERS = (4, 8, 12)  # where the states are compared
 
 
 def measure(options):
-    seconds, states = timed(lp.extract, "gpt2", lp.sample(), layers=LAYERS, **options)
-    layers = lp.sweep("gpt2", lp.sample(), label="upos", l2=0.01, layers=LAYERS, **options).result.layers
-    return (
-        seconds,
-        np.stack(list(states.values())),
-        np.array([[x.score.value, x.selectivity.value] for x in layers]),
-    )
+    """Seconds, stored bytes, states [layers, words, width], and accuracy and selectivity [13, 2]."""
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    with cold_store() as scratch:
+        seconds, _, result = small_sweep(scratch, "--label", "upos", "--l2", L2, *flags)
+        stored = sum(path.stat().st_size for path in scratch.rglob("*.bin"))
+        corpus = lp.read(SMALL_TRAIN, dev=scratch / "dev.conllu", test=SMALL_TEST)
+        states = np.stack(list(lp.extract("gpt2", corpus, layers=LAYERS, device="cpu", **options).values()))
+    return seconds, stored, states, np.array([[x.score.value, x.selectivity.value] for x in result.layers])
 
 
 def main():
-    with cold_store():
-        measured = [measure(options) for options in VARIANTS]
-    _, exact, exact_scores = measured[0]
-    for options, (seconds, states, scores) in zip(VARIANTS, measured, strict=True):
+    exact = exact_scores = None
+    for options in VARIANTS:
+        seconds, stored, states, scores = measure(options)
+        if not options:
+            exact, exact_scores = states, scores
         error = np.median(np.linalg.norm(states - exact, axis=2) / np.linalg.norm(exact, axis=2))
         accuracy, selectivity = np.abs(scores - exact_scores).max(0)
         print(
-            f"{options or 'float32'}: extraction {seconds:.1f} s; median state error {error:.2%}; "
-            f"accuracy moves by at most {accuracy:.4f}, selectivity by {selectivity:.4f}"
+            f"{options or 'float32'}: {seconds:.0f} s, {stored / 1e9:.2f} GB stored; median state error "
+            f"{error:.2%}; accuracy moves by at most {accuracy:.4f}, selectivity by {selectivity:.4f}",
+            flush=True,
         )
 
 

@@ -1,7 +1,7 @@
 """layerprobe beside its peers on small EWT: gpt2, float32, 13 layers, a task and three controls."""
 
 import argparse
-import json
+from contextlib import suppress
 from statistics import median
 
 import numpy as np
@@ -11,21 +11,37 @@ from joblib import Parallel, delayed
 
 import layerprobe as lp
 from benchmarks import peers
-from benchmarks.timing import EWT, SMALL_TEST, SMALL_TRAIN, cold_store, command, print_ratio, require, timed
+from benchmarks.timing import (
+    L2,
+    SMALL_TEST,
+    SMALL_TRAIN,
+    cold_store,
+    command,
+    print_ratio,
+    require,
+    small_sweep,
+    timed,
+)
+from layerprobe.models.products import MklLinear, OneDnnLinear
 from layerprobe.probes.design import ArrayFeatures, Design
 from layerprobe.probes.linear import fit_linear
 
-L2 = 0.01
-DEV_SENTENCES = 100
+PEAK_SHAPE = (1024, 3072, 768)
 
 
 def loaded(name, loader=transformers.AutoModel):
     return loader.from_pretrained(name).eval(), transformers.AutoTokenizer.from_pretrained(name)
 
 
+@torch.inference_mode()
 def peak_gflops():
-    left, right = torch.randn(2048, 768), torch.randn(768, 3072)
-    return 2 * 2048 * 768 * 3072 / 1e9 / min(timed(torch.mm, left, right)[0] for _ in range(20))
+    """The fastest single product, by whichever library is best here."""
+    rows, inputs, outputs = PEAK_SHAPE
+    layers, states = [torch.nn.Linear(inputs, outputs)], torch.randn(rows, inputs)
+    for kind in (MklLinear, OneDnnLinear):
+        with suppress(RuntimeError, AttributeError):
+            layers.append(kind(layers[0], rows))
+    return 2 * rows * inputs * outputs / 1e9 / min(timed(f, states)[0] for _ in range(30) for f in layers)
 
 
 def extraction_pair(name, corpus):
@@ -85,67 +101,31 @@ def fitting(layers, heads):
     return sum(theirs), predicted
 
 
-def tutorial(corpus, layers, heads, gold, stride):
-    """Its seconds. The time is linear in sentences and in layers, so every `stride`-th of each will do."""
-    extracting, _ = timed(
-        peers.one_at_a_time, *loaded("gpt2", transformers.AutoModelForCausalLM), corpus.texts[::stride]
-    )
-    fits = [timed(peers.adam, train, heads, test) for train, test in layers[::stride]]
-    extracting *= len(corpus) / len(corpus.texts[::stride])
+def tutorial(corpus, layers, heads, gold, share):
+    """Its seconds. They are linear in sentences and in layers, so a `share` (a slice) of each will do."""
+    texts = corpus.texts[share]
+    extracting, _ = timed(peers.one_at_a_time, *loaded("gpt2", transformers.AutoModelForCausalLM), texts)
+    fits = [timed(peers.adam, train, heads, test) for train, test in layers[share]]
+    extracting *= len(corpus) / len(texts)
     training = sum(seconds for seconds, _ in fits) * len(layers) / len(fits)
     best = max((predictions[0] == gold).mean() for _, predictions in fits)
-    print(
-        f"  the tutorial, timed on 1 in {stride}: {extracting:.0f} s + {training:.0f} s; accuracy up to {best:.3f}"
-    )
+    print(f"  the tutorial: {extracting:.0f} s + {training:.0f} s; accuracy up to {best:.3f}", flush=True)
     return extracting + training
 
 
-def whole_sweep(warm_runs):
-    """Seconds for the command on a cold store, and its scores. The peers have no dev set, so ours is small."""
-    with cold_store() as scratch:
-        dev = scratch / "dev.conllu"
-        dev.write_text(
-            "\n\n".join((EWT / "en_ewt-ud-train.conllu").read_text().split("\n\n")[::125][:DEV_SENTENCES])
-            + "\n\n"
-        )
-        sweep = [
-            "sweep",
-            "gpt2",
-            SMALL_TRAIN,
-            "--dev",
-            dev,
-            "--test",
-            SMALL_TEST,
-            "--device",
-            "cpu",
-            "--overwrite",
-        ]
-        sweep += ["--out", scratch / "run"]
-        seconds, _ = command(*sweep, "--label", "upos", "--l2", L2)
-        scores = [
-            layer["score"]["value"]
-            for layer in json.loads((scratch / "run/results.json").read_text())["layers"]
-        ]
-        if warm_runs:
-            fixed, auto = (command(*sweep, "--label", "upos", "--l2", l2)[0] for l2 in (L2, "auto"))
-            chosen = lp.load(scratch / "run").result.method.l2
-            print(
-                f"--l2 auto ({chosen}) over {L2}, warm store: {auto:.1f} s / {fixed:.1f} s = {auto / fixed:.2f}x"
-            )
-            second, said = command(*sweep, "--label", "Number", "--where", "upos=NOUN", "--l2", L2)
-            require(
-                "already in the store" in said,
-                f"a second label runs no text through the model ({second:.1f} s)",
-            )
-    return seconds, scores
+def warm_sweeps(scratch):
+    """Seconds with a fixed penalty and with a chosen one. Also checks that a second label is nearly free."""
+    fixed, auto = (small_sweep(scratch, "--label", "upos", "--l2", l2) for l2 in (L2, "auto"))
+    print(f"  --l2 auto chose {auto[2].method.l2}")
+    second, said, _ = small_sweep(scratch, "--label", "Number", "--where", "upos=NOUN", "--l2", L2)
+    require("already in the store" in said, f"a second label runs no text through the model ({second:.1f} s)")
+    return fixed[0], auto[0]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2, help="repeats of extraction and of the whole sweep")
-    parser.add_argument(
-        "--tutorial-stride", type=int, default=7, help="1 times the whole of the tutorial way"
-    )
+    parser.add_argument("--rounds", type=int, default=3, help="repeats of everything but the fitting")
+    parser.add_argument("--tutorial-stride", type=int, default=7, help="1 times the whole tutorial way")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -158,27 +138,29 @@ def main():
         lp.control_labels(corpus.per_word("form")[:size], gold[:size], seed=seed) for seed in range(3)
     ]
     heads = np.stack([gold[:size], *controls])
-    ours, theirs, sweeps = [], [], []
+    rounds, stride = [], options.tutorial_stride
     for number in range(options.rounds):
         own, peer, states = extraction_pair("gpt2", corpus)
-        seconds, scores = whole_sweep(warm_runs=number == 0)
-        ours.append(own)
-        theirs.append(peer)
-        sweeps.append(seconds)
+        layers = [(layer[:size], layer[size:]) for layer in states]
+        with cold_store() as scratch:
+            cold, _, result = small_sweep(scratch, "--label", "upos", "--l2", L2)
+            slow = tutorial(
+                corpus, layers, heads, gold[size:], slice(number % min(stride, len(layers)), None, stride)
+            )
+            rounds.append((own, peer, cold, slow, *warm_sweeps(scratch)))
+    ours, theirs, sweeps, tutorials, fixed, auto = zip(*rounds, strict=True)
     print_ratio("Extraction with gpt2, against sorted batches", ours, theirs)
-    layers = [(layer[:size], layer[size:]) for layer in states]
     peer_fitting, predicted = fitting(layers, heads)
-    print_ratio(
-        "Whole sweep, against those two joined", sweeps, [seconds + peer_fitting for seconds in theirs]
-    )
+    print_ratio("Whole sweep, against those two joined", sweeps, [peer + peer_fitting for peer in theirs])
     gap = max(
-        abs(score - (guess == gold[size:]).mean()) for score, guess in zip(scores, predicted, strict=True)
+        abs(layer.score.value - (guess == gold[size:]).mean())
+        for layer, guess in zip(result.layers, predicted, strict=True)
     )
     require(gap < 0.002, f"every layer's accuracy is within {gap:.4f} of the peers'")
-    slow = tutorial(corpus, layers, heads, gold[size:], options.tutorial_stride)
-    print_ratio("Whole sweep, against the tutorial way", [median(sweeps)], [slow])
-    own, peer, _ = extraction_pair("bert-base-cased", lp.read(SMALL_TRAIN))
-    print_ratio("Extraction with bert-base-cased, on train alone", [own], [peer])
+    print_ratio("Whole sweep, against the tutorial way", sweeps, tutorials)
+    print_ratio("--l2 auto (as the peer) over a fixed l2, on a warm store", fixed, auto)
+    pairs = [extraction_pair("bert-base-cased", corpus)[:2] for _ in range(options.rounds)]
+    print_ratio("Extraction with bert-base-cased, against sorted batches", *zip(*pairs, strict=True))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
+import layerprobe as lp
+
 DATA = Path(os.environ.get("LAYERPROBE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 EWT = DATA / "ud-english-ewt"
 SMALL_TRAIN, SMALL_TEST = EWT / "en_ewt-ud-dev.conllu", EWT / "en_ewt-ud-test.conllu"
+L2 = 0.01
+DEV_SENTENCES = 100
 
 
 def timed(function, *arguments, **options):
@@ -39,6 +43,16 @@ def cold_store():
             yield Path(folder)
         finally:
             del os.environ["LAYERPROBE_CACHE"]
+
+
+def small_sweep(scratch, *flags):
+    """The seconds, stderr and result of the whole command. The peers have no dev set, so ours is small."""
+    dev, run = scratch / "dev.conllu", scratch / "run"
+    sentences = (EWT / "en_ewt-ud-train.conllu").read_text().split("\n\n")
+    dev.write_text("\n\n".join(sentences[::125][:DEV_SENTENCES]) + "\n\n")
+    data = (SMALL_TRAIN, "--dev", dev, "--test", SMALL_TEST)
+    seconds, said = command("sweep", "gpt2", *data, "--device", "cpu", "--out", run, "--overwrite", *flags)
+    return seconds, said, lp.load(run).result
 
 
 def print_ratio(work, ours, theirs):
