@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
+from layerprobe.report.methods import methods_paragraph
 from tests import tiny, wired
 
 
@@ -115,3 +116,21 @@ def test_a_new_filter_adds_to_the_runs_and_unnamed_sets_are_all_kept(tiny_gpt2):
     ]
     found = {evaluation.name: evaluation.rows for evaluation in run.result.evaluations}
     assert found == {"sample": nouns.count("Plur"), "sample (2)": nouns.count("Sing")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "expected"),
+    [
+        ("bpe", {}, True),
+        ("bpe", {"bos": False}, False),
+        ("bpe", {"bos": False, "chat": True}, True),  # the template has its own
+        ("wordpiece", {}, True),  # and so has this tokenizer
+        ("wordpiece", {"bos": False}, True),
+    ],
+)
+def test_a_run_records_whether_the_model_saw_a_bos(questions, kind, options, expected):
+    network, tokenizer = tiny.model()[0], tiny.tokenizer(kind)
+    tokenizer.chat_template = tiny.CHAT_TEMPLATE
+    result = lp.sweep((network, tokenizer), questions, layers=0, l2=0.1, untrained=False, **options).result
+    assert result.method.bos == (result.alignment.samples[0].pieces[0] == "<s>") == expected
+    assert ("no BOS" in methods_paragraph(result)) != expected

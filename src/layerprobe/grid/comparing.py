@@ -29,7 +29,7 @@ _MUST_AGREE: dict[str, Callable[[Result], object]] = {
     "the probe's rank": lambda result: result.method.settings.get("rank") or "full",
     "the metric": lambda result: result.metric,
     "control labels": lambda result: result.method.settings.get("control_labels"),
-    "the BOS option": lambda result: result.method.settings.get("bos"),
+    "a leading BOS token": lambda result: result.method.bos if result.model.causal else None,
     "precision": lambda result: result.model.dtype,
     "the width of the states, and so the probe's capacity": lambda result: result.model.width,
 }

@@ -46,7 +46,7 @@ class Encoding:
 
     passages: list[Encoded]
     rule: str
-    added_bos: bool
+    has_bos: bool
     cut: np.ndarray  # [spans] True where the text was too long to include the span
     summary: Alignment
 
@@ -82,7 +82,7 @@ def encode(
         raise LayerprobeError("--end-of-turn needs conversations. Give a messages column, or add --chat.")
     blanks = {model.tokenizer.get_vocab().get(marker) for marker in _SPACE_MARKERS}
     unknown, limit = model.tokenizer.unk_token_id, model.max_tokens
-    encoded, cut, added_bos = [], [], False
+    encoded, cut, has_bos = [], [], False
     counts: Counter[str] = Counter()
     oddness = []
     for passage, tokens in zip(passages, tokenize(model, passages, bos=settings.bos), strict=True):
@@ -108,7 +108,7 @@ def encode(
         )
         counts += odd
         oddness.append(len(+odd) if 0 < len(ids) <= _SAMPLE_PIECES else -1)
-        added_bos |= tokens.added_bos
+        has_bos |= tokens.has_bos
     # Half the samples are the first texts, and the rest those with the most kinds of odd case.
     ranked = sorted(range(len(encoded)), key=lambda i: (oddness[i] < 0, i > samples // 2, -oddness[i]))
     summary = Alignment(
@@ -120,7 +120,7 @@ def encode(
         samples=[_sample(model, passages[i], encoded[i]) for i in sorted(ranked[:samples])],
         **{name: counts[name] for name in ("split", "shared", "unknown", "vanished", "long_texts")},
     )
-    return Encoding(encoded, rule, added_bos, np.array(cut, dtype=bool), summary)
+    return Encoding(encoded, rule, has_bos, np.array(cut, dtype=bool), summary)
 
 
 def _pieces_of_spans(passage: Passage, tokens: Tokens, blanks: set[int | None]) -> list[list[int]]:

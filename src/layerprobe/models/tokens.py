@@ -20,7 +20,7 @@ class Tokens:
     lead: int  # special tokens before the text
     trail: int  # and after it
     shift: int = 0  # add to an offset in the passage's text to get one in `text`
-    added_bos: bool = False
+    has_bos: bool = False  # whoever put it first: the tokenizer, the template or `tokenize`
 
 
 def tokenize(
@@ -28,17 +28,19 @@ def tokenize(
 ) -> Iterator[Tokens]:
     """Encode each passage once, as natural text. Special-token text that a user wrote stays text."""
     vocabulary = len(model.trunk.get_input_embeddings().weight)
-    bos_id = model.tokenizer.bos_token_id if bos and model.sites.causal else None
+    bos_id = model.tokenizer.bos_token_id
+    wants_bos = bos and model.sites.causal and bos_id is not None
     for start in range(0, len(passages), _TEXTS_PER_CALL):
         chunk = passages[start : start + _TEXTS_PER_CALL]
         for passage, tokens in zip(chunk, _plain(model, chunk), strict=True):
             if passage.messages:
                 tokens = _conversation(model, passage, invite_reply)
-            if bos_id is not None and not (tokens.ids[:1] == [bos_id] and (tokens.lead or passage.messages)):
+            tokens.has_bos = tokens.ids[:1] == [bos_id] and bool(tokens.lead or passage.messages)
+            if wants_bos and not tokens.has_bos:
                 tokens.ids.insert(0, bos_id)
                 tokens.offsets.insert(0, (0, 0))
                 tokens.lead += 1
-                tokens.added_bos = True
+                tokens.has_bos = True
             if max(tokens.ids, default=0) >= vocabulary:
                 raise LayerprobeError(
                     f"{passage.origin}: the tokenizer gives id {max(tokens.ids)}, but the model has only "

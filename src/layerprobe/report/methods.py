@@ -56,7 +56,7 @@ def _states(result: Result) -> list[str]:
     if method.rule is None:
         return []
     unit = {"pair": "word of a pair", "text_pair": "text of a pair"}.get(method.unit, _UNITS[method.unit])
-    bos = {True: ", with a BOS token prepended", False: ", with no BOS token added", None: ""}[method.bos]
+    bos = {True: ", with a BOS token prepended", False: ", with no BOS token", None: ""}[method.bos]
     rule = _RULES.get(method.rule, f"the rule {method.rule}")
     if method.rule == "first" and method.unit in ("sentence", "text_pair"):
         rule = "the state at its first position (the classification token, where the model has one)"

@@ -35,7 +35,7 @@ class Method(Record):
     l2_layer: int | None = None
     steps: int  # the most solver steps, or epochs, that any fit took
     rule: str | None  # how pieces were pooled: first, last, mean or max
-    bos: bool | None  # whether a BOS token was prepended
+    bos: bool | None  # whether sequences begin with a BOS token, whoever added it
     seed: int
     control_seeds: list[int]
     control_key: str | None

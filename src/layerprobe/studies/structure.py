@@ -142,7 +142,7 @@ def structure(
             l2=None,
             steps=epochs,
             rule=prepared.encoding.rule,
-            bos=prepared.encoding.added_bos,
+            bos=prepared.encoding.has_bos,
             control_seeds=control_seeds(settings.seed, settings.controls),
             command=command,
         ),

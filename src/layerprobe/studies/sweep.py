@@ -38,7 +38,7 @@ def sweep(model: Any, data: Any, settings: SweepSettings, executor: Executor | N
         command=command_line("sweep", loaded.name, data, prepared.corpus, settings),
         corpus=prepared.corpus,
         alignment=prepared.encoding.summary,
-        bos=prepared.encoding.added_bos,
+        bos=prepared.encoding.has_bos,
     )
     outcome = Probing(subject, targets, task, settings, executor).outcome()
     marks = training_marks(prepared.corpus, targets, settings.group)
