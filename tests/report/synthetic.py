@@ -240,7 +240,9 @@ def sentences(classes=("false", "true")):
         {
             "name": name,
             "rows": 1496,
-            "chance": 0.5,
+            "source": None,
+            "settings": {},
+            "majority_score": 0.5,
             "shared_texts": 0,
             "shared_groups": 12,
             "text": "It moves.",

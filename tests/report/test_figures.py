@@ -71,7 +71,13 @@ def test_steering_on_other_prompts_gets_its_own_chart():
 
 def test_every_evaluation_set_is_on_one_chart():
     lines = plotted(draw(synthetic.sentences(), "evaluations").axes[0])
-    assert list(lines) == ["Original test set", "neg_cities", "_larger_than", "Chance", "Best layer on dev"]
+    assert list(lines) == [
+        "Original test set",
+        "neg_cities",
+        "_larger_than",
+        "Training majority",
+        "Best layer on dev",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -169,3 +169,18 @@ def test_a_model_without_a_head_is_refused():
     run = lp.sweep(tiny.model("t5"), lp.sample(), label="upos", layers=1, l2=0.1)
     with pytest.raises(lp.LayerprobeError, match="no head to measure"):
         lp.erase(run)
+
+
+def test_each_entry_keeps_its_own_erasers():
+    quick = {"draws": 2, "measure_tokens": 50, "fit_words": 600}
+    run = lp.erase(swept("read"), layers="0,1", scrub=True, **quick)
+    upper = run.eraser(1, scrub=True).to_bytes()
+    lp.erase(run, layers="1,2", scrub=True, **quick)
+    with pytest.raises(lp.LayerprobeError, match=r"several erasers.*leace-scrub-0_1, leace-scrub-1_2"):
+        run.eraser(1, scrub=True)
+    assert run.eraser(1, id="leace-scrub-0_1").to_bytes() == upper
+    first = lp.erase(run, layers=2, **quick).eraser(2).to_bytes()
+    lp.erase(run, layers=2, seed=1, **quick)
+    assert run.eraser(id="leace-layer2").to_bytes() == first != run.eraser(id="leace-layer2-seed1").to_bytes()
+    with pytest.raises(lp.LayerprobeError, match="no eraser at layer 2 with method 'inlp'"):
+        run.eraser(2, method="inlp")

@@ -116,6 +116,9 @@ def test_a_new_filter_adds_to_the_runs_and_unnamed_sets_are_all_kept(tiny_gpt2):
     ]
     found = {evaluation.name: evaluation.rows for evaluation in run.result.evaluations}
     assert found == {"sample": nouns.count("Plur"), "sample (2)": nouns.count("Sing")}
+    singular, plural = run.result.evaluations
+    assert (plural.settings["label"], plural.settings["where"]) == ("Number", ["upos=NOUN", "Number=Plur"])
+    assert (singular.majority_score, plural.majority_score) == (1, 0)
 
 
 @pytest.mark.parametrize(

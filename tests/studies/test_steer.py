@@ -112,3 +112,18 @@ def test_a_masked_model_cannot_be_steered():
     run = lp.sweep(tiny.model("bert", head="MaskedLM"), lp.sample(), label="Number", layers=1, l2=0.1)
     with pytest.raises(lp.LayerprobeError, match="Use erase"):
         lp.steer(run, source="Sing", target="Plur")
+
+
+def test_each_entry_keeps_its_own_direction_and_a_replaced_one_leaves_no_generations():
+    quick = {"source": "lo", "target": "hi", "layers": 1, "doses": 1, "draws": 2}
+    run = steered("read", layers=1, doses=1, draws=2)
+    lp.steer(run, **quick, generations=0, prompts=LOW_PROMPTS)
+    assert run.direction(1, source="lo", target="hi").positions == "last"  # other prompts, the same direction
+    lp.steer(run, **quick, generations=0, positions="all")
+    with pytest.raises(lp.LayerprobeError, match="several directions"):
+        run.direction(1, source="lo", target="hi")
+    for entry in run.result.steering:
+        found = run.direction(id=entry.id)
+        assert (found.positions, found.method) == (entry.positions, entry.direction)
+    lp.steer(run, **quick, generations=0)
+    assert not any(path.startswith("generations") for path in run._outcome.files)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from layerprobe.errors import LayerprobeError, listing
-from layerprobe.folders import file_name, output_file
+from layerprobe.folders import output_file
 from layerprobe.models.live import Places, Shift, editing
 from layerprobe.models.sites import find_sites
 
@@ -154,11 +154,3 @@ class Direction(_Edit):
 
 def chooser(positions: str, spare_first: bool) -> Callable[[Places], Tensor]:
     return lambda places: POSITIONS[positions](places) & ~(places.first & spare_first)
-
-
-def eraser_path(method: str, layer: int, scrub: bool) -> str:
-    return f"erasers/{method}{'-scrub' * scrub}-layer{layer}.safetensors"
-
-
-def direction_path(method: str, layer: int, source: str, target: str) -> str:
-    return f"directions/{file_name(source)}-to-{file_name(target)}-{method}-layer{layer}.safetensors"

@@ -18,6 +18,7 @@ from layerprobe.models.resuming import Resumable, can_skip_blocks
 from layerprobe.models.runner import default_batch_tokens, pad_id
 from layerprobe.models.sites import Visitor
 from layerprobe.progress import progress
+from layerprobe.seeds import stable_hash
 
 Key = TypeVar("Key", bound=Hashable)
 Edit = Mapping[int, Shift]
@@ -132,3 +133,9 @@ def _keep(kept: dict[int, Tensor], layer: int, states: Tensor) -> None:
 
 def _edit(known: Tensor | None, chosen: Tensor, shift: Shift, states: Tensor) -> Tensor:
     return shifted(states if known is None else known, chosen, shift)
+
+
+def group_name(layers: tuple[int, ...]) -> str:
+    """For an id, which also names files and so must stay short."""
+    name = "_".join(map(str, layers))
+    return name if len(layers) <= 8 else f"{layers[0]}_to_{layers[-1]}_{stable_hash(name) % 16**6:06x}"

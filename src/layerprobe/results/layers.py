@@ -1,5 +1,7 @@
 """What was measured at each layer. Scores are fractions, on the test set unless named dev."""
 
+from typing import Any
+
 from layerprobe.results.record import Estimate, Record
 
 
@@ -128,9 +130,11 @@ class Evaluation(Record):
     """The run's probes, unchanged, on another labelled set."""
 
     name: str
+    source: str | None  # where to read it again; None for data that came as Python objects
+    settings: dict[str, Any]  # every option, those taken from the run included
     fingerprint: str = ""
     rows: int
-    chance: float | None  # always guessing the training majority; None for regression
+    majority_score: float | None  # always guessing the training majority; None for regression
     shared_texts: int
     shared_groups: int | None
     dropped_reasons: dict[str, int] = {}

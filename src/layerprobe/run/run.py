@@ -1,6 +1,6 @@
 """What the API returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.report.figures import draw
 from layerprobe.report.page import notebook_html
+from layerprobe.results.interventions import Erasure, Steering
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.result import Result
+from layerprobe.results.saved_edits import edit_path
 from layerprobe.run.folder import check_destination, folder_lock, read_outcome, write_outcome
 
 if TYPE_CHECKING:  # these need torch, which opening and reporting a run do not
@@ -60,20 +62,33 @@ class Run:
 
         return Probe(self._outcome, self._layer(layer), self._model if model is None else model)
 
-    def eraser(self, layer: int | None = None, *, method: str = "leace", scrub: bool = False) -> "Eraser":
-        """An eraser that `erase` fitted."""
-        from layerprobe.interventions.edits import Eraser, eraser_path
+    def eraser(
+        self, layer: int | None = None, *, method: str = "leace", scrub: bool = False, id: str | None = None
+    ) -> "Eraser":
+        """An eraser that `erase` fitted. An entry's `id` chooses in place of `method` and `scrub`."""
+        from layerprobe.interventions.edits import Eraser
 
-        return Eraser.from_bytes(self._saved(eraser_path(method, self._layer(layer), scrub), "erase"))
+        wanted = {"method": method, "scrub": scrub} if id is None else {"id": id}
+        return Eraser.from_bytes(self._saved("eraser", self.result.erasure, layer, wanted))
 
     def direction(
-        self, layer: int | None = None, *, source: str, target: str, kind: str = "mean_difference"
+        self,
+        layer: int | None = None,
+        *,
+        source: str | None = None,
+        target: str | None = None,
+        kind: str = "mean_difference",
+        id: str | None = None,
     ) -> "Direction":
-        """A direction that `steer` found; `kind` is "mean_difference" or "probe"."""
-        from layerprobe.interventions.edits import Direction, direction_path
+        """A direction that `steer` found; `kind` is "mean_difference" or "probe".
 
-        path = direction_path(kind, self._layer(layer), str(source), str(target))
-        return Direction.from_bytes(self._saved(path, "steer"))
+        An entry's `id` chooses in place of `source`, `target` and `kind`.
+        """
+        from layerprobe.interventions.edits import Direction
+
+        given = {"source": source, "target": target, "direction": kind} if id is None else {"id": id}
+        wanted = {name: str(value) for name, value in given.items() if value is not None}
+        return Direction.from_bytes(self._saved("direction", self.result.steering, layer, wanted))
 
     def __repr__(self) -> str:
         result, verdict = self.result, self.result.verdict
@@ -106,12 +121,27 @@ class Run:
     def _layer(self, layer: int | None) -> int:
         return self.result.verdict.layer if layer is None else layer
 
-    def _saved(self, path: str, command: str) -> bytes:
-        if path not in self._outcome.files:
-            others = [name for name in self._outcome.files if Path(name).parent == Path(path).parent]
-            hint = f"It has {listing(others)}." if others else f"Run {command} first."
-            raise LayerprobeError(f"This run has no {path}. {hint}")
-        return self._outcome.files[path]
+    def _saved(
+        self,
+        noun: str,
+        entries: Sequence[Erasure | Steering],
+        layer: int | None,
+        wanted: Mapping[str, object],
+    ) -> bytes:
+        """The one edit that fits. Where several differ, any default could be the wrong one."""
+        matching = [e for e in entries if all(getattr(e, name) == value for name, value in wanted.items())]
+        if layer is None and "id" in wanted and matching and len(matching[0].layers) == 1:
+            layer = matching[0].layers[0]
+        layer = self._layer(layer)
+        found = {e.id: self._outcome.files[edit_path(e, layer)] for e in matching if layer in e.layers}
+        asked = f"at layer {layer} with {listing(f'{name} {value!r}' for name, value in wanted.items())}"
+        if not found:
+            command = "erase" if noun == "eraser" else "steer"
+            hint = f"It has {listing(e.id for e in entries)}." if entries else f"Run {command} first."
+            raise LayerprobeError(f"This run has no {noun} {asked}. {hint}")
+        if len(set(found.values())) > 1:
+            raise LayerprobeError(f"This run has several {noun}s {asked}. Choose with id=: {listing(found)}.")
+        return next(iter(found.values()))
 
 
 def load(folder: str | PathLike) -> Run:

@@ -9,6 +9,7 @@ import numpy as np
 from layerprobe.data.targets import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.bootstrap import Resampler, Statistic, across_seeds, weakest_p
+from layerprobe.folders import file_name
 from layerprobe.interventions.behaviour import (
     ACCURACY,
     KL,
@@ -18,12 +19,12 @@ from layerprobe.interventions.behaviour import (
     own_behaviour,
     user_behaviour,
 )
-from layerprobe.interventions.edits import eraser_path
 from layerprobe.interventions.erasers import scaled_to
-from layerprobe.interventions.trials import Edit, layer_groups
+from layerprobe.interventions.trials import Edit, group_name, layer_groups
 from layerprobe.models.heads import head_of
 from layerprobe.results.interventions import ClassDamage, Erasure
 from layerprobe.results.outcome import Outcome
+from layerprobe.results.saved_edits import edit_path
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.reuse import EraseSettings
 from layerprobe.studies.erasure_findings import with_erasures
@@ -62,9 +63,7 @@ def erase(
         texts = fitting.texts(targets.rows_of("test"), "measure")
         behaviour = own_behaviour(loaded, targets, texts, settings.measure_tokens, edits)
     entries = [_entry(group, fitted, behaviour, targets, settings) for group in groups]
-    files = {
-        eraser_path(settings.method, k, settings.scrub): fit.eraser.to_bytes() for k, fit in fitted.items()
-    }
+    files = {edit_path(entry, k): fitted[k].eraser.to_bytes() for entry in entries for k in entry.layers}
     return partial(with_erasures, entries, files)
 
 
@@ -121,9 +120,10 @@ def _entry(
             )
     real, random, control = change("real"), change("random"), change("control")
     fit = max((fitted[layer] for layer in group), key=lambda fit: fit.after)
-    place = "scrub-" + "_".join(map(str, group)) if settings.scrub else f"layer{group[0]}"
+    place = f"scrub-{group_name(group)}" if settings.scrub else f"layer{group[0]}"
     place += f"-seed{settings.seed}" if settings.seed else ""
-    place += "" if has_predictions else f"-{behaviour.metric}-{stable_hash(f'{base.mean():.4g}') % 16**4:04x}"
+    if not has_predictions:  # two of the user's functions may share a name
+        place += f"-{file_name(behaviour.metric)}-{stable_hash(f'{base.mean():.4g}') % 16**4:04x}"
     of_controls = {
         f"{kind}_{name}": change(kind, column).estimate()
         for kind in ("random", "control")

@@ -79,11 +79,16 @@ def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any
         entries.append(EvaluatedLayer(layer=entry.layer, score=score, inverted=inverted, **extras))
     texts, groups = shared_with_training(outcome.files[MARKS_PATH], corpus, targets, choices.group)
     majority = np.full(len(gold), classes.index(result.data.majority)) if result.data.majority else None
+    used = {
+        k: v for part in (settings, corpus.settings, choices) for k, v in part.model_dump(mode="json").items()
+    }
     evaluation = Evaluation(
         name=settings.name or corpus.name,
+        source=corpus.source,
+        settings={name: used[name] for name in EvaluateSettings.options()},
         fingerprint=data_fingerprint(targets),
         rows=len(targets),
-        chance=None if majority is None else scorer.score(gold, majority).value,
+        majority_score=None if majority is None else scorer.score(gold, majority).value,
         shared_texts=texts,
         shared_groups=groups if trained.group else None,
         dropped_reasons=dict(targets.dropped),
@@ -132,7 +137,11 @@ def _describe(evaluation: Evaluation, result: Result, only: str | None, group: s
         f"set) has {METRIC_NAMES[result.metric]} {interval(at.score)}"
     )
     text += f" and AUROC {interval(at.auroc)}" if at.auroc else ""
-    text += "." if evaluation.chance is None else f"; the training majority scores {evaluation.chance:.3f}."
+    text += (
+        "."
+        if evaluation.majority_score is None
+        else f"; the training majority scores {evaluation.majority_score:.3f}."
+    )
     if at.inverted:
         text += " The probe is inverted here: it is reliably below chance."
     if evaluation.shared_texts:

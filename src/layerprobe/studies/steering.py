@@ -14,14 +14,21 @@ from layerprobe.evidence.bootstrap import Resampler, across_seeds, weakest_p
 from layerprobe.folders import file_name
 from layerprobe.interventions import readouts
 from layerprobe.interventions.behaviour import LOSS
-from layerprobe.interventions.edits import direction_path
 from layerprobe.interventions.prompts import encode_prompts, example_prompts, read_prompts, with_readout
 from layerprobe.interventions.samples import LabelledText, Walk, labelled_texts, within
-from layerprobe.interventions.trials import Edit, Trial, layer_groups, prediction_quality, run_trials
+from layerprobe.interventions.trials import (
+    Edit,
+    Trial,
+    group_name,
+    layer_groups,
+    prediction_quality,
+    run_trials,
+)
 from layerprobe.models.heads import head_of
 from layerprobe.progress import progress
 from layerprobe.results.interventions import DirectionKind, Dose, Generation, Steering
 from layerprobe.results.outcome import Outcome
+from layerprobe.results.saved_edits import edit_path, generations_path
 from layerprobe.seeds import generator, stable_hash
 from layerprobe.settings.reuse import SteerSettings
 from layerprobe.studies.reopening import (
@@ -114,10 +121,7 @@ class _Steering:
         costs = self._loss_increases({push: self._edit(*push) for push in pushes})
         resampler = Resampler(np.arange(len(base)), self.settings.seed)
         entries = []
-        files = {
-            direction_path(d.method, d.layer, d.source, d.target): d.to_bytes()
-            for d in self.directions.values()
-        }
+        files: dict[str, bytes] = {}
         generated = self._generations(pushes)
         for cell in cells:
             # [doses, the real direction then each random one, prompts]
@@ -143,9 +147,13 @@ class _Steering:
                     self.prompts, generated[cell, dose] if dose else generated[None], strict=False
                 )
             ]
-            entries.append(self._entry(cell, measure, base.mean(), doses, texts, p_value))
+            entry = self._entry(cell, measure, base.mean(), doses, texts, p_value)
+            entries.append(entry)
+            files |= {
+                edit_path(entry, k): self.directions[k, entry.direction].to_bytes() for k in entry.layers
+            }
             lines = (json.dumps(text.model_dump(), ensure_ascii=False) + "\n" for text in texts)
-            files |= {f"generations/{entries[-1].id}.jsonl": "".join(lines).encode()} if texts else {}
+            files |= {generations_path(entry): "".join(lines).encode()} if texts else {}
         return entries, files
 
     def _texts(self, split: str, *classes: str) -> Iterator[LabelledText]:
@@ -234,7 +242,7 @@ class _Steering:
             % 16**6
         )
         shown = {prompt.text for prompt in self.prompts[:_GENERATIONS_SHOWN]}
-        place = "_".join(map(str, layers))
+        place = group_name(layers)
         return Steering(
             id=f"{file_name(settings.source)}-to-{file_name(settings.target)}-{kind}-layer{place}-{trial:06x}",
             settings=settings.model_dump(mode="json"),

@@ -7,6 +7,7 @@ from layerprobe.evidence.bootstrap import SIGNIFICANT, holm
 from layerprobe.evidence.verdict import interval
 from layerprobe.results.interventions import Dose, Steering
 from layerprobe.results.outcome import Outcome
+from layerprobe.results.saved_edits import generations_path
 
 LEAST_PROMPTS = 8  # effects are continuous and prompts independent, so a t interval holds this low
 
@@ -43,4 +44,6 @@ def with_steering(new: list[Steering], files: dict[str, bytes], outcome: Outcome
         "steering": entries,
         "findings": result.findings | {"steering": top.text + caution * top.beats_random},
     }
-    return replace(outcome, result=result.model_copy(update=update), files={**outcome.files, **files})
+    replaced = set(map(generations_path, new))  # a repeat may generate nothing
+    kept = {path: content for path, content in outcome.files.items() if path not in replaced}
+    return replace(outcome, result=result.model_copy(update=update), files=kept | files)

@@ -148,19 +148,21 @@ def evaluations(result: Result) -> list[Panel]:
         return []
     scored = [by_layer(result, "score", "Original test set")]
     ranked = [by_layer(result, "auroc", "Original test set")]
-    chances: dict[float, list[int]] = {}
+    guesses: dict[float, list[int]] = {}
     for index, other in enumerate(result.evaluations):
         style = nth_style(index + 1)
         scored.append(curve(other.name, ((entry.layer, entry.score) for entry in other.layers), style))
         ranked.append(curve(other.name, ((entry.layer, entry.auroc) for entry in other.layers), style))
-        if other.chance is not None:
-            chances.setdefault(round(other.chance, 2), []).append(index)
+        if other.majority_score is not None:
+            guesses.setdefault(round(other.majority_score, 2), []).append(index)
     levels = []
-    for first, *rest in chances.values():
+    for first, *rest in guesses.values():
         names = ", ".join(result.evaluations[index].name for index in (first, *rest))
-        label = "Chance" if len(chances) == 1 else f"Chance: {names}"
-        colour = GREY if rest or len(chances) == 1 else nth_style(first + 1).colour
-        levels.append(Level(label, result.evaluations[first].chance or 0, Style(colour, dashes=(1, 1.5))))
+        label = "Training majority" if len(guesses) == 1 else f"Training majority: {names}"
+        colour = GREY if rest or len(guesses) == 1 else nth_style(first + 1).colour
+        levels.append(
+            Level(label, result.evaluations[first].majority_score or 0, Style(colour, dashes=(1, 1.5)))
+        )
     metric = wording.METRICS[result.metric]
     return layer_panel(result, f"{metric} on every set", metric, scored, levels) + layer_panel(
         result, "AUROC on every set", "AUROC", ranked, [Level("Chance", 0.5, Style(GREY, dashes=(1, 1.5)))]
