@@ -10,7 +10,6 @@ import numpy as np
 from layerprobe.activations.states import States
 from layerprobe.data import reading
 from layerprobe.data.corpus import Corpus
-from layerprobe.data.selection import array_targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence import controls
 from layerprobe.results.outcome import Outcome
@@ -25,7 +24,7 @@ from layerprobe.settings.sweep import (
     StructureSettings,
     SweepSettings,
 )
-from layerprobe.studies import erasure, evaluation, inspection, steering
+from layerprobe.studies import array_origin, erasure, evaluation, inspection, steering
 from layerprobe.studies import structure as structure_study
 from layerprobe.studies import sweep as sweep_study
 
@@ -93,10 +92,10 @@ def sweep_arrays(
         split: "train", "dev" or "test". By default a split is drawn.
     """
     settings = ArraySettings.of(options)
-    targets = array_targets(
-        labels, groups=groups, keys=keys, split=split, seed=settings.seed, regression=settings.regression
+    columns = {"labels": labels, "groups": groups, "keys": keys, "split": split}
+    return Run(
+        sweep_study.sweep_arrays(states, columns, settings, array_origin.from_python(columns, settings))
     )
-    return Run(sweep_study.sweep_arrays(states, targets, settings))
 
 
 def erase(

@@ -189,3 +189,19 @@ def test_fractions_in_a_table_mean_regression(cli, tmp_path):
         tmp_path / "run",
     )
     assert json.loads(printed)["metric"] == "r2" and json.loads(printed)["layers"][0]["score"]["value"] > 0.99
+
+
+def test_an_array_run_names_its_inputs_and_claims_nothing_that_arrays_cannot_show(cli, tmp_path):
+    words, path, table = planted.words(rows=600, types=30), tmp_path / "states.npz", tmp_path / "rows.csv"
+    np.savez(path, layer_6=words.context)
+    rows = zip(words.labels, words.groups, words.keys, strict=True)
+    table.write_text("tag,doc,word\n" + "".join(f"t{a},{b},{c}\n" for a, b, c in rows))
+    options = ["--table", table, "--label", "tag", "--group", "doc", "--control-key", "word", "--l2", "0.1"]
+    assert cli("sweep-arrays", path, *options, "--out", tmp_path / "run")[0] == 0
+    result = lp.load(tmp_path / "run").result
+    assert (result.model.name, result.data.name, result.method.label) == ("states.npz", "rows.csv", "tag")
+    assert shlex.split(result.method.command)[1:-2] == list(map(str, ["sweep-arrays", path, *options]))
+    assert result.model.depth is None and result.data.overlap is None
+    assert "Test texts also in train" not in (tmp_path / "run" / "report.html").read_text()
+    command = lp.sweep_arrays({6: words.context}, **words.columns, l2=0.1).result.method.command
+    assert command == "layerprobe.sweep_arrays(states, labels, groups=groups, keys=keys, l2=0.1)"

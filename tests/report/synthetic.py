@@ -298,6 +298,8 @@ def arrays():
     return revised(
         sweep(layers=range(5), name="resnet"),
         lambda entry: {"name": f"encoder.stages.{entry['layer']}"},
+        model={"depth": None},
+        data={"overlap": None},
         method={"unit": "array", "rule": None, "bos": None},
         alignment=None,
         examples=[],

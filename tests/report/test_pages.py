@@ -6,11 +6,12 @@ import pytest
 
 from layerprobe.report import wording
 from layerprobe.report.comparison import write_comparison
+from layerprobe.report.figures.comparison import comparison_figures
 from layerprobe.report.methods import methods_paragraph
 from layerprobe.report.page import notebook_html, render_report, write_report
 from layerprobe.report.picker import picker_data
 from layerprobe.report.tokens import render_token_scores
-from layerprobe.results.comparison import Comparison
+from layerprobe.results.comparison import Compared, Comparison
 from tests.report import synthetic
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -134,3 +135,15 @@ def test_a_comparison_writes_its_page_tables_and_figures(tmp_path):
 def test_a_grid_whose_cells_all_failed_still_has_a_page(tmp_path):
     page = write_comparison(Comparison(runs=[], failures={"cell 1": "No such model."}), tmp_path)
     assert "cell 1: No such model." in page.read_text(encoding="utf-8")
+
+
+def test_arrays_have_no_relative_depth(tmp_path):
+    runs = [
+        Compared(name="arrays", result=synthetic.arrays()),
+        Compared(name="text", result=synthetic.tiny()),
+    ]
+    by_depth = comparison_figures(Comparison(runs=runs))["by_depth"]
+    assert [len(panel.curves) for panel in by_depth] == [1, 1]
+    page = write_comparison(Comparison(runs=runs[:1]), tmp_path).read_text(encoding="utf-8")
+    assert "by relative depth" not in page
+    assert {row["relative_depth"] for row in records(tmp_path / "comparison.csv")} == {""}

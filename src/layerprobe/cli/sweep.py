@@ -60,12 +60,15 @@ def sweep_arrays(
     **options: Any,
 ) -> None:
     """Probe states that were saved from anywhere."""
-    from layerprobe.studies.array_files import read_arrays
-
     _check(ArraySettings, options, out, overwrite)
+    from layerprobe.studies import array_files, array_origin
+    from layerprobe.studies import sweep as sweep_study
+
+    settings = ArraySettings.of(options)
     names = {"labels": label, "groups": group, "keys": control_key, "split": split}
-    layers, columns = read_arrays(states, table, names, options.get("regression"))
-    _finish(lp.sweep_arrays(layers, **columns, **options), out, overwrite, as_json)
+    layers, columns = array_files.read_arrays(states, table, names, settings.regression)
+    origin = array_origin.from_files(states, table, names, settings)
+    _finish(lp.Run(sweep_study.sweep_arrays(layers, columns, settings, origin)), out, overwrite, as_json)
 
 
 def _check(settings: type[Settings], options: dict[str, Any], out: Path, overwrite: bool) -> None:

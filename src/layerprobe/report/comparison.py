@@ -32,7 +32,8 @@ def _tidy(comparison: Comparison) -> list[list[object]]:
         result, model = run.result, run.result.model
         about = [run.name, model.name, model.revision, result.data.name, result.method.label, result.metric]
         for entry in result.layers:
-            place = [entry.layer, entry.layer / max(model.depth, 1), entry.layer == result.verdict.layer]
+            depth = entry.layer / model.depth if model.depth else None
+            place = [entry.layer, depth, entry.layer == result.verdict.layer]
             rows += [
                 [*about, *place, name, found.value, found.low, found.high]
                 for name, found in measures(entry).items()

@@ -8,10 +8,10 @@ Unit = Literal["word", "span", "pair", "sentence", "text_pair", "array"]
 
 
 class ModelRecord(Record):
-    """The network. For states that came as arrays, only the name and sizes are known."""
+    """The network. For states that came as arrays, only the name and width are known."""
 
     name: str
-    depth: int  # the last layer's number
+    depth: int | None  # the last layer's number; None for arrays, which may be any few of the layers
     width: int
     revision: str | None = None
     fingerprint: str | None = None
@@ -63,7 +63,7 @@ class DataRecord(Record):
     counts: Counts
     split_unit: str  # given, document, sentence, row, or the --group column
     split_text: str  # the same in a sentence
-    overlap: int  # test texts that are also in train
+    overlap: int | None  # test texts that are also in train; None for arrays, which have no texts
     group_overlap: int = 0  # test --group values that are also in train
     dropped: int = 0
     dropped_reasons: dict[str, int] = {}

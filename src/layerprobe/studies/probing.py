@@ -45,6 +45,7 @@ class Subject:
     layers: Mapping[int, Features]
     model: ModelRecord
     command: str
+    data_name: str
     layer_0: Features | None = None  # for conditional probing, whether or not it is swept
     untrained: Mapping[int, Features] = field(default_factory=dict)
     names: Mapping[int, str] = field(default_factory=dict)
@@ -118,6 +119,7 @@ class Probing:
             model=subject.model,
             method=self._method(max(fit.steps for fit in fits)),
             data=data_record(
+                subject.data_name,
                 self.targets,
                 subject.corpus,
                 classes=list(task.classes),

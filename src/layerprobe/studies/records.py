@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 from importlib.metadata import version
 from os import PathLike
 from typing import Any
@@ -43,8 +44,13 @@ def method_record(
 def command_line(study: str, model_name: str, data: Any, corpus: Corpus, settings: Settings) -> str:
     """The command that gives this result, whether or not it came from the command line."""
     source = str(data) if isinstance(data, str | PathLike) else corpus.source or "DATA"
-    words = ["layerprobe", study, model_name, source]
     given = corpus.settings.model_dump(exclude_defaults=True) | settings.model_dump(exclude_defaults=True)
+    return shell_command([study, model_name, source], given, settings)
+
+
+def shell_command(arguments: list[str], given: Mapping[str, Any], settings: Settings) -> str:
+    """`given` holds options of `settings`, which become flags."""
+    words = ["layerprobe", *arguments]
     for name, value in given.items():
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
@@ -77,16 +83,16 @@ def data_fingerprint(targets: Targets, rows: np.ndarray | None = None) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
-def data_record(targets: Targets, corpus: Corpus | None, **fields: Any) -> DataRecord:
+def data_record(name: str, targets: Targets, corpus: Corpus | None, **fields: Any) -> DataRecord:
     return DataRecord(
-        name=corpus.name if corpus else "arrays",
+        name=name,
         source=corpus.source if corpus else None,
         fingerprint=data_fingerprint(targets),
         test_fingerprint=data_fingerprint(targets, targets.rows_of("test")),
         counts=Counts(**{split: len(targets.rows_of(split)) for split in ("train", "dev", "test")}),
         split_unit=targets.split_unit,
         split_text=targets.split_text,
-        overlap=targets.overlap,
+        overlap=targets.overlap if corpus else None,
         group_overlap=targets.group_overlap,
         dropped=sum(targets.dropped.values()),
         dropped_reasons=dict(targets.dropped),

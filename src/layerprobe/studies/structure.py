@@ -146,7 +146,7 @@ def structure(
             control_seeds=control_seeds(settings.seed, settings.controls),
             command=command,
         ),
-        data=data_record(targets, prepared.corpus),
+        data=data_record(prepared.corpus.name, targets, prepared.corpus),
         baselines=recorded,
         best_baseline=best_baseline,
         layers=list(layers.values()),

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from layerprobe.activations.states import States, StoredFeatures
-from layerprobe.data.targets import Targets
+from layerprobe.data.selection import array_targets
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.probes.design import ArrayFeatures, Features, read_in_parts
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.provenance import ModelRecord
 from layerprobe.settings.sweep import ArraySettings, SweepSettings
+from layerprobe.studies.array_origin import ArrayOrigin
 from layerprobe.studies.preparation import Prepared, announce, prepare
 from layerprobe.studies.probing import Probing, Subject, checked_task
 from layerprobe.studies.records import command_line
@@ -36,6 +37,7 @@ def sweep(model: Any, data: Any, settings: SweepSettings, executor: Executor | N
         untrained={layer: prepared.features(twin, layer) for twin in untrained for layer in layers},
         model=loaded.record(),
         command=command_line("sweep", loaded.name, data, prepared.corpus, settings),
+        data_name=prepared.corpus.name,
         corpus=prepared.corpus,
         alignment=prepared.encoding.summary,
         bos=prepared.encoding.has_bos,
@@ -59,7 +61,11 @@ def sweep_extractions(prepared: Prepared, settings: SweepSettings) -> list[Extra
     return extractions
 
 
-def sweep_arrays(states: Any, targets: Targets, settings: ArraySettings, name: str = "arrays") -> Outcome:
+def sweep_arrays(
+    states: Any, columns: Mapping[str, Any], settings: ArraySettings, origin: ArrayOrigin
+) -> Outcome:
+    """`columns` holds the labels, and any groups, keys and split."""
+    targets = origin.naming(array_targets(**columns, seed=settings.seed, regression=settings.regression))
     if settings.untrained:
         raise LayerprobeError("--untrained needs the model. Capture an untrained copy and sweep it as well.")
     keys = _layer_keys(states)
@@ -79,12 +85,9 @@ def sweep_arrays(states: Any, targets: Targets, settings: ArraySettings, name: s
         layers={layer: features[layer] for layer in layers},
         layer_0=features.get(0),
         names={layer: str(key) for layer, key in keys.items() if _numbered(key) != layer},
-        model=ModelRecord(name=name, depth=max(keys), width=width),
-        command="layerprobe.sweep_arrays(states, labels"
-        + "".join(
-            f", {option}={value!r}" for option, value in settings.model_dump(exclude_defaults=True).items()
-        )
-        + ")",
+        model=ModelRecord(name=origin.states, depth=None, width=width),
+        command=origin.command,
+        data_name=origin.data,
     )
     return Probing(subject, targets, task, settings, None).outcome()
 

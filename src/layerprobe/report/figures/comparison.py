@@ -24,7 +24,7 @@ def comparison_figures(comparison: Comparison) -> dict[str, Sequence[Panel] | Fi
         _overlay(comparison, relative=True),
         _heat_map(comparison),
     )
-    return dict(zip(COMPARISON_FIGURES, figures, strict=True))
+    return {name: figure for name, figure in zip(COMPARISON_FIGURES, figures, strict=True) if figure}
 
 
 def _headline(result: Result) -> str:
@@ -41,7 +41,8 @@ def _overlay(comparison: Comparison, *, relative: bool) -> list[Panel]:
     for facet, runs in facets.items():
         for index, run in enumerate(runs):
             result, metric = run.result, wording.METRICS[run.result.metric]
-            scale = max(result.model.depth, 1) if relative else 1
+            if not (scale := result.model.depth if relative else 1):
+                continue
             headline = _headline(result)
             lead = f"{metric} − {'control' if headline == 'selectivity' else 'best baseline'}"
             for measure, title, y_label in [
