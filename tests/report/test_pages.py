@@ -4,9 +4,10 @@ import re
 
 import pytest
 
-from layerprobe.report import wording
+from layerprobe.report import tables, wording
 from layerprobe.report.comparison import write_comparison
 from layerprobe.report.figures.comparison import comparison_figures
+from layerprobe.report.layer_rows import layer_rows
 from layerprobe.report.methods import methods_paragraph
 from layerprobe.report.page import notebook_html, render_report, write_report
 from layerprobe.report.picker import picker_data
@@ -147,3 +148,17 @@ def test_arrays_have_no_relative_depth(tmp_path):
     page = write_comparison(Comparison(runs=runs[:1]), tmp_path).read_text(encoding="utf-8")
     assert "by relative depth" not in page
     assert {row["relative_depth"] for row in records(tmp_path / "comparison.csv")} == {""}
+
+
+def test_a_threshold_has_no_interval_and_is_not_compared(tmp_path):
+    result = synthetic.revised(
+        synthetic.sentences(), lambda entry: {"detection": entry["detection"] | {"threshold": 1.5}}
+    )
+    assert [name for name in layer_rows(result)[0] if "threshold" in name] == ["threshold"]
+    write_comparison(Comparison(runs=[Compared(name="a", result=result)]), tmp_path)
+    assert "threshold" not in {row["measure"] for row in records(tmp_path / "comparison.csv")}
+
+
+def test_the_ceiling_is_a_score_on_the_control():
+    (row,) = (row for row in tables.baselines(synthetic.sweep()) if row["Baseline"] == "Control ceiling")
+    assert (row["Accuracy"], row["Control"].value) == (None, 0.84)

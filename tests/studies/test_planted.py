@@ -203,3 +203,15 @@ def test_a_code_with_few_groups_is_cut_by_rows_and_keys_without_groups_are_warne
     assert result.layers[0].compression > 5 and any("blocks are cut" in w for w in result.warnings)
     result = lp.sweep_arrays({0: words.context}, words.labels, keys=words.keys).result
     assert any("No groups were given" in warning for warning in result.warnings)
+
+
+def test_a_class_that_only_dev_has_is_warned_of(words):
+    split = np.array(["train"] * 2000 + ["dev"] * 500 + ["test"] * 500)
+    labels = np.where(np.arange(3000) == 2000, 9, words.labels)
+    result = lp.sweep_arrays({0: words.context}, labels, split=split, l2=0.1).result
+    assert result.warnings == ["These classes occur in dev but not in train, and count as wrong: 9."]
+
+
+def test_a_layer_that_was_not_probed_is_a_clear_error(words):
+    with pytest.raises(lp.LayerprobeError, match=r"no layer 99\. It probed 0\."):
+        sweep(words, words.context, l2=0.1).at(99)

@@ -37,5 +37,6 @@ def _tidy(comparison: Comparison) -> list[list[object]]:
             rows += [
                 [*about, *place, name, found.value, found.low, found.high]
                 for name, found in measures(entry).items()
+                if name != "threshold"  # a setting of one probe, on a scale of its own
             ]
     return rows

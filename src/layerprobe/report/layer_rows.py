@@ -6,7 +6,7 @@ from layerprobe.results.result import Result
 
 # Present even when null, so that a script can rely on them.
 _ALWAYS = ["score", "control", "selectivity", "margin"]
-_WITHOUT_INTERVAL = {"dev_score", "compression"}
+_WITHOUT_INTERVAL = {"dev_score", "compression", "threshold"}
 
 
 def measures(entry: LayerResult) -> dict[str, Estimate]:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from layerprobe.errors import LayerprobeError
+from layerprobe.errors import LayerprobeError, listing
 from layerprobe.results.examples import Example, TreeExample
 from layerprobe.results.interventions import Erasure, Steering
 from layerprobe.results.layers import Baseline, Capacity, Evaluation, LayerResult
@@ -71,7 +71,10 @@ class Result(Record):
 
     def at(self, layer: int) -> LayerResult:
         """The measurements of one layer."""
-        return {entry.layer: entry for entry in self.layers}[layer]
+        entries = {entry.layer: entry for entry in self.layers}
+        if layer not in entries:
+            raise LayerprobeError(f"This run has no layer {layer!r}. It probed {listing(entries, 100)}.")
+        return entries[layer]
 
 
 def read_result(path: Path) -> Result:

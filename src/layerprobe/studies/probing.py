@@ -124,7 +124,7 @@ class Probing:
                 subject.corpus,
                 classes=list(task.classes),
                 majority=None if task.is_regression else task.classes[task.majority[0]],
-                unseen_classes=self._unseen_classes(),
+                unseen_classes=self._unseen_classes(task.test),
                 seen_share=None if task.seen is None else task.seen.mean(),
             ),
             baselines=recorded,
@@ -226,10 +226,10 @@ class Probing:
             layer, ladder, fits, {name: self.measurer.scored(fits[name]) for name in fits}
         )
 
-    def _unseen_classes(self) -> list[str]:
+    def _unseen_classes(self, rows: np.ndarray) -> list[str]:
         task = self.task
-        in_test: list[int] = [] if task.is_regression else np.unique(task.heads[0, task.test]).tolist()
-        return [task.classes[number] for number in in_test if number >= task.trained_classes]
+        present: list[int] = [] if task.is_regression else np.unique(task.heads[0, rows]).tolist()
+        return [task.classes[number] for number in present if number >= task.trained_classes]
 
     def _method(self, steps: int) -> Method:
         subject, settings, resampler = self.subject, self.settings, self.measurer.resampler
@@ -259,10 +259,11 @@ class Probing:
                 f"Some probes did not converge ({listing(self.unconverged, 6)}). An unconverged control "
                 "inflates selectivity: raise --max-steps or --l2."
             )
-        if unseen := self._unseen_classes():
-            warnings.append(
-                f"These classes occur in test but not in train, and count as wrong: {listing(unseen)}."
-            )
+        for split, rows in (("dev", self.task.dev), ("test", self.task.test)):
+            if unseen := self._unseen_classes(rows):
+                warnings.append(
+                    f"These classes occur in {split} but not in train, and count as wrong: {listing(unseen)}."
+                )
         if self.settings.mdl and not np.array_equal(
             self.task.train_groups, self.targets.groups[self.task.train]
         ):

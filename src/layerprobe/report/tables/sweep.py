@@ -73,8 +73,8 @@ def baselines(result: Result) -> list[Row]:
     return filled(
         {
             "Baseline": wording.baseline_name(key),
-            wording.METRICS[result.metric]: baseline.score,
-            "Control": baseline.control,
+            wording.METRICS[result.metric]: None if key == "ceiling" else baseline.score,
+            "Control": baseline.score if key == "ceiling" else baseline.control,
             "Selectivity": baseline.selectivity,
             "DSpr": baseline.dspr,
             "Root accuracy": baseline.root_accuracy,
