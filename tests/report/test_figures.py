@@ -99,3 +99,13 @@ def test_a_figure_saved_by_the_user_keeps_text_and_fonts_and_changes_no_setting(
     assert b"/FontFile2" in saved["pdf"].getvalue()
     assert b"/Type3" not in saved["pdf"].getvalue()
     assert matplotlib.rcParams.copy() == before
+
+
+def test_two_of_a_users_metrics_with_one_name_stay_apart():
+    entries = [
+        synthetic.erasure([at]) | {"metric": "lambda", "kl": None, "base": base}
+        for base in (1.0, 2.0)
+        for at in (2, 6)
+    ]
+    result = synthetic.revised(synthetic.sweep(), erasure=entries)
+    assert [len(panel.curves[0].points) for panel in available(result)["erasure"]] == [2, 2, 2, 2]

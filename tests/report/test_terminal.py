@@ -91,3 +91,9 @@ def test_predictions_show_labels_values_and_unread_words():
     output = printed(terminal.prediction_table([unread | {"text": "Paris", "values": {"[/lat]": 48.9}}]))
     assert "[/lat]" in output
     assert cells(output, "Paris") == ["Paris", "48.900"]
+
+
+def test_two_of_a_users_metrics_with_one_name_get_a_table_each():
+    entries = [synthetic.erasure([2]) | {"metric": "lambda", "kl": None, "base": base} for base in (1.0, 2.0)]
+    output = printed(terminal.erasure_table(synthetic.revised(synthetic.sweep(), erasure=entries).erasure))
+    assert "lambda from 1.000" in output and "lambda from 2.000" in output

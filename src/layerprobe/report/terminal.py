@@ -51,12 +51,13 @@ def summary(result: Result) -> RenderableType:
 def erasure_table(entries: Sequence[Erasure]) -> RenderableType:
     """How much of the property each edit removes, and its damage beside both controls."""
     parts = [_table(_only(tables.survival(entries), _SURVIVAL_COLUMNS))]
-    for metric in dict.fromkeys(entry.metric for entry in entries):
-        rows = tables.damage([entry for entry in entries if entry.metric == metric])
+    for yardstick in dict.fromkeys(entry.yardstick for entry in entries):
+        group = [entry for entry in entries if entry.yardstick == yardstick]
+        measure = f"{wording.behaviour_name(group[0].metric)} from {wording.number(group[0].base)}"
         parts.append(
             Group(
-                plain(f"Increase in {wording.behaviour_name(metric)}, beside edits of the same size", "bold"),
-                _table(_only(rows, _DAMAGE_COLUMNS), {"Increase"}),
+                plain(f"Increase in {measure}, beside edits of the same size", "bold"),
+                _table(_only(tables.damage(group), _DAMAGE_COLUMNS), {"Increase"}),
             )
         )
     return _spaced(*parts)

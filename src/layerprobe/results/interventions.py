@@ -60,6 +60,11 @@ class Erasure(Record):
     outliers: int  # tokens of outlying norm, kept out of the fit and the edit
     text: str
 
+    @property
+    def yardstick(self) -> tuple[str, str]:
+        """What the damage is measured by. A user's functions may share a name, and differ in their base."""
+        return self.metric, "" if self.kl else f"{self.base:.4g}"
+
 
 class Dose(Record):
     dose: float

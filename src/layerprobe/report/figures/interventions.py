@@ -27,7 +27,7 @@ from layerprobe.results.result import Result
 Entry = TypeVar("Entry", bound=Erasure | Steering)
 
 # Commands that differ only in these belong on one chart.
-_PLACEMENT_OPTIONS = {"layers", "band", "direction", "directions", "device"}
+_PLACEMENT_OPTIONS = {"layers", "band", "device"}
 _MOST_SITES_WITH_COST = (
     4  # beyond this the tables alone give each site's cost, or the figure would be endless
 )
@@ -47,7 +47,7 @@ def grouped(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> list[
 def erasure_groups(result: Result) -> list[list[Erasure]]:
     """Each damage curve, and then each scrub."""
     entries = sorted(result.erasure, key=attrgetter("scrub", "layers"))
-    return grouped(entries, lambda entry: (entry.method, entry.metric, entry.scrub and entry.id))
+    return grouped(entries, lambda entry: (entry.method, entry.yardstick, entry.scrub and entry.id))
 
 
 def steering_groups(result: Result) -> list[list[Steering]]:
