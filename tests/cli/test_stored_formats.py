@@ -36,6 +36,10 @@ def test_a_format_1_run_opens_whole_and_still_works(folder, cli):
     assert [entry.layers for entry in run.result.erasure if entry.beats_controls] == [[1], [0]]
 
 
+def test_report_repeats_the_runs_warnings(folder, cli):
+    assert "Warning: The chosen penalty" in cli("report", folder)[2]
+
+
 def test_a_newer_format_gets_a_clear_message(folder):
     path = folder / "results.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99, "novelty": 1}))

@@ -125,7 +125,9 @@ def test_compare_pairs_only_runs_with_the_same_test_rows(cli, tmp_path):
         for name, (states, some) in options.items()
     }
     folders = [run.save(tmp_path / name) for name, run in runs.items()]
-    comparison = json.loads(cli("compare", *folders, "--out", tmp_path / "out", "--json")[1])
+    _, printed, errors = cli("compare", *folders, "--out", tmp_path / "out", "--json")
+    comparison = json.loads(printed)
+    assert "Warning: The runs differ in the penalty" in errors
     (difference,) = comparison["differences"]
     gap = runs["good"].result.layers[0].score.value - runs["=poor_"].result.layers[0].score.value
     assert difference["score"]["low"] < difference["score"]["value"] == pytest.approx(gap)

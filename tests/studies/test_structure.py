@@ -107,3 +107,13 @@ def test_the_hand_written_gradient_descends_the_papers_loss(monkeypatch):
         )
         (said - gold).abs().mean().backward()
         torch.testing.assert_close(seen[-1].grad, weights.grad, atol=1e-4, rtol=1e-3)
+
+
+def test_its_warnings_are_logged(tmp_path, caplog):
+    line = "{0}\tw{1}\t_\tX\t_\t_\t{2}\tdep\t_\t_\n"
+    lengths = [3] * 40 + [40]
+    sentences = ["".join(line.format(k + 1, n, k) for k in range(size)) for n, size in enumerate(lengths)]
+    (tmp_path / "trees.conllu").write_text("\n".join(sentences) + "\n")
+    quick = {"layers": 0, "epochs": 1, "rank": 2, "controls": 1, "untrained": False}
+    lp.structure(tiny.model(n_positions=32), tmp_path / "trees.conllu", long="drop", **quick)
+    assert "longer than the model allows were left out: 1" in caplog.text

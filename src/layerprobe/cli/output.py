@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +15,21 @@ if TYPE_CHECKING:
 
 class StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        is_warning = record.levelno >= logging.WARNING
-        say("Warning: " * is_warning + record.getMessage(), "yellow" if is_warning else "dim")
+        if record.levelno >= logging.WARNING:
+            warn([record.getMessage()])
+        else:
+            say(record.getMessage(), "dim")
 
 
 def say(message: str, style: str = "") -> None:
     from layerprobe.report.terminal import plain
 
     _console(stderr=True, soft_wrap=True).print(plain(message, style))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        say(f"Warning: {warning}", "yellow")
 
 
 def show(*parts: "RenderableType") -> None:

@@ -9,7 +9,7 @@ import typer
 
 import layerprobe as lp
 from layerprobe.cli.options import AsJson, DataArgument, Overwrite, RunArgument, SameModel, flags_of
-from layerprobe.cli.output import show, show_json, show_line, show_run
+from layerprobe.cli.output import show, show_json, show_line, show_run, warn
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import check_new_file, output_file
 from layerprobe.settings.reuse import EvaluateSettings, PredictSettings
@@ -76,4 +76,5 @@ def report(run: RunArgument, as_json: AsJson = False) -> None:
     """Print a run's summary, and draw its report and figures again."""
     opened = lp.load(run)
     opened.save(run)
+    warn(opened.result.warnings)
     show_run(opened, as_json)

@@ -1,13 +1,16 @@
 """The commands that work on many runs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from layerprobe.cli.options import AsJson
-from layerprobe.cli.output import show, show_json, show_line
+from layerprobe.cli.output import show, show_json, show_line, warn
 from layerprobe.folders import size_text
+
+if TYPE_CHECKING:
+    from layerprobe.results.comparison import Comparison
 
 OutFolder = Annotated[
     Path, typer.Option("--out", metavar="DIR", help="Folder for the index page and tables.")
@@ -27,7 +30,6 @@ def run(
     """Run a study grid. Running it again does only what is missing."""
     from layerprobe.grid.execution import disk_costs, run_study
     from layerprobe.grid.study_file import read_study
-    from layerprobe.report.terminal import comparison_table
 
     cells = read_study(study)
     if dry_run:
@@ -40,11 +42,7 @@ def run(
         show_line(f"{len(costs)} cells; {size_text(sum(cost['bytes'] for cost in costs))} of new states.")
         return
     comparison, failed = run_study(cells, out, cluster=cluster, only=cell)
-    if as_json:
-        show_json(comparison)
-    else:
-        show(comparison_table(comparison))
-        show_line(f"\nIndex: {out / 'index.html'}")
+    _show(comparison, out, as_json)
     if failed:
         raise typer.Exit(1)
 
@@ -58,9 +56,14 @@ def compare(
 ) -> None:
     """Put several runs side by side."""
     from layerprobe.grid.comparing import compare_folders
+
+    _show(compare_folders(runs, out), out, as_json)
+
+
+def _show(comparison: "Comparison", out: Path, as_json: bool) -> None:
     from layerprobe.report.terminal import comparison_table
 
-    comparison = compare_folders(runs, out)
+    warn(comparison.warnings)
     if as_json:
         show_json(comparison)
     else:

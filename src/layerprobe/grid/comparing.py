@@ -1,8 +1,8 @@
-"""Several runs side by side: paired differences, and warnings where they are not comparable."""
+"""Several runs side by side: their index, and paired differences."""
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 
@@ -12,27 +12,15 @@ from layerprobe.errors import LayerprobeError, listing
 from layerprobe.evidence.bootstrap import Resampler, Statistic
 from layerprobe.evidence.scores import Scorer
 from layerprobe.evidence.tree_task import uuas
+from layerprobe.grid.comparability import comparison_warnings
 from layerprobe.report.comparison import write_comparison
 from layerprobe.results.comparison import Compared, Comparison, Difference
 from layerprobe.results.outcome import Outcome
-from layerprobe.results.result import Result
 from layerprobe.run.folder import PREDICTIONS, read_outcome, table_checksum
 
 _MARKER = ".layerprobe-index"
 _OUTPUTS = ("index.html", "comparison.csv", "peaks.tex", "figures", "runs")
 _MOST_RUNS_FOR_ALL_PAIRS = 8
-
-_MUST_AGREE: dict[str, Callable[[Result], object]] = {
-    "alignment or pooling": lambda result: result.method.rule,
-    "the penalty": lambda result: result.method.l2,
-    "the probe": lambda result: result.method.probe,
-    "the probe's rank": lambda result: result.method.settings.get("rank") or "full",
-    "the metric": lambda result: result.metric,
-    "control labels": lambda result: result.method.settings.get("control_labels"),
-    "a leading BOS token": lambda result: result.method.bos if result.model.causal else None,
-    "precision": lambda result: result.model.dtype,
-    "the width of the states, and so the probe's capacity": lambda result: result.model.width,
-}
 
 
 def compare_folders(folders: Sequence[Path], out: Path) -> Comparison:
@@ -66,7 +54,7 @@ def write_index(folders: Mapping[str, Path], out: Path, failures: dict[str, str]
     comparison = Comparison(
         runs=runs,
         differences=[difference for same_rows in scores.values() for difference in _differences(same_rows)],
-        warnings=_warnings([run.result for run in runs]),
+        warnings=comparison_warnings(runs),
         failures=failures,
     )
     claim_index_folder(out)
@@ -116,27 +104,3 @@ def _best_score(outcome: Outcome, resampler: Resampler) -> Statistic:
         return Scorer("r2", resampler).score(gold.astype(float), predicted.astype(float))
     numbers = np.unique(np.concatenate([gold[:, 0], predicted[:, 0]]), return_inverse=True)[1]
     return Scorer(result.metric, resampler).score(numbers[: len(gold)], numbers[len(gold) :])
-
-
-def _warnings(results: list[Result]) -> list[str]:
-    warnings = []
-    for what, read in _MUST_AGREE.items():
-        values = [value for value in dict.fromkeys(map(read, results)) if value is not None]
-        if len(values) > 1:
-            warnings.append(
-                f"The runs differ in {what} ({listing(values)}), which alone can move their scores."
-            )
-    if {True, False} <= {result.model.causal for result in results}:
-        warnings.append(
-            "Causal and bidirectional models are mixed. A causal model cannot see to the right of a word, "
-            "so a lower score may reflect its input and not what it has learnt."
-        )
-    for label in dict.fromkeys(result.method.label for result in results):
-        same = [result.data for result in results if result.method.label == label]
-        if len({data.test_fingerprint for data in same}) > 1:
-            warnings.append(
-                f"The runs on {label} do not all share their test rows; only those that do are paired."
-            )
-        elif len({data.fingerprint for data in same}) > 1:
-            warnings.append(f"The runs on {label} share their test rows, but were trained on different ones.")
-    return warnings

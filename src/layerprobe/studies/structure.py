@@ -22,6 +22,7 @@ from layerprobe.evidence.verdict import further_findings, judge
 from layerprobe.models.loading import load_model
 from layerprobe.probes.design import Features
 from layerprobe.probes.structural import default_epochs
+from layerprobe.progress import log
 from layerprobe.results.examples import TreeExample
 from layerprobe.results.layers import LayerResult
 from layerprobe.results.outcome import Outcome, Table
@@ -128,6 +129,9 @@ def structure(
     }
     peaks, best_baseline = find_peaks(scored), best_on_dev(baselines)
     command = command_line("structure", prepared.model.name, data, prepared.corpus, settings)
+    warnings = common_warnings(targets, resampler, prepared.encoding.summary, settings.long)
+    for warning in warnings:
+        log.warning("%s", warning)
     result = Result(
         metric="uuas",
         model=prepared.model.record(),
@@ -156,10 +160,7 @@ def structure(
         alignment=prepared.encoding.summary,
         trees=_shown_trees(targets, task, fits, settings.seed),
         notes=list(targets.notes),
-        warnings=[
-            *targets.warnings,
-            *common_warnings(targets, resampler, prepared.encoding.summary, settings.long),
-        ],
+        warnings=[*targets.warnings, *warnings],
     )
     files = {
         probe_path(layer): safetensors.torch.save(
