@@ -13,6 +13,7 @@ import layerprobe as lp
 from layerprobe.activations import extraction
 from layerprobe.grid import cluster as cluster_module
 from layerprobe.grid import execution
+from layerprobe.grid.comparing import compare_folders
 from layerprobe.grid.study_file import read_study
 from layerprobe.models.runner import Runner
 from layerprobe.report.spreadsheet import read_csv
@@ -143,6 +144,22 @@ def test_compare_pairs_only_runs_with_the_same_test_rows(cli, tmp_path):
     assert "cannot be paired" in cli("compare", *folders, "--out", tmp_path / "out")[2]
     status, _, errors = cli("compare", *folders[::2], "--out", folders[0])
     assert status == 2 and "would be replaced" in errors
+
+
+def test_a_paired_interval_respects_either_runs_groups_in_either_order(tmp_path):
+    rows = np.arange(3000)
+    labels, groups = rows % 2, rows // 20
+    split = np.array(["train"] * 1600 + ["dev"] * 400 + ["test"] * 1000)
+    patchy = np.where(groups % 4 == 0, 1 - labels, labels)  # wrong in whole groups
+    for name, states, own in (("rows", labels, None), ("groups", patchy, groups)):
+        run = lp.sweep_arrays({0: states[:, None]}, labels, groups=own, split=split, l2=0.1)
+        run.save(tmp_path / name)
+    forth, back = (
+        compare_folders([tmp_path / name for name in names], tmp_path / "out").differences[0].score
+        for names in (["rows", "groups"], ["groups", "rows"])
+    )
+    assert (forth.low, forth.high) == pytest.approx((-back.high, -back.low))
+    assert forth.high - forth.low == pytest.approx(4 * np.sqrt(0.26 * 0.74 / 50), rel=0.15)
 
 
 @pytest.fixture

@@ -3,7 +3,8 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import combinations
+from functools import cache
+from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,14 @@ from layerprobe.grid.comparability import comparison_warnings
 from layerprobe.report.comparison import write_comparison
 from layerprobe.results.comparison import Compared, Comparison, Difference
 from layerprobe.results.outcome import Outcome
+from layerprobe.results.record import Estimate
 from layerprobe.run.folder import PREDICTIONS, read_outcome, table_checksum
 
 _MARKER = ".layerprobe-index"
 _OUTPUTS = ("index.html", "comparison.csv", "peaks.tex", "figures", "runs")
 _MOST_RUNS_FOR_ALL_PAIRS = 8
+
+Grouping = tuple[tuple[int, ...], ...]  # each test row's group, then each one's sentence
 
 
 def compare_folders(folders: Sequence[Path], out: Path) -> Comparison:
@@ -72,23 +76,46 @@ def _differences(runs: list[tuple[str, Outcome]]) -> list[Difference]:
                 f"The {PREDICTIONS} of {name} was changed after the run, so its rows cannot be paired. "
                 "Restore it, or sweep again."
             )
-    header, rows = runs[0][1].predictions
-    groups, sentences = (
-        np.array([row[header.index(name)] for row in rows], dtype=int) for name in ("group", "sentence")
-    )
-    resampler = Resampler.over(groups, sentences, "group", 0)  # as each run did, and warned if it had to
-    scored = [(name, outcome.result.verdict.layer, _best_score(outcome, resampler)) for name, outcome in runs]
-    pairs = (
-        combinations(scored, 2)
-        if len(runs) <= _MOST_RUNS_FOR_ALL_PAIRS
-        else ((scored[0], s) for s in scored[1:])
-    )
+    outcomes = dict(runs)
+    groupings = {name: _grouping(outcome) for name, outcome in runs}
+    # As each run did, and warned if it had to.
+    resamplers = {
+        grouping: Resampler.over(np.array(grouping[0]), np.array(grouping[1]), "group", 0)
+        for grouping in set(groupings.values())
+    }
+
+    @cache
+    def score(name: str, grouped_like: Grouping) -> Statistic:
+        return _best_score(outcomes[name], resamplers[grouped_like])
+
+    first, *rest = outcomes
+    few = len(runs) <= _MOST_RUNS_FOR_ALL_PAIRS
     return [
         Difference(
-            first=a[0], second=b[0], first_layer=a[1], second_layer=b[1], score=(a[2] - b[2]).estimate()
+            first=a,
+            second=b,
+            first_layer=outcomes[a].result.verdict.layer,
+            second_layer=outcomes[b].result.verdict.layer,
+            score=_covering(
+                [(score(a, own) - score(b, own)).estimate() for own in {groupings[a], groupings[b]}]
+            ),
         )
-        for a, b in pairs
+        for a, b in (combinations(outcomes, 2) if few else product([first], rest))
     ]
+
+
+def _grouping(outcome: Outcome) -> Grouping:
+    header, rows = outcome.predictions
+    return tuple(tuple(int(row[header.index(name)]) for row in rows) for name in ("group", "sentence"))
+
+
+def _covering(estimates: list[Estimate]) -> Estimate:
+    """Runs may group the same rows differently. The interval must hold whichever of them is right."""
+    bounds = [bound for found in estimates for bound in (found.low, found.high) if bound is not None]
+    value = min(found.value for found in estimates)  # equal, but for rounding
+    if len(bounds) < 2 * len(estimates):
+        return Estimate(value=value)
+    return Estimate(value=value, low=min(bounds), high=max(bounds))
 
 
 def _best_score(outcome: Outcome, resampler: Resampler) -> Statistic:
