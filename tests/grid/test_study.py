@@ -13,6 +13,7 @@ import layerprobe as lp
 from layerprobe.activations import extraction
 from layerprobe.grid import cluster as cluster_module
 from layerprobe.grid import execution
+from layerprobe.grid.cell_settings import check_cells
 from layerprobe.grid.comparing import compare_folders
 from layerprobe.grid.study_file import read_study
 from layerprobe.models.runner import Runner
@@ -57,12 +58,30 @@ def test_the_grid_is_the_product_of_its_axes(tmp_path):
         ("epochs = 3", "'epochs' applies to none"),
         ("labels = ['upos', 'upos']", "two cells are both called"),
         ("layers = ", "line 3"),
+        ("label = 'upos'\npool = 'max'", "pool = 'max' applies to none"),
+        (
+            "label = 'upos'\nsettings = [{ align = 'first' }, { pool = 'max' }]",
+            "pool = 'max' applies to none",
+        ),
+        ("label = 'upos'\nsettings = [{ pool = 'mean' }, { pool = 'max' }]", "are the same sweep"),
     ],
 )
 def test_a_wrong_file_is_refused_before_any_work(extra, message, cli, tmp_path):
     study = write_study(tmp_path, f"models = ['gpt2']\ndata = ['sample:']\n{extra}\n")
     status, _, errors = cli("run", study, "--out", tmp_path / "out")
     assert status == 2 and message in errors and not (tmp_path / "out").exists()
+
+
+def test_words_and_texts_may_share_a_study_that_sets_both_rules(tmp_path):
+    (tmp_path / "texts.csv").write_text(
+        "text,label\n" + "".join(f"text {n},{'ab'[n % 2]}\n" for n in range(60))
+    )
+    study = """
+        models = ["gpt2"]
+        data = [{ path = "sample:", label = "upos" }, "texts.csv"]
+        settings = [{ align = "first", pool = "max" }, {}]
+    """
+    check_cells(read_study(write_study(tmp_path, study)))
 
 
 def test_failures_are_recorded_and_a_second_run_does_only_what_is_missing(

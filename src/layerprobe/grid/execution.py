@@ -2,15 +2,12 @@
 
 import json
 from concurrent.futures import Executor
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from layerprobe.data.corpus import Corpus
-from layerprobe.data.reading import read
-from layerprobe.data.selection import build_targets, tree_targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import output_file
+from layerprobe.grid.cell_settings import check_cells, data_of, forget_data, full_settings
 from layerprobe.grid.cluster import executor_at
 from layerprobe.grid.comparing import claim_index_folder, write_index
 from layerprobe.grid.study_file import Cell
@@ -20,7 +17,6 @@ from layerprobe.results.comparison import Comparison
 from layerprobe.run.folder import folder_lock, is_run
 from layerprobe.run.run import Run, load
 from layerprobe.seeds import stable_hash
-from layerprobe.settings.data import ReadSettings, TargetSettings
 from layerprobe.settings.reuse import EraseSettings, ReopenSettings, SteerSettings
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
 from layerprobe.studies.erasure import erase
@@ -31,11 +27,6 @@ from layerprobe.studies.structure import prepare_trees, structure, structure_ext
 from layerprobe.studies.sweep import sweep, sweep_extractions
 from layerprobe.studies.workers import run_jobs
 
-# Left to themselves, cells would each choose their own, and their scores could not be compared.
-_SHARED_FOR_WORDS = {"align": "last", "l2": 0.01}
-_SHARED_FOR_TEXTS = {"pool": "mean", "l2": 0.1}
-_SHARED_FOR_TREES = {"align": "mean"}
-
 
 def run_study(
     cells: list[Cell], out: Path, *, cluster: str | None, only: int | None
@@ -44,7 +35,8 @@ def run_study(
     if only is not None and not 0 <= only < len(cells):
         raise LayerprobeError(f"There is no cell {only}: this study has cells 0 to {len(cells) - 1}.")
     chosen = cells if only is None else [cells[only]]
-    _corpus.cache_clear()
+    forget_data()
+    check_cells(cells)
     with executor_at(cluster) as executor:
         claim_index_folder(out)
         failed = [not _attempt(cell, out, executor) for cell in chosen]
@@ -67,7 +59,8 @@ def disk_costs(cells: list[Cell], out: Path) -> list[dict[str, Any]]:
     """For each cell, the bytes of states that neither the store nor an earlier cell provides."""
     counted: dict[tuple, int] = {}
     costs = []
-    _corpus.cache_clear()
+    forget_data()
+    check_cells(cells)
     for cell in cells:
         before, state = sum(counted.values()), "done"
         try:
@@ -76,11 +69,11 @@ def disk_costs(cells: list[Cell], out: Path) -> list[dict[str, Any]]:
                 state = "to run"
                 if isinstance(settings, StructureSettings):
                     extractions = structure_extractions(
-                        prepare_trees(cell.model, _data(cell, settings), settings)[0], settings
+                        prepare_trees(cell.model, data_of(cell, settings), settings)[0], settings
                     )
                 else:
                     extractions = sweep_extractions(
-                        prepare(cell.model, _data(cell, settings), settings), settings
+                        prepare(cell.model, data_of(cell, settings), settings), settings
                     )
                 counted |= {
                     file: size
@@ -105,7 +98,7 @@ def _attempt(cell: Cell, out: Path, executor: Executor | None) -> bool:
         if not _is_swept(cell, out, inputs):
             note = {}
             study: Any = structure if cell.study == "structure" else sweep
-            Run(study(cell.model, _data(cell, settings), settings, executor)).save(
+            Run(study(cell.model, data_of(cell, settings), settings, executor)).save(
                 _folder(cell, out), overwrite=True
             )
             _write_note(cell, out, note := {"inputs": inputs, "steps": []})
@@ -132,19 +125,7 @@ def _attempt(cell: Cell, out: Path, executor: Executor | None) -> bool:
 
 def _resolve(cell: Cell) -> tuple[SweepSettings | StructureSettings, list[Any]]:
     """The cell's full settings, and a summary of its inputs that changes when their files do."""
-    settings: SweepSettings | StructureSettings
-    if cell.study == "structure":
-        settings = StructureSettings.of(_SHARED_FOR_TREES | cell.options)
-        targets = tree_targets(_data(cell, settings), settings.part(TargetSettings))[0]
-    else:
-        settings = SweepSettings.of(cell.options)
-        targets = build_targets(_data(cell, settings), settings.part(TargetSettings))
-        is_text = targets.unit in ("sentence", "text_pair")
-        options = (_SHARED_FOR_TEXTS if is_text else _SHARED_FOR_WORDS) | cell.options
-        options.pop("align" if is_text else "pool", None)  # a grid may hold both kinds of row
-        if settings.probe != "linear" and "l2" not in cell.options:
-            del options["l2"]
-        settings = SweepSettings.of(options)
+    settings, targets = full_settings(cell)
     files = (
         sorted(path for path in Path(cell.model).glob("*") if path.is_file())
         if Path(cell.model).is_dir()
@@ -154,15 +135,6 @@ def _resolve(cell: Cell) -> tuple[SweepSettings | StructureSettings, list[Any]]:
     columns = (targets.groups, targets.keys, *targets.breakdowns.values())
     others = stable_hash(json.dumps([column.tolist() for column in columns if column is not None]))
     return settings, [data_fingerprint(targets), others, *checkpoint]
-
-
-def _data(cell: Cell, settings: ReadSettings) -> Corpus:
-    return _corpus(cell.data, settings.part(ReadSettings))
-
-
-@lru_cache(maxsize=2)
-def _corpus(source: str, settings: ReadSettings) -> Corpus:
-    return read(source, settings)
 
 
 def _missing_steps(cell: Cell, note: dict[str, Any]) -> list[list[Any]]:
