@@ -133,6 +133,31 @@ def test_failures_are_recorded_and_a_second_run_does_only_what_is_missing(
     )
 
 
+def test_an_edited_study_keeps_only_the_interventions_that_it_now_asks_for(tmp_path, monkeypatch):
+    tiny.saved(wired.network(), tmp_path / "model")
+    (tmp_path / "words.jsonl").write_text("".join(json.dumps(row) + "\n" for row in wired.sentences(200)))
+    monkeypatch.setattr("layerprobe.run.folder.write_report", lambda *_: None)  # figures are slow
+    monkeypatch.setattr("layerprobe.grid.comparing.write_comparison", lambda *_: None)
+
+    def run(steps, only=None):
+        labels = f"labels = [{{ label = 'read', {steps} }}, 'idle']"
+        study = write_study(tmp_path, f"models = ['model']\ndata = ['words.jsonl']\nlayers = 1\n{labels}")
+        comparison, failed = execution.run_study(read_study(study), tmp_path / "out", cluster=None, only=only)
+        assert not failed
+        return {run.name: run.result for run in comparison.runs}.get("model / read")
+
+    first = run("erase = true, steer = { source = 'lo', target = 'hi', doses = 1, generations = 1 }")
+    assert first.verdict.causal == "used" and first.steering
+    monkeypatch.setattr(execution, "sweep", None)  # the probes stay
+    assert run("erase = { layers = 0 }", only=1) is None
+    second = run("erase = { layers = 0 }")
+    assert ([entry.layers for entry in second.erasure], second.steering) == ([[0]], [])
+    assert second.erasure[0].p_value == second.erasure[0].uncorrected_p
+    last = run("erase = false")
+    assert last.verdict.causal == "untested" and not {"erasure", "steering"} & set(last.findings)
+    assert {path.parent.name for path in (tmp_path / "out").glob("runs/*/*/*")} == {"probes"}
+
+
 def test_compare_pairs_only_runs_with_the_same_test_rows(cli, tmp_path):
     words = planted.words()
     options = {

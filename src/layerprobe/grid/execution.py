@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import Executor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from layerprobe.grid.study_file import Cell
 from layerprobe.interventions.prompts import read_prompts
 from layerprobe.progress import log
 from layerprobe.results.comparison import Comparison
+from layerprobe.results.interventions import Erasure, Steering
+from layerprobe.results.outcome import Outcome
+from layerprobe.results.saved_edits import edit_path, generations_path
 from layerprobe.run.folder import folder_lock, is_run
 from layerprobe.run.run import Run, load
 from layerprobe.seeds import stable_hash
@@ -45,7 +49,9 @@ def run_study(
         done = {
             cell.name: _folder(cell, out)
             for cell in cells
-            if notes[cell.name].get("inputs") and is_run(_folder(cell, out))
+            if notes[cell.name].get("inputs")
+            and is_run(_folder(cell, out))
+            and not _has_stale_steps(cell, notes[cell.name])
         }
         failures = {
             name: note.get("error", "Not run yet.")
@@ -80,7 +86,7 @@ def disk_costs(cells: list[Cell], out: Path) -> list[dict[str, Any]]:
                     for extraction in extractions
                     for file, size in extraction.missing_files.items()
                 }
-            elif _missing_steps(cell, _read_note(cell, out)):
+            elif _missing_steps(cell, note := _read_note(cell, out)) or _has_stale_steps(cell, note):
                 state = "to erase or steer"
         except LayerprobeError as error:
             state = f"would fail: {error}"
@@ -101,6 +107,9 @@ def _attempt(cell: Cell, out: Path, executor: Executor | None) -> bool:
             Run(study(cell.model, data_of(cell, settings), settings, executor)).save(
                 _folder(cell, out), overwrite=True
             )
+            _write_note(cell, out, note := {"inputs": inputs, "steps": []})
+        elif _has_stale_steps(cell, note):
+            load(_folder(cell, out))._add(_without_interventions)
             _write_note(cell, out, note := {"inputs": inputs, "steps": []})
         for step in _missing_steps(cell, note):
             kind, options, _ = step
@@ -137,13 +146,43 @@ def _resolve(cell: Cell) -> tuple[SweepSettings | StructureSettings, list[Any]]:
     return settings, [data_fingerprint(targets), others, *checkpoint]
 
 
-def _missing_steps(cell: Cell, note: dict[str, Any]) -> list[list[Any]]:
+def _wanted_steps(cell: Cell) -> list[list[Any]]:
     """Each is its kind, its options, and its prompts as they read now."""
     wanted: list[list[Any]] = [["erase", options, None] for options in cell.erase]
     for options in cell.steer:
         prompts = stable_hash(repr(read_prompts(options["prompts"]))) if "prompts" in options else None
         wanted.append(["steer", options, prompts])
-    return [step for step in wanted if step not in note["steps"]]
+    return wanted
+
+
+def _missing_steps(cell: Cell, note: dict[str, Any]) -> list[list[Any]]:
+    return [step for step in _wanted_steps(cell) if step not in note["steps"]]
+
+
+def _has_stale_steps(cell: Cell, note: dict[str, Any]) -> bool:
+    try:
+        wanted = _wanted_steps(cell)
+    except LayerprobeError:  # unreadable prompts fail the cell, and are no reason to discard its results
+        return False
+    return any(step not in wanted for step in note["steps"])
+
+
+def _without_interventions(outcome: Outcome) -> Outcome:
+    """All of them go, since each counts toward the correction of the others."""
+    result = outcome.result
+    entries: list[Erasure | Steering] = [*result.erasure, *result.steering]
+    theirs = {edit_path(entry, layer) for entry in entries for layer in entry.layers}
+    theirs |= set(map(generations_path, result.steering))
+    update = {
+        "erasure": [],
+        "steering": [],
+        "verdict": result.verdict.model_copy(update={"causal": "untested"}),
+        "findings": {
+            key: text for key, text in result.findings.items() if key not in ("erasure", "steering")
+        },
+    }
+    files = {path: content for path, content in outcome.files.items() if path not in theirs}
+    return replace(outcome, result=result.model_copy(update=update), files=files)
 
 
 def _is_swept(cell: Cell, out: Path, inputs: list[Any]) -> bool:
