@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import layerprobe as lp
+from layerprobe.interventions.prompts import Prompt
 from tests import tiny, wired
 
 LOW_PROMPTS = [f"w1 w{n}" for n in range(0, 40, 2)]
@@ -127,3 +128,8 @@ def test_each_entry_keeps_its_own_direction_and_a_replaced_one_leaves_no_generat
         assert (found.positions, found.method) == (entry.positions, entry.direction)
     lp.steer(run, **quick, generations=0)
     assert not any(path.startswith("generations") for path in run._outcome.files)
+
+
+def test_the_positions_of_a_continued_prompt():
+    expected = {"all": [0, 1, 2, 3], "prompt": [0, 1, 2], "last": [2], "generated": [2, 3], "turn": [1]}
+    assert {name: Prompt("", [7, 8, 9], [1]).edited(name, 4) for name in expected} == expected

@@ -7,13 +7,17 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from layerprobe.data.corpus import Text
 from layerprobe.data.placement import whole_passage
 from layerprobe.data.readers.conversations import as_conversation, parse_messages
 from layerprobe.data.readers.decoding import read_lines
 from layerprobe.errors import LayerprobeError
+from layerprobe.interventions.edits import POSITIONS
 from layerprobe.interventions.samples import LabelledText
 from layerprobe.models.alignment import encode
+from layerprobe.models.live import Places
 from layerprobe.models.model import Model
 from layerprobe.models.tokens import continuation_ids, tokenize
 from layerprobe.settings.model import ModelSettings
@@ -32,14 +36,11 @@ class Prompt:
 
     def edited(self, positions: str, length: int) -> list[int]:
         """The positions to edit when the prompt has been continued to `length` tokens."""
-        last = len(self.ids) - 1
-        spans = {
-            "all": (0, length),
-            "prompt": (0, last + 1),
-            "last": (last, last + 1),
-            "generated": (last, length),
-        }
-        return self.turn if positions == "turn" else list(range(*spans[positions]))
+        if positions == "turn":
+            return self.turn
+        column = torch.arange(length)
+        places = Places(column >= 0, column == 0, column, torch.tensor(len(self.ids) - 1))
+        return column[POSITIONS[positions](places)].tolist()
 
 
 def read_prompts(given: Any) -> list[tuple[Text, Readout | None]]:

@@ -2,6 +2,7 @@
 
 from layerprobe.errors import listing
 from layerprobe.report import wording
+from layerprobe.results.provenance import LONG_TEXT_FATES
 from layerprobe.results.result import Result
 
 _UNITS = {
@@ -66,8 +67,7 @@ def _states(result: Result) -> list[str]:
         end = ", with its closing token," if method.settings.get("end_of_turn") else ""
         sentences.append(f"Texts were set in the model's chat template, and only the {turn}{end} was pooled.")
     if result.alignment and (long_texts := result.alignment.long_texts):
-        handling = {"truncate": "truncated", "drop": "left out", "window": "read in windows"}
-        fate = handling.get(method.settings.get("long", ""), "shortened")
+        fate = LONG_TEXT_FATES[method.settings["long"]]
         sentences.append(f"Texts longer than the model allows ({long_texts:,}) were {fate}.")
     return sentences
 

@@ -6,6 +6,8 @@ from layerprobe.results.record import Record
 
 Unit = Literal["word", "span", "pair", "sentence", "text_pair", "array"]
 
+LONG_TEXT_FATES = {"truncate": "truncated", "drop": "left out", "window": "read in overlapping windows"}
+
 
 class ModelRecord(Record):
     """The network. For states that came as arrays, only the name and width are known."""

@@ -13,7 +13,7 @@ import xxhash
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.targets import Targets
 from layerprobe.evidence.bootstrap import RESAMPLES, Resampler
-from layerprobe.results.provenance import Alignment, Counts, DataRecord, Method
+from layerprobe.results.provenance import LONG_TEXT_FATES, Alignment, Counts, DataRecord, Method
 from layerprobe.settings.base import Settings, flag, is_repeatable
 
 _LIBRARIES = ("layerprobe", "torch", "transformers", "tokenizers", "numpy", "scikit-learn")
@@ -107,10 +107,9 @@ def common_warnings(
 ) -> list[str]:
     warnings = list(filter(None, [resampler.caveat(targets.group_unit)]))
     if alignment and alignment.long_texts:
-        treatment = {"truncate": "truncated", "drop": "left out", "window": "read in overlapping windows"}[
-            long
-        ]
-        warnings.append(f"Texts longer than the model allows were {treatment}: {alignment.long_texts:,}.")
+        warnings.append(
+            f"Texts longer than the model allows were {LONG_TEXT_FATES[long]}: {alignment.long_texts:,}."
+        )
     if alignment and alignment.unknown > 0.02 * alignment.words:
         warnings.append(
             f"{alignment.unknown / alignment.words:.0%} of rows hold the tokenizer's unknown token: the model "

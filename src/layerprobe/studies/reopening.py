@@ -117,8 +117,6 @@ def _behaves_alike(loaded: Model, result: Result) -> bool:
     record = result.model
     if result.data.conversations and loaded.template_checksum != record.chat_template:
         return False
-    if not record.signature:
-        return True
     distance = np.linalg.norm(np.subtract(loaded.signature, record.signature))
     return bool(distance <= _SIGNATURE_TOLERANCE.get(loaded.dtype, 0.2) * np.linalg.norm(record.signature))
 
