@@ -19,7 +19,7 @@ _MOST_CURVES = 6
 def comparison_figures(comparison: Comparison) -> dict[str, Sequence[Panel] | Figure]:
     if not comparison.runs:
         return {}
-    figures = (
+    figures: tuple[Sequence[Panel] | Figure, ...] = (
         _overlay(comparison, relative=False),
         _overlay(comparison, relative=True),
         _heat_map(comparison),
