@@ -98,7 +98,7 @@ def test_packed_weights_serve_any_number_of_rows(kind):
         pytest.skip("this build of torch lacks the library")
     torch.manual_seed(0)
     for plain in (torch.nn.Linear(300, 530), torch.nn.Linear(300, 2, bias=False), Conv1D(530, 300)):
-        packed = kind(plain, 1024)
+        packed = copy.deepcopy(kind(plain, 1024))
         for rows in (1, 2, 7, 129, 1024, 2500):
             for states in (torch.randn(1, rows, 300), torch.randn(rows, 2, 300)[:, 0]):
                 torch.testing.assert_close(packed(states), plain(states), atol=1e-4, rtol=0)

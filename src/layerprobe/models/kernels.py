@@ -79,6 +79,8 @@ def with_fast_kernels(model: Model) -> Model:
     if has_user_hooks(network) or has_patched_forward(network) or network.num_parameters() < _WORTH_SWAPPING:
         return model
     ids = trial_ids(model.trunk, min(200, model.max_tokens or 200))[:1]
-    changes = [with_fused_gelu, partial(with_packed_weights, packing=fastest_packing(model, ids.numel()))]
-    fast = with_sound_changes(network, changes, lambda path: path(input_ids=ids)[0], model.dtype)
+    packed = partial(with_packed_weights, packing=fastest_packing(model, ids.numel()))
+    fast = with_sound_changes(
+        network, [with_fused_gelu, packed], lambda path: path(input_ids=ids)[0], model.dtype
+    )
     return replace(model, network=fast)

@@ -3,7 +3,7 @@
 They use private torch operators. MKL's is the faster on Intel processors, and oneDNN's on AMD's.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median
 from timeit import timeit
@@ -20,6 +20,8 @@ from layerprobe.progress import log
 
 _LAPS = 3
 
+Product = Callable[[Tensor], Tensor]
+
 
 class PackedLinear(nn.Module):
     """Stands in for an `nn.Linear` or a `Conv1D`, for inference on the CPU. Fastest on about `rows` rows."""
@@ -29,31 +31,33 @@ class PackedLinear(nn.Module):
     def __init__(self, plain: Any, rows: int) -> None:
         super().__init__()
         self.weight, self.bias = plain.weight, plain.bias  # some models read a layer's weight for its dtype
-        self.matrix = (plain.weight if type(plain) is nn.Linear else plain.weight.T).detach()  # [out, in]
-        self.packed = self.pack(self.matrix.contiguous(), rows)
+        matrix = (plain.weight if type(plain) is nn.Linear else plain.weight.T).detach()
+        self.in_features = matrix.shape[1]
+        self.product = self.pack(
+            matrix, plain.bias, rows
+        )  # in a closure, since a packed tensor cannot be copied
 
-    def pack(self, matrix: Tensor, rows: int) -> Tensor:
+    def pack(self, matrix: Tensor, bias: Tensor | None, rows: int) -> Product:
+        """`matrix` is [out, in]."""
         raise NotImplementedError
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.product(states)
 
 
 class MklLinear(PackedLinear):
-    def pack(self, matrix: Tensor, rows: int) -> Tensor:
-        return torch.ops.mkl._mkl_reorder_linear_weight(matrix, rows)
-
-    def forward(self, states: Tensor) -> Tensor:
+    def pack(self, matrix: Tensor, bias: Tensor | None, rows: int) -> Product:
+        packed = torch.ops.mkl._mkl_reorder_linear_weight(matrix.contiguous(), rows)
         # The layout is right for any number of rows, but torch uses it only if told to expect just these.
-        rows = states.numel() // states.shape[-1]
-        return torch.ops.mkl._mkl_linear(states, self.packed, self.matrix, self.bias, rows)
+        return lambda x: torch.ops.mkl._mkl_linear(x, packed, matrix, bias, x.numel() // x.shape[-1])
 
 
 class OneDnnLinear(PackedLinear):
     most_time = 0.9  # it rounds differently, so a close race must not go its way on some runs only
 
-    def pack(self, matrix: Tensor, rows: int) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(matrix, rows)
-
-    def forward(self, states: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(states, self.packed, self.bias, "none", [], "")
+    def pack(self, matrix: Tensor, bias: Tensor | None, rows: int) -> Product:
+        packed = torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), rows)
+        return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
 
 Packing = Callable[[nn.Module], PackedLinear]
@@ -77,7 +81,8 @@ def fastest_packing(model: Model, rows: int) -> Packing | None:
     if 4 * sum(weight.nbytes for weight in weights) > free_memory(torch.device("cpu")):
         return None
     plain = list(_linear_layers(model.trunk.get_submodule(model.sites.blocks[0])).values())
-    winner, leaders = None, plain
+    leaders: Sequence[nn.Module] = plain
+    winner = None
     for kind in (MklLinear, OneDnnLinear):
         try:
             rivals = [kind(layer, rows) for layer in plain]
@@ -88,9 +93,9 @@ def fastest_packing(model: Model, rows: int) -> Packing | None:
     return winner
 
 
-def _share_of_time(rivals: list[PackedLinear], leaders: list[Any], rows: int) -> float:
+def _share_of_time(rivals: Sequence[PackedLinear], leaders: Sequence[Any], rows: int) -> float:
     """Many short heats, side by side, so that a busy moment on the machine cannot decide the race."""
-    inputs = [rival.matrix.new_ones(rows, rival.matrix.shape[1]) for rival in rivals]
+    inputs = [rival.weight.new_ones(rows, rival.in_features) for rival in rivals]
     return median(
         timeit(partial(rival, states), number=1) / timeit(partial(leader, states), number=1)
         for _ in range(_LAPS)
