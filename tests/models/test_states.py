@@ -81,9 +81,10 @@ PACKINGS = {
 }
 
 
-def test_fused_gelu_changes_nothing(monkeypatch):
+@pytest.mark.parametrize("kind", ["gpt2", "bert"])
+def test_fused_gelu_changes_nothing(monkeypatch, kind):
     monkeypatch.setattr(kernels, "_CACHED_VALUES", 77)
-    network, _ = tiny.model()
+    network, _ = tiny.model(kind)
     ids = torch.arange(10, 30)[None]
     swapped = kernels.with_fused_gelu(network)
     assert {type(module) for module in swapped.modules()} != {type(module) for module in network.modules()}

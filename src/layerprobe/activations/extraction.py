@@ -1,7 +1,9 @@
 """Filling the store with the states of some passages, and nothing that it already has."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ _LAYOUT = 1  # raise when the files or the values in them would change
 _SHARD_TOKENS = 12_000  # what an interruption can lose
 _SHARD_BYTES = 400e6  # a shard's layers are held in memory together
 _LEAST_SHARD_ROWS = 2048
+_WRITERS = 4  # copying into the file cache keeps a core busy
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,11 @@ class ShardJob:
             if not layers:  # another process got here first
                 advance(self.tokens)
                 return
-            for layer, states in pooled_states(runner, self.passages, self.rule, layers, advance).items():
+            pooled = pooled_states(runner, self.passages, self.rule, layers, advance)
+            for layer, states in pooled.items():
                 check_range(states, layer, runner.model, self.shards.dtype)
-                self.shards.write(self.shard, layer, states)
+            with ThreadPoolExecutor(_WRITERS) as writers:
+                list(writers.map(partial(self.shards.write, self.shard), pooled, pooled.values()))
 
 
 @dataclass(frozen=True)

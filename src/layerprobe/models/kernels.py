@@ -7,7 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import AccurateGELUActivation, FastGELUActivation, NewGELUActivation
+from transformers.activations import (
+    AccurateGELUActivation,
+    FastGELUActivation,
+    GELUActivation,
+    NewGELUActivation,
+)
 
 from layerprobe.models.clone import has_patched_forward, has_user_hooks, share_weights
 from layerprobe.models.model import Model
@@ -42,12 +47,22 @@ class _TanhGelu(nn.Module):
         return x
 
 
+class _InPlaceGelu(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.gelu(x) if x.requires_grad else torch.ops.aten.gelu_(x)
+
+
 def with_fused_gelu(network: Any) -> Any:
-    """GPT-2 and its kin spell GELU out as eight passes over the widest tensor, each with a new copy."""
+    """GPT-2 and its kin spell GELU out as eight passes over the widest tensor, each with a new copy.
+
+    Other models make one copy, which is spared too.
+    """
     clone = share_weights(network)
     for name, module in list(clone.named_modules(remove_duplicate=False)):
         if type(module) in _SPELT_OUT_GELUS:
             clone.set_submodule(name, _TanhGelu())
+        elif type(module) is GELUActivation:
+            clone.set_submodule(name, _InPlaceGelu())
     return clone
 
 

@@ -19,6 +19,7 @@ from layerprobe.models.model import Model
 from layerprobe.progress import log
 
 _LAPS = 3
+_MOST_ROWS = 512  # laid out for more, MKL loses a quarter of its speed on smaller batches
 
 Product = Callable[[Tensor], Tensor]
 
@@ -82,7 +83,7 @@ def fastest_packing(model: Model, rows: int) -> Packing | None:
         return None
     plain = list(_linear_layers(model.trunk.get_submodule(model.sites.blocks[0])).values())
     leaders: Sequence[nn.Module] = plain
-    winner = None
+    winner, rows = None, min(rows, _MOST_ROWS)
     for kind in (MklLinear, OneDnnLinear):
         try:
             rivals = [kind(layer, rows) for layer in plain]

@@ -21,7 +21,6 @@ from layerprobe.progress import log
 
 _WORTH_TUNING = 2e11  # multiply-adds; below this, checking the fast paths costs more than they save
 _TRIAL_TOKENS = 192
-_MOST_RACE_ROWS = 1024
 
 
 @dataclass
@@ -115,7 +114,7 @@ def tune(plain: Runner, sequences: Sequence[list[int]]) -> Runner:
     trial = _trial_sequences(sequences)
     if not trial:
         return plain
-    packing = fastest_packing(model, min(plain.batch_tokens, _MOST_RACE_ROWS))
+    packing = fastest_packing(model, plain.batch_tokens)
     changes: list[Callable[[Runner], Runner]] = [
         lambda runner: replace(runner, trunk=with_fused_gelu(runner.trunk)),
         lambda runner: replace(runner, packs=model.sites.causal),
