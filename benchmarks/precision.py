@@ -4,6 +4,7 @@ import numpy as np
 
 import layerprobe as lp
 from benchmarks.timing import L2, SMALL_TEST, SMALL_TRAIN, cold_store, small_sweep
+from layerprobe.settings.base import flag
 
 VARIANTS = [{}, {"store_dtype": "float16"}, {"store_dtype": "bfloat16"}, {"dtype": "bfloat16"}]
 LAYERS = (4, 8, 12)  # where the states are compared
@@ -11,7 +12,7 @@ LAYERS = (4, 8, 12)  # where the states are compared
 
 def measure(options):
     """Seconds, stored bytes, states [layers, words, width], and accuracy and selectivity [13, 2]."""
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags = [f"{flag(name)}={value}" for name, value in options.items()]
     with cold_store() as scratch:
         seconds, _, result = small_sweep(scratch, "--label", "upos", "--l2", L2, *flags)
         stored = sum(path.stat().st_size for path in scratch.rglob("*.bin"))

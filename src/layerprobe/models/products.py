@@ -34,9 +34,8 @@ class PackedLinear(nn.Module):
         self.weight, self.bias = plain.weight, plain.bias  # some models read a layer's weight for its dtype
         matrix = (plain.weight if type(plain) is nn.Linear else plain.weight.T).detach()
         self.in_features = matrix.shape[1]
-        self.product = self.pack(
-            matrix, plain.bias, rows
-        )  # in a closure, since a packed tensor cannot be copied
+        # In a closure, since a packed tensor cannot be copied.
+        self.product = self.pack(matrix, plain.bias, rows)
 
     def pack(self, matrix: Tensor, bias: Tensor | None, rows: int) -> Product:
         """`matrix` is [out, in]."""
@@ -95,7 +94,7 @@ def fastest_packing(model: Model, rows: int) -> Packing | None:
 
 
 def _share_of_time(rivals: Sequence[PackedLinear], leaders: Sequence[Any], rows: int) -> float:
-    """Many short heats, side by side, so that a busy moment on the machine cannot decide the race."""
+    """Many short heats, side by side, so that a busy moment on the machine seldom decides the race."""
     inputs = [rival.weight.new_ones(rows, rival.in_features) for rival in rivals]
     return median(
         timeit(partial(rival, states), number=1) / timeit(partial(leader, states), number=1)

@@ -20,6 +20,11 @@ class ClassDamage(Record):
     kl: float | None
 
 
+def rounded_base(base: float) -> str:
+    """Tells apart two of a user's metrics that share a name, without being moved by rounding noise."""
+    return f"{base:.4g}"
+
+
 class Erasure(Record):
     """One edit beside its two controls. Entries of one command share `settings`."""
 
@@ -63,7 +68,7 @@ class Erasure(Record):
     @property
     def yardstick(self) -> tuple[str, str]:
         """What the damage is measured by. A user's functions may share a name, and differ in their base."""
-        return self.metric, "" if self.kl else f"{self.base:.4g}"
+        return self.metric, "" if self.kl else rounded_base(self.base)
 
 
 class Dose(Record):

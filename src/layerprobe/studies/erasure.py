@@ -22,7 +22,7 @@ from layerprobe.interventions.behaviour import (
 from layerprobe.interventions.erasers import scaled_to
 from layerprobe.interventions.trials import Edit, group_name, layer_groups
 from layerprobe.models.heads import head_of
-from layerprobe.results.interventions import ClassDamage, Erasure
+from layerprobe.results.interventions import ClassDamage, Erasure, rounded_base
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.saved_edits import edit_path
 from layerprobe.seeds import stable_hash
@@ -123,7 +123,7 @@ def _entry(
     place = f"scrub-{group_name(group)}" if settings.scrub else f"layer{group[0]}"
     place += f"-seed{settings.seed}" if settings.seed else ""
     if not has_predictions:  # two of the user's functions may share a name
-        place += f"-{file_name(behaviour.metric)}-{stable_hash(f'{base.mean():.4g}') % 16**4:04x}"
+        place += f"-{file_name(behaviour.metric)}-{stable_hash(rounded_base(base.mean())) % 16**4:04x}"
     of_controls = {
         f"{kind}_{name}": change(kind, column).estimate()
         for kind in ("random", "control")
