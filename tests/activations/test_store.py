@@ -129,6 +129,19 @@ def test_a_damaged_file_is_rebuilt(damage, tiny_gpt2, passes, empty_cache):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits")
+def test_another_process_rebuilds_only_the_damaged_files(tiny_gpt2, passes, empty_cache, tmp_path):
+    expected = {f"layer_{layer}": states for layer, states in lp.extract(tiny_gpt2, lp.sample()).items()}
+    cut, *_, flipped = files_of(empty_cache)
+    cut.write_bytes(cut.read_bytes()[:100])
+    content = flipped.read_bytes()
+    flipped.write_bytes(bytes([content[0] ^ 1]) + content[1:])
+    with start(tiny_gpt2, tmp_path / "out.safetensors") as process:
+        printed, _ = process.communicate("", timeout=120)
+    assert process.returncode == 0 and printed.count("shard\n") == 2
+    np.testing.assert_equal(safetensors.numpy.load_file(tmp_path / "out.safetensors"), expected)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits")
 @pytest.mark.parametrize("accident", ["ctrl-c", "kill -9", "fill the disk"])
 def test_an_interrupted_extraction_resumes(accident, tiny_gpt2, passes, empty_cache, tmp_path):
     with start(tiny_gpt2, tmp_path / "out.safetensors") as process:
