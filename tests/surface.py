@@ -1,0 +1,124 @@
+"""Everything that a program may rely on: exports, members, keywords, commands, flags and defaults.
+
+At a release, `python -m tests.surface > tests/fixtures/surface-N.json` records it for good.
+"""
+
+import inspect
+import json
+import tempfile
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+
+import typer
+from pydantic import BaseModel
+
+import layerprobe as lp
+from layerprobe.cli import app
+from layerprobe.settings import data, reuse, sweep
+
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+OPTIONS = {
+    "read": data.ReadSettings,
+    "sweep": sweep.SweepSettings,
+    "sweep_arrays": sweep.ArraySettings,
+    "structure": sweep.StructureSettings,
+    "align": sweep.AlignSettings,
+    "extract": sweep.StatesSettings,
+    "erase": reuse.EraseSettings,
+    "steer": reuse.SteerSettings,
+    "evaluate": reuse.EvaluateSettings,
+    "predict": reuse.PredictSettings,
+}
+
+
+def surface():
+    """A flat mapping from each name to what must stay true of it."""
+    found = {}
+    for name in lp.__all__:
+        found[f"export {name}"] = True
+        if inspect.isfunction(function := getattr(lp, name)):
+            found |= _parameters(name, function)
+    for kind in _returned_classes():
+        found |= _members(kind)
+    for name, command in _commands(typer.main.get_command(app), "layerprobe"):
+        found |= _flags(name, command)
+    return json.loads(json.dumps(found, default=str))
+
+
+def _parameters(owner, function):
+    found = {}
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            found[f"{owner} argument {place}"] = parameter.name
+        if parameter.kind is not parameter.VAR_KEYWORD and parameter.default is not parameter.empty:
+            found[f"{owner} keyword {parameter.name}"] = parameter.default
+    if settings := OPTIONS.get(function.__name__):
+        for name, field in settings.options().items():
+            found[f"{owner} keyword {name}"] = "required" if field.is_required() else field.default
+    return found
+
+
+def _returned_classes():
+    run, corpus = lp.load(FORMAT_1 / "run"), lp.read(["w1 w2", "w3"])
+    probe = run.probe(model=FORMAT_1 / "model")
+    with tempfile.TemporaryDirectory() as cache, _cache_in(cache):
+        states = type(lp.extract(FORMAT_1 / "model", corpus))
+    returned = [run, corpus, corpus.texts[0], probe, probe.predict("w1")[0]]
+    return [lp.Eraser, lp.Direction, states, *map(type, returned), *_records(type(run.result), {})]
+
+
+def _cache_in(folder):
+    from unittest.mock import patch
+
+    return patch.dict("os.environ", LAYERPROBE_CACHE=folder)
+
+
+def _records(annotation, found):
+    """The record classes that a result is made of."""
+    if inspect.isclass(annotation) and issubclass(annotation, BaseModel) and annotation not in found:
+        found[annotation] = True
+        for field in annotation.model_fields.values():
+            _records(field.annotation, found)
+    for part in getattr(annotation, "__args__", ()):
+        _records(part, found)
+    return list(found)
+
+
+def _members(kind):
+    is_record = issubclass(kind, BaseModel)
+    stored = kind.model_fields if is_record else [f.name for f in fields(kind)] if is_dataclass(kind) else []
+    inherited = dir(BaseModel) if is_record else []
+    found = {}
+    for name in {*stored, *dir(kind)} - set(inherited):
+        if not name.startswith("_"):
+            found[f"member {kind.__name__}.{name}"] = True
+            method = getattr(kind, name, None)
+            if inspect.isfunction(method) or inspect.ismethod(method):
+                found |= _parameters(f"{kind.__name__}.{name}", method)
+    return found
+
+
+def _commands(command, name):
+    yield name, command
+    for child_name, child in getattr(command, "commands", {}).items():
+        yield from _commands(child, f"{name} {child_name}")
+
+
+def _flags(name, command):
+    found = {f"command {name}": True}
+    arguments = [p for p in command.params if p.param_type_name == "argument"]
+    for place, argument in enumerate(arguments):
+        found[f"{name} argument {place}"] = argument.nargs
+    for option in command.params:
+        for flag in [] if option in arguments else [*option.opts, *option.secondary_opts]:
+            found[f"{name} {flag}"] = {
+                "default": option.default,
+                "values": 0 if option.is_flag else option.nargs,
+            }
+            for choice in (option.metavar or "").split("|") if "|" in (option.metavar or "") else []:
+                found[f"{name} {flag} {choice}"] = True
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(surface(), indent=0, sort_keys=True))
