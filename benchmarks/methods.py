@@ -9,16 +9,16 @@ from layerprobe.evidence import tree_task
 from layerprobe.evidence.fitting import fit_layer
 from layerprobe.evidence.task import make_task
 from layerprobe.interventions.trials import Trial, prediction_quality, run_trials
-from layerprobe.models.kernels import with_fast_kernels
+from layerprobe.models.fast.kernels import with_fast_kernels
 from layerprobe.models.loading import load_model
 from layerprobe.probes.design import Design
 from layerprobe.probes.structural import default_epochs, fit_structural
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
-from layerprobe.studies.preparation import prepare
-from layerprobe.studies.storing import run_extractions
-from layerprobe.studies.structure import prepare_trees, structure_extractions
-from layerprobe.studies.sweep import sweep_extractions
+from layerprobe.studies.inputs.extraction import run_extractions
+from layerprobe.studies.inputs.preparation import prepare
+from layerprobe.studies.sweep.structure import prepare_trees, structure_extractions
+from layerprobe.studies.sweep.sweep import sweep_extractions
 
 
 def code_length():

@@ -22,7 +22,7 @@ from benchmarks.timing import (
     small_sweep,
     timed,
 )
-from layerprobe.models.products import MklLinear, OneDnnLinear
+from layerprobe.models.fast.packed_weights import MklLinear, OneDnnLinear
 from layerprobe.probes.design import ArrayFeatures, Design
 from layerprobe.probes.linear import fit_linear
 

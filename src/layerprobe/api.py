@@ -24,9 +24,12 @@ from layerprobe.settings.sweep import (
     StructureSettings,
     SweepSettings,
 )
-from layerprobe.studies import array_origin, erasure, evaluation, inspection, steering
-from layerprobe.studies import structure as structure_study
-from layerprobe.studies import sweep as sweep_study
+from layerprobe.studies import evaluation, inspection
+from layerprobe.studies.erase import erasure
+from layerprobe.studies.steer import steering
+from layerprobe.studies.sweep import array_origin
+from layerprobe.studies.sweep import structure as structure_study
+from layerprobe.studies.sweep import sweep as sweep_study
 
 ModelSource = str | PathLike | tuple[Any, Any]
 """A Hugging Face name, a folder, or a loaded (model, tokenizer) pair."""

@@ -9,7 +9,7 @@ import pytest
 from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.readers.word_lists import text_of_words
 from layerprobe.data.reading import read
-from layerprobe.data.selection import build_targets
+from layerprobe.data.targets.selection import build_targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings, TargetSettings
 

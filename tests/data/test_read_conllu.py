@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layerprobe.data.readers.conllu import read_conllu
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.reading import read
 from layerprobe.errors import LayerprobeError
 
@@ -16,7 +16,7 @@ def line(id, form, feats="_", misc="_", upos="X"):
 
 
 def parse(content, name="a.conllu"):
-    return read_conllu(content, name, Remarks())
+    return read_conllu(content, name, ReadingLog())
 
 
 def pieces(text):
@@ -113,9 +113,9 @@ def test_documents_are_shared_between_files_only_by_an_explicit_id():
 
 
 def test_a_sentence_cut_short_is_pointed_out():
-    remarks = Remarks()
-    read_conllu("# text = a b\n" + line(1, "a"), "a.conllu", remarks)
-    assert "first at line 2" in remarks.warnings[0]
+    reading_log = ReadingLog()
+    read_conllu("# text = a b\n" + line(1, "a"), "a.conllu", reading_log)
+    assert "first at line 2" in reading_log.warnings[0]
 
 
 @pytest.mark.parametrize(

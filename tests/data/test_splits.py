@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.reading import read
-from layerprobe.data.selection import build_targets, group_values
+from layerprobe.data.targets.selection import build_targets, group_values
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Message
 from layerprobe.settings.data import ReadSettings, TargetSettings

@@ -5,7 +5,7 @@ from concept_erasure import LeaceEraser
 from sklearn.linear_model import LogisticRegression
 
 import layerprobe as lp
-from layerprobe.interventions.erasers import EraserFitter, rms_length, scaled_to
+from layerprobe.interventions.erase.erasers import EraserFitter, rms_length, scaled_to
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.interventions.erasers import EraserFitter
+from layerprobe.interventions.erase.erasers import EraserFitter
 from layerprobe.interventions.trials import Trial, prediction_quality, run_trials
 from layerprobe.models.live import editing
 from layerprobe.models.loading import load_model

@@ -5,7 +5,7 @@ import unicodedata
 import pytest
 
 import layerprobe as lp
-from layerprobe.data.selection import unlabelled_passages
+from layerprobe.data.targets.selection import unlabelled_passages
 from layerprobe.models import runner
 from layerprobe.models.alignment import encode
 from layerprobe.models.loading import load_model

@@ -11,12 +11,13 @@ from transformers.pytorch_utils import Conv1D
 
 import layerprobe as lp
 from layerprobe.activations.pooling import pooled_states
-from layerprobe.data.selection import unlabelled_passages
-from layerprobe.models import kernels, products
+from layerprobe.data.targets.selection import unlabelled_passages
 from layerprobe.models import runner as runners
 from layerprobe.models.alignment import encode
+from layerprobe.models.fast import kernels
+from layerprobe.models.fast import packed_weights as products
+from layerprobe.models.fast.resuming import can_skip_blocks
 from layerprobe.models.loading import load_model, untrained_twin
-from layerprobe.models.resuming import can_skip_blocks
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings, ModelSettings
 from tests import oracles, tiny

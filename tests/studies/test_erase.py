@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.studies import erasure_findings
+from layerprobe.studies.erase import findings as erasure_findings
 from tests import tiny, wired
 
 

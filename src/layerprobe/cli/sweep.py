@@ -61,8 +61,8 @@ def sweep_arrays(
 ) -> None:
     """Probe states that were saved from anywhere."""
     _check(ArraySettings, options, out, overwrite)
-    from layerprobe.studies import array_files, array_origin
-    from layerprobe.studies import sweep as sweep_study
+    from layerprobe.studies.sweep import array_files, array_origin
+    from layerprobe.studies.sweep import sweep as sweep_study
 
     settings = ArraySettings.of(options)
     names = {"labels": label, "groups": group, "keys": control_key, "split": split}

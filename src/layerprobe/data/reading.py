@@ -12,7 +12,7 @@ from layerprobe.data.readers.held_out import HELD_OUT, in_split, settings_for
 from layerprobe.data.readers.limiting import limited
 from layerprobe.data.readers.locations import Location, locate
 from layerprobe.data.readers.objects import object_tables
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.base import flag
 from layerprobe.settings.data import ReadSettings
@@ -26,26 +26,28 @@ def read(source: object, settings: ReadSettings | None = None) -> Corpus:
     settings = (settings or ReadSettings()).part(ReadSettings)
     if isinstance(source, Corpus):
         return _reuse(source, settings)
-    remarks = Remarks()
+    reading_log = ReadingLog()
     held_out = {split: locate(name) for split in HELD_OUT if (name := getattr(settings, split))}
     location = locate(source) if isinstance(source, str | os.PathLike) else None
-    files = _choose_files(location, held_out, remarks)
+    files = _choose_files(location, held_out, reading_log)
     name = location.name if location else "data"
     parts: _Parts = {}
     if location is None:
-        parts[None] = texts_of_tables(object_tables(source, name, settings, remarks), settings, remarks)
+        parts[None] = texts_of_tables(
+            object_tables(source, name, settings, reading_log), settings, reading_log
+        )
         if not parts[None]:
             raise LayerprobeError("The data holds no texts.")
-    parts |= _read_files(files, settings, remarks)
-    texts = _with_splits(parts, set(held_out), remarks)
+    parts |= _read_files(files, settings, reading_log)
+    texts = _with_splits(parts, set(held_out), reading_log)
     corpus = Corpus(
         tuple(as_conversation(text) if settings.chat and not text.messages else text for text in texts),
         name,
         location.source if location else None,
         settings.model_copy(update={split: place.source for split, place in held_out.items()}),
-        dict(remarks.dropped),
-        remarks.worded_notes(),
-        tuple(remarks.warnings),
+        dict(reading_log.dropped),
+        reading_log.worded_notes(),
+        tuple(reading_log.warnings),
     )
     return limited(corpus, settings.limit)
 
@@ -67,10 +69,10 @@ def _reuse(corpus: Corpus, settings: ReadSettings) -> Corpus:
 
 
 def _choose_files(
-    location: Location | None, held_out: dict[Split, Location], remarks: Remarks
+    location: Location | None, held_out: dict[Split, Location], reading_log: ReadingLog
 ) -> dict[Split | None, list[Path]]:
     def files_at(place: Location) -> dict[Split | None, list[Path]]:
-        return data_files(place.path, remarks) if place.path.is_dir() else {None: [place.path]}
+        return data_files(place.path, reading_log) if place.path.is_dir() else {None: [place.path]}
 
     files = files_at(location) if location else {}
     for split, place in held_out.items():
@@ -81,31 +83,35 @@ def _choose_files(
     return files
 
 
-def _read_files(files: dict[Split | None, list[Path]], settings: ReadSettings, remarks: Remarks) -> _Parts:
+def _read_files(
+    files: dict[Split | None, list[Path]], settings: ReadSettings, reading_log: ReadingLog
+) -> _Parts:
     uses = Counter(path.name for path in {path for paths in files.values() for path in paths})
     parts: _Parts = {}
     for split in [split for split in _ORDER if split in files]:
         paths = files[split]
         own = settings_for(split, settings)
         names = {path.name if uses[path.name] == 1 else str(path): path for path in paths}
-        read_in = {name: read_file(path, name, own, remarks) for name, path in names.items()}
+        read_in = {name: read_file(path, name, own, reading_log) for name, path in names.items()}
         for name, texts in read_in.items():
             if not texts:
                 raise LayerprobeError(f"{name}, line 1: the file holds no texts.")
             if split:
-                remarks.note(name, f"the {split} set.")
+                reading_log.note(name, f"the {split} set.")
         unnamed = split is None and len(paths) > 1
-        parts[split] = joined(read_in, remarks) if unnamed else [t for ts in read_in.values() for t in ts]
+        parts[split] = joined(read_in, reading_log) if unnamed else [t for ts in read_in.values() for t in ts]
     return parts
 
 
-def _with_splits(parts: _Parts, flagged: set[Split], remarks: Remarks) -> list[Text]:
+def _with_splits(parts: _Parts, flagged: set[Split], reading_log: ReadingLog) -> list[Text]:
     """A dev or test file is that set whole. Elsewhere a split column decides, and the rest is train."""
     texts = []
     for split in _ORDER:
         part = parts.get(split, [])
         if split not in HELD_OUT:
-            remarks.dropped.update(f"replaced by --{text.split}" for text in part if text.split in flagged)
+            reading_log.dropped.update(
+                f"replaced by --{text.split}" for text in part if text.split in flagged
+            )
             part = [text for text in part if text.split not in flagged]
-        texts += in_split(part, split or ("train" if len(parts) > 1 else None), remarks)
+        texts += in_split(part, split or ("train" if len(parts) > 1 else None), reading_log)
     return texts

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from layerprobe.data.targets import Targets
+from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.fitting import dev_scores
 from layerprobe.evidence.task import Task
 from layerprobe.probes.design import ArrayFeatures, Features, JoinedFeatures

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from layerprobe.data.targets import Targets
+from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.baselines import Guesses
 from layerprobe.evidence.bootstrap import Resampler, Statistic
 from layerprobe.evidence.code_length import summarise_code

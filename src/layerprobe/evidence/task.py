@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from layerprobe.data.targets import Targets
+from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.bootstrap import LEAST_UNITS
 from layerprobe.evidence.controls import control_labels, control_seeds
 from layerprobe.seeds import stable_hash

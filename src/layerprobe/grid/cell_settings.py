@@ -4,8 +4,8 @@ from functools import lru_cache
 
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.reading import read
-from layerprobe.data.selection import build_targets, tree_targets
-from layerprobe.data.targets import Targets
+from layerprobe.data.targets.selection import build_targets, tree_targets
+from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.grid.study_file import Cell
 from layerprobe.settings.data import ReadSettings, TargetSettings

@@ -12,7 +12,7 @@ from layerprobe.grid.cell_settings import check_cells, data_of, forget_data, ful
 from layerprobe.grid.cluster import executor_at
 from layerprobe.grid.comparing import claim_index_folder, write_index
 from layerprobe.grid.study_file import Cell
-from layerprobe.interventions.prompts import read_prompts
+from layerprobe.interventions.steer.prompts import read_prompts
 from layerprobe.progress import log
 from layerprobe.results.comparison import Comparison
 from layerprobe.results.interventions import Erasure, Steering
@@ -23,12 +23,12 @@ from layerprobe.run.run import Run, load
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.reuse import EraseSettings, ReopenSettings, SteerSettings
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
-from layerprobe.studies.erasure import erase
-from layerprobe.studies.preparation import prepare
-from layerprobe.studies.records import data_fingerprint
-from layerprobe.studies.steering import steer
-from layerprobe.studies.structure import prepare_trees, structure, structure_extractions
-from layerprobe.studies.sweep import sweep, sweep_extractions
+from layerprobe.studies.erase.erasure import erase
+from layerprobe.studies.inputs.preparation import prepare
+from layerprobe.studies.steer.steering import steer
+from layerprobe.studies.sweep.records import data_fingerprint
+from layerprobe.studies.sweep.structure import prepare_trees, structure, structure_extractions
+from layerprobe.studies.sweep.sweep import sweep, sweep_extractions
 from layerprobe.studies.workers import run_jobs
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from layerprobe.data.readers.decoding import decode, read_bytes
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.errors import LayerprobeError, suggestion
 from layerprobe.folders import file_name
 from layerprobe.seeds import stable_hash
@@ -45,7 +45,7 @@ class Cell:
 def read_study(path: Path) -> list[Cell]:
     """Paths in the file are relative to it."""
     try:
-        study = tomllib.loads(decode(read_bytes(path), path.name, None, Remarks()))
+        study = tomllib.loads(decode(read_bytes(path), path.name, None, ReadingLog()))
         return _cells(study, path.resolve().parent)
     except (tomllib.TOMLDecodeError, LayerprobeError) as error:
         raise LayerprobeError(f"{path.name}: {error}") from None

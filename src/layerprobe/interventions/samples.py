@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerprobe.data.targets import Targets
+from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoding
 from layerprobe.models.batches import padded_batches
+from layerprobe.models.fast.resuming import Resumable, can_skip_blocks
 from layerprobe.models.live import Shift
 from layerprobe.models.model import Model
-from layerprobe.models.resuming import Resumable, can_skip_blocks
 from layerprobe.models.runner import default_batch_tokens, pad_id
 
 _OUTLIER_FACTOR = 5

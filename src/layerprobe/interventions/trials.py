@@ -11,10 +11,10 @@ from torch import Tensor
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.batches import padded_batches
+from layerprobe.models.fast.resuming import Resumable, can_skip_blocks
 from layerprobe.models.heads import head_of, logits_at
 from layerprobe.models.live import Shift, shifted
 from layerprobe.models.model import Model
-from layerprobe.models.resuming import Resumable, can_skip_blocks
 from layerprobe.models.runner import default_batch_tokens, pad_id
 from layerprobe.models.sites import Visitor
 from layerprobe.progress import progress

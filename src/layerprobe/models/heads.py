@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from layerprobe.errors import LayerprobeError
+from layerprobe.models.fast.resuming import Resumable
 from layerprobe.models.loading import quiet_transformers
 from layerprobe.models.model import Model
-from layerprobe.models.resuming import Resumable
 from layerprobe.models.runner import pad_id
 from layerprobe.models.sites import Visitor
 

@@ -13,9 +13,9 @@ from layerprobe.devices import is_out_of_memory
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_batches
 from layerprobe.models.clone import has_patched_forward, has_user_hooks
-from layerprobe.models.kernels import with_fused_gelu, with_sound_changes
+from layerprobe.models.fast.kernels import with_fused_gelu, with_sound_changes
+from layerprobe.models.fast.packed_weights import fastest_packing, with_packed_weights
 from layerprobe.models.model import Model
-from layerprobe.models.products import fastest_packing, with_packed_weights
 from layerprobe.models.sites import StopPass, visiting
 from layerprobe.progress import log
 

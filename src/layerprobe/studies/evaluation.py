@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from layerprobe.data.corpus import Corpus
-from layerprobe.data.selection import build_targets, group_values
+from layerprobe.data.targets.selection import build_targets, group_values
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.detection import auroc, detection
@@ -22,17 +22,17 @@ from layerprobe.results.result import Result
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.reuse import EvaluateSettings
 from layerprobe.settings.sweep import SweepSettings
-from layerprobe.studies.new_data import read_like_run
-from layerprobe.studies.preparation import align_targets, announce
-from layerprobe.studies.records import data_fingerprint
-from layerprobe.studies.reopening import (
+from layerprobe.studies.inputs.extraction import Extraction, run_extractions
+from layerprobe.studies.inputs.new_data import read_like_run
+from layerprobe.studies.inputs.preparation import align_targets, announce
+from layerprobe.studies.inputs.saved_run import (
     model_of,
     settings_of,
     stored_probe,
     trained_classes,
 )
-from layerprobe.studies.storing import Extraction, run_extractions
-from layerprobe.studies.training_marks import MARKS_PATH, shared_with_training
+from layerprobe.studies.inputs.training_hashes import MARKS_PATH, shared_with_training
+from layerprobe.studies.sweep.records import data_fingerprint
 
 
 def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any = None) -> Evaluation:

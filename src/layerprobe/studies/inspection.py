@@ -4,7 +4,7 @@ from typing import Any
 
 from layerprobe.activations.states import States
 from layerprobe.data.reading import read
-from layerprobe.data.selection import unlabelled_passages
+from layerprobe.data.targets.selection import unlabelled_passages
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoding, encode
 from layerprobe.models.loading import load_model
@@ -14,7 +14,7 @@ from layerprobe.results.provenance import Alignment
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import AlignSettings, ExtractSettings, StatesSettings
-from layerprobe.studies.storing import Extraction, run_extractions
+from layerprobe.studies.inputs.extraction import Extraction, run_extractions
 
 
 def align(model: Any, data: Any, settings: AlignSettings) -> Alignment:

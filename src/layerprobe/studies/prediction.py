@@ -11,7 +11,7 @@ from torch import Tensor
 from layerprobe.activations.extraction import check_range
 from layerprobe.activations.pooling import pooled_states
 from layerprobe.activations.states import join_spans
-from layerprobe.data.selection import unlabelled_rows
+from layerprobe.data.targets.selection import unlabelled_rows
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.models.alignment import Encoded, encode
 from layerprobe.models.model import Model
@@ -23,8 +23,8 @@ from layerprobe.results.outcome import Outcome
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.reuse import PredictSettings
 from layerprobe.settings.sweep import SweepSettings
-from layerprobe.studies.new_data import read_like_run
-from layerprobe.studies.reopening import (
+from layerprobe.studies.inputs.new_data import read_like_run
+from layerprobe.studies.inputs.saved_run import (
     model_of,
     settings_of,
     stored_probe,

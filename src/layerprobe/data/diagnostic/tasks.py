@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from layerprobe.data.columns import Columns
 from layerprobe.data.corpus import Corpus, Split, Text
 from layerprobe.data.diagnostic import edits, properties
 from layerprobe.data.diagnostic.examples import Example, Sentence, balanced
-from layerprobe.data.kinship import find_kinship, normalised
-from layerprobe.data.rows import text_rows
-from layerprobe.data.splits import Division
+from layerprobe.data.splits.dividing import Division
+from layerprobe.data.splits.related_texts import find_kinship, normalised
+from layerprobe.data.targets.columns import Columns
+from layerprobe.data.targets.rows import text_rows
 from layerprobe.errors import LayerprobeError, listing, suggestion
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.base import flag

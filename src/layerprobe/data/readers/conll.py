@@ -10,7 +10,7 @@ from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.conllu import NEWDOC
 from layerprobe.data.readers.delimited import given_delimiter
 from layerprobe.data.readers.header import Record, known_names, usual_width
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.table import Table, header_names, name_key, positions
 from layerprobe.data.readers.word_lists import text_of_words
 from layerprobe.errors import LayerprobeError
@@ -56,7 +56,7 @@ def looks_like_conll(content: str, fewest_sentences: int) -> bool:
     return 2 * sum(bool(_TAG.fullmatch(cells[-1]) or _BIO.fullmatch(cells[0])) for cells in rows) > len(rows)
 
 
-def read_conll(content: str, name: str, settings: ReadSettings, remarks: Remarks) -> list[Text]:
+def read_conll(content: str, name: str, settings: ReadSettings, reading_log: ReadingLog) -> list[Text]:
     """One Text for each block of lines."""
     blocks = list(_blocks(content, given_delimiter(content, settings) or None))
     records = [record for _, block in blocks for record in block if record[1][0] != _DOCUMENT_START]
@@ -69,7 +69,7 @@ def read_conll(content: str, name: str, settings: ReadSettings, remarks: Remarks
     others = [column for column in columns if column != words]
     label = others[-1] if not has_header and (len(others) == 1 or words != columns[-1]) else None
     also = f", and column {label} is also named 'label'" if label else ""
-    remarks.note(name, f"one word a line, in column {words!r}{also}.")
+    reading_log.note(name, f"one word a line, in column {words!r}{also}.")
     texts: list[Text] = []
     document = None
     header = tuple(columns)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from sys import intern
 
 from layerprobe.data.corpus import Text
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Span
 
@@ -20,7 +20,7 @@ _Line = tuple[int, str]
 _Token = tuple[list[str], int]  # a surface token's fields, and how many words it holds
 
 
-def read_conllu(content: str, name: str, remarks: Remarks) -> list[Text]:
+def read_conllu(content: str, name: str, reading_log: ReadingLog) -> list[Text]:
     """One Text for each sentence."""
     texts: list[Text] = []
     document = None
@@ -51,7 +51,7 @@ def read_conllu(content: str, name: str, remarks: Remarks) -> list[Text]:
             )
         )
     if unlike_comment:
-        remarks.warnings.append(
+        reading_log.warnings.append(
             f"{name}: in {len(unlike_comment):,} of {len(texts):,} sentences the words do not spell the "
             f"`# text` comment (first at line {unlike_comment[0]}). The model reads the words."
         )

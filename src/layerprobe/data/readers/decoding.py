@@ -6,7 +6,7 @@ import re
 import zlib
 from pathlib import Path
 
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.errors import LayerprobeError
 
 MOST_BYTES = 10**9
@@ -33,7 +33,7 @@ _NOT_TEXT = {
 def read_lines(path: str | Path, encoding: str | None = None) -> list[tuple[int, str]]:
     """The non-blank lines of a text file, stripped, each with its line number."""
     path = Path(path).expanduser()
-    text = decode(read_bytes(path), path.name, encoding, Remarks())
+    text = decode(read_bytes(path), path.name, encoding, ReadingLog())
     check_line_lengths(text, path.name)
     return [(number, line.strip()) for number, line in numbered_lines(text)]
 
@@ -65,7 +65,7 @@ def read_bytes(path: Path) -> bytes:
     return bytes(content)
 
 
-def decode(content: bytes, name: str, encoding: str | None, remarks: Remarks) -> str:
+def decode(content: bytes, name: str, encoding: str | None, reading_log: ReadingLog) -> str:
     """Text from bytes. A byte order mark outranks `encoding`, since a folder's files may differ."""
     for start, kind in _NOT_TEXT.items():
         if content.startswith(start):
@@ -83,7 +83,7 @@ def decode(content: bytes, name: str, encoding: str | None, remarks: Remarks) ->
                 f"{name}, line {line}: not valid {known or 'UTF-8'}. Save the file as UTF-8, "
                 "or name its encoding with --encoding (such as cp1252, cp1251 or gb18030)."
             ) from None
-        remarks.warnings.append(
+        reading_log.warnings.append(
             f"{name} is not UTF-8 (line {line}) and was read as Windows-1252. "
             "If that is wrong, give --encoding."
         )

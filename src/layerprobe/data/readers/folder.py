@@ -6,7 +6,7 @@ from pathlib import Path
 
 from layerprobe.data.corpus import Split, Text
 from layerprobe.data.readers.formats import format_by_name
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_names import split_of_file
 from layerprobe.errors import LayerprobeError, listing
 
@@ -23,9 +23,9 @@ _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
 _LEAST_SHARED = 0.75  # of all their columns, for files to be joined
 
 
-def data_files(folder: Path, remarks: Remarks) -> dict[Split | None, list[Path]]:
+def data_files(folder: Path, reading_log: ReadingLog) -> dict[Split | None, list[Path]]:
     """A folder's files by split, or all under None when no name says one."""
-    files = _candidates(folder, remarks)
+    files = _candidates(folder, reading_log)
     if len(files) == 1:
         return {None: files}
     found: dict[Split | None, list[Path]] = {}
@@ -43,7 +43,7 @@ def data_files(folder: Path, remarks: Remarks) -> dict[Split | None, list[Path]]
             "Give it as DATA, and the others with --dev and --test."
         )
     if unnamed := found.pop(None, None):
-        remarks.warnings.append(
+        reading_log.warnings.append(
             f"{folder.name}: left out {listing(path.name for path in unnamed)}, "
             "since only files named train, dev or test are read."
         )
@@ -56,7 +56,7 @@ def data_files(folder: Path, remarks: Remarks) -> dict[Split | None, list[Path]]
     return found
 
 
-def joined(files: dict[str, list[Text]], remarks: Remarks) -> list[Text]:
+def joined(files: dict[str, list[Text]], reading_log: ReadingLog) -> list[Text]:
     """Files with no split in their names are one corpus, provided that they are alike."""
     columns = {name: _columns(texts) for name, texts in files.items()}
     every, shared = set.union(*columns.values()), set.intersection(*columns.values())
@@ -70,13 +70,13 @@ def joined(files: dict[str, list[Text]], remarks: Remarks) -> list[Text]:
     partial = f" Only some have {listing(sorted(every - shared))}." if every != shared else ""
     texts = []
     for name, own in files.items():
-        remarks.note(name, f"joined, with each file's name in the column {column!r}.{partial}")
+        reading_log.note(name, f"joined, with each file's name in the column {column!r}.{partial}")
         added = dict.fromkeys(sorted(every - columns[name]), "") | {column: name}
         texts += [replace(text, columns={**text.columns, **added}) for text in own]
     return texts
 
 
-def _candidates(folder: Path, remarks: Remarks) -> list[Path]:
+def _candidates(folder: Path, reading_log: ReadingLog) -> list[Path]:
     try:
         entries = sorted(path for path in folder.iterdir() if not _is_paperwork(path))
     except OSError as error:
@@ -90,11 +90,13 @@ def _candidates(folder: Path, remarks: Remarks) -> list[Path]:
         inner = f" Name one of its folders, or unpack an archive: {names}." if closed else ""
         raise LayerprobeError(f"{folder} holds no data files.{inner}")
     if closed:
-        remarks.warnings.append(
+        reading_log.warnings.append(
             f"{folder.name}: left out {names}, since folders and archives are not opened."
         )
     if copies := plain.intersection(entries):
-        remarks.note(folder.name, f"read the .conllu files, not {listing(sorted(p.name for p in copies))}.")
+        reading_log.note(
+            folder.name, f"read the .conllu files, not {listing(sorted(p.name for p in copies))}."
+        )
     return files
 
 

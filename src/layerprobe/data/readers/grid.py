@@ -5,7 +5,7 @@ import re
 from layerprobe.data.readers.decoding import numbered_lines
 from layerprobe.data.readers.delimited import given_delimiter, guess_delimiter, split_records
 from layerprobe.data.readers.header import Record, find_start, known_names, usual_width
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
@@ -15,7 +15,9 @@ _LEADING_LABEL = re.compile(
 )
 
 
-def read_grid(content: str, name: str, kind: str | None, settings: ReadSettings, remarks: Remarks) -> Table:
+def read_grid(
+    content: str, name: str, kind: str | None, settings: ReadSettings, reading_log: ReadingLog
+) -> Table:
     """`kind` is csv, tsv or lines where the name or an option says so."""
     delimiter = given_delimiter(content, settings)
     if delimiter is None and settings.format == "tsv":
@@ -25,30 +27,34 @@ def read_grid(content: str, name: str, kind: str | None, settings: ReadSettings,
     if delimiter is None and kind in ("csv", "tsv"):
         delimiter = "," if kind == "csv" else "\t"
     if delimiter in (None, "", " "):
-        return _lines(content, name, delimiter, settings, remarks)
+        return _lines(content, name, delimiter, settings, reading_log)
     records = split_records(content, name, str(delimiter))
     if not records:
         return Table(name, [], [])
-    _warn_of_swallowed_rows(records, name, str(delimiter), remarks)
-    start, has_header = find_start(records, name, settings, remarks)
-    return _table(records, start, has_header, str(delimiter), name, remarks)
+    _warn_of_swallowed_rows(records, name, str(delimiter), reading_log)
+    start, has_header = find_start(records, name, settings, reading_log)
+    return _table(records, start, has_header, str(delimiter), name, reading_log)
 
 
-def _lines(content: str, name: str, delimiter: str | None, settings: ReadSettings, remarks: Remarks) -> Table:
+def _lines(
+    content: str, name: str, delimiter: str | None, settings: ReadSettings, reading_log: ReadingLog
+) -> Table:
     lines = numbered_lines(content)
     halves = [(number, [*line.split(None, 1), ""][:2]) for number, line in lines]
     has_header = settings.header
     if has_header is None:
         has_header = known_names(halves[0][1], settings) == 2
     if delimiter == "" or (delimiter is None and not _starts_with_labels(halves[has_header:], name)):
-        remarks.note(name, "one text a line, with no labels (--delimiter space reads a label before each).")
+        reading_log.note(
+            name, "one text a line, with no labels (--delimiter space reads a label before each)."
+        )
         return Table(
             name, [], [Row(f"{name}, line {n}", {"": line}) for n, line in lines[bool(settings.header) :]]
         )
     for number, cells in halves:
         if cells[0].startswith("__label__") and cells[1].startswith("__label__"):
             raise LayerprobeError(f"{name}, line {number}: several labels. Keep one for each text.")
-    remarks.note(name, "each line is a label, a space and a text (--delimiter none reads whole lines).")
+    reading_log.note(name, "each line is a label, a space and a text (--delimiter none reads whole lines).")
     columns = header_names(halves[0][1], f"{name}, line {halves[0][0]}") if has_header else positions(2)
     rows = [
         Row(f"{name}, line {n}", dict(zip(columns, cells, strict=True))) for n, cells in halves[has_header:]
@@ -74,11 +80,11 @@ def _starts_with_labels(halves: list[Record], name: str) -> bool:
 
 
 def _table(
-    records: list[Record], start: int, has_header: bool, delimiter: str, name: str, remarks: Remarks
+    records: list[Record], start: int, has_header: bool, delimiter: str, name: str, reading_log: ReadingLog
 ) -> Table:
     if start:
-        remarks.dropped["title rows"] += start
-        remarks.note(
+        reading_log.dropped["title rows"] += start
+        reading_log.note(
             name, f"the table starts at line {records[start][0]}; what is above was taken for a title."
         )
     line, first = records[start]
@@ -86,13 +92,13 @@ def _table(
     if has_header:
         repeats = sum(cells == first for _, cells in body)
         if repeats and len(first) > 1:
-            remarks.dropped["repeated header rows"] += repeats
+            reading_log.dropped["repeated header rows"] += repeats
             body = [record for record in body if record[1] != first]
     elif delimiter == "\t" and _is_senteval(body):
         body = _senteval(body)
     if _ends_with_total(body):
-        remarks.dropped["total row"] += 1
-        remarks.note(name, f"line {body.pop()[0]} was taken for a spreadsheet's total and left out.")
+        reading_log.dropped["total row"] += 1
+        reading_log.note(name, f"line {body.pop()[0]} was taken for a spreadsheet's total and left out.")
     width = len(first) if has_header else usual_width(body)
     # Spreadsheets pad rows with empty columns.
     while width > 1 and not any(
@@ -144,14 +150,16 @@ def _check_widths(body: list[Record], width: int, name: str) -> None:
             )
 
 
-def _warn_of_swallowed_rows(records: list[Record], name: str, delimiter: str, remarks: Remarks) -> None:
+def _warn_of_swallowed_rows(
+    records: list[Record], name: str, delimiter: str, reading_log: ReadingLog
+) -> None:
     """A cell whose lines all end like rows probably lies between two stray quotation marks."""
     endings = {delimiter + cells[-1] for _, cells in records if len(cells) > 1 and 0 < len(cells[-1]) < 20}
     for line, cells in records:
         for cell in cells:
             head, broken, _ = cell.partition("\n")
             if broken and head[head.rfind(delimiter) :] in endings:
-                remarks.warnings.append(
+                reading_log.warnings.append(
                     f"{name}, line {line}: a quoted cell runs over lines that look like rows. "
                     "Check for a quotation mark that is never closed."
                 )

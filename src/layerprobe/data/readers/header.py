@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from layerprobe.data.readers.column_names import KNOWN
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.table import is_number, name_key
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
@@ -33,7 +33,7 @@ def known_names(cells: list[str], settings: ReadSettings) -> int:
 
 
 def find_start(
-    records: list[Record], name: str, settings: ReadSettings, remarks: Remarks
+    records: list[Record], name: str, settings: ReadSettings, reading_log: ReadingLog
 ) -> tuple[int, bool]:
     """The index of the first record after any titles, and whether it is a header."""
     top = [cells for _, cells in records[:MOST_TITLE_ROWS]]
@@ -60,7 +60,7 @@ def find_start(
         has_header = _is_header(records[start:], name, settings)
         said = "names the columns" if has_header else "is data, so columns go by position"
         if not has_header or not known_names(top[start], settings):
-            remarks.note(name, f"the first row {said} (--{'no-' * has_header}header changes that).")
+            reading_log.note(name, f"the first row {said} (--{'no-' * has_header}header changes that).")
     if not has_header and all(len(cells) > 1 and filled[at] > 1 for at, cells in enumerate(top[:start])):
         start = 0  # short rows of data, not titles
     return start, has_header

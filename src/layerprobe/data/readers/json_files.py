@@ -7,7 +7,7 @@ from typing import Any
 from layerprobe.data.corpus import Split
 from layerprobe.data.readers.decoding import check_line_lengths
 from layerprobe.data.readers.objects import object_tables, records_table
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.table import Table
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
@@ -16,7 +16,7 @@ _GAP = re.compile(r"[\s,]*")
 
 
 def json_tables(
-    content: str, name: str, by_line: bool, settings: ReadSettings, remarks: Remarks
+    content: str, name: str, by_line: bool, settings: ReadSettings, reading_log: ReadingLog
 ) -> dict[Split | None, Table]:
     """A file of one value is a whole data set, unless it is named JSON Lines and holds a dict."""
     if by_line:
@@ -24,7 +24,7 @@ def json_tables(
     try:
         values = _values(content, name, by_line)
         if len(values) == 1 and not (by_line and isinstance(values[0][1], dict)):
-            return object_tables(values[0][1], name, settings, remarks)
+            return object_tables(values[0][1], name, settings, reading_log)
         return {None: records_table(values, name, settings)}
     except RecursionError:
         raise LayerprobeError(f"{name} is nested too deeply. Give a flat record for each text.") from None

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Literal
 
 from layerprobe.data.readers import column_names as names
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_column import obvious_split_column
 from layerprobe.data.readers.table import Table, is_number
 from layerprobe.data.readers.written_lists import refuse_unread_lists
@@ -24,7 +24,7 @@ class Layout:
     label: str | None = None  # a headerless table's evident label column
 
 
-def choose_layout(table: Table, settings: ReadSettings, remarks: Remarks) -> Layout:
+def choose_layout(table: Table, settings: ReadSettings, reading_log: ReadingLog) -> Layout:
     """Follow the options, or else pick the obvious columns and say so."""
     if not table.columns and not (settings.text or settings.user):
         return Layout("text", ("",))
@@ -42,11 +42,11 @@ def choose_layout(table: Table, settings: ReadSettings, remarks: Remarks) -> Lay
     if not given:
         what = {"text": "text", "minimal pair": "good and the bad sentence", "words": "word list"}
         where = f"column{'s' * (len(columns) > 1)} {' and '.join(map(repr, columns))}"
-        remarks.note(
+        reading_log.note(
             table.name, f"{where} for the {what.get(layout.kind, 'conversation')} (--text changes that)."
         )
     if label:
-        remarks.note(table.name, f"column {label} is also named 'label'.")
+        reading_log.note(table.name, f"column {label} is also named 'label'.")
     return layout
 
 

@@ -9,7 +9,7 @@ from layerprobe.data.corpus import Split
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.frames import frame_records, is_frame
 from layerprobe.data.readers.header import evident_header
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_names import SPLITS, split_of_file
 from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions
 from layerprobe.errors import LayerprobeError, listing
@@ -19,7 +19,7 @@ _WRAPPERS = ("data", "rows", "examples", "records", "items")
 
 
 def object_tables(
-    source: Any, name: str, settings: ReadSettings, remarks: Remarks
+    source: Any, name: str, settings: ReadSettings, reading_log: ReadingLog
 ) -> dict[Split | None, Table]:
     """One table, or one for each split of a dict of splits."""
     if not isinstance(source, Mapping) or not _is_by_split(source):
@@ -28,7 +28,7 @@ def object_tables(
     for key, part in source.items():
         split = split_of_file(str(key))
         if split is None:
-            remarks.warnings.append(f"{name}: left out {key!r}, which is not train, dev or test.")
+            reading_log.warnings.append(f"{name}: left out {key!r}, which is not train, dev or test.")
         elif split in tables:
             raise LayerprobeError(f"{name} has several {split} sets among {listing(source)}. Keep one.")
         else:

@@ -7,7 +7,7 @@ from layerprobe.data.corpus import Text
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.conversations import as_conversation, text_of_messages
 from layerprobe.data.readers.layout import Layout, choose_layout
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_column import row_splits
 from layerprobe.data.readers.table import Row, Table
 from layerprobe.data.readers.word_lists import per_word_columns, text_of_row
@@ -16,12 +16,12 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
 
 
-def table_texts(table: Table, settings: ReadSettings, remarks: Remarks) -> list[Text]:
+def table_texts(table: Table, settings: ReadSettings, reading_log: ReadingLog) -> list[Text]:
     """One Text a row, or two for a minimal pair. Rows with an empty text are counted and left out."""
     if not table.rows:
         return []
     read_lists(table)
-    layout = choose_layout(table, settings, remarks)
+    layout = choose_layout(table, settings, reading_log)
     per_word = per_word_columns(table, layout.columns[0]) if layout.kind == "words" else []
     system = settings.system and table.find(settings.system, "--system")
     assistant = settings.assistant and table.find(settings.assistant, "--assistant")
@@ -34,7 +34,7 @@ def table_texts(table: Table, settings: ReadSettings, remarks: Remarks) -> list[
     hidden = {"", *per_word, *(layout.columns if layout.kind in ("words", "messages") else ())}
     unstripped = {*layout.columns, system, assistant}
     id_column = next(iter(table.named(*names.ID)), "")
-    splits = row_splits(table, settings.split, remarks)
+    splits = row_splits(table, settings.split, reading_log)
     header = tuple(map(_beside_pair, table.columns) if layout.kind == "minimal pair" else table.columns)
     texts = []
     for number, (row, split) in enumerate(zip(table.rows, splits, strict=True), 1):
@@ -48,7 +48,7 @@ def table_texts(table: Table, settings: ReadSettings, remarks: Remarks) -> list[
         made = _texts(row, layout, per_word)
         prompt, reply = (columns.get(column or "", "").strip() for column in (system, assistant))
         if any(not text.text.strip() or text.second_text == "" for text in made) or (assistant and not reply):
-            remarks.dropped["empty text"] += 1
+            reading_log.dropped["empty text"] += 1
             continue
         for text in made:
             identity = (columns.get(id_column) or str(number)) + text.id

@@ -2,7 +2,7 @@
 
 from layerprobe.data.corpus import Split
 from layerprobe.data.readers import column_names as names
-from layerprobe.data.readers.remarks import Remarks
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_names import SPLITS, mostly_splits
 from layerprobe.data.readers.table import Table, name_key
 from layerprobe.errors import LayerprobeError
@@ -31,7 +31,7 @@ def obvious_split_column(table: Table) -> str | None:
     return None
 
 
-def row_splits(table: Table, option: str | None, remarks: Remarks) -> list[Split | None]:
+def row_splits(table: Table, option: str | None, reading_log: ReadingLog) -> list[Split | None]:
     """Each row's split, from the column that `--split` names or the obvious one."""
     if option and option.lower() == "none":
         return [None] * len(table.rows)
@@ -53,5 +53,5 @@ def row_splits(table: Table, option: str | None, remarks: Remarks) -> list[Split
             )
         splits.append(meanings[value.lower()])
     if not option:
-        remarks.note(table.name, f"the split is column {column!r} (--split none ignores it).")
+        reading_log.note(table.name, f"the split is column {column!r} (--split none ignores it).")
     return splits

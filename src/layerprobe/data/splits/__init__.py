@@ -1,0 +1,1 @@
+"""Keeping train, dev and test apart."""

@@ -1,0 +1,96 @@
+"""Which texts belong together: copies, minimal pairs, documents and the user's groups."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerprobe.data.corpus import Corpus, Text
+from layerprobe.data.numerals import respellings
+from layerprobe.data.splits.dividing import Division, Items, divide, linked
+from layerprobe.data.targets.columns import Columns, numbered, strings
+from layerprobe.data.targets.labels import lookalike_warnings
+from layerprobe.settings.data import TargetSettings
+
+
+def normalised(text: str) -> str:
+    """A text with differences of Unicode form and of white space removed."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
+
+
+def text_identity(text: Text) -> str:
+    """Equal for identical texts: both halves of a pair, or every turn of a conversation."""
+    if text.messages:
+        return "\n".join(f"{message.role}\t{normalised(message.content)}" for message in text.messages)
+    return "\n".join(normalised(part) for part in (text.text, text.second_text) if part is not None)
+
+
+@dataclass(frozen=True)
+class Kinship:
+    """Each array has one entry for each text of the corpus."""
+
+    items: Items
+    copies: np.ndarray  # integers, equal for identical texts
+    warnings: tuple[str, ...]
+
+    def divide(self, corpus: Corpus, among: np.ndarray | None, seed: int) -> Division:
+        """Split the texts whose indices are in `among`. The others get no side. None makes all test."""
+        if among is None:
+            return Division(strings(["test"] * len(corpus)), "given", "Every row is a test row.")
+        given = strings(text.split or "" for text in corpus.texts)
+        keep_dev = corpus.settings.dev is not None
+        division = divide(self.items.take(among), given[among], set(given), seed, keep_dev)
+        sides = np.full(len(given), "", dtype=object)
+        sides[among] = division.sides
+        return Division(sides, division.unit, division.text, division.warnings)
+
+
+def find_kinship(columns: Columns, settings: TargetSettings) -> Kinship:
+    """Relate all the texts, whatever the label or filter."""
+    texts = columns.texts
+    names = strings(map(text_identity, texts))
+    copies = numbered(names)
+    sentences = linked(copies, _minimal_pairs(texts))
+    alike = numbered(_gist(text, settings.role) or name for text, name in zip(texts, names, strict=True))
+    warnings = []
+    if settings.group is None:
+        values = [text.document or "" for text in texts]
+        unit = "document" if any(values) else "sentence"
+    else:
+        column = columns.of_texts(settings.group, "--group")
+        values, unit = [normalised(value) for value in column.values], column.name
+        changes = respellings(values)
+        values = [changes.get(value, value) for value in values]
+        # Files with the same groups then get the same split, whatever their wording.
+        names = strings(value or name for value, name in zip(values, names, strict=True))
+        warnings = lookalike_warnings(f"values of --group {unit}", values)
+        if missing := values.count(""):
+            warnings.append(
+                f"{missing:,} texts have no value for --group {unit}; each is a group of its own."
+            )
+    groups = numbered(value or sentence for value, sentence in zip(values, sentences.tolist(), strict=True))
+    return Kinship(
+        Items(names, sentences, groups, alike, unit, settings.group is not None), copies, tuple(warnings)
+    )
+
+
+def _minimal_pairs(texts: Sequence[Text]) -> np.ndarray:
+    documents = defaultdict(list)
+    for index, text in enumerate(texts):
+        if text.document:
+            documents[text.document].append(index)
+    pairs = np.arange(len(texts))
+    for members in documents.values():
+        if len(members) == 2 and {texts[index].columns.get("label") for index in members} == {"good", "bad"}:
+            pairs[members[1]] = members[0]
+    return pairs
+
+
+def _gist(text: Text, role: str | None) -> str:
+    """What near copies share: the pooled turn, or a pair's texts in either order."""
+    if text.second_text is not None:
+        return "\n".join(sorted([normalised(text.text), normalised(text.second_text)]))
+    turns = [message.content for message in text.messages if role in {None, message.role}]
+    return normalised(turns[-1]) if turns else ""

@@ -1,0 +1,157 @@
+"""Targets for states that come as arrays, with no texts behind them."""
+
+from typing import Any
+
+import numpy as np
+
+from layerprobe.data.readers.split_names import SPLITS
+from layerprobe.data.splits.dividing import Items, count_by_side, divide, leak_warnings, shared_with_train
+from layerprobe.data.targets.checks import check_targets
+from layerprobe.data.targets.columns import numbered, strings
+from layerprobe.data.targets.labels import lookalike_warnings, read_classes, read_numbers
+from layerprobe.data.targets.targets import Targets
+from layerprobe.errors import LayerprobeError, listing
+
+_NO_GROUPS = (
+    "No groups were given, so rows are split and resampled one by one. If they are words, those of one "
+    "sentence can leak across the split: give each one's document as its group."
+)
+
+
+def array_targets(
+    labels: Any,
+    *,
+    groups: Any = None,
+    keys: Any = None,
+    split: Any = None,
+    seed: int = 0,
+    regression: bool | None = None,
+) -> Targets:
+    """One row for each label. Each argument is a list, an array, a pandas column or a CPU tensor."""
+    values, outputs, notes = _read_labels(labels, regression)
+    count = len(values)
+    rows = np.arange(count)
+    ids = strings(map(str, range(count)))
+    names = ids if groups is None else _names(groups, "groups", count)
+    items = Items(
+        names, rows, numbered(names), rows, "row" if groups is None else "group", groups is not None
+    )
+    given = strings([""] * count) if split is None else _sides(_names(split, "split", count))
+    division = divide(items, given, set(given), seed)
+    in_train = shared_with_train(items.groups, division.sides)
+    shared = count_by_side(in_train, items.groups, division.sides)
+    targets = Targets(
+        unit="array",
+        label=",".join(outputs) or "label",
+        passages=(),
+        spans=rows[:, None],
+        labels=values,
+        split=division.sides,
+        ids=ids,
+        sentences=rows,
+        groups=items.groups,
+        in_train=in_train,
+        keys=None if keys is None else _names(keys, "keys", count),
+        key_name=None if keys is None else "key",
+        group_unit=items.unit,
+        split_unit=division.unit,
+        split_text=division.text,
+        group_overlap=shared["test"],
+        outputs=outputs,
+        notes=notes,
+        warnings=(
+            *leak_warnings(shared, "groups"),
+            *([_NO_GROUPS] if keys is not None and groups is None else []),
+            *([] if outputs else lookalike_warnings("labels", values)),
+        ),
+    )
+    check_targets(targets)
+    return targets
+
+
+def _read_labels(labels: Any, regression: bool | None) -> tuple[np.ndarray, tuple[str, ...], tuple[str, ...]]:
+    """The labels, the names of a regression's outputs, and notes."""
+    table = _cells(labels, "labels", most_dimensions=2)
+    width = table.shape[1]
+    if width > 1 and regression is False:
+        raise LayerprobeError(
+            f"labels has {width} columns, but classes need one. For one-hot rows, pass their argmax."
+        )
+    notes: tuple[str, ...] = ()
+    if regression is None:
+        floats = [cell for cell in table.flat if isinstance(cell, float)]
+        is_table = width > 1 or (bool(floats) and len(getattr(labels, "shape", ())) == 2)
+        regression = is_table or any(cell % 1 for cell in floats)
+        cause = "are a table of numbers" if is_table else "hold fractions"
+        notes = (f"The labels {cause}, so this is a regression.",) if regression else ()
+    if not regression:
+        merged: list[str] = []
+        return read_classes(strings(map(_name, table.flat)), merged), (), tuple(merged)
+    default = ["label"] if width == 1 else [f"label_{column}" for column in range(width)]
+    outputs = tuple(map(str, getattr(labels, "columns", default)))
+    columns = [_numbers(name, cells) for name, cells in zip(outputs, table.T, strict=True)]
+    return np.stack(columns, axis=1), outputs, notes
+
+
+def _numbers(name: str, cells: np.ndarray) -> np.ndarray:
+    if all(isinstance(cell, int | float) for cell in cells):
+        return cells.astype(np.float64)
+    return read_numbers(name, strings(map(_name, cells)), None, "Row {}".format)
+
+
+def _cells(given: Any, argument: str, most_dimensions: int = 1) -> np.ndarray:
+    """[rows, columns] Python values, none of them missing."""
+    # tolist() reads tensors of any dtype, with or without gradients; objects keep 1 and "a" as they are.
+    table = np.array(given.tolist() if hasattr(given, "tolist") else given, dtype=object)
+    if not table.size or not (1 <= table.ndim <= most_dimensions or table.shape[1:] == (1,)):
+        raise LayerprobeError(
+            f"{argument} must be a list or array with one entry for each row; its shape is {table.shape}."
+        )
+    table = table.reshape(len(table), -1)
+    for place, cell in np.ndenumerate(table):
+        if hasattr(cell, "tolist"):
+            table[place] = cell = cell.tolist()
+        if isinstance(cell, list | tuple | dict):
+            raise LayerprobeError(
+                f"{argument} has entries of different lengths (row {place[0]}). Give each row the same shape."
+            )
+        if _is_missing(cell):
+            raise LayerprobeError(
+                f"{argument} has a missing or non-finite value in row {place[0]} ({cell!r}). "
+                "Fill it in, or remove that row from every array."
+            )
+    return table
+
+
+def _is_missing(cell: object) -> bool:
+    if isinstance(cell, float):
+        return not np.isfinite(cell)
+    if isinstance(cell, str):
+        return not cell
+    return cell is None or type(cell).__name__ in {"NAType", "NaTType"}
+
+
+def _name(cell: object) -> str:
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def _names(given: Any, argument: str, count: int) -> np.ndarray:
+    table = _cells(given, argument)
+    if len(table) != count:
+        raise LayerprobeError(
+            f"{argument} has {len(table):,} entries and labels has {count:,}. Give one for each row."
+        )
+    return strings(map(_name, table.flat))
+
+
+def _sides(names: np.ndarray) -> np.ndarray:
+    sides = strings(SPLITS.get(name.strip().lower(), "") for name in names)
+    if (unknown := sides == "").any():
+        raise LayerprobeError(
+            f"split has {listing(map(repr, dict.fromkeys(names[unknown])), 5)} (first in row "
+            f"{unknown.argmax()}). "
+            "Each entry must be train, dev or test."
+        )
+    return sides

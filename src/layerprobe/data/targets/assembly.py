@@ -1,0 +1,125 @@
+"""Join labelled rows with their passages, keys and split."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerprobe.data.corpus import Corpus
+from layerprobe.data.splits.dividing import count_by_side, leak_warnings, shared_with_train
+from layerprobe.data.splits.related_texts import find_kinship
+from layerprobe.data.targets.breakdowns import break_down
+from layerprobe.data.targets.placement import Placement, place_rows
+from layerprobe.data.targets.rows import Rows
+from layerprobe.data.targets.targets import Targets
+from layerprobe.settings.data import TargetSettings
+
+_HARMLESS_SHARE = 0.05  # stock phrases recur in any large corpus
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """What each row is to be predicted as."""
+
+    name: str
+    values: np.ndarray
+    outputs: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def assemble(
+    corpus: Corpus, rows: Rows, labelling: Labelling, settings: TargetSettings, among: np.ndarray | None
+) -> Targets:
+    """Targets whose split divides the texts in `among`; with None, every row is test."""
+    placement = place_rows(rows, settings)
+    keys, key_name = placement.keys, placement.key_name
+    if settings.control_key is not None:
+        column = rows.column(settings.control_key, "--control-key")
+        keys, key_name = rows.values(column), column.name
+    kinship = find_kinship(rows.columns, settings)
+    division = kinship.divide(corpus, among, settings.seed)
+    split, copies, groups = (
+        division.sides[rows.text],
+        kinship.copies[rows.text],
+        kinship.items.groups[rows.text],
+    )
+    placed = split != ""
+    copied = shared_with_train(copies, split) & placed
+    related = shared_with_train(groups, split) & placed
+    shared_texts, shared_groups = (
+        count_by_side(copied, rows.text, split),
+        count_by_side(related, groups, split),
+    )
+    warnings = [
+        *corpus.warnings,
+        *labelling.warnings,
+        *placement.warnings,
+        *kinship.warnings,
+        *division.warnings,
+    ]
+    warnings += leak_warnings(shared_texts, "texts")
+    warnings += _dev_repeats_test(copies, split)
+    named = kinship.items.named_groups
+    if named:
+        warnings += leak_warnings(shared_groups, f"values of --group {kinship.items.unit}")
+    if not labelling.outputs:
+        warnings += _contradictions(rows, placement, kinship.copies, labelling.values)
+    targets = Targets(
+        unit=rows.unit,
+        label=labelling.name,
+        passages=placement.passages,
+        spans=placement.spans,
+        labels=labelling.values,
+        split=split,
+        ids=rows.ids(),
+        sentences=kinship.items.sentences[rows.text],
+        groups=groups,
+        in_train=copied | related if named else copied,
+        keys=keys,
+        key_name=key_name,
+        group_unit=kinship.items.unit,
+        split_unit=division.unit,
+        split_text=division.text,
+        overlap=shared_texts["test"],
+        group_overlap=shared_groups["test"] if named else 0,
+        outputs=labelling.outputs,
+        breakdowns=break_down(rows, keys, split, settings),
+        dropped=dict(Counter(corpus.dropped) + rows.dropped),
+        notes=(*corpus.notes, *labelling.notes),
+        warnings=tuple(warnings),
+    )
+    return targets.without(~placed, "a copy of a text in another split's group")
+
+
+def _dev_repeats_test(copies: np.ndarray, split: np.ndarray) -> list[str]:
+    in_dev = np.isin(copies[split == "test"], copies[split == "dev"])
+    if in_dev.sum() <= _HARMLESS_SHARE * len(in_dev):
+        return []
+    return [
+        f"{in_dev.mean():.0%} of the test rows are in texts that dev also has. "
+        "Dev chooses the penalty and the layer, so the test score is not independent of those choices."
+    ]
+
+
+def _contradictions(rows: Rows, placement: Placement, copies: np.ndarray, labels: np.ndarray) -> list[str]:
+    """Point out identical texts that give the same word, span or whole different labels."""
+    spans = [span for passage in placement.passages for span in passage.spans]
+    repeated = np.bincount(copies)[copies] > 1
+    first_rows: dict[tuple, dict[str, int]] = defaultdict(dict)
+    for row in np.flatnonzero(repeated[rows.text]).tolist():
+        text = rows.text[row]
+        # The words of a contraction share one span, so words go by their number.
+        if rows.words is not None:
+            place = (len(rows.columns.texts[text].words), *(rows.words[row] - rows.columns.word_starts[text]))
+        else:
+            place = spans[placement.spans[row, 0]] if rows.unit == "span" else ()
+        first_rows[copies[text], place].setdefault(labels[row], row)
+    clashes = {copy: found for (copy, _), found in first_rows.items() if len(found) > 1}
+    if not clashes:
+        return []
+    example = " but ".join(
+        f"{label!r} at {rows.origin(row)}" for label, row in [*next(iter(clashes.values())).items()][:2]
+    )
+    count = f"{len(clashes):,} texts occur" if len(clashes) > 1 else "1 text occurs"
+    return [f"{count} more than once with contradictory labels, such as {example}. All their rows are kept."]

@@ -1,0 +1,149 @@
+"""Choose the label, and read it as classes or as numbers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from layerprobe.data.numerals import as_number, decimal_mark, is_number, respellings
+from layerprobe.data.targets.columns import Column, Columns, strings
+from layerprobe.errors import LayerprobeError, listing
+from layerprobe.settings.data import TargetSettings
+
+Origin = Callable[[int], str]
+"""A row's place in its source, for messages."""
+
+# The first tier that the data has decides; two columns of one tier leave doubt.
+_OBVIOUS = (
+    ("label",),
+    ("labels", "gold_label", "class", "ner_tags", "tags", "tag"),
+    ("target", "score", "sentiment", "category", "rating", "y"),
+    ("upos",),
+)
+_MOST_NUMBERED_CLASSES = 20
+_MOSTLY = 0.8
+
+
+def label_columns(columns: Columns, settings: TargetSettings, notes: list[str]) -> list[Column]:
+    """The column to predict, or several for a regression."""
+    prefer_words = settings.unit != "sentence" and not settings.span
+    if settings.label is not None:
+        whole = columns.get(settings.label, prefer_words=prefer_words)
+        names = [settings.label] if whole else [name.strip() for name in settings.label.split(",")]
+        found = [columns.find(name, "--label", prefer_words=prefer_words) for name in names]
+        if len({column.name for column in found}) < len(found):
+            raise LayerprobeError(f"--label {settings.label} names a column twice. Name each once.")
+        numbered = [(name, column) for name, column in zip(names, found, strict=True) if name.isdecimal()]
+        notes += [f"Column {name} is {column.name!r}." for name, column in numbered if name != column.name]
+        return found
+    taken = {name.casefold() for name in settings.span}
+    for tier in _OBVIOUS:
+        named = [columns.get(name, prefer_words=prefer_words) for name in tier if name not in taken]
+        found = [column for column in named if column and (prefer_words or not column.per_word)]
+        if len(found) == 1:
+            notes.append(f"Predicting the column {found[0].name!r}; --label chooses another.")
+            return found
+        if found:
+            break
+    raise LayerprobeError(
+        f"Say what to predict with --label: the data has no one obvious label. {columns.offer()}"
+    )
+
+
+def is_regression(
+    name: str, cells: np.ndarray, settings: TargetSettings, origin: Origin, notes: list[str]
+) -> bool:
+    """Whether [rows, columns] cells are quantities. Only clear cases are decided for the user."""
+    if cells.shape[1] > 1:
+        if settings.regression is False:
+            raise LayerprobeError(
+                f"--label {name} names several columns, which only a regression can predict. "
+                "Name one, or leave out --no-regression."
+            )
+        return True
+    if settings.regression is not None:
+        return settings.regression
+    distinct = set(cells[:, 0])
+    numbers = {cell for cell in distinct if is_number(cell)}
+    if len(numbers) < _MOSTLY * len(distinct) or any(re.match(r"0\d+$", cell) for cell in numbers):
+        return False
+    many = len(numbers) > _MOST_NUMBERED_CLASSES
+    if numbers != distinct and not many and all(cell.lstrip("-+").isdecimal() for cell in numbers):
+        return False
+    values = read_numbers(
+        name, cells[:, 0], settings.decimal, origin, " If these are classes, add --no-regression."
+    )
+    if (values != np.round(values)).any():
+        notes.append(
+            f"{name!r} holds fractions, so this is a regression; --no-regression reads them as classes."
+        )
+        return True
+    if many:
+        raise LayerprobeError(
+            f"{name!r} holds {len(numbers):,} different whole numbers, "
+            "which could be quantities or class numbers. "
+            "Add --regression for quantities, or --no-regression for classes."
+        )
+    return False
+
+
+def read_numbers(
+    name: str, cells: np.ndarray, decimal: str | None, origin: Origin, advice: str = ""
+) -> np.ndarray:
+    """Cells as finite floats."""
+    distinct = list(dict.fromkeys(cells))
+
+    def place(cell: str) -> str:
+        return origin(int(np.argmax(cells == cell)))
+
+    mark = decimal or decimal_mark(distinct)
+    if mark is None:
+        cell = next(cell for cell in distinct if "," in cell and is_number(cell))
+        dotted = [f" beside {other!r}" for other in distinct if "." in other and other != cell][:1]
+        raise LayerprobeError(
+            f"{place(cell)}: {name!r} has {cell!r}{''.join(dotted)}, so the decimal mark is in doubt. "
+            f"Say which it is with --decimal ',' or --decimal '.'.{advice}"
+        )
+    values = {cell: as_number(cell, mark) for cell in distinct}
+    for cell, value in values.items():
+        if not np.isfinite(value):
+            reading = f" with the decimal mark {mark!r}" if is_number(cell) else ""
+            raise LayerprobeError(
+                f"{place(cell)}: {name!r} is {cell!r}, which is not a finite number{reading}. "
+                f"Correct it, or empty the cell to leave the row out.{advice}"
+            )
+    return np.array([values[cell] for cell in cells], dtype=np.float64)
+
+
+def read_classes(cells: np.ndarray, notes: list[str], known: Sequence[str] = ()) -> np.ndarray:
+    """Cells as class names, with `1` and `1.0` as one class."""
+    changes = respellings(cells, known)
+    if not changes:
+        return cells
+    pairs = listing((f"{cell!r} as {usual!r}" for cell, usual in changes.items()), 5)
+    notes.append(f"Labels that are the same whole number are one class: reading {pairs}.")
+    return strings(changes.get(cell, cell) for cell in map(str, cells))
+
+
+def refuse_unknown(labels: np.ndarray, classes: Sequence[str], origin: Origin) -> None:
+    """Every label must be a class that the probe was trained on."""
+    known = set(classes)
+    for row, label in enumerate(labels):
+        if label not in known:
+            raise LayerprobeError(
+                f"{origin(row)}: the label {label!r} is not a class that the probe knows "
+                f"({listing(classes)}). "
+                "Rename it, or leave such rows out with --where."
+            )
+
+
+def lookalike_warnings(what: str, values: Iterable[str]) -> list[str]:
+    """Point out values that differ only by case or spacing."""
+    spellings = defaultdict(list)
+    for value in sorted(set(values)):
+        spellings["".join(value.split()).casefold()].append(repr(value))
+    alike = [" and ".join(found) for found in spellings.values() if len(found) > 1]
+    if not alike:
+        return []
+    return [f"Some {what} differ only by case or spacing, and are kept apart: {listing(alike, 5)}."]

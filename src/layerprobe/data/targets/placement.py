@@ -1,0 +1,127 @@
+"""Place rows in the passages that a model reads."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from layerprobe.data.corpus import Text
+from layerprobe.data.targets.columns import strings
+from layerprobe.data.targets.rows import Rows
+from layerprobe.data.targets.spans import cuts_word, offset_span, word_span
+from layerprobe.errors import LayerprobeError
+from layerprobe.passage import Passage, Span
+from layerprobe.settings.data import TargetSettings
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The fields of Targets that depend on the unit."""
+
+    passages: tuple[Passage, ...]
+    spans: np.ndarray
+    keys: np.ndarray | None = None
+    key_name: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def whole_passage(text: Text, role: str | None) -> Passage:
+    """A text, or a conversation's pooled turn, as one span."""
+    if not text.messages:
+        if role:
+            raise LayerprobeError(f"{text.origin}: --role needs conversations. Leave it out, or add --chat.")
+        return _spanning(text.text, text)
+    turns = [turn for turn, message in enumerate(text.messages) if role in {None, message.role}]
+    if not turns:
+        roles = ", ".join(dict.fromkeys(message.role for message in text.messages))
+        raise LayerprobeError(
+            f"{text.origin}: the conversation has no {role} turn, only {roles}. Add one, "
+            "or choose another --role."
+        )
+    return replace(_spanning(text.messages[turns[-1]].content, text), messages=text.messages, turn=turns[-1])
+
+
+def place_rows(rows: Rows, settings: TargetSettings) -> Placement:
+    """Passages for the rows. Word and pair tasks get every word, so that all labels share their states."""
+    if rows.unit in {"word", "pair"}:
+        return _words(rows, settings)
+    if rows.unit == "span":
+        return _table_spans(rows, settings) if rows.words is None else _tagged_spans(rows, settings)
+    passages = []
+    for text in (rows.columns.texts[index] for index in rows.text):
+        passages.append(whole_passage(text, settings.role))
+        if rows.unit == "text_pair":
+            passages.append(_spanning(text.second_text or "", text))
+    return Placement(tuple(passages), np.arange(len(passages)).reshape(len(rows), -1))
+
+
+def _spanning(content: str, text: Text) -> Passage:
+    if not content.strip():
+        raise LayerprobeError(f"{text.origin}: the text to probe is empty. Fill it in, or remove the row.")
+    return Passage(content, ((0, len(content)),), text.origin)
+
+
+def _over_words(text: Text, spans: tuple[Span, ...], role: str | None) -> Passage:
+    whole = whole_passage(text, role)
+    if whole.text != text.text:
+        raise LayerprobeError(
+            f"{text.origin}: the labelled words are not those of the pooled turn. Leave out --role."
+        )
+    return replace(whole, spans=spans)
+
+
+def _words(rows: Rows, settings: TargetSettings) -> Placement:
+    assert rows.words is not None
+    texts = rows.columns.texts
+    passages = tuple(_over_words(text, text.words, settings.role) for text in texts if text.words)
+    form = rows.columns.get("form")
+    if form and form.per_word and all(form.values):
+        forms = form.values
+    else:
+        forms = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
+    if rows.unit == "word":
+        return Placement(passages, rows.words, forms[rows.words[:, 0]], "word type")
+    return Placement(
+        passages, rows.words, forms[rows.words[:, 0]] + " ← " + forms[rows.words[:, 1]], "word pair"
+    )
+
+
+def _tagged_spans(rows: Rows, settings: TargetSettings) -> Placement:
+    assert rows.words is not None
+    places = rows.words - rows.columns.word_starts[rows.text, None]
+    owners, starts = np.unique(rows.text, return_index=True)
+    passages = []
+    for owner, ranges in zip(owners, np.split(places, starts[1:]), strict=True):
+        text = rows.columns.texts[owner]
+        spans = tuple((text.words[first][0], text.words[last][1]) for first, last in ranges)
+        passages.append(_over_words(text, spans, settings.role))
+    return _keyed_by_text(passages)
+
+
+def _table_spans(rows: Rows, settings: TargetSettings) -> Placement:
+    if len(settings.span) > 2:
+        raise LayerprobeError("--span takes one column with the target word, or two with offsets: START,END.")
+    cells = zip(*(rows.values(rows.column(name, "--span")) for name in settings.span), strict=True)
+    passages = []
+    for index, row in zip(rows.text, cells, strict=True):
+        text = rows.columns.texts[index]
+        whole = whole_passage(text, settings.role)
+        span = (
+            word_span(row[0], whole.text, text.origin)
+            if len(row) == 1
+            else offset_span(row, whole.text, text)
+        )
+        passages.append(replace(whole, spans=(span,)))
+    cut = [passage for passage in passages if cuts_word(passage.text, passage.spans[0])]
+    if not cut:
+        return _keyed_by_text(passages)
+    warning = (
+        f"{len(cut):,} of {len(passages):,} spans begin or end inside a word, such as "
+        f"{cut[0].text[slice(*cut[0].spans[0])]!r} ({cut[0].origin}). "
+        "Offsets count characters from 0, and END is one past the last."
+    )
+    return replace(_keyed_by_text(passages), warnings=(warning,))
+
+
+def _keyed_by_text(passages: list[Passage]) -> Placement:
+    keys = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
+    return Placement(tuple(passages), np.arange(len(keys))[:, None], keys, "span text")

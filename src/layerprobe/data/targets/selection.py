@@ -1,0 +1,203 @@
+"""From a Corpus to the Targets that a probe predicts."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from layerprobe.data.corpus import Corpus, Text
+from layerprobe.data.diagnostic.tasks import task_corpus
+from layerprobe.data.splits.related_texts import normalised
+from layerprobe.data.targets.arrays import array_targets
+from layerprobe.data.targets.assembly import Labelling, assemble
+from layerprobe.data.targets.checks import check_targets
+from layerprobe.data.targets.columns import Column, Columns
+from layerprobe.data.targets.labels import (
+    is_regression,
+    label_columns,
+    lookalike_warnings,
+    read_classes,
+    read_numbers,
+    refuse_unknown,
+)
+from layerprobe.data.targets.placement import Placement, place_rows, whole_passage
+from layerprobe.data.targets.rows import Rows, pair_rows, tagged_rows, text_rows, word_rows
+from layerprobe.data.targets.targets import Targets
+from layerprobe.data.trees import checked_heads
+from layerprobe.data.words import split_words
+from layerprobe.errors import LayerprobeError, listing
+from layerprobe.passage import Passage
+from layerprobe.results.provenance import Unit
+from layerprobe.settings.base import flag
+from layerprobe.settings.data import TargetSettings
+
+__all__ = [
+    "array_targets",
+    "build_targets",
+    "check_targets",
+    "group_values",
+    "tree_targets",
+    "unlabelled_passages",
+    "unlabelled_rows",
+]
+
+
+def build_targets(
+    corpus: Corpus, settings: TargetSettings, *, held_out: bool = False, classes: Sequence[str] | None = None
+) -> Targets:
+    """The rows, labels and split that the settings ask for.
+
+    With `held_out`, every row is a test row. With `classes`, any other label is an error.
+    """
+    if settings.task is not None:
+        built, label, division = task_corpus(corpus, settings, held_out=held_out, classes=classes)
+        plain = settings.model_copy(update={"task": None, "label": label, "where": (), "regression": False})
+        targets = build_targets(built, plain, held_out=held_out, classes=classes)
+        return replace(targets, split_unit=division.unit, split_text=division.text)
+    notes: list[str] = []
+    columns = _columns(corpus, settings)
+    labels = label_columns(columns, settings, notes)
+    rows = _rows(columns, settings, labels).where(settings.where)
+    # Word tasks split the whole corpus, so that every label and filter shares one split.
+    among = rows.text if rows.words is None else np.arange(len(corpus))
+    labels = [rows.tagged] if rows.tagged else labels
+    keys = [] if settings.control_key is None else [rows.column(settings.control_key, "--control-key")]
+    for column in labels + keys:
+        rows = rows.keep(rows.values(column) != "", f"no value for {column.name}")
+        if not len(rows):
+            raise LayerprobeError(f"No row has a value for {column.name!r}. Choose another column.")
+    labelling = _labelling(rows, labels, settings, classes, notes)
+    targets = assemble(corpus, rows, labelling, settings, None if held_out else among)
+    if not held_out:
+        check_targets(targets)
+    return targets
+
+
+def unlabelled_passages(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, tuple[Passage, ...]]:
+    """The unit and passages that `build_targets` would use, for data that need have no label."""
+    if settings.task is not None:
+        return "sentence", build_targets(corpus, settings).passages
+    unit, placement = unlabelled_rows(corpus, settings)
+    return unit, placement.passages
+
+
+def unlabelled_rows(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, Placement]:
+    """The same, with each row's spans."""
+    columns = _columns(corpus, settings)
+    is_tagged = settings.unit == "span" and not settings.span
+    labels = label_columns(columns, settings, []) if is_tagged or settings.label is not None else []
+    rows = _rows(columns, settings, labels).where(settings.where)
+    return rows.unit, place_rows(rows, settings)
+
+
+def tree_targets(corpus: Corpus, settings: TargetSettings) -> tuple[Targets, np.ndarray, np.ndarray]:
+    """Every word of a treebank, its head (from 1; 0 for the root), and whether it is punctuation."""
+    for name in ("label", "task", "span", "where"):
+        if getattr(settings, name):
+            raise LayerprobeError(f"The structural probe predicts whole trees. Leave out {flag(name)}.")
+    heads = np.array([head for text in corpus.texts for head in checked_heads(text)], dtype=np.int64)
+    rows = word_rows(_columns(corpus, settings))
+    upos = rows.columns.get("upos")
+    tags = rows.values(upos) if upos else np.full(len(rows), "", dtype=object)
+    warnings = (
+        () if (tags != "").any() else ("The data has no UPOS tags, so punctuation is scored like any word.",)
+    )
+    labelling = Labelling("head", rows.values(rows.column("head", "--label")), warnings=warnings)
+    targets = assemble(corpus, rows, labelling, settings, np.arange(len(corpus)))
+    check_targets(targets)
+    if len(targets) < len(rows):  # texts that --group left on no side
+        heads, tags = heads[targets.spans[:, 0]], tags[targets.spans[:, 0]]
+    return targets, heads, tags == "PUNCT"
+
+
+def group_values(corpus: Corpus, column: str) -> set[str]:
+    """The values that --group COLUMN has in a corpus; none when it lacks the column."""
+    found = Columns(corpus.texts).get(column, prefer_words=False)
+    return {normalised(value) for value in set(found.values)} - {""} if found else set()
+
+
+def _columns(corpus: Corpus, settings: TargetSettings) -> Columns:
+    if not corpus.texts:
+        raise LayerprobeError(f"{corpus.name} holds no texts. Give data with at least one.")
+    if settings.unit != "word":
+        return Columns(corpus.texts)
+    return Columns([text if text.words else _with_words(text, settings.role) for text in corpus.texts])
+
+
+def _with_words(text: Text, role: str | None) -> Text:
+    content = whole_passage(text, role).text
+    return replace(text, text=content, words=split_words(content))
+
+
+def _rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> Rows:
+    """Every row of the unit that the options, or else the label, imply."""
+    of_words = [label for label in labels if label.per_word]
+    has_words = bool(of_words) if labels else all(text.words for text in columns.texts)
+    unit = settings.unit or ("span" if settings.span else "word" if has_words else "sentence")
+    is_paired = any(text.second_text is not None for text in columns.texts)
+    if settings.span and unit != "span":
+        raise LayerprobeError(f"--span makes each row a span, but --unit is {unit}. Leave out one of them.")
+    if is_paired and unit != "sentence":
+        raise LayerprobeError(
+            f"The data has two texts in each row, and a {unit} needs one. Choose it with --text."
+        )
+    if unit == "word":
+        return word_rows(columns)
+    if unit == "pair":
+        return pair_rows(columns)
+    if unit == "span" and not settings.span:
+        if len(labels) != 1 or not of_words:
+            raise LayerprobeError(
+                "--unit span needs a --label with a BIO tag for each word, "
+                "or --span with a column that holds "
+                "the target word, or --span START,END with character offsets."
+            )
+        return tagged_rows(columns, labels[0])
+    if of_words:
+        raise LayerprobeError(
+            f"{of_words[0].name!r} has a value for each word, not for each {unit}. Choose another --label, "
+            f"or leave out {'--span' if settings.span else '--unit'}."
+        )
+    return text_rows(columns, "text_pair" if is_paired else unit)
+
+
+def _labelling(
+    rows: Rows,
+    labels: list[Column],
+    settings: TargetSettings,
+    classes: Sequence[str] | None,
+    notes: list[str],
+) -> Labelling:
+    names = tuple(label.name for label in labels)
+    name = ",".join(names)
+    cells = np.stack([rows.values(label) for label in labels], axis=1)
+    if classes:
+        settings = settings.model_copy(update={"regression": False})
+    if is_regression(name, cells, settings, rows.origin, notes):
+        numbers = [
+            read_numbers(*output, settings.decimal, rows.origin)
+            for output in zip(names, cells.T, strict=True)
+        ]
+        return Labelling(name, np.stack(numbers, axis=1), names, tuple(notes))
+    values = read_classes(cells[:, 0], notes, classes or ())
+    if classes:
+        refuse_unknown(values, classes, rows.origin)
+    notes += _part_of_speech_mix(rows, labels[0], settings)
+    return Labelling(name, values, (), tuple(notes), tuple(lookalike_warnings("labels", values)))
+
+
+def _part_of_speech_mix(rows: Rows, label: Column, settings: TargetSettings) -> list[str]:
+    """A probe for a feature that several parts of speech carry may only be telling those apart."""
+    upos = rows.columns.get("upos")
+    is_feature = label.per_word and label.name[:1].isupper() and not label.name.isupper()
+    is_filtered = any(condition.strip().lower().startswith("upos") for condition in settings.where)
+    if not upos or not is_feature or is_filtered:
+        return []
+    mix = Counter(tag for tag in rows.values(upos) if tag).most_common()
+    if len(mix) < 2:
+        return []
+    shares = listing((f"{tag} {count / len(rows):.1%}" for tag, count in mix), 6)
+    return [
+        f"{label.name} spans several parts of speech: {shares}. To probe one, add --where upos={mix[0][0]}."
+    ]

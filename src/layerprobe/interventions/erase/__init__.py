@@ -1,0 +1,1 @@
+"""Erasers, and the behaviour that they damage."""

@@ -1,0 +1,1 @@
+"""Prompts, and what a push does to their continuations."""

@@ -1,0 +1,1 @@
+"""Faster ways to the same states, each checked before it is used."""

@@ -1,0 +1,1 @@
+"""Getting a command's data, model and states ready."""

@@ -1,0 +1,131 @@
+"""Getting a finished run's settings, probes, model and data back, and refusing any that changed."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+
+from layerprobe.data.corpus import Corpus
+from layerprobe.data.reading import read
+from layerprobe.data.targets.selection import build_targets
+from layerprobe.errors import LayerprobeError
+from layerprobe.models.fast.kernels import with_fast_kernels
+from layerprobe.models.heads import head_of
+from layerprobe.models.loading import HeadWanted, load_model
+from layerprobe.models.model import Model
+from layerprobe.probes.probe import FittedProbe
+from layerprobe.results.outcome import Outcome
+from layerprobe.results.result import Result
+from layerprobe.settings.data import ReadSettings, TargetSettings
+from layerprobe.settings.model import LoadSettings
+from layerprobe.settings.reuse import ReopenSettings
+from layerprobe.settings.sweep import SweepSettings
+from layerprobe.studies.inputs.preparation import Prepared, align_targets
+from layerprobe.studies.sweep.records import data_fingerprint, probe_path
+
+_SIGNATURE_TOLERANCE = {"float32": 0.01}  # room for another device; half precisions get 0.2
+
+
+def stored_probe(outcome: Outcome, layer: int) -> FittedProbe:
+    return FittedProbe.from_tensors(safetensors.torch.load(outcome.files[probe_path(layer)]))
+
+
+def trained_classes(outcome: Outcome) -> list[str]:
+    """The classes that the probes can predict; empty for regression."""
+    _, bias = stored_probe(outcome, outcome.result.verdict.layer).maps[-1]
+    return outcome.result.data.classes[: len(bias)]
+
+
+def settings_of(result: Result, now: ReopenSettings) -> SweepSettings:
+    """The options that a sweep ran with.
+
+    The device is chosen afresh. So is trust in remote code: a results file may be someone else's.
+    """
+    if result.method.study != "sweep":
+        raise LayerprobeError("This run holds structural probes. This command needs a run made by sweep.")
+    return SweepSettings.of(result.method.settings | now.model_dump(include=set(ReopenSettings.model_fields)))
+
+
+def require_editable(result: Result) -> None:
+    if result.method.study == "sweep" and result.method.unit in ("pair", "text_pair"):
+        raise LayerprobeError(
+            "This run probes pairs, whose label belongs to no single token. Erasing and steering need a run "
+            "on words, spans or sentences."
+        )
+
+
+def model_of(result: Result, model: Any, settings: SweepSettings, *, with_head: HeadWanted = False) -> Model:
+    """The run's model again, or the one given in its place; refused unless it is the same model."""
+    record = result.model
+    if record.fingerprint is None:
+        raise LayerprobeError("This run was made from arrays, so it has no model to run on text.")
+    if model is None and not record.reloadable:
+        raise LayerprobeError(
+            f"This run was made with a loaded model ({record.name}). Give it again with --model, "
+            "or model=(model, tokenizer) in Python."
+        )
+    if model is None or model == record.name:
+        origin = {"revision": record.revision or settings.revision, "device_map": settings.device_map}
+    else:
+        origin = {}
+    options = settings.model_dump(include=set(ReopenSettings.model_fields)) | origin | {"dtype": record.dtype}
+    loaded = load_model(
+        record.name if model is None else model, LoadSettings.of(options), with_head=with_head
+    )
+    if loaded.fingerprint != record.fingerprint or not _behaves_alike(loaded, result):
+        raise LayerprobeError(
+            f"{loaded.name} is not the model that this run probed ({record.name}): its weights, config or "
+            "tokenizer differ. Give the original with --model, or sweep again."
+        )
+    return loaded
+
+
+def reopen_for_passes(result: Result, model: Any, data: Any, now: ReopenSettings) -> Prepared:
+    """With the model's head, which it must have, and its fastest kernels."""
+    prepared = reopen(result, model, data, now, with_head=True)
+    head_of(prepared.model)
+    return replace(prepared, model=with_fast_kernels(prepared.model))
+
+
+def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_head: HeadWanted) -> Prepared:
+    """A run's rows and model again, refused if either has changed."""
+    settings = settings_of(result, now)
+    loaded = model_of(result, model, settings, with_head=with_head)
+    if data is None and result.data.source is None:
+        raise LayerprobeError("This run's data came as Python objects. Give it again with data=.")
+    try:
+        source = result.data.source if data is None else data
+        corpus = source if isinstance(source, Corpus) else read(source, _read_settings(settings, source))
+        prepared = align_targets(
+            corpus, build_targets(corpus, settings.part(TargetSettings)), loaded, settings
+        )
+    except LayerprobeError as error:
+        raise LayerprobeError(
+            f"Cannot read this run's data again (if it moved, give --data): {error}"
+        ) from error
+    if data_fingerprint(prepared.targets) != result.data.fingerprint:
+        raise LayerprobeError(
+            f"{corpus.name} has changed since this run was made: its texts, labels or split differ. "
+            "Give the original with --data, or sweep again."
+        )
+    return prepared
+
+
+def _behaves_alike(loaded: Model, result: Result) -> bool:
+    record = result.model
+    if result.data.conversations and loaded.template_checksum != record.chat_template:
+        return False
+    distance = np.linalg.norm(np.subtract(loaded.signature, record.signature))
+    return bool(distance <= _SIGNATURE_TOLERANCE.get(loaded.dtype, 0.2) * np.linalg.norm(record.signature))
+
+
+def _read_settings(settings: SweepSettings, data: Any) -> ReadSettings:
+    """A dev or test file that is gone is looked for beside the data."""
+    options = settings.part(ReadSettings).model_dump()
+    for split in ("dev", "test"):
+        if options[split] and isinstance(data, str | Path) and not Path(options[split]).exists():
+            beside = Path(data).parent / Path(options[split]).name
+            options[split] = str(beside) if beside.exists() else options[split]
+    return ReadSettings.of(options)

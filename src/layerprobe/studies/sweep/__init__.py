@@ -1,0 +1,1 @@
+"""The commands that probe every site: `sweep`, `sweep-arrays` and `structure`."""

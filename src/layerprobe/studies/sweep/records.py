@@ -1,0 +1,118 @@
+"""Writing down what a study ran on."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from importlib.metadata import version
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from layerprobe.data.corpus import Corpus
+from layerprobe.data.targets.targets import Targets
+from layerprobe.evidence.bootstrap import RESAMPLES, Resampler
+from layerprobe.results.provenance import LONG_TEXT_FATES, Alignment, Counts, DataRecord, Method
+from layerprobe.settings.base import Settings, flag, is_repeatable
+
+_LIBRARIES = ("layerprobe", "torch", "transformers", "tokenizers", "numpy", "scikit-learn")
+
+
+def probe_path(layer: int) -> str:
+    return f"probes/layer_{layer}.safetensors"
+
+
+def method_record(
+    targets: Targets, corpus: Corpus | None, settings: Settings, resampler: Resampler, **fields: Any
+) -> Method:
+    # A corpus may have been read earlier, with options of its own.
+    options = settings.model_dump(mode="json") | (corpus.settings.model_dump(mode="json") if corpus else {})
+    return Method(
+        unit=targets.unit,
+        seed=options["seed"],
+        control_key=targets.key_name,
+        resamples=RESAMPLES,
+        resample_unit=resampler.unit_name,
+        resample_count=resampler.count,
+        settings=options,
+        versions={name: version(name) for name in _LIBRARIES},
+        **fields,
+    )
+
+
+def command_line(study: str, model_name: str, data: Any, corpus: Corpus, settings: Settings) -> str:
+    """The command that gives this result, whether or not it came from the command line."""
+    source = str(data) if isinstance(data, str | PathLike) else corpus.source or "DATA"
+    given = corpus.settings.model_dump(exclude_defaults=True) | settings.model_dump(exclude_defaults=True)
+    return shell_command([study, model_name, source], given, settings)
+
+
+def shell_command(arguments: list[str], given: Mapping[str, Any], settings: Settings) -> str:
+    """`given` holds options of `settings`, which become flags."""
+    words = ["layerprobe", *arguments]
+    for name, value in given.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif is_repeatable(type(settings).model_fields[name]):
+            words += [word for item in value for word in (flag(name), item)]
+        else:
+            words += [flag(name), ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+    return shlex.join([*words, "--out", "RUN"])
+
+
+def row_texts(targets: Targets, rows: np.ndarray) -> list[str]:
+    """The word, span or text of each row; both, for a pair."""
+    if not targets.passages:
+        return [""] * len(rows)
+    places = targets.span_owners()[targets.spans[rows]].tolist()
+    passages = targets.passages
+    return [" | ".join(passages[p].text[slice(*passages[p].spans[s])] for p, s in row) for row in places]
+
+
+def data_fingerprint(targets: Targets, rows: np.ndarray | None = None) -> str:
+    """Covers the texts, spans, labels and split of the rows; all of them by default."""
+    rows = np.arange(len(targets)) if rows is None else rows
+    parts: list[Any] = [targets.labels[rows].tolist(), targets.split[rows].tolist()]
+    if targets.passages:
+        places = targets.span_owners()[targets.spans[rows]].reshape(-1, 2)
+        used = [targets.passages[index] for index in np.unique(places[:, 0])]
+        parts += [places[:, 1].tolist(), [(p.text, p.spans, [m.content for m in p.messages]) for p in used]]
+    else:
+        parts.append(rows.tolist())
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+def data_record(name: str, targets: Targets, corpus: Corpus | None, **fields: Any) -> DataRecord:
+    return DataRecord(
+        name=name,
+        source=corpus.source if corpus else None,
+        fingerprint=data_fingerprint(targets),
+        test_fingerprint=data_fingerprint(targets, targets.rows_of("test")),
+        counts=Counts(**{split: len(targets.rows_of(split)) for split in ("train", "dev", "test")}),
+        split_unit=targets.split_unit,
+        split_text=targets.split_text,
+        overlap=targets.overlap if corpus else None,
+        group_overlap=targets.group_overlap,
+        dropped=sum(targets.dropped.values()),
+        dropped_reasons=dict(targets.dropped),
+        outputs=list(targets.outputs),
+        conversations=any(passage.messages for passage in targets.passages),
+        **fields,
+    )
+
+
+def common_warnings(
+    targets: Targets, resampler: Resampler, alignment: Alignment | None, long: str
+) -> list[str]:
+    warnings = list(filter(None, [resampler.caveat(targets.group_unit)]))
+    if alignment and alignment.long_texts:
+        warnings.append(
+            f"Texts longer than the model allows were {LONG_TEXT_FATES[long]}: {alignment.long_texts:,}."
+        )
+    if alignment and alignment.unknown > 0.02 * alignment.words:
+        warnings.append(
+            f"{alignment.unknown / alignment.words:.0%} of rows hold the tokenizer's unknown token: the model "
+            "cannot see what they say."
+        )
+    return warnings
