@@ -1,7 +1,6 @@
 """The functions that `import layerprobe` offers. Options are the command line's, spelt as keywords."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -117,7 +116,7 @@ def erase(
             It is called with each edit live, in place of the model's own loss.
     """
     settings, run = EraseSettings.of(options), _opened(run)
-    run._add(erasure.erase(run._outcome, settings, *_inputs(run, model, data), metric))
+    run.add(erasure.erase(run._outcome, settings, *_inputs(run, model, data), metric))
     return run
 
 
@@ -136,7 +135,7 @@ def steer(
         model, data: The run's own, where it cannot load them again by name.
     """
     settings, run = SteerSettings.of(options), _opened(run)
-    run._add(steering.steer(run._outcome, settings, prompts, *_inputs(run, model, data)))
+    run.add(steering.steer(run._outcome, settings, prompts, *_inputs(run, model, data)))
     return run
 
 
@@ -145,8 +144,7 @@ def evaluate(
 ) -> Run:
     """Score the run's probes on another labelled set, without refitting. Adds to the run and returns it."""
     settings, run = EvaluateSettings.of(options), _opened(run)
-    new = evaluation.evaluate(run._outcome, data, settings, _inputs(run, model, None)[0])
-    run._add(partial(evaluation.with_evaluation, new, settings.name is not None))
+    run.add(evaluation.evaluate(run._outcome, data, settings, _inputs(run, model, None)[0]))
     return run
 
 

@@ -109,7 +109,7 @@ def _attempt(cell: Cell, out: Path, executor: Executor | None) -> bool:
             )
             _write_note(cell, out, note := {"inputs": inputs, "steps": []})
         elif _has_stale_steps(cell, note):
-            load(_folder(cell, out))._add(_without_interventions)
+            load(_folder(cell, out)).add(_WithoutInterventions())
             _write_note(cell, out, note := {"inputs": inputs, "steps": []})
         for step in _missing_steps(cell, note):
             kind, options, _ = step
@@ -120,7 +120,8 @@ def _attempt(cell: Cell, out: Path, executor: Executor | None) -> bool:
                 job: tuple = (run._outcome, EraseSettings.of(reopening), cell.model, cell.data, None)
             else:
                 job = (run._outcome, SteerSettings.of(reopening), prompts, cell.model, cell.data)
-            run._add(run_jobs(None, erase if kind == "erase" else steer, [job], executor)[0])
+            work: Any = erase if kind == "erase" else steer
+            run.add(run_jobs(None, work, [job], executor)[0])
             note["steps"].append(step)
             _write_note(cell, out, note)
     except Exception as error:  # whatever it was, the other cells go on
@@ -167,22 +168,24 @@ def _has_stale_steps(cell: Cell, note: dict[str, Any]) -> bool:
     return any(step not in wanted for step in note["steps"])
 
 
-def _without_interventions(outcome: Outcome) -> Outcome:
+class _WithoutInterventions:
     """All of them go, since each counts toward the correction of the others."""
-    result = outcome.result
-    entries: list[Erasure | Steering] = [*result.erasure, *result.steering]
-    theirs = {edit_path(entry, layer) for entry in entries for layer in entry.layers}
-    theirs |= set(map(generations_path, result.steering))
-    update = {
-        "erasure": [],
-        "steering": [],
-        "verdict": result.verdict.model_copy(update={"causal": "untested"}),
-        "findings": {
-            key: text for key, text in result.findings.items() if key not in ("erasure", "steering")
-        },
-    }
-    files = {path: content for path, content in outcome.files.items() if path not in theirs}
-    return replace(outcome, result=result.model_copy(update=update), files=files)
+
+    def added_to(self, outcome: Outcome) -> Outcome:
+        result = outcome.result
+        entries: list[Erasure | Steering] = [*result.erasure, *result.steering]
+        theirs = {edit_path(entry, layer) for entry in entries for layer in entry.layers}
+        theirs |= set(map(generations_path, result.steering))
+        update = {
+            "erasure": [],
+            "steering": [],
+            "verdict": result.verdict.model_copy(update={"causal": "untested"}),
+            "findings": {
+                key: text for key, text in result.findings.items() if key not in ("erasure", "steering")
+            },
+        }
+        files = {path: content for path, content in outcome.files.items() if path not in theirs}
+        return replace(outcome, result=result.model_copy(update=update), files=files)
 
 
 def _is_swept(cell: Cell, out: Path, inputs: list[Any]) -> bool:

@@ -36,7 +36,7 @@ def load_model(source: Any, settings: LoadSettings, *, with_head: HeadWanted = F
         else:
             model = _wrap_objects(source, settings)
         _check_tokenizer(model)
-    return model
+    return replace(model, chat_date=settings.chat_date)
 
 
 def untrained_twin(model: Model, seed: int) -> Model:

@@ -4,6 +4,7 @@ import json
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,7 @@ from layerprobe.errors import LayerprobeError, listing
 from layerprobe.models.clone import has_patched_forward, has_user_hooks, share_weights, watch_user_hooks
 from layerprobe.models.sites import Sites, trial_ids, trunk_of
 from layerprobe.results.provenance import ModelRecord
+from layerprobe.settings.model import CHAT_DATE
 
 _PLACEHOLDER_LENGTH = 10**6
 _SIGNATURE_TEXT = "The Café sold 12 PIES, didn't it?"
@@ -33,6 +35,7 @@ class Model:
     sites: Sites
     revision: str | None = None
     reloadable: bool = False  # whether `name` loads it again
+    chat_date: date = CHAT_DATE  # what its chat template takes for today
 
     @property
     def trunk(self) -> Any:

@@ -1,8 +1,8 @@
-"""What was measured at each layer. Scores are fractions, on the test set unless named dev."""
+"""What was measured at each site. Scores are fractions, on the test set unless named dev."""
 
 from typing import Any
 
-from layerprobe.results.record import Estimate, Record
+from layerprobe.results.record import AtSite, Estimate, Record
 
 
 class Baseline(Record):
@@ -31,6 +31,7 @@ class Slice(Record):
     rows: int
     score: Estimate
     control: Estimate | None = None
+    below_chance: bool = False  # reliably so, corrected for the number of slices
 
 
 class Detection(Record):
@@ -66,9 +67,33 @@ class CodeLength(Record):
     learning_curve: list[LearningPoint]
 
 
-class LayerResult(Record):
-    layer: int
-    name: str | None = None  # for captured modules
+class SparseResult(Record):
+    """A probe on the `k` features that tell the training labels apart best."""
+
+    k: int
+    score: Estimate
+    control: Estimate | None  # each control chooses its own features
+    random: Estimate  # probes on as many features drawn at random
+    features: list[int]  # the best first
+    dev_score: float
+
+
+class Activation(Record):
+    """A test row on which a feature is strong. `start` and `end` mark the row within `text`."""
+
+    value: float
+    text: str
+    start: int
+    end: int
+    label: str
+
+
+class FeatureExamples(Record):
+    feature: int
+    strongest: list[Activation]  # the highest values first
+
+
+class LayerResult(AtSite):
     score: Estimate
     dev_score: float
     control: Estimate | None
@@ -100,6 +125,26 @@ class LayerResult(Record):
     per_class: list[ClassScore] = []
     confusions: list[tuple[int, int, int]] = []  # gold, predicted (indices into data.classes), rows
     slices: list[Slice] = []
+    sparse: list[SparseResult] = []
+    feature_examples: list[FeatureExamples] = []  # of the sparse probes' features
+    measures: dict[str, Estimate] = {}  # by name, so that a new measure needs no new format
+
+
+class FoldResult(AtSite):
+    """One fold of a cross-validation, at the site that its own dev rows chose."""
+
+    l2: float | None
+    train_rows: int
+    test_rows: int
+    score: float
+
+
+class CrossValidation(Record):
+    """Every row is tested once, by the probe of the fold that held it out."""
+
+    folds: list[FoldResult]
+    saved_fold: int  # from 0: the run's probes are this fold's, and erase and steer use its split
+    chosen: LayerResult  # each fold read at its own site, which is what the verdict judges
 
 
 class CapacityPoint(Record):
@@ -111,19 +156,20 @@ class CapacityPoint(Record):
     converged: bool
 
 
-class Capacity(Record):
-    layer: int
+class Capacity(AtSite):
     points: list[CapacityPoint]
-    text: str
+    score_change: Estimate | None = None  # from the linear probe to the last point
+    selectivity_change: Estimate | None = None
+    text: str = ""
 
 
-class EvaluatedLayer(Record):
-    layer: int
+class EvaluatedLayer(AtSite):
     score: Estimate
     auroc: Estimate | None = None
     balanced_accuracy: Estimate | None = None
     detection: Detection | None = None
     inverted: bool = False
+    sparse: dict[int, Estimate] = {}  # by k
 
 
 class Evaluation(Record):
@@ -138,5 +184,7 @@ class Evaluation(Record):
     shared_texts: int
     shared_groups: int | None
     dropped_reasons: dict[str, int] = {}
+    split: str | None = None  # the one that was used, if the set has several
+    warnings: list[str] = []
     layers: list[EvaluatedLayer]
-    text: str
+    text: str = ""

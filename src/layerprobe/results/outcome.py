@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from layerprobe.results.result import Result
 
@@ -14,3 +14,9 @@ class Outcome:
     result: Result
     predictions: Table
     files: Mapping[str, bytes] = field(default_factory=dict)  # by path within the folder
+
+
+class Addition(Protocol):
+    """Finished work, such as an erasure, that joins whatever a run holds by then."""
+
+    def added_to(self, outcome: Outcome) -> Outcome: ...

@@ -31,10 +31,14 @@ class Method(Record):
     study: Literal["sweep", "structure"]
     label: str
     unit: Unit
-    probe: str  # linear, ridge, mlp, mean or structural
+    probe: str  # linear, ridge, mlp, mean, structural, or the name of the user's own
+    probe_description: str = ""  # a sentence for the methods paragraph
+    probe_saved: bool = True  # False for an estimator that is not linear: the run holds only its scores
+    folds: int | None = None
     l2: float | None
     l2_search: list[tuple[float, float]] = []  # (penalty, dev loss); empty when the penalty was given
     l2_layer: int | None = None
+    l2_site: str | None = None  # the key of the site that the penalty was chosen at
     steps: int  # the most solver steps, or epochs, that any fit took
     rule: str | None  # how pieces were pooled: first, last, mean or max
     bos: bool | None  # whether sequences begin with a BOS token, whoever added it

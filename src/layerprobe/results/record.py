@@ -1,6 +1,10 @@
 """The building blocks of a result."""
 
+from typing import Any
+
 from pydantic import BaseModel, ConfigDict
+
+from layerprobe.site import Component, Site
 
 
 class Record(BaseModel):
@@ -19,3 +23,23 @@ class Estimate(Record):
     @property
     def above_zero(self) -> bool:
         return self.low is not None and self.low > 0
+
+
+class AtSite(Record):
+    """A record of one place in the network."""
+
+    layer: int
+    site: Component = "residual"
+    index: int | None = None  # a head's number, from 0
+    offset: int = 0  # in words from the row's own
+    name: str | None = None  # of a named array
+
+    @property
+    def place(self) -> Site:
+        return Site(self.layer, self.site, self.index, self.offset, self.name)
+
+
+def site_fields(site: Site) -> dict[str, Any]:
+    """The keywords that put an `AtSite` record there."""
+    where = {"layer": site.layer, "site": site.component, "index": site.index, "offset": site.offset}
+    return where | {"name": site.name}

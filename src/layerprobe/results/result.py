@@ -9,9 +9,10 @@ from pydantic import ValidationError
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.results.examples import Example, TreeExample
 from layerprobe.results.interventions import Erasure, Steering
-from layerprobe.results.layers import Baseline, Capacity, Evaluation, LayerResult
+from layerprobe.results.layers import Baseline, Capacity, CrossValidation, Evaluation, LayerResult
 from layerprobe.results.provenance import Alignment, DataRecord, Method, ModelRecord
-from layerprobe.results.record import Record
+from layerprobe.results.record import AtSite, Record
+from layerprobe.site import Site
 
 FORMAT_VERSION = 1
 
@@ -19,11 +20,12 @@ Metric = Literal["accuracy", "balanced_accuracy", "r2", "uuas"]
 Level = Literal["inconclusive", "none", "decodable", "selective"]
 
 
-class Peak(Record):
-    """The layer that is best on dev, and the others that the test set cannot tell from it."""
+class Peak(AtSite):
+    """The site that is best on dev, and the others that the test set cannot tell from it."""
 
-    layer: int
-    ties: list[int]
+    ties: list[int]  # their layers
+    tied_sites: list[str] = []  # their keys
+    higher_sites: list[str] = []  # the keys of those that are reliably higher on test
 
 
 class Peaks(Record):
@@ -31,12 +33,11 @@ class Peaks(Record):
     selectivity: Peak | None
 
 
-class Verdict(Record):
+class Verdict(AtSite):
     level: Level
-    layer: int
     contextual: bool | None
     causal: Literal["untested", "no_effect_found", "used"] = "untested"
-    text: str
+    text: str = ""
 
 
 class Result(Record):
@@ -52,7 +53,9 @@ class Result(Record):
     baselines: dict[str, Baseline]
     best_baseline: str  # chosen on dev
     no_selectivity_reason: str | None = None
-    layers: list[LayerResult]
+    layers: list[LayerResult]  # one entry for each site
+    ordered: bool = True  # False for named arrays, whose `layer` only counts them
+    cross_validation: CrossValidation | None = None
     peaks: Peaks
     verdict: Verdict
     # One plain sentence on each further question: untrained, code_length, conditional, detection,
@@ -69,12 +72,29 @@ class Result(Record):
     warnings: list[str] = []
     files: dict[str, str] = {}  # the run's probes and other saved objects: path -> checksum
 
-    def at(self, layer: int) -> LayerResult:
-        """The measurements of one layer."""
-        entries = {entry.layer: entry for entry in self.layers}
-        if layer not in entries:
-            raise LayerprobeError(f"This run has no layer {layer!r}. It probed {listing(entries, 100)}.")
-        return entries[layer]
+    @property
+    def judged(self) -> LayerResult:
+        """The measurements that the verdict rests on."""
+        return self.cross_validation.chosen if self.cross_validation else self.at(self.verdict.place)
+
+    def at(self, layer: int | str | Site, *, head: int | None = None, offset: int = 0) -> LayerResult:
+        """The measurements of one site: a layer's number, a key like "layer_3.head_5", or an array's name."""
+        for entry in self.layers:
+            is_numbered = (entry.layer, entry.index, entry.offset) == (layer, head, offset)
+            if is_numbered or layer in (entry.place, entry.place.key) or (entry.name and layer == entry.name):
+                return entry
+        if all(entry.place == Site(entry.layer) and not entry.name for entry in self.layers) and not (
+            head is not None or offset
+        ):
+            layers = listing((entry.layer for entry in self.layers), 100)
+            raise LayerprobeError(f"This run has no layer {layer!r}. It probed {layers}.")
+        asked = (
+            f"{layer!r}"
+            + (f", head {head}" if head is not None else "")
+            + (f", offset {offset}" if offset else "")
+        )
+        known = listing(entry.name or entry.place.key for entry in self.layers)
+        raise LayerprobeError(f"This run has no layer {asked}. It probed {known}.")
 
 
 def read_result(path: Path) -> Result:

@@ -1,6 +1,7 @@
 """What the API returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.report.figures import draw
 from layerprobe.report.page import notebook_html
+from layerprobe.report.prose import worded
 from layerprobe.results.interventions import Erasure, Steering
-from layerprobe.results.outcome import Outcome
+from layerprobe.results.outcome import Addition, Outcome
 from layerprobe.results.result import Result
 from layerprobe.results.saved_edits import edit_path
 from layerprobe.run.folder import check_destination, folder_lock, read_outcome, write_outcome
@@ -27,7 +29,7 @@ class Run:
     def __init__(
         self, outcome: Outcome, folder: Path | None = None, *, model: Any = None, data: Any = None
     ) -> None:
-        self._outcome, self._folder = outcome, folder
+        self._outcome, self._folder = _worded(outcome), folder
         self._model, self._data = model, data  # objects that the run cannot load again by name
 
     @property
@@ -56,11 +58,14 @@ class Run:
         """One of the report's figures, as a matplotlib Figure."""
         return draw(self.result, name)
 
-    def probe(self, layer: int | None = None, *, model: Any = None) -> "Probe":
-        """The fitted probe at a layer; the verdict's layer by default."""
+    def probe(
+        self, layer: int | str | None = None, *, head: int | None = None, offset: int = 0, model: Any = None
+    ) -> "Probe":
+        """The fitted probe at a site, named as in `Result.at`; the verdict's site by default."""
         from layerprobe.studies.prediction import Probe
 
-        return Probe(self._outcome, self._layer(layer), self._model if model is None else model)
+        chosen = self.result.verdict if layer is None else self.result.at(layer, head=head, offset=offset)
+        return Probe(self._outcome, chosen.place, self._model if model is None else model)
 
     def eraser(
         self, layer: int | None = None, *, method: str = "leace", scrub: bool = False, id: str | None = None
@@ -99,14 +104,14 @@ class Run:
     def _repr_html_(self) -> str:
         return notebook_html(self.result)
 
-    def _add(self, change: Callable[[Outcome], Outcome]) -> None:
+    def add(self, addition: Addition) -> None:
         """Apply a finished addition, here and in the folder, on top of whatever others added meanwhile."""
         if self._folder is None:
-            self._outcome = change(self._outcome)
+            self._outcome = _worded(addition.added_to(self._outcome))
             return
         with folder_lock(self._folder):
             self._refresh()
-            self._outcome = write_outcome(change(self._outcome), self._folder)
+            self._outcome = write_outcome(_worded(addition.added_to(self._outcome)), self._folder)
 
     def _refresh(self) -> None:
         if self._folder is None or not self._folder.exists():
@@ -142,6 +147,10 @@ class Run:
         if len(set(found.values())) > 1:
             raise LayerprobeError(f"This run has several {noun}s {asked}. Choose with id=: {listing(found)}.")
         return next(iter(found.values()))
+
+
+def _worded(outcome: Outcome) -> Outcome:
+    return replace(outcome, result=worded(outcome.result))
 
 
 def load(folder: str | PathLike) -> Run:

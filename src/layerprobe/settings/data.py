@@ -13,10 +13,11 @@ class ReadSettings(Settings):
     dev: Name | None = Field(None, description="File to use as the dev set.")
     test: Name | None = Field(None, description="File to use as the test set.")
     text: Names = Field((), description="Column that holds the text or word list; two for text pairs.")
+    contrast: Names = Field((), description="Two columns, A,B, whose texts become two classes.")
     split: Name | None = Field(None, description="Column that says train, dev or test; 'none' ignores it.")
     limit: int | None = Field(None, ge=1, description="Keep about this many sentences, for a quick look.")
-    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet"] | None = Field(
-        None, description="File format, when the name and content leave doubt."
+    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | None = (
+        Field(None, description="File format, when the name and content leave doubt.")
     )
     encoding: str | None = Field(None, description="Text encoding, when it is not recognised.")
     delimiter: str | None = Field(None, description="Column separator, when it is not recognised.")
@@ -37,7 +38,9 @@ class TargetSettings(Settings):
     unit: Literal["word", "span", "pair", "sentence"] | None = Field(
         None, description="What a row is: a word, a span, a word with its head, or a sentence."
     )
-    span: Names = Field((), description="Column with the target word, or START,END offset columns.")
+    span: Names = Field(
+        (), description="Column with the target word or its index, or START,END offset columns."
+    )
     regression: bool | None = Field(None, description="Treat the label as numbers, or as classes.")
     decimal: Literal[".", ","] | None = Field(None, description="Decimal mark, when numbers are ambiguous.")
     where: Repeatable = Field((), description="Keep rows with COLUMN=VALUE; A|B allows either. Repeatable.")

@@ -1,10 +1,13 @@
 """Options for loading a model and turning its states into rows."""
 
+from datetime import date
 from typing import Literal
 
 from pydantic import Field
 
 from layerprobe.settings.base import Layers, Name, Settings
+
+CHAT_DATE = date(2025, 1, 1)  # fixed, so that tomorrow's inputs are today's
 
 Precision = Literal["float32", "bfloat16", "float16"]
 Rule = Literal["first", "last", "mean", "max"]
@@ -20,12 +23,16 @@ class LoadSettings(Settings):
     )
     device_map: str | None = Field(None, description="Spread the model over several GPUs, such as 'auto'.")
     trust_remote_code: bool = Field(False, description="Allow the checkpoint's own Python code to run.")
+    chat_date: date = Field(CHAT_DATE, description="The date that a chat template takes for today.")
 
 
 class ModelSettings(LoadSettings):
     """How texts are encoded and which states are kept."""
 
     layers: Layers = Field(None, description="Layers, like 0,6,9-12; 0 is the embeddings. All by default.")
+    site: Literal["residual", "attention", "mlp", "heads", "neurons"] = Field(
+        "residual", description="What to read at each layer: its output, or a part of its block."
+    )
     align: Literal["first", "last", "mean"] | None = Field(
         None, description="Pieces that stand for a word or span: last on causal models, else mean."
     )

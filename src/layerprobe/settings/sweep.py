@@ -97,7 +97,7 @@ class StructureSettings(ExtractSettings):
 
     not_applicable: ClassVar = frozenset(
         {"label", "task", "unit", "span", "regression", "decimal", "where", "control_key", "by", "role"}
-        | {"pool", "end_of_turn", "text", "chat", "system", "user", "assistant"}
+        | {"pool", "end_of_turn", "contrast", "text", "chat", "system", "user", "assistant"}
     )
 
 

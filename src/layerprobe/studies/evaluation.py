@@ -1,6 +1,6 @@
 """A run's probes, unchanged, on another labelled set."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any
 
@@ -35,7 +35,7 @@ from layerprobe.studies.inputs.training_hashes import MARKS_PATH, shared_with_tr
 from layerprobe.studies.sweep.records import data_fingerprint
 
 
-def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any = None) -> Evaluation:
+def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any = None) -> "NewEvaluation":
     result = outcome.result
     trained = settings_of(result, settings)
     corpus = read_like_run(data, settings, trained, result)
@@ -97,7 +97,7 @@ def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any
     )
     caveats = (*targets.warnings, resampler.caveat(targets.group_unit))
     text = " ".join(filter(None, [_describe(evaluation, result, only, trained.group), *caveats]))
-    return evaluation.model_copy(update={"text": text})
+    return NewEvaluation(evaluation.model_copy(update={"text": text}), settings.name is not None)
 
 
 def _target_settings(
@@ -149,3 +149,12 @@ def _describe(evaluation: Evaluation, result: Result, only: str | None, group: s
     if evaluation.shared_groups:
         text += f" It shares {evaluation.shared_groups:,} values of {group} with train."
     return text
+
+
+@dataclass(frozen=True)
+class NewEvaluation:
+    entry: Evaluation
+    is_named: bool
+
+    def added_to(self, outcome: Outcome) -> Outcome:
+        return with_evaluation(self.entry, self.is_named, outcome)

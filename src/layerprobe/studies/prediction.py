@@ -23,6 +23,7 @@ from layerprobe.results.outcome import Outcome
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.reuse import PredictSettings
 from layerprobe.settings.sweep import SweepSettings
+from layerprobe.site import Site
 from layerprobe.studies.inputs.new_data import read_like_run
 from layerprobe.studies.inputs.saved_run import (
     model_of,
@@ -50,8 +51,8 @@ class Prediction:
 class Probe:
     """A fitted probe, with the alignment and scaling that it was trained under."""
 
-    def __init__(self, outcome: Outcome, layer: int, model: Any = None) -> None:
-        result = outcome.result
+    def __init__(self, outcome: Outcome, site: Site, model: Any = None) -> None:
+        result, layer = outcome.result, site.layer
         if result.method.study != "sweep":
             raise LayerprobeError("This run holds structural probes, which predict trees and not labels.")
         if layer not in (layers := [entry.layer for entry in result.layers]):

@@ -1,7 +1,6 @@
 """Amnesic probing: erase a property from the live model, and compare the damage with matched controls."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ from layerprobe.results.outcome import Outcome
 from layerprobe.results.saved_edits import edit_path
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.reuse import EraseSettings
-from layerprobe.studies.erase.findings import with_erasures
+from layerprobe.studies.erase.findings import NewErasures
 from layerprobe.studies.erase.fitting import ErasureFitting, FittedErasure
 from layerprobe.studies.inputs.saved_run import (
     reopen,
@@ -38,8 +37,8 @@ from layerprobe.studies.inputs.saved_run import (
 
 def erase(
     outcome: Outcome, settings: EraseSettings, model: Any, data: Any, metric: Callable[[Any, Any], Any] | None
-) -> Callable[[Outcome], Outcome]:
-    """Do the work, and return the function that adds it to a run."""
+) -> NewErasures:
+    """Do the work, and return it ready to be added to the run."""
     result = outcome.result
     require_editable(result)
     if result.data.outputs and settings.method != "leace":
@@ -64,7 +63,7 @@ def erase(
         behaviour = own_behaviour(loaded, targets, texts, settings.measure_tokens, edits)
     entries = [_entry(group, fitted, behaviour, targets, settings) for group in groups]
     files = {edit_path(entry, k): fitted[k].eraser.to_bytes() for entry in entries for k in entry.layers}
-    return partial(with_erasures, entries, files)
+    return NewErasures(entries, files)
 
 
 def matched_edits(groups: list[tuple[int, ...]], fitted: Mapping[int, FittedErasure]) -> dict[tuple, Edit]:

@@ -1,6 +1,6 @@
 """Judging a run's erasures together, and saying what they show."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from layerprobe.errors import listing
 from layerprobe.evidence.bootstrap import SIGNIFICANT, holm
@@ -77,3 +77,12 @@ def _finding(result: Result, entries: list[Erasure], causal: str) -> str:
     if causal != "used" and min(top.increase.value, top.over_random.value, top.over_control.value) > 0:
         caveat += " That is above both on average: more --draws or --measure-tokens would sharpen the test."
     return f"{opening} {_damage(top)}{caveat} {top.caveat}".strip()
+
+
+@dataclass(frozen=True)
+class NewErasures:
+    entries: list[Erasure]
+    files: dict[str, bytes]
+
+    def added_to(self, outcome: Outcome) -> Outcome:
+        return with_erasures(self.entries, self.files, outcome)

@@ -70,7 +70,8 @@ def model_of(result: Result, model: Any, settings: SweepSettings, *, with_head: 
         origin = {"revision": record.revision or settings.revision, "device_map": settings.device_map}
     else:
         origin = {}
-    options = settings.model_dump(include=set(ReopenSettings.model_fields)) | origin | {"dtype": record.dtype}
+    options = settings.model_dump(include=set(ReopenSettings.model_fields)) | origin
+    options |= {"dtype": record.dtype, "chat_date": settings.chat_date}
     loaded = load_model(
         record.name if model is None else model, LoadSettings.of(options), with_head=with_head
     )

@@ -1,6 +1,6 @@
 """Judging a run's steering together, and saying what it shows."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from layerprobe.errors import listing
 from layerprobe.evidence.bootstrap import SIGNIFICANT, holm
@@ -47,3 +47,12 @@ def with_steering(new: list[Steering], files: dict[str, bytes], outcome: Outcome
     replaced = set(map(generations_path, new))  # a repeat may generate nothing
     kept = {path: content for path, content in outcome.files.items() if path not in replaced}
     return replace(outcome, result=result.model_copy(update=update), files=kept | files)
+
+
+@dataclass(frozen=True)
+class NewSteering:
+    entries: list[Steering]
+    files: dict[str, bytes]
+
+    def added_to(self, outcome: Outcome) -> Outcome:
+        return with_steering(self.entries, self.files, outcome)

@@ -1,9 +1,8 @@
 """Steering: push the live model from one class toward another, beside random pushes of the same size."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -38,7 +37,7 @@ from layerprobe.studies.inputs.saved_run import (
     trained_classes,
 )
 from layerprobe.studies.steer.directions import find_directions
-from layerprobe.studies.steer.findings import LEAST_PROMPTS, with_steering
+from layerprobe.studies.steer.findings import LEAST_PROMPTS, NewSteering
 
 _EXAMPLE_PROMPTS = 30
 _CONTRAST_PROMPTS = 100
@@ -48,10 +47,8 @@ _GENERATIONS_SHOWN = 4
 Cell = tuple[tuple[int, ...], DirectionKind]  # the layers edited together, and the kind of direction
 
 
-def steer(
-    outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, data: Any
-) -> Callable[[Outcome], Outcome]:
-    """Do the work, and return the function that adds it to a run."""
+def steer(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, data: Any) -> NewSteering:
+    """Do the work, and return it ready to be added to the run."""
     require_editable(outcome.result)
     settings_of(outcome.result, settings)
     classes = trained_classes(outcome)
@@ -62,7 +59,7 @@ def steer(
             raise LayerprobeError(
                 f"There is no class {name!r}.{suggestion(name, classes)} The run has: {listing(classes)}."
             )
-    return partial(with_steering, *_Steering(outcome, settings, prompts, model, data).run())
+    return NewSteering(*_Steering(outcome, settings, prompts, model, data).run())
 
 
 class _Steering:

@@ -1,0 +1,7 @@
+"""What a run's steering shows, in words."""
+
+from layerprobe.results.result import Result
+
+
+def worded(result: Result) -> Result:
+    return result
