@@ -5,9 +5,13 @@ import unicodedata
 
 from layerprobe.passage import Span
 
-UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-"""Character ranges of Chinese and Japanese, which put no spaces between words."""
+_CHINESE_AND_JAPANESE = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_THAI_LAO_AND_KHMER = "\u0e00-\u0eff\u1780-\u17ff"
 
+UNSPACED = _CHINESE_AND_JAPANESE + _THAI_LAO_AND_KHMER
+"""The scripts that put no spaces between words, as ranges to put inside a pattern's `[...]`."""
+
+# A Chinese character is about a word. A Thai letter is not, so a run of those stays whole.
 _TOKEN = re.compile(
     rf"""
     (?:https?://|www\.)\S*[\w/]
@@ -15,8 +19,8 @@ _TOKEN = re.compile(
     | (?:[A-Za-z]\.){{2,}}(?!\w)
     | (?:Mrs?|Ms|Dr|Prof|St|Jr|Sr|Inc|Ltd|vs)\.
     | \d+(?:[.,:/]\d+)+
-    | [{UNSPACED}]
-    | [^\W{UNSPACED}]+(?:['’][^\W{UNSPACED}]+)*
+    | [{_CHINESE_AND_JAPANESE}]
+    | [^\W{_CHINESE_AND_JAPANESE}]+(?:['’][^\W{_CHINESE_AND_JAPANESE}]+)*
     | [.!?]+ | -+
     | \S
     """,

@@ -9,7 +9,7 @@ from layerprobe.data.corpus import Text
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.conllu import NEWDOC
 from layerprobe.data.readers.delimited import given_delimiter
-from layerprobe.data.readers.header import Record, known_names, usual_width
+from layerprobe.data.readers.guess.header import Record, known_names, usual_width
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.table import Table, header_names, name_key, positions
 from layerprobe.data.readers.word_lists import text_of_words

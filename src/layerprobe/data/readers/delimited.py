@@ -6,7 +6,7 @@ import re
 from itertools import islice
 
 from layerprobe.data.readers.decoding import LONGEST_LINE, numbered_lines
-from layerprobe.data.readers.header import MOST_TITLE_ROWS, Record, known_names, usual_width
+from layerprobe.data.readers.guess.header import MOST_TITLE_ROWS, Record, known_names, usual_width
 from layerprobe.data.readers.table import is_number
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings

@@ -4,7 +4,7 @@ import re
 
 from layerprobe.data.readers.decoding import numbered_lines
 from layerprobe.data.readers.delimited import given_delimiter, guess_delimiter, split_records
-from layerprobe.data.readers.header import Record, find_start, known_names, usual_width
+from layerprobe.data.readers.guess.header import Record, find_start, known_names, usual_width
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions
 from layerprobe.errors import LayerprobeError
