@@ -31,7 +31,7 @@ def tabular(rows: list[tables.Row]) -> str:
     return "\n".join([*lines, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
 
 
-def _cell(cell: tables.Cell) -> str:
+def _cell(cell: tables.TableValue) -> str:
     if not isinstance(cell, Estimate):
         return wording.printable(tables.cell_text(cell)).translate(_ESCAPES)
     bounds = wording.interval(cell)

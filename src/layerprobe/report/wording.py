@@ -14,18 +14,31 @@ from layerprobe.results.result import Peak, Result
 METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "r2": "R²", "uuas": "UUAS"}
 ERASERS = {"leace": "LEACE", "inlp": "INLP", "mean": "Mean projection"}
 DIRECTIONS = {"probe": "probe", "mean_difference": "mean difference"}
+# Each as a heading, and as it stands in a sentence.
 _BASELINES = {
-    "majority": "Majority class",
-    "mean": "Training mean",
-    "lookup": "Lookup table",
-    "ceiling": "Control ceiling",
-    "random_vectors": "Random word vectors",
-    "bag_of_words": "Bag of words",
-    "bag_of_words_conversation": "Bag of words, conversation",
-    "bag_of_words_prompt": "Bag of words, prompt",
-    "length": "Length",
-    "untrained": "Best untrained layer",
-    "chain": "Left-to-right chain",
+    "majority": ("Majority class", "the majority class"),
+    "mean": ("Training mean", "the training mean"),
+    "lookup": ("Lookup table", "a lookup table"),
+    "ceiling": ("Control ceiling", "the control's ceiling"),
+    "random_vectors": ("Random word vectors", "random word vectors"),
+    "random_pieces": ("Random piece vectors with frequency", "random piece vectors with frequency"),
+    "bag_of_words": ("Bag of words", "a bag of words"),
+    "bag_of_words_conversation": ("Bag of words, conversation", "a bag of the conversation's words"),
+    "bag_of_words_prompt": ("Bag of words, prompt", "a bag of the prompt's words"),
+    "length": ("Length", "length alone"),
+    "untrained": ("Untrained model at its best", "the untrained model"),
+    "chain": ("Left-to-right chain", "the left-to-right chain"),
+}
+# The fields of a LayerResult, and the keys of its `measures`.
+_MEASURES = {
+    "macro_f1": "Macro-F1",
+    "auroc": "AUROC",
+    "uuas": "UUAS",
+    "dspr": "DSpr",
+    "nspr": "NSpr",
+    "conditional_bits": "Bits beyond layer 0",
+    "over_floor_unseen": "Over floor, unseen words",
+    "over_lookup": "Over lookup, seen words",
 }
 _BEHAVIOURS = {
     "next_token_loss": "next-token loss",
@@ -89,7 +102,35 @@ def layer_name(result: Result, layer: int) -> str:
 
 
 def baseline_name(key: str) -> str:
-    return _BASELINES.get(key, key.replace("_", " ").capitalize())
+    """As a heading: "Majority class"."""
+    return _BASELINES[key][0] if key in _BASELINES else _spelt_out(key)
+
+
+def baseline_phrase(key: str) -> str:
+    """In a sentence: "the majority class"."""
+    return _BASELINES[key][1] if key in _BASELINES else key.replace("_", " ")
+
+
+def metric_phrase(metric: str) -> str:
+    """In a sentence: "balanced accuracy", "R²"."""
+    return in_sentence(METRICS[metric])
+
+
+def measure_name(result: Result, key: str) -> str:
+    """The heading of a measure, from its name in results.json."""
+    if key == "score":
+        return METRICS[result.metric]
+    if key == "ranking":
+        return "Rank correlation" if result.metric == "r2" else "Mean AUROC"
+    return _MEASURES.get(key, _spelt_out(key))
+
+
+def _spelt_out(key: str) -> str:
+    return capitalised(key.replace("_", " "))
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def behaviour_name(metric: str) -> str:

@@ -1,6 +1,6 @@
 """What each table holds, whether it ends up in a page, in LaTeX or in the terminal."""
 
-from layerprobe.report.tables.cells import Cell, Row, cell_text, textual
+from layerprobe.report.tables.cells import Row, TableValue, cell_text, textual
 from layerprobe.report.tables.comparison import differences, peaks
 from layerprobe.report.tables.interventions import class_damage, damage, doses, other_damage, survival
 from layerprobe.report.tables.sweep import (
@@ -19,8 +19,8 @@ from layerprobe.report.tables.sweep import (
 )
 
 __all__ = [
-    "Cell",
     "Row",
+    "TableValue",
     "alignment_counts",
     "baselines",
     "capacity",

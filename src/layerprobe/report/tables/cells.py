@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from layerprobe.report import wording
 from layerprobe.results.record import Estimate
 
-Cell = str | bool | int | float | Estimate | None
-Row = dict[str, Cell]  # heading -> cell; the rows of a table share their headings
+TableValue = str | bool | int | float | Estimate | None
+Row = dict[str, TableValue]  # heading -> cell; the rows of a table share their headings
 
 
-def cell_text(cell: Cell) -> str:
+def cell_text(cell: TableValue) -> str:
     """A cell without its interval."""
     match cell:
         case None:

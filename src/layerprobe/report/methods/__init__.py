@@ -2,6 +2,7 @@
 
 from layerprobe.errors import listing
 from layerprobe.report import wording
+from layerprobe.report.methods.interventions import erasure, steering
 from layerprobe.results.provenance import LONG_TEXT_FATES
 from layerprobe.results.result import Result
 
@@ -22,7 +23,7 @@ _RULES = {
 
 
 def methods_paragraph(result: Result) -> str:
-    parts = (_subject, _data, _states, _probe, _control, _statistics, _erasure, _steering, _software)
+    parts = (_subject, _data, _states, _probe, _control, _statistics, erasure, steering, _software)
     return " ".join(sentence for part in parts for sentence in part(result) if sentence)
 
 
@@ -135,29 +136,6 @@ def _statistics(result: Result) -> list[str]:
         f"{method.resample_unit} ({method.resample_count:,} in all)"
         f"{', widened for the spread between control seeds' if widened else ''}; "
         "they are conditional on the training set.",
-    ]
-
-
-def _erasure(result: Result) -> list[str]:
-    if not result.erasure:
-        return []
-    methods = dict.fromkeys(wording.in_sentence(wording.ERASERS[entry.method]) for entry in result.erasure)
-    measures = dict.fromkeys(wording.behaviour_name(entry.metric) for entry in result.erasure)
-    return [
-        f"We erased the property with {' and '.join(methods)}, fitted on training rows, and compared the "
-        f"held-out change in {' and '.join(measures)} with that from random subspaces of the same rank and "
-        "from an eraser of control labels, both scaled to the real edit's RMS size. "
-        "Tests were Holm-corrected over all the erasures tried."
-    ]
-
-
-def _steering(result: Result) -> list[str]:
-    if not result.steering:
-        return []
-    directions = " and ".join(dict.fromkeys(wording.DIRECTIONS[entry.direction] for entry in result.steering))
-    return [
-        f"We steered along the {directions} direction, in doses of the gap between the class means, "
-        "against random directions of the same norm."
     ]
 
 
