@@ -7,18 +7,44 @@ Span = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """An assistant's request to run a tool."""
+
+    name: str
+    arguments: str  # as JSON, where the source's were valid
+    id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     """One turn of a conversation."""
 
     role: str
     content: str
+    reasoning: str = ""  # where the source keeps it apart from the content
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""  # in a tool's turn, the call that it answers
+    tool_name: str = ""  # and the tool that answers
+    tools: str = ""  # in the first turn, a JSON list of the tools on offer in the conversation
+
+    @property
+    def pooled_text(self) -> str:
+        """What a row for this whole turn covers: its content, then its calls."""
+        calls = (f"{call.name} {call.arguments}" for call in self.tool_calls)
+        return "\n".join(filter(None, (self.content, *calls)))
+
+    @property
+    def whole_text(self) -> str:
+        """All that the turn says. For a plain message, this is its content."""
+        return "\n".join(filter(None, (self.tools, self.reasoning, self.pooled_text)))
 
 
 @dataclass(frozen=True, slots=True)
 class Passage:
     """One input to the model, with the spans whose states are wanted.
 
-    In a conversation, `text` is the content of `messages[turn]`, and the spans point into it.
+    In a conversation, the spans point into `text`, which is the `pooled_text` of `messages[turn]` for a
+    whole turn, and its `content` for words and spans.
     """
 
     text: str

@@ -1,13 +1,15 @@
 """Text to token ids with character offsets: special tokens, BOS and chat templates."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.chat import render
+from layerprobe.models.chat import render, special_tokens
 from layerprobe.models.model import Model
 from layerprobe.passage import Passage, Span
+from layerprobe.progress import log
 
 _TEXTS_PER_CALL = 2000
 
@@ -21,6 +23,12 @@ class Tokens:
     trail: int  # and after it
     shift: int = 0  # add to an offset in the passage's text to get one in `text`
     has_bos: bool = False  # whoever put it first: the tokenizer, the template or `tokenize`
+    whole_turn: Span | None = None  # in `text`, for a passage that is one whole turn of a conversation
+    omitted: tuple[str, ...] = ()  # what the chat template left out, such as "reasoning"
+
+    def locate(self, span: Span) -> Span:
+        """Where a span of the passage is in `text`. A template may write a whole turn in its own way."""
+        return self.whole_turn or (span[0] + self.shift, span[1] + self.shift)
 
 
 def tokenize(
@@ -30,11 +38,13 @@ def tokenize(
     vocabulary = len(model.trunk.get_input_embeddings().weight)
     bos_id = model.tokenizer.bos_token_id
     wants_bos = bos and model.sites.causal and bos_id is not None
+    omissions: Counter[str] = Counter()
     for start in range(0, len(passages), _TEXTS_PER_CALL):
         chunk = passages[start : start + _TEXTS_PER_CALL]
         for passage, tokens in zip(chunk, _plain(model, chunk), strict=True):
             if passage.messages:
                 tokens = _conversation(model, passage, invite_reply)
+                omissions.update(tokens.omitted)
             tokens.has_bos = tokens.ids[:1] == [bos_id] and bool(tokens.lead or passage.messages)
             if wants_bos and not tokens.has_bos:
                 tokens.ids.insert(0, bos_id)
@@ -47,6 +57,17 @@ def tokenize(
                     f"{vocabulary} embeddings. They do not belong together."
                 )
             yield tokens
+    for warning in omission_warnings(omissions):
+        log.warning("%s", warning)
+
+
+def omission_warnings(conversations: Mapping[str, int]) -> list[str]:
+    """Say what the model never sees, given how many conversations lose each of `Tokens.omitted`."""
+    return [
+        f"The chat template leaves out {what}, so the model does not see all of {count:,} "
+        f"{'conversation' if count == 1 else 'conversations'}."
+        for what, count in conversations.items()
+    ]
 
 
 def _plain(model: Model, passages: Sequence[Passage]) -> Iterator[Tokens]:
@@ -82,10 +103,13 @@ def _spell_out(model: Model, tokens: Tokens, position: int) -> None:
 
 def _conversation(model: Model, passage: Passage, invite_reply: bool) -> Tokens:
     tokenizer = model.tokenizer
-    rendered, turns = render(tokenizer, passage.messages, passage.origin, invite_reply=invite_reply)
+    rendering = render(model, passage, invite_reply=invite_reply)
+    rendered = rendering.text
     # Only a turn that quotes a special token is encoded apart from the template around it.
-    specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    quoting = [turn for turn in turns if any(special in rendered[slice(*turn)] for special in specials)]
+    specials = special_tokens(tokenizer)
+    quoting = [
+        turn for turn in rendering.written if any(special in rendered[slice(*turn)] for special in specials)
+    ]
     ids: list[int] = []
     offsets: list[Span] = []
     for start, end in pairwise([0, *(edge for turn in quoting for edge in turn), len(rendered)]):
@@ -99,7 +123,17 @@ def _conversation(model: Model, passage: Passage, invite_reply: bool) -> Tokens:
         ids += part["input_ids"]
         offsets += [(start + first, start + last) for first, last in part["offset_mapping"]]
     stripped_margin = len(passage.text) - len(passage.text.lstrip())
-    return Tokens(rendered, ids, offsets, 0, 0, shift=turns[passage.turn][0] - stripped_margin)
+    is_whole = passage.spans == ((0, len(passage.text)),)
+    return Tokens(
+        rendered,
+        ids,
+        offsets,
+        lead=0,
+        trail=0,
+        shift=rendering.pooled[0] - stripped_margin,
+        whole_turn=rendering.pooled if is_whole else None,
+        omitted=rendering.omitted,
+    )
 
 
 def continuation_ids(model: Model, before: list[int], text: str) -> list[int]:

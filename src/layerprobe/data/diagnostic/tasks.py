@@ -9,7 +9,7 @@ from layerprobe.data.corpus import Corpus, Split, Text
 from layerprobe.data.diagnostic import edits, properties
 from layerprobe.data.diagnostic.examples import Example, Sentence, balanced
 from layerprobe.data.splits.dividing import Division
-from layerprobe.data.splits.related_texts import find_kinship, normalised
+from layerprobe.data.splits.related_texts import normalised, relate_texts
 from layerprobe.data.targets.columns import Columns
 from layerprobe.data.targets.rows import text_rows
 from layerprobe.errors import LayerprobeError, listing, suggestion
@@ -52,7 +52,7 @@ def task_corpus(
     columns = Columns(corpus.texts)
     name, task = _chosen(settings, columns)
     rows = text_rows(columns, "sentence").where(settings.where)
-    division = find_kinship(columns, settings).divide(corpus, None if held_out else rows.text, settings.seed)
+    division = relate_texts(columns, settings).divide(corpus, None if held_out else rows.text, settings.seed)
     dropped = Counter(corpus.dropped) + rows.dropped
 
     def left_out(reason: str, before: Sequence[object], after: Sequence[object]) -> None:

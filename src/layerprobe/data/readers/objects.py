@@ -8,7 +8,7 @@ import numpy as np
 from layerprobe.data.corpus import Split
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.frames import frame_records, is_frame
-from layerprobe.data.readers.header import evident_header
+from layerprobe.data.readers.guess.header import evident_header
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_names import SPLITS, split_of_file
 from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions

@@ -6,7 +6,7 @@ from dataclasses import replace
 from layerprobe.data.corpus import Text
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.conversations import as_conversation, text_of_messages
-from layerprobe.data.readers.layout import Layout, choose_layout
+from layerprobe.data.readers.guess.layout import Layout, choose_layout
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_column import row_splits
 from layerprobe.data.readers.table import Row, Table

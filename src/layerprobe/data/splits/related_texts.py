@@ -23,12 +23,12 @@ def normalised(text: str) -> str:
 def text_identity(text: Text) -> str:
     """Equal for identical texts: both halves of a pair, or every turn of a conversation."""
     if text.messages:
-        return "\n".join(f"{message.role}\t{normalised(message.content)}" for message in text.messages)
+        return "\n".join(f"{message.role}\t{normalised(message.whole_text)}" for message in text.messages)
     return "\n".join(normalised(part) for part in (text.text, text.second_text) if part is not None)
 
 
 @dataclass(frozen=True)
-class Kinship:
+class RelatedTexts:
     """Each array has one entry for each text of the corpus."""
 
     items: Items
@@ -47,13 +47,15 @@ class Kinship:
         return Division(sides, division.unit, division.text, division.warnings)
 
 
-def find_kinship(columns: Columns, settings: TargetSettings) -> Kinship:
+def relate_texts(columns: Columns, settings: TargetSettings) -> RelatedTexts:
     """Relate all the texts, whatever the label or filter."""
     texts = columns.texts
     names = strings(map(text_identity, texts))
     copies = numbered(names)
     sentences = linked(copies, _minimal_pairs(texts))
-    alike = numbered(_gist(text, settings.role) or name for text, name in zip(texts, names, strict=True))
+    alike = numbered(
+        _shared_by_near_copies(text, settings.role) or name for text, name in zip(texts, names, strict=True)
+    )
     warnings = []
     if settings.group is None:
         values = [text.document or "" for text in texts]
@@ -71,7 +73,7 @@ def find_kinship(columns: Columns, settings: TargetSettings) -> Kinship:
                 f"{missing:,} texts have no value for --group {unit}; each is a group of its own."
             )
     groups = numbered(value or sentence for value, sentence in zip(values, sentences.tolist(), strict=True))
-    return Kinship(
+    return RelatedTexts(
         Items(names, sentences, groups, alike, unit, settings.group is not None), copies, tuple(warnings)
     )
 
@@ -88,9 +90,9 @@ def _minimal_pairs(texts: Sequence[Text]) -> np.ndarray:
     return pairs
 
 
-def _gist(text: Text, role: str | None) -> str:
-    """What near copies share: the pooled turn, or a pair's texts in either order."""
+def _shared_by_near_copies(text: Text, role: str | None) -> str:
+    """The pooled turn, or a pair's texts in either order."""
     if text.second_text is not None:
         return "\n".join(sorted([normalised(text.text), normalised(text.second_text)]))
-    turns = [message.content for message in text.messages if role in {None, message.role}]
+    turns = [message.pooled_text for message in text.messages if role in {None, message.role}]
     return normalised(turns[-1]) if turns else ""

@@ -7,7 +7,7 @@ import numpy as np
 
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.splits.dividing import count_by_side, leak_warnings, shared_with_train
-from layerprobe.data.splits.related_texts import find_kinship
+from layerprobe.data.splits.related_texts import relate_texts
 from layerprobe.data.targets.breakdowns import break_down
 from layerprobe.data.targets.placement import Placement, place_rows
 from layerprobe.data.targets.rows import Rows
@@ -37,12 +37,12 @@ def assemble(
     if settings.control_key is not None:
         column = rows.column(settings.control_key, "--control-key")
         keys, key_name = rows.values(column), column.name
-    kinship = find_kinship(rows.columns, settings)
-    division = kinship.divide(corpus, among, settings.seed)
+    relations = relate_texts(rows.columns, settings)
+    division = relations.divide(corpus, among, settings.seed)
     split, copies, groups = (
         division.sides[rows.text],
-        kinship.copies[rows.text],
-        kinship.items.groups[rows.text],
+        relations.copies[rows.text],
+        relations.items.groups[rows.text],
     )
     placed = split != ""
     copied = shared_with_train(copies, split) & placed
@@ -55,16 +55,16 @@ def assemble(
         *corpus.warnings,
         *labelling.warnings,
         *placement.warnings,
-        *kinship.warnings,
+        *relations.warnings,
         *division.warnings,
     ]
     warnings += leak_warnings(shared_texts, "texts")
     warnings += _dev_repeats_test(copies, split)
-    named = kinship.items.named_groups
+    named = relations.items.named_groups
     if named:
-        warnings += leak_warnings(shared_groups, f"values of --group {kinship.items.unit}")
+        warnings += leak_warnings(shared_groups, f"values of --group {relations.items.unit}")
     if not labelling.outputs:
-        warnings += _contradictions(rows, placement, kinship.copies, labelling.values)
+        warnings += _contradictions(rows, placement, relations.copies, labelling.values)
     targets = Targets(
         unit=rows.unit,
         label=labelling.name,
@@ -73,12 +73,12 @@ def assemble(
         labels=labelling.values,
         split=split,
         ids=rows.ids(),
-        sentences=kinship.items.sentences[rows.text],
+        sentences=relations.items.sentences[rows.text],
         groups=groups,
         in_train=copied | related if named else copied,
         keys=keys,
         key_name=key_name,
-        group_unit=kinship.items.unit,
+        group_unit=relations.items.unit,
         split_unit=division.unit,
         split_text=division.text,
         overlap=shared_texts["test"],
