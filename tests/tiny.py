@@ -34,6 +34,20 @@ CAUSAL = {
     "bloom": _COMMON,
     "falcon": _COMMON,
 }
+HYBRID = {  # causal too, with blocks or positions that are not plain attention's
+    "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention", "conv"], "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": _LLAMA
+    | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "granitemoehybrid": _LLAMA
+    | {"layer_types": ["mamba", "attention", "mamba"], "num_local_experts": 0, "shared_intermediate_size": 48}
+    | {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 16},
+    "rwkv": {"hidden_size": WIDTH, "num_hidden_layers": DEPTH},
+    "mpt": _COMMON,
+    "gpt_neo": _COMMON | {"attention_types": [[["local"], DEPTH]]},
+    "mixtral": _LLAMA | {"num_local_experts": 4},
+}
 BIDIRECTIONAL = {
     "bert": _BERT,
     "roberta": _BERT,
@@ -85,12 +99,12 @@ def _trained(kind):
 
 def model(architecture="gpt2", *, head=None, seed=0, chat=False, **config):
     """A (model, tokenizer) pair. `head` is the end of an Auto class's name, such as "CausalLM"."""
-    sizes = (CAUSAL | BIDIRECTIONAL)[architecture] | {"initializer_range": 0.2} | config
+    sizes = (CAUSAL | HYBRID | BIDIRECTIONAL)[architecture] | {"initializer_range": 0.2} | config
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
     torch.manual_seed(seed)
     loader = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
     network = loader.from_config(transformers.AutoConfig.for_model(architecture, **tokens, **sizes)).eval()
-    own = tokenizer("bpe" if architecture in CAUSAL else "wordpiece")
+    own = tokenizer("wordpiece" if architecture in BIDIRECTIONAL else "bpe")
     own.chat_template = CHAT_TEMPLATE if chat else None
     return network, own
 

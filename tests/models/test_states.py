@@ -45,7 +45,7 @@ def test_every_layer_equals_an_unbatched_pass(architecture, few_sentences):
     assert model.sites.causal == causal
     assert can_skip_blocks(model)
     encoding = encoded(model, few_sentences)
-    tuned = runners.tune(runners.plain_runner(model), [passage.ids for passage in encoding.passages])
+    tuned = runners.tune(runners.plain_runner(model))
     fast = pooled_states(tuned, encoding.passages, encoding.rule, [tiny.DEPTH])[tiny.DEPTH]
     assert oracles.relative_error(fast.numpy(), expected[tiny.DEPTH]) < 1e-4
     if architecture in ("gpt2", "llama", "gpt_neox"):
@@ -124,17 +124,17 @@ def test_weights_are_packed_only_by_the_winner_of_the_race(monkeypatch, shares, 
     assert type(kernels.with_fast_kernels(model).network.lm_head) is winner
 
 
-def test_a_wrong_or_failing_fast_path_is_dropped_and_the_others_kept(monkeypatch, few_sentences):
+def test_a_wrong_or_failing_fast_path_is_dropped_and_the_others_kept(monkeypatch):
     model = load_model(tiny.model(), LoadSettings())
     wrong = tiny.model(seed=1)[0]
-    monkeypatch.setattr(runners, "with_fused_gelu", lambda _: wrong)
-    monkeypatch.setattr(runners, "with_packed_weights", lambda *_: torch.ops.mkl.no_such_operator())
-    sequences = [passage.ids for passage in encoded(model, few_sentences).passages]
-    tuned = runners.tune(runners.plain_runner(model), sequences)
+    monkeypatch.setattr(kernels, "with_fused_gelu", lambda _: wrong)
+    monkeypatch.setattr(kernels, "fastest_packing", lambda *_: products.MklLinear)
+    monkeypatch.setattr(kernels, "with_packed_weights", lambda *_: torch.ops.mkl.no_such_operator())
+    tuned = runners.tune(runners.plain_runner(model))
     assert tuned.trunk is model.trunk and tuned.packs
     monkeypatch.setattr(kernels, "_WORTH_SWAPPING", 0)
-    monkeypatch.setattr(kernels, "with_packed_weights", lambda *_, packing: wrong)
-    assert kernels.with_fast_kernels(model).network is not wrong
+    monkeypatch.setattr(kernels, "with_packed_weights", lambda *_: wrong)
+    assert kernels.with_fast_kernels(model).network is model.network
 
 
 def test_the_users_objects_are_left_as_found(few_sentences, empty_cache, monkeypatch):

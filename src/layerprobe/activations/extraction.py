@@ -18,7 +18,7 @@ from layerprobe.models.alignment import Encoded, Encoding
 from layerprobe.models.model import Model
 from layerprobe.models.runner import Runner
 
-_LAYOUT = 1  # raise when the files or the values in them would change
+_LAYOUT = 2  # raise when the files or the values in them would change
 _SHARD_TOKENS = 12_000  # what an interruption can lose
 _SHARD_BYTES = 400e6  # a shard's layers are held in memory together
 _LEAST_SHARD_ROWS = 2048

@@ -98,11 +98,21 @@ def packed_batches(
             index -= 1
         rows.append(row)
         if not waiting or (len(rows) + 1) * PACKED_ROW > batch_tokens:
-            yield _packed_batch(rows, pad_id)
+            yield _laid_out(rows, pad_id)
             rows = []
 
 
-def _packed_batch(rows: list[_Trie], pad_id: int) -> Batch:
+def packed_batch(sequences: Sequence[list[int]], rows: list[list[int]], pad_id: int) -> Batch:
+    """Each row holds the members listed for it, in that order."""
+    tries = [_Trie() for _ in rows]
+    for trie, members in zip(tries, rows, strict=True):
+        for member in members:
+            if not trie.add_if_room(member, sequences[member]):
+                raise ValueError(f"sequences {members} do not fit in one row")
+    return _laid_out(tries, pad_id)
+
+
+def _laid_out(rows: list[_Trie], pad_id: int) -> Batch:
     length = max(len(row.nodes) for row in rows)
     ids = np.full((len(rows), length), pad_id, dtype=np.int64)
     positions = np.zeros_like(ids)

@@ -1,6 +1,6 @@
 """Running sequences through a model's trunk by the fastest path that gives the plain path's states."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,16 +11,22 @@ from torch import Tensor
 
 from layerprobe.devices import is_out_of_memory
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_batches
+from layerprobe.models.batches import (
+    PACKED_ROW,
+    Batch,
+    packed_batch,
+    packed_batches,
+    padded_batch,
+    padded_batches,
+)
 from layerprobe.models.clone import has_patched_forward, has_user_hooks
-from layerprobe.models.fast.kernels import with_fused_gelu, with_sound_changes
-from layerprobe.models.fast.packed_weights import fastest_packing, with_packed_weights
+from layerprobe.models.fast.kernels import with_sound_kernels
+from layerprobe.models.fast.proof import agree_in_float32
 from layerprobe.models.model import Model
-from layerprobe.models.sites import StopPass, visiting
+from layerprobe.models.sites import StopPass, trial_ids, visiting
 from layerprobe.progress import log
 
 _WORTH_TUNING = 2e11  # multiply-adds; below this, checking the fast paths costs more than they save
-_TRIAL_TOKENS = 192
 
 
 @dataclass
@@ -105,40 +111,37 @@ def fastest_runner(model: Model, sequences: Sequence[list[int]], batch_tokens: i
     work = sum(map(len, sequences)) * 12 * model.sites.depth * model.sites.widths[0] ** 2
     if work < _WORTH_TUNING or has_user_hooks(model.trunk) or has_patched_forward(model.trunk):
         return plain
-    return tune(plain, sequences)
+    return tune(plain)
 
 
-def tune(plain: Runner, sequences: Sequence[list[int]]) -> Runner:
-    """Adopt each fast path that reproduces the plain states on some of these sequences."""
+def tune(plain: Runner) -> Runner:
+    """Adopt each fast path that is proved on this model. The user's texts play no part in that."""
+    trunk = with_sound_kernels(plain.model, plain.trunk, plain.batch_tokens)
+    return replace(plain, trunk=trunk, packs=_can_pack(plain))
+
+
+def _can_pack(plain: Runner) -> bool:
+    """Whether texts get the same states in packed rows as alone, on two rows built to show that they do not."""
     model = plain.model
-    trial = _trial_sequences(sequences)
-    if not trial:
-        return plain
-    packing = fastest_packing(model, plain.batch_tokens)
-    changes: list[Callable[[Runner], Runner]] = [
-        lambda runner: replace(runner, trunk=with_fused_gelu(runner.trunk)),
-        lambda runner: replace(runner, packs=model.sites.causal),
-        lambda runner: replace(runner, trunk=with_packed_weights(runner.trunk, packing)),
-    ]
-    return with_sound_changes(plain, changes, partial(_last_states, sequences=trial), model.dtype)
+    if not model.sites.causal or (model.max_tokens or PACKED_ROW) < PACKED_ROW:
+        return False
+    # A sliding window, which a packed row's mask would overrule, shows on the longest text that is packed.
+    longest = trial_ids(model.trunk, PACKED_ROW)[0].tolist()
+    # A convolution or a recurrence ignores the mask, and carries the text before into this one.
+    stranger = longest[1:5]
+    # ALiBi counts distances along the row, and this text goes on at the far end from where it began.
+    branch = longest[:2] + longest[3:7]
+    filler = longest[:-8]
+    texts = [longest, stranger, branch, filler]
+    checked = [0, 1, 2]
 
+    def last_states(batches: list[Batch]) -> Tensor:
+        by_text = {}
+        for batch in batches:
+            states = plain.run(batch, [model.sites.depth])[model.sites.depth]
+            by_text |= {text: states[place] for text, place in zip(batch.members, batch.places, strict=True)}
+        return torch.cat([by_text[text] for text in checked])
 
-def _trial_sequences(sequences: Sequence[list[int]]) -> list[list[int]]:
-    """The longest that could be packed, which would expose a sliding window, then a spread of others."""
-    packable = sorted((ids for ids in sequences if len(ids) <= PACKED_ROW), key=len, reverse=True)
-    trial = []
-    for ids in packable[:1] + packable[len(packable) // 8 :: max(1, len(packable) // 8)]:
-        trial.append(ids)
-        if sum(map(len, trial)) >= _TRIAL_TOKENS:
-            break
-    return trial or [ids[:PACKED_ROW] for ids in sequences[:2]]
-
-
-def _last_states(runner: Runner, sequences: list[list[int]]) -> Tensor:
-    depth = runner.model.sites.depth
-    by_member = {
-        member: states[depth][place]
-        for batch, states in runner.states(sequences, [depth])
-        for member, place in zip(batch.members, batch.places, strict=True)
-    }
-    return torch.cat([by_member[member] for member in range(len(sequences))]).float()
+    alone = [padded_batch(texts, [text], pad_id(model)) for text in checked]
+    packed = [packed_batch(texts, [[0], [3, 1, 2]], pad_id(model))]
+    return agree_in_float32(partial(last_states, alone), partial(last_states, packed))

@@ -1,9 +1,8 @@
 """Faster modules that compute the same thing. They are swapped into clones, never into a user's model."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,17 +15,16 @@ from transformers.activations import (
 
 from layerprobe.models.clone import has_patched_forward, has_user_hooks, share_weights
 from layerprobe.models.fast.packed_weights import fastest_packing, with_packed_weights
+from layerprobe.models.fast.proof import agree, agree_in_float32
 from layerprobe.models.model import Model
 from layerprobe.models.sites import trial_ids
-from layerprobe.progress import log
 
 _SPELT_OUT_GELUS = (NewGELUActivation, FastGELUActivation, AccurateGELUActivation)
-_TOLERANCE = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 3e-2}
+_TRIAL_TOKENS = 48
+_INTERVENTION_ROWS = 200
 _WORTH_SWAPPING = 10**7  # parameters
 _GELU_SLOPE = 2 * (2 / torch.pi) ** 0.5
 _CACHED_VALUES = 1 << 16  # for each thread
-
-Route = TypeVar("Route")
 
 
 class _TanhGelu(nn.Module):
@@ -66,36 +64,29 @@ def with_fused_gelu(network: Any) -> Any:
     return clone
 
 
-def with_sound_changes(
-    plain: Route,
-    changes: Sequence[Callable[[Route], Route]],
-    outputs: Callable[[Route], Tensor],
-    dtype: str,
-) -> Route:
-    """`plain` with each change under which its output rows stay the same. Usually all are, in one check."""
-    expected = outputs(plain).float()
-
-    def checked(start: Route, chosen: Sequence[Callable[[Route], Route]]) -> Route | None:
-        try:
-            changed = reduce(lambda path, change: change(path), chosen, start)
-            errors = (outputs(changed) - expected).norm(dim=-1) / expected.norm(dim=-1)
-        except Exception as error:  # any failure only means that the path is not for this model
-            log.debug("A fast path is unavailable: %s", error)
-            return None
-        return changed if errors.max() < _TOLERANCE.get(dtype, 0) else None
-
-    return checked(plain, changes) or reduce(lambda best, one: checked(best, [one]) or best, changes, plain)
-
-
 @torch.inference_mode()
+def with_sound_kernels(model: Model, network: Any, rows: int) -> Any:
+    """The model's trunk or whole network, with each swap that keeps its outputs. Fastest on `rows` tokens."""
+    ids = trial_ids(model.trunk, min(_TRIAL_TOKENS, model.max_tokens or _TRIAL_TOKENS))[:1]
+
+    def outputs(path: Any) -> Tensor:
+        return path(input_ids=ids)[0]
+
+    if any(type(module) in (*_SPELT_OUT_GELUS, GELUActivation) for module in network.modules()):
+        fused = with_fused_gelu(network)
+        if agree_in_float32(partial(outputs, network), partial(outputs, fused)):
+            network = fused
+    if packing := fastest_packing(model, rows):
+        # Laid out within the check, since that can fail too, and checked in the precision that it keeps.
+        packed = cache(partial(with_packed_weights, network, packing))
+        if agree(partial(outputs, network), lambda: outputs(packed()), model.dtype):
+            network = packed()
+    return network
+
+
 def with_fast_kernels(model: Model) -> Model:
     """The whole network, head included, for the many small passes of an intervention."""
     network = model.network
     if has_user_hooks(network) or has_patched_forward(network) or network.num_parameters() < _WORTH_SWAPPING:
         return model
-    ids = trial_ids(model.trunk, min(200, model.max_tokens or 200))[:1]
-    packed = partial(with_packed_weights, packing=fastest_packing(model, ids.numel()))
-    fast = with_sound_changes(
-        network, [with_fused_gelu, packed], lambda path: path(input_ids=ids)[0], model.dtype
-    )
-    return replace(model, network=fast)
+    return replace(model, network=with_sound_kernels(model, network, _INTERVENTION_ROWS))

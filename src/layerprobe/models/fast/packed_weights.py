@@ -63,9 +63,7 @@ class OneDnnLinear(PackedLinear):
 Packing = Callable[[nn.Module], PackedLinear]
 
 
-def with_packed_weights(network: Any, packing: Packing | None) -> Any:
-    if packing is None:
-        return network
+def with_packed_weights(network: Any, packing: Packing) -> Any:
     clone = share_weights(network)
     for name, module in _linear_layers(clone).items():
         clone.set_submodule(name, packing(module))
