@@ -8,6 +8,7 @@ from layerprobe.interventions.erase.erasers import EraserFitter
 from layerprobe.interventions.trials import Trial, prediction_quality, run_trials
 from layerprobe.models.live import editing
 from layerprobe.models.loading import load_model
+from layerprobe.models.places import Positions
 from layerprobe.settings.model import LoadSettings
 from tests import tiny
 
@@ -56,7 +57,7 @@ def test_an_edit_lands_exactly_where_states_are_read(architecture, layer):
     model = load_model((network, tiny.tokenizer()), LoadSettings())
     watch = {layer: lambda states: seen.setdefault("states", states) * 0}
     with (
-        editing(network, model.sites, watch, lambda places: places.real),
+        editing(network, model.sites, watch, Positions("all", spares_first=False)),
         push.applied(network, dose=2, positions="all"),
     ):
         after = trunk(input_ids=ids).last_hidden_state

@@ -1,5 +1,6 @@
 """Recording named layers of any torch module."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -8,10 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import (
+    DataLoader,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from layerprobe.errors import LayerprobeError, listing, suggestion
 
-Pool = str | Callable[[Tensor], Tensor]
+Pool = str | Callable[[Tensor], Tensor] | Callable[[Tensor, Any], Tensor]
+
+_RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 def capture(
@@ -21,11 +30,12 @@ def capture(
 
     Args:
         batches: Each is a tensor, a dict of keyword arguments, or a tuple or list whose first item is one
-            of those, as a DataLoader yields (inputs, labels).
+            of those, as a DataLoader yields (inputs, labels). A mask must come in the dict.
         layers: Names from `module.named_modules()`. Each must run once for a batch.
         pool: How an output with more than two axes becomes [batch, width]. "mean" averages
-            [batch, tokens, width] over its tokens, honouring an `attention_mask`, and
-            [batch, channels, height, ...] over space. "flatten" keeps every value. Or give a function.
+            [batch, tokens, width] over its tokens, leaving out what a mask says is padding, and
+            [batch, channels, height, ...] over space. "flatten" keeps every value. Or give a function:
+            `pool(states)`, or `pool(states, mask)` to be handed the batch's mask, or None, as it came.
     """
     known = dict(module.named_modules())
     layers = [layers] if isinstance(layers, str) else list(layers)
@@ -36,18 +46,25 @@ def capture(
             )
     if pool not in ("mean", "flatten") and not callable(pool):
         raise LayerprobeError(f"pool must be 'mean', 'flatten' or a function, not {pool!r}.")
-    if isinstance(getattr(batches, "sampler", None), torch.utils.data.RandomSampler):
-        raise LayerprobeError(
-            "These batches are shuffled, so the rows would not match your labels. Use shuffle=False."
-        )
+    _require_order(batches)
     device = next((weight.device for weight in module.parameters()), torch.device("cpu"))
     rows: dict[str, list[Tensor]] = {name: [] for name in layers}
     inputs: Any = None
-    is_ambiguous = any(isinstance(part, nn.Conv1d) for part in module.modules())
+    has_convolutions = any(isinstance(part, nn.Conv1d) for part in module.modules())
 
-    def record(name: str, _: nn.Module, __: tuple, output: Any) -> None:
-        mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None
-        rows[name].append(_pooled(name, output, pool, mask, is_ambiguous).to("cpu", torch.float32, copy=True))
+    def record(name: str, layer: nn.Module, _: tuple, output: Any) -> None:
+        states = _states_in(name, output)
+        if callable(pool):
+            pooled = _pooled_by(pool, name, states, _mask_in(inputs))
+        elif pool == "flatten" or states.ndim == 2:
+            pooled = states.flatten(1)
+        elif states.ndim > 3:
+            pooled = states.flatten(2).mean(2)
+        elif has_convolutions:
+            raise LayerprobeError(_axis_advice(name, layer, states))
+        else:
+            pooled = _token_mean(name, states, inputs)
+        rows[name].append(pooled.to("cpu", torch.float32, copy=True))
 
     with ExitStack() as undo, torch.no_grad():
         for part in module.modules():
@@ -57,12 +74,11 @@ def capture(
             undo.enter_context(known[name].register_forward_hook(partial(record, name)))
         count = 0
         for count, batch in enumerate(batches, start=1):
-            if isinstance(batch, tuple | list) and len(batch) > 2:
-                raise LayerprobeError(
-                    "A batch of several inputs must be a dict of the module's keyword arguments."
-                )
-            inputs = _on_device(batch[0] if isinstance(batch, tuple | list) else batch, device)
-            module(**inputs) if isinstance(inputs, dict) else module(inputs)
+            inputs = _on_device(_inputs_of(batch), device)
+            if isinstance(inputs, dict):
+                module(**inputs)
+            else:
+                module(inputs)
             for name, parts in rows.items():
                 if len(parts) != count:
                     raise LayerprobeError(
@@ -74,35 +90,135 @@ def capture(
     return {name: torch.cat(parts).numpy() for name, parts in rows.items()}
 
 
+def _require_order(batches: Any) -> None:
+    """Samplers are judged by the order that they give, since anyone can write one."""
+    if not isinstance(batches, DataLoader) or isinstance(batches.dataset, torch.utils.data.IterableDataset):
+        return
+    sampler = batches.sampler if batches.batch_sampler is None else batches.batch_sampler
+    if isinstance(getattr(sampler, "sampler", sampler), _RANDOM_SAMPLERS) or not _rises(sampler):
+        raise LayerprobeError(
+            "These batches are shuffled, so the rows would not match your labels. Use shuffle=False and no "
+            "sampler; for some of the rows, or another order, load a torch.utils.data.Subset."
+        )
+
+
+def _rises(sampler: Iterable[Any]) -> bool:
+    if iter(sampler) is sampler:  # looking at a generator would use it up
+        return True
+    order = np.concatenate([np.zeros(0), *(np.ravel(indices) for indices in sampler)])
+    return order.dtype.kind != "f" or bool((np.diff(order) > 0).all())
+
+
+def _inputs_of(batch: Any) -> Any:
+    if not isinstance(batch, tuple | list):
+        return batch
+    if len(batch) > 2 or (len(batch) == 2 and _masks(batch[1], batch[0])):
+        raise LayerprobeError(
+            "A batch of several inputs must be a dict of the module's keyword arguments, like "
+            "{'input_ids': ids, 'attention_mask': mask}. In a tuple, the second item is taken for labels and "
+            "left out; if it does hold labels, give the inputs alone."
+        )
+    return batch[0]
+
+
+def _masks(mask: Any, inputs: Any) -> bool:
+    """Whether `mask` looks like padding for `inputs`: in each row, one run of ones at either end."""
+    if not isinstance(mask, Tensor | np.ndarray) or not isinstance(inputs, Tensor | np.ndarray):
+        return False
+    mask = torch.as_tensor(mask)
+    if mask.ndim != 2 or mask.shape != inputs.shape[:2] or not ((mask == 0) | (mask == 1)).all():
+        return False
+    steps, is_one_hot = mask.int().diff(dim=1), (mask.sum(1) == 1).all()
+    return bool(steps.any() and not is_one_hot and ((steps <= 0).all() or (steps >= 0).all()))
+
+
 def _on_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, Mapping):
         return {name: _on_device(value, device) for name, value in batch.items()}
     return torch.as_tensor(batch, device=device) if isinstance(batch, Tensor | np.ndarray) else batch
 
 
-def _pooled(name: str, output: Any, pool: Pool, mask: Tensor | None, is_ambiguous: bool) -> Tensor:
-    items = (
-        output.values()
-        if isinstance(output, Mapping)
-        else output
-        if isinstance(output, tuple | list)
-        else [output]
-    )
+def _mask_in(inputs: Any) -> Any:
+    """In a dict, by its name; in a module's one argument that is itself a pair, by its look."""
+    if isinstance(inputs, dict):
+        names = sorted(
+            (name for name in inputs if name.endswith("mask")), key=lambda n: n != "attention_mask"
+        )
+        return next((inputs[name] for name in names if inputs[name] is not None), None)
+    if isinstance(inputs, tuple | list):
+        return next((item for item in inputs[1:] if _masks(item, inputs[0])), None)
+    return None
+
+
+def _states_in(name: str, output: Any) -> Tensor:
+    if isinstance(output, Mapping):
+        output = list(output.values())
+    items = output if isinstance(output, tuple | list) else [output]
     states = next((item for item in items if isinstance(item, Tensor)), None)
     if states is None or states.ndim < 2:
         raise LayerprobeError(f"{name!r} does not return a tensor of shape [batch, ...].")
-    states = states.float()
-    if callable(pool):
-        return pool(states)
-    if pool == "flatten" or states.ndim == 2:
-        return states.flatten(1)
-    if states.ndim > 3:
-        return states.flatten(2).mean(2)
-    if is_ambiguous:
-        raise LayerprobeError(
-            f"This module has 1-D convolutions, so the output of {name!r}, {tuple(states.shape)}, could have time on "
-            "either axis. Say which to average, like pool=lambda states: states.mean(2)."
-        )
-    if mask is None or mask.shape != states.shape[:2]:
+    return states.float()
+
+
+def _pooled_by(pool: Callable[..., Tensor], name: str, states: Tensor, mask: Any) -> Tensor:
+    try:
+        parameters = list(inspect.signature(pool).parameters.values())[1:]
+    except ValueError:  # torch's built-in functions have no signature
+        parameters = []
+    needed = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    if needed:
+        pooled = pool(states, mask)
+    else:
+        pooled = pool(states, mask=mask) if any(p.name == "mask" for p in parameters) else pool(states)
+    if not isinstance(pooled, Tensor) or not pooled.ndim:
+        raise LayerprobeError(f"pool must return a tensor of shape [batch, width], and did not for {name!r}.")
+    return pooled
+
+
+def _token_mean(name: str, states: Tensor, inputs: Any) -> Tensor:
+    mask = _mask_in(inputs)
+    if mask is None:
         return states.mean(1)
+    own_pool = "Pool it yourself: pool=lambda states, mask: ... is handed the mask."
+    if not isinstance(mask, Tensor):
+        raise LayerprobeError(f"The batch's mask is a {type(mask).__name__}, not a tensor. {own_pool}")
+    if (mask == mask.flatten()[0]).all():  # nothing is padding, whichever value stands for it
+        return states.mean(1)
+    if mask.shape != states.shape[:2]:
+        raise LayerprobeError(
+            f"The output of {name!r} is {tuple(states.shape)} and the mask is {tuple(mask.shape)}, so it is "
+            f"unknown which positions are padding. {own_pool}"
+        )
+    if isinstance(inputs, dict) and inputs.get("attention_mask") is not mask:
+        mask = _real_positions(mask, own_pool)
+    mask = mask.to(states.device)
     return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def _real_positions(mask: Tensor, remedy: str) -> Tensor:
+    """torch marks padding with True and transformers with 0. Where the longest row has none, it tells which."""
+    full = mask[(mask == mask[:, :1]).all(1), 0].unique()
+    if len(full) != 1:
+        raise LayerprobeError(f"Cannot tell whether the batch's mask marks tokens or padding. {remedy}")
+    return mask == full
+
+
+def _axis_advice(name: str, layer: nn.Module, states: Tensor) -> str:
+    """The layer's last weights show which axis is the width, where they match only one."""
+    sized = [part for part in layer.modules() if isinstance(part, nn.Conv1d | nn.Linear | nn.LayerNorm)]
+    widths = {len(part.weight) for part in sized[-1:] if part.weight is not None}
+    width_axes = [axis for axis in (1, 2) if states.shape[axis] in widths]
+    opening = (
+        f"This module has 1-D convolutions, so the output of {name!r}, {tuple(states.shape)}, could have time on "
+        "either axis."
+    )
+    padding = "To leave padding out, take the mask too: pool=lambda states, mask: ..."
+    if len(width_axes) == 1:
+        width = states.shape[width_axes[0]]
+        advice = f"Its weights are {width} wide, which suggests pool=lambda states: states.mean({3 - width_axes[0]})."
+    else:
+        advice = (
+            "Say which to average with pool=lambda states: states.mean(1) for [batch, time, width], or with 2 "
+            "for [batch, channels, time]."
+        )
+    return f"{opening} {advice} {padding}"

@@ -1,7 +1,6 @@
 """Erasers and directions: small saved objects that edit one layer of a live model."""
 
 import json
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from os import PathLike
@@ -12,21 +11,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from layerprobe.errors import LayerprobeError, listing
+from layerprobe.errors import LayerprobeError
 from layerprobe.folders import output_file
-from layerprobe.models.live import Places, Shift, editing
+from layerprobe.models.live import Shift, editing
+from layerprobe.models.places import Positions
 from layerprobe.models.sites import find_sites
 
 _FORMAT_VERSION = 1
 _HEADER = "header"
-
-# The last prompt token decides the first generated one, so `generated` starts there.
-POSITIONS: dict[str, Callable[[Places], Tensor]] = {
-    "all": lambda places: places.real,
-    "prompt": lambda places: places.column <= places.prompt_end,
-    "last": lambda places: places.column == places.prompt_end,
-    "generated": lambda places: places.column >= places.prompt_end,
-}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -75,10 +67,8 @@ class _Edit:
         return states.norm(dim=-1, keepdim=True) <= self.norm_limit
 
     def _live(
-        self, model: Any, width: int, shift: Shift, positions: str, spare_first: bool
+        self, model: Any, width: int, shift: Shift, positions: Positions
     ) -> AbstractContextManager[None]:
-        if positions not in POSITIONS:
-            raise LayerprobeError(f"positions must be one of {listing(POSITIONS)}, not {positions!r}.")
         if not hasattr(model, "base_model"):
             raise LayerprobeError("Give the loaded transformers model itself, without its tokenizer.")
         sites = find_sites(model)
@@ -87,7 +77,7 @@ class _Edit:
                 f"This {self.kind} is for layer {self.layer} of a model {width} wide; this one has layers 0 to "
                 f"{sites.depth} and is {sites.widths[0]} wide."
             )
-        return editing(model, sites, {self.layer: shift}, chooser(positions, spare_first))
+        return editing(model, sites, {self.layer: shift}, positions)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -115,9 +105,13 @@ class Eraser(_Edit):
         mean, read, write = (tensor.to(states.device) for tensor in (self.mean, self.read, self.write))
         return ((mean - states) @ read.T * self._editable(states)) @ write.T
 
-    def applied(self, model: Any, *, positions: str = "all") -> AbstractContextManager[None]:
+    def applied(
+        self, model: Any, *, positions: str = "all", prompt_length: int | None = None
+    ) -> AbstractContextManager[None]:
         """Erase in every forward pass and `generate` call of `model`, within a `with` block."""
-        return self._live(model, len(self.mean), self.shift, positions, self.spares_first)
+        return self._live(
+            model, len(self.mean), self.shift, Positions(positions, self.spares_first, prompt_length)
+        )
 
     def __repr__(self) -> str:
         return f"<Eraser: {self.method} of rank {self.rank} at layer {self.layer}>"
@@ -139,18 +133,16 @@ class Direction(_Edit):
         return lambda states: dose * self.vector.to(states.device) * self._editable(states)
 
     def applied(
-        self, model: Any, *, dose: float = 1.0, positions: str | None = None
+        self, model: Any, *, dose: float = 1.0, positions: str | None = None, prompt_length: int | None = None
     ) -> AbstractContextManager[None]:
         """Steer every forward pass and `generate` call of `model`, within a `with` block.
 
         `positions` is "last" (the last prompt token), "prompt", "generated" or "all"; by default, the one
         that `steer` used, with "prompt" in place of "turn". A sequence's first token is never edited.
+        `prompt_length` says how many tokens the prompt has, for when you feed it to the model in parts.
         """
-        return self._live(model, len(self.vector), self.at_dose(dose), positions or self.positions, True)
+        chosen = Positions(positions or self.positions, prompt_length=prompt_length)
+        return self._live(model, len(self.vector), self.at_dose(dose), chosen)
 
     def __repr__(self) -> str:
         return f"<Direction: {self.source} to {self.target} ({self.method}) at layer {self.layer}>"
-
-
-def chooser(positions: str, spare_first: bool) -> Callable[[Places], Tensor]:
-    return lambda places: POSITIONS[positions](places) & ~(places.first & spare_first)

@@ -28,6 +28,10 @@ Measure = Callable[[Tensor, np.ndarray], Callable[[Tensor], Tensor]]
 _MOST_LOGITS = 1 << 25
 
 
+class Overflow(LayerprobeError):
+    """The unedited model is sound, and an edit drove it out of range."""
+
+
 @dataclass(frozen=True)
 class Trial:
     ids: list[int]
@@ -98,13 +102,16 @@ def run_trials(
                 advance(sum(len(trial.ids) for trial, _ in members))
     restore = np.argsort(np.concatenate(order))
 
-    def joined(parts: list[Tensor]) -> np.ndarray:
-        values = torch.cat(parts).double().numpy()[restore]
-        if not np.isfinite(values).all():
-            raise LayerprobeError(f"{model.name} gave non-finite predictions. Sweep it with --dtype float32.")
-        return values
-
-    return joined(unedited), {key: joined(parts) for key, parts in edited.items()}
+    base_values = torch.cat(unedited).double().numpy()[restore]
+    values = {key: torch.cat(parts).double().numpy()[restore] for key, parts in edited.items()}
+    wider = "" if model.dtype == "float32" else "Sweep it with --dtype float32."
+    if not np.isfinite(base_values).all():
+        raise LayerprobeError(
+            f"{model.name} gives non-finite predictions with no edit. {wider or 'Check its weights.'}"
+        )
+    if not all(np.isfinite(some).all() for some in values.values()):
+        raise Overflow(f"An edit makes the predictions of {model.name} non-finite. {wider}".strip())
+    return base_values, values
 
 
 def prediction_quality(gold: np.ndarray | None) -> Measure:

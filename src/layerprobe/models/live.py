@@ -1,30 +1,20 @@
 """Editing a model that someone else is calling, with or without a KV cache."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from layerprobe.errors import LayerprobeError
 from layerprobe.models.clone import replaced_method
+from layerprobe.models.places import Located, Positions, Tracker
 from layerprobe.models.sites import Sites, trunk_of, visiting
 
 Shift = Callable[[Tensor], Tensor]
 """Float32 states [tokens, width] to what is added to them."""
-
-
-@dataclass(frozen=True)
-class Places:
-    """Where the tokens of one forward call stand in their whole sequences."""
-
-    real: Tensor  # [batch, tokens] not padding
-    first: Tensor  # [batch, tokens] a sequence's first real token
-    column: Tensor  # [tokens] counting the cached tokens, and any padding
-    prompt_end: Tensor  # [batch, 1] the column of the last prompt token
 
 
 def shifted(states: Tensor, chosen: Tensor, shift: Shift) -> Tensor:
@@ -36,57 +26,96 @@ def shifted(states: Tensor, chosen: Tensor, shift: Shift) -> Tensor:
 
 
 @contextmanager
-def editing(
-    network: Any, sites: Sites, shifts: Mapping[int, Shift], choose: Callable[[Places], Tensor]
-) -> Iterator[None]:
-    """Shift each layer's chosen tokens in every call. Within `generate`, the first call is the prompt."""
-    trunk = trunk_of(network)
-    prompt_end: Tensor | None = None
-    chosen = torch.zeros(0)
-    generating = False
+def editing(network: Any, sites: Sites, shifts: Mapping[int, Shift], positions: Positions) -> Iterator[None]:
+    """Edit these positions in every forward pass and `generate` call, or refuse the call."""
+    trunk, tracker = trunk_of(network), Tracker(positions, repr(sorted(shifts)))
+    located: Located | None = None
+    replacements: list[tuple[Tensor, Tensor]] = []  # of this pass: the states as they came, and as they left
 
-    def locate(module: Any, args: tuple, kwargs: dict) -> None:
-        nonlocal prompt_end, chosen
-        real, first, column = _positions(
-            dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
-        )
-        if prompt_end is None or (not generating and column[0] == 0):
-            prompt_end = (real * column).amax(1, keepdim=True)
-        chosen = real & choose(Places(real, first, column, prompt_end))
+    # These are functions and not methods, so that a copy of the model shares them.
+    def before_pass(module: nn.Module, args: tuple, kwargs: dict) -> None:
+        nonlocal located
+        located = tracker.locate(_named(module.forward, args, kwargs))
+        replacements.clear()
+
+    def visit(shift: Shift, states: Tensor) -> Tensor:
+        if located is None:
+            raise LayerprobeError(
+                "An edit cannot tell which tokens these are. Call the model, not its parts."
+            )
+        replacements.append((states, shifted(states, located.chosen, shift)))
+        return replacements[-1][1]
+
+    def after_pass(module: nn.Module, args: tuple, kwargs: dict, output: Any) -> Any:
+        nonlocal located
+        if located is not None:
+            tracker.mark(_named(module.forward, args, kwargs), output)
+            output = _showing(replacements, output)
+        located = None
+        replacements.clear()
+        return output
 
     def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        nonlocal generating, prompt_end
-        generating, prompt_end = True, None
+        if tracker.is_generating:  # the model is drafting for itself
+            return original(*args, **kwargs)
+        arguments = _named(original, args, kwargs)
+        _check_decoding(network, arguments, positions)
+        tracker.begin_generation(arguments)
         try:
             return original(*args, **kwargs)
         finally:
-            generating, prompt_end = False, None
-
-    def visit(shift: Shift, states: Tensor) -> Tensor:
-        return shifted(states, chosen, shift)
+            tracker.end_generation()
 
     with ExitStack() as undo:
         # Some heads call into the trunk's insides, and some users call the trunk alone.
         for module in {trunk} if network.config.is_encoder_decoder else {network, trunk}:
-            undo.enter_context(module.register_forward_pre_hook(locate, with_kwargs=True))
+            undo.enter_context(module.register_forward_pre_hook(before_pass, with_kwargs=True))
+            undo.enter_context(module.register_forward_hook(after_pass, with_kwargs=True, prepend=True))
         if hasattr(network, "generate"):
-            undo.enter_context(replaced_method(network, "generate", partial(generate, network.generate)))
-        undo.enter_context(
-            visiting(trunk, sites, {layer: partial(visit, shift) for layer, shift in shifts.items()})
-        )
+            replaced: dict[str, Any] = {
+                "generate_batch": _refuse_continuous_batching,
+                "get_compiled_call": lambda _: (
+                    network.__call__
+                ),  # an earlier compilation would skip the hooks
+            }
+            if not network.config.is_encoder_decoder:  # an encoder sees its whole prompt in one call
+                replaced["generate"] = partial(generate, network.generate)
+            for name, method in replaced.items():
+                undo.enter_context(replaced_method(network, name, method))
+        visitors = {layer: partial(visit, shift) for layer, shift in shifts.items()}
+        undo.enter_context(visiting(trunk, sites, visitors))
         yield
 
 
-def _positions(arguments: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
-    tokens = arguments.get("input_ids")
-    tokens = arguments["inputs_embeds"] if tokens is None else tokens
-    batch, length = tokens.shape[:2]
-    caches = (arguments.get(name) for name in ("cache", "past_key_values"))
-    cached = next((int(cache.get_seq_length()) for cache in caches if cache is not None), 0)
-    column = torch.arange(cached, cached + length, device=tokens.device)
-    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
-    real = torch.ones(batch, length, dtype=torch.bool, device=tokens.device)
-    if isinstance(mask, Tensor) and mask.ndim == 2:
-        real = mask[:, -length:].bool()
-        return real, real & (mask.cumsum(1)[:, -length:] == 1), column
-    return real, real & ((column if positions is None else positions) == 0), column
+def _named(function: Callable[..., Any], args: tuple, kwargs: dict) -> dict[str, Any]:
+    return dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
+
+
+def _showing(replacements: list[tuple[Tensor, Tensor]], output: Any) -> Any:
+    """transformers notes a layer's states before they reach the next block, where they are edited."""
+    if isinstance(output, Tensor):
+        return next((after for before, after in replacements if before is output), output)
+    if type(output) in (tuple, list):
+        return type(output)(_showing(replacements, item) for item in output)
+    if isinstance(output, MutableMapping) and output.get("hidden_states") is not None:
+        output["hidden_states"] = _showing(replacements, output["hidden_states"])
+    return output
+
+
+def _check_decoding(network: Any, arguments: Mapping[str, Any], positions: Positions) -> None:
+    """Guidance and token healing run other prompts than the one that `generate` was given."""
+    configs = (arguments.get("generation_config"), network.generation_config)
+    for name, unused in (("guidance_scale", (None, 1)), ("token_healing", (None, False))):
+        values = [arguments.get(name), *(getattr(config, name, None) for config in configs)]
+        if positions.name != "all" and next((v for v in values if v is not None), None) not in unused:
+            raise LayerprobeError(
+                f"With {name}, generate runs other prompts than yours, so an edit cannot tell where they end. "
+                "Leave it out, or use positions='all'."
+            )
+
+
+def _refuse_continuous_batching(*_: Any, **__: Any) -> None:
+    raise LayerprobeError(
+        "Continuous batching joins many texts in one row, so an edit cannot follow their tokens. "
+        "Use generate with another cache."
+    )

@@ -9,12 +9,12 @@ import torch
 
 from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError
-from layerprobe.interventions.edits import chooser
 from layerprobe.interventions.samples import LabelledText, within
 from layerprobe.interventions.trials import Edit, Trial, prediction_quality, run_trials
 from layerprobe.models.heads import head_of
 from layerprobe.models.live import editing
 from layerprobe.models.model import Model
+from layerprobe.models.places import Positions
 from layerprobe.progress import progress
 
 LOSS, ACCURACY, KL = range(3)
@@ -91,7 +91,7 @@ def user_behaviour(
     edited = {}
     with progress("Measuring", len(edits)) as advance:
         for key, edit in edits.items():
-            with editing(model.network, model.sites, edit, chooser("all", spare_first)):
+            with editing(model.network, model.sites, edit, Positions("all", spare_first)):
                 edited[key] = metric_values(model, metric)
             if edited[key].shape != base.shape:
                 raise LayerprobeError(

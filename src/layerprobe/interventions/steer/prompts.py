@@ -14,11 +14,10 @@ from layerprobe.data.readers.conversations import as_conversation, parse_message
 from layerprobe.data.readers.decoding import read_lines
 from layerprobe.data.targets.placement import whole_passage
 from layerprobe.errors import LayerprobeError
-from layerprobe.interventions.edits import POSITIONS
 from layerprobe.interventions.samples import LabelledText
 from layerprobe.models.alignment import encode
-from layerprobe.models.live import Places
 from layerprobe.models.model import Model
+from layerprobe.models.places import Positions
 from layerprobe.models.tokens import continuation_ids, tokenize
 from layerprobe.settings.model import ModelSettings
 
@@ -39,8 +38,7 @@ class Prompt:
         if positions == "turn":
             return self.turn
         column = torch.arange(length)
-        places = Places(column >= 0, column == 0, column, torch.tensor(len(self.ids) - 1))
-        return column[POSITIONS[positions](places)].tolist()
+        return column[Positions(positions).among(column, torch.tensor(len(self.ids) - 1))].tolist()
 
 
 def read_prompts(given: Any) -> list[tuple[Text, Readout | None]]:

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerprobe.interventions.edits import chooser
 from layerprobe.interventions.steer.prompts import Prompt
 from layerprobe.interventions.trials import Edit, Key, Trial, run_trials
-from layerprobe.models.heads import greedy_generator, left_padded
-from layerprobe.models.live import Places, editing
+from layerprobe.models.heads import greedy_generator
+from layerprobe.models.live import editing
 from layerprobe.models.model import Model
+from layerprobe.models.places import Positions
 
 _PLAUSIBLE = 2e-3  # rarer tokens swing wildly in log probability and mean nothing
 _TOKENS_SHOWN = 8
@@ -113,18 +113,12 @@ def generations(
     texts = []
     for start in range(0, len(prompts), _GENERATION_BATCH):
         some = prompts[start : start + _GENERATION_BATCH]
-        choose = _turn_chooser(model, some) if positions == "turn" else chooser(positions, True)
-        with editing(model.network, model.sites, edit, choose):
+        chosen = (
+            Positions(positions) if positions != "turn" else Positions("prompt", only=[p.turn for p in some])
+        )
+        with editing(model.network, model.sites, edit, chosen):
             texts += greedy_generator(model, [prompt.ids for prompt in some], new_tokens)()
     return texts
-
-
-def _turn_chooser(model: Model, prompts: list[Prompt]) -> Callable[[Places], Tensor]:
-    flags = [
-        [int(position in prompt.turn) for position in range(len(prompt.ids))] + [0] for prompt in prompts
-    ]
-    marks = left_padded(model, flags, 0).bool()  # the last column stands for every generated token
-    return lambda places: marks[:, places.column.clamp(max=marks.shape[1] - 1)] & ~places.first
 
 
 def _next_token_trials(prompts: list[Prompt], positions: str) -> list[Trial]:

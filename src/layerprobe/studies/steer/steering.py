@@ -17,6 +17,7 @@ from layerprobe.interventions.steer import readouts
 from layerprobe.interventions.steer.prompts import encode_prompts, example_prompts, read_prompts, with_readout
 from layerprobe.interventions.trials import (
     Edit,
+    Overflow,
     Trial,
     group_name,
     layer_groups,
@@ -59,7 +60,13 @@ def steer(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, d
             raise LayerprobeError(
                 f"There is no class {name!r}.{suggestion(name, classes)} The run has: {listing(classes)}."
             )
-    return NewSteering(*_Steering(outcome, settings, prompts, model, data).run())
+    try:
+        return NewSteering(*_Steering(outcome, settings, prompts, model, data).run())
+    except Overflow as error:
+        raise LayerprobeError(
+            f"A dose of {max(settings.doses, key=abs):g} is more than the model's numbers can hold. Use smaller "
+            "--doses: 1 is the whole gap between the two classes."
+        ) from error
 
 
 class _Steering:
