@@ -48,6 +48,19 @@ def few_sentences():
 
 
 @pytest.fixture
+def quick_reports(monkeypatch):
+    """Figures are slow. A stand-in page and figure name the run that they were drawn for."""
+
+    def write_report(result, folder):
+        (folder / "figures").mkdir()
+        for name in ("report.html", "figures/overview.svg"):
+            (folder / name).write_text(f"{result.verdict.text} {result.notes}", errors="replace")
+
+    monkeypatch.setattr("layerprobe.run.folder.write_report", write_report)
+    monkeypatch.setattr("layerprobe.grid.comparing.write_comparison", lambda *_: None)
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs a command in this process, and returns its exit status, stdout and stderr."""
     from layerprobe.cli import main

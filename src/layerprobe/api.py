@@ -116,7 +116,7 @@ def erase(
             It is called with each edit live, in place of the model's own loss.
     """
     settings, run = EraseSettings.of(options), _opened(run)
-    run.add(erasure.erase(run._outcome, settings, *_inputs(run, model, data), metric))
+    run.add(erasure.erase(run.outcome, settings, *run.inputs(model, data), metric))
     return run
 
 
@@ -135,7 +135,7 @@ def steer(
         model, data: The run's own, where it cannot load them again by name.
     """
     settings, run = SteerSettings.of(options), _opened(run)
-    run.add(steering.steer(run._outcome, settings, prompts, *_inputs(run, model, data)))
+    run.add(steering.steer(run.outcome, settings, prompts, *run.inputs(model, data)))
     return run
 
 
@@ -144,7 +144,7 @@ def evaluate(
 ) -> Run:
     """Score the run's probes on another labelled set, without refitting. Adds to the run and returns it."""
     settings, run = EvaluateSettings.of(options), _opened(run)
-    run.add(evaluation.evaluate(run._outcome, data, settings, _inputs(run, model, None)[0]))
+    run.add(evaluation.evaluate(run.outcome, data, settings, run.inputs(model)[0]))
     return run
 
 
@@ -156,8 +156,6 @@ def _run(outcome: Outcome, model: Any, data: Any) -> Run:
 
 
 def _opened(run: Run | str | PathLike) -> Run:
-    return run if isinstance(run, Run) else load(run)
-
-
-def _inputs(run: Run, model: Any, data: Any) -> tuple[Any, Any]:
-    return run._model if model is None else model, run._data if data is None else data
+    opened = run if isinstance(run, Run) else load(run)
+    opened.check_can_add()
+    return opened

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from platformdirs import user_cache_path
 from layerprobe.errors import LayerprobeError
 
 PARTIAL_SUFFIX = ".partial"
+_LONGEST_SCRATCH_STEM = 55  # characters, so that a name which fits has a scratch name that fits
+_LONGEST_PATH_SHOWN = 200
 
 
 def cache_folder() -> Path:
@@ -21,10 +24,25 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else user_cache_path("layerprobe")
 
 
+def rescue_folder() -> Path:
+    """Where a finished run goes when it cannot be saved. Nothing there is ever evicted."""
+    return cache_folder() / "rescued"
+
+
+def user_path(given: str | os.PathLike) -> Path:
+    """A path that the user named, made absolute. What is wrong with it shows when it is used."""
+    return Path(os.path.realpath(os.path.expanduser(given)))  # noqa: PTH111 - Path's raises on an unknown user
+
+
+def scratch_name(stem: str) -> str:
+    """A hidden name for unfinished work, which no other process will choose."""
+    return f".{stem[:_LONGEST_SCRATCH_STEM]}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block finishes."""
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    scratch = path.with_name(scratch_name(path.name))
     try:
         yield scratch
         scratch.replace(path)
@@ -40,25 +58,49 @@ def size_text(size: float) -> str:
     return f"{size / 1e3:.1f} kB"
 
 
-def check_new_file(path: Path, overwrite: bool) -> None:
-    """Refuse an output file that would replace something, before the work that fills it."""
-    if path.is_dir():
-        raise LayerprobeError(f"{path} is a folder. Name a file.")
-    if path.exists() and not overwrite:
-        raise LayerprobeError(
-            f"{path} already exists. Add --overwrite to replace it, or choose another name."
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Words any failure of the file system within the block."""
+    try:
+        yield
+    except OSError as error:
+        shown = (
+            str(path) if len(str(path)) <= _LONGEST_PATH_SHOWN else f"{str(path)[:_LONGEST_PATH_SHOWN]}..."
         )
+        raise LayerprobeError(f"Cannot write to {shown}: {error.strerror or error}.") from error
+
+
+def try_writing(folder: Path, name: str = "trial") -> None:
+    """Raise the OSError that writing this file would, folders included, and leave nothing behind."""
+    folder = folder.absolute()
+    nearest = next(parent for parent in (folder, *folder.parents) if parent.exists())
+    trial = nearest / scratch_name("run")
+    try:
+        (trial / folder.relative_to(nearest)).mkdir(parents=True)
+        (trial / folder.relative_to(nearest) / name).write_bytes(b"trial")
+    finally:
+        shutil.rmtree(trial, ignore_errors=True)
+
+
+def check_new_file(path: Path, overwrite: bool) -> None:
+    """Refuse an output file that would replace something or cannot be written, before the work that fills it."""
+    with writing_to(path):
+        if path.is_dir():
+            raise LayerprobeError(f"{path} is a folder. Name a file.")
+        if path.exists() and not overwrite:
+            raise LayerprobeError(
+                f"{path} already exists. Add --overwrite to replace it, or choose another name."
+            )
+        try_writing(path.parent, path.name)
 
 
 @contextmanager
 def output_file(path: Path) -> Iterator[Path]:
     """`atomic_file` for a place that the user named: makes its folder, and words any failure."""
-    try:
+    with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(path) as scratch:
             yield scratch
-    except OSError as error:
-        raise LayerprobeError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def file_name(label: str, longest: int = 30) -> str:

@@ -1,9 +1,11 @@
 """Progress bars and notes, on stderr so that stdout holds results alone."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -15,13 +17,38 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 Advance = Callable[[float], None]
 
 
+class ForgivingStream:
+    """A text stream that falls silent when it fails, so that a closed pipe or a lost terminal stops no work."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.failure: OSError | None = None
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _attempt(self, action: Callable[..., object], *arguments: str) -> None:
+        if self.failure is None:
+            try:
+                action(*arguments)
+            except OSError as error:
+                self.failure = error
+
+
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Advance]:
     """Yield a function to call with each finished amount of work.
 
     A terminal or notebook gets a bar; a batch job's log gets an occasional line.
     """
-    console = Console(stderr=True)
+    console = Console(stderr=True, file=sys.stderr and cast(TextIO, ForgivingStream(sys.stderr)))
     if not (console.is_terminal or console.is_jupyter):
         yield _logged_progress(description, total)
         return

@@ -13,7 +13,7 @@ import layerprobe as lp
 from layerprobe.activations import extraction
 from layerprobe.grid import cluster as cluster_module
 from layerprobe.grid import execution
-from layerprobe.grid.cell_settings import check_cells
+from layerprobe.grid.cell_settings import check_cells, full_settings
 from layerprobe.grid.comparing import compare_folders
 from layerprobe.grid.study_file import read_study
 from layerprobe.models.runner import Runner
@@ -81,7 +81,10 @@ def test_words_and_texts_may_share_a_study_that_sets_both_rules(tmp_path):
         data = [{ path = "sample:", label = "upos" }, "texts.csv"]
         settings = [{ align = "first", pool = "max" }, {}]
     """
-    check_cells(read_study(write_study(tmp_path, study)))
+    cells = read_study(write_study(tmp_path, study))
+    check_cells(cells)
+    rules = [(settings.align, settings.pool) for settings, _ in map(full_settings, cells)]
+    assert rules == [("first", None), ("last", None), (None, "max"), (None, "mean")]
 
 
 def test_failures_are_recorded_and_a_second_run_does_only_what_is_missing(

@@ -3,15 +3,17 @@
 import json
 import os
 import shutil
-import uuid
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
+from layerprobe.activations import leases
 from layerprobe.errors import LayerprobeError
-from layerprobe.folders import atomic_file, cache_folder, size_text
+from layerprobe.folders import atomic_file, cache_folder, size_text, writing_to
 from layerprobe.progress import log
 from layerprobe.settings.base import parse_size
 
@@ -34,16 +36,11 @@ class Lease:
 
     def __init__(self, key: str, model: str, data: str) -> None:
         self.folder = store_folder() / key
-        try:
-            with _store_lock():
-                self.folder.mkdir(exist_ok=True)
-                lock = FileLock(self.folder / f"{uuid.uuid4().hex}.lease", thread_local=False)
-                lock.acquire()
-                with atomic_file(self.folder / _ABOUT) as scratch:  # its time is the time of last use
-                    scratch.write_text(json.dumps({"model": model, "data": data}))
-        except OSError as error:
-            raise write_failure(error) from error
-        weakref.finalize(self, _release, lock)
+        with _changing_store():
+            self.folder.mkdir(exist_ok=True)
+            weakref.finalize(self, leases.take(self.folder))
+            with atomic_file(self.folder / _ABOUT) as scratch:  # its time is the time of last use
+                scratch.write_text(json.dumps({"model": model, "data": data}))
 
 
 def store_folder() -> Path:
@@ -58,25 +55,22 @@ def size_limit() -> int:
 
 
 def list_entries() -> list[EntryInfo]:
-    """Least recently used first."""
-    with _store_lock():
-        return [entry for entry in _entries() if entry.in_use or entry.bytes]
+    """Least recently used first. Changes nothing, so it works on a read-only store."""
+    return [entry for entry in _entries() if entry.in_use or entry.bytes]
 
 
 def clear() -> tuple[list[EntryInfo], list[EntryInfo]]:
     """Remove every entry that is not in use. Returns those removed and those kept."""
-    with _store_lock():
+    with writing_to(store_folder()), _store_lock():
         entries = _entries()
-        idle = [entry for entry in entries if not entry.in_use]
-        for entry in idle:
-            shutil.rmtree(store_folder() / entry.key)
-    return idle, [entry for entry in entries if entry.in_use]
+        removed = [entry for entry in entries if _remove_if_idle(entry)]
+    return removed, [entry for entry in entries if entry not in removed]
 
 
 def make_room(needed: int) -> None:
     """Evict idle entries, oldest first, until `needed` more bytes fit; refuse first if they never could."""
     limit = size_limit()
-    with _store_lock():
+    with _changing_store():
         entries = _entries()
         idle = [entry for entry in entries if not entry.in_use]
         reclaimable = sum(entry.bytes for entry in idle)
@@ -96,11 +90,10 @@ def make_room(needed: int) -> None:
         for entry in idle:
             if needed <= room:
                 break
-            log.info(
-                "Evicting %s of stored states: %s on %s.", size_text(entry.bytes), entry.model, entry.data
-            )
-            shutil.rmtree(store_folder() / entry.key)
-            room += entry.bytes
+            if _remove_if_idle(entry):
+                size = size_text(entry.bytes)
+                log.info("Evicting %s of stored states: %s on %s.", size, entry.model, entry.data)
+                room += entry.bytes
 
 
 def write_failure(error: OSError) -> LayerprobeError:
@@ -111,16 +104,27 @@ def write_failure(error: OSError) -> LayerprobeError:
 
 
 def _store_lock() -> FileLock:
-    try:
-        store_folder().mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise write_failure(error) from error
+    store_folder().mkdir(parents=True, exist_ok=True)
     return FileLock(store_folder() / "store.lock")
 
 
-def _release(lock: FileLock) -> None:
-    lock.release()
-    Path(lock.lock_file).unlink(missing_ok=True)
+@contextmanager
+def _changing_store() -> Iterator[None]:
+    try:
+        with _store_lock():
+            yield
+    except OSError as error:
+        raise write_failure(error) from error
+
+
+def _remove_if_idle(entry: EntryInfo) -> bool:
+    """Asks again, since a machine that does not see our lock may have taken a lease meanwhile."""
+    folder = store_folder() / entry.key
+    if leases.is_leased(folder):
+        return False
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder)
+    return True
 
 
 def _entries() -> list[EntryInfo]:
@@ -135,8 +139,8 @@ def _describe(folder: Path) -> EntryInfo:
         model, data, last_used = about["model"], about["data"], (folder / _ABOUT).stat().st_mtime
     except (OSError, ValueError, KeyError, TypeError):
         model, data, last_used = "unknown", "unknown", 0.0
-    size = sum(_size_if_still_there(path) for path in folder.iterdir() if path.name != _ABOUT)
-    return EntryInfo(folder.name, model, data, size, last_used, any(map(_is_held, folder.glob("*.lease"))))
+    size = sum(_size_if_still_there(path) for path in folder.glob("*") if path.name != _ABOUT)
+    return EntryInfo(folder.name, model, data, size, last_used, leases.is_leased(folder))
 
 
 def _size_if_still_there(path: Path) -> int:
@@ -144,12 +148,3 @@ def _size_if_still_there(path: Path) -> int:
         return path.stat().st_size
     except FileNotFoundError:
         return 0
-
-
-def _is_held(lease: Path) -> bool:
-    try:
-        FileLock(lease).acquire(blocking=False).lock.release()
-    except Timeout:
-        return True
-    lease.unlink(missing_ok=True)
-    return False

@@ -7,7 +7,7 @@ import typer
 
 from layerprobe.cli.options import AsJson
 from layerprobe.cli.output import show, show_json, show_line
-from layerprobe.folders import size_text
+from layerprobe.folders import rescue_folder, size_text
 
 app = typer.Typer(no_args_is_help=True, help="List or clear the stored hidden states.")
 
@@ -31,6 +31,8 @@ def list_entries(as_json: AsJson = False) -> None:
     show(*[table] * bool(entries))
     total = size_text(sum(entry.bytes for entry in entries))
     show_line(f"{total} of {size_text(store.size_limit())} in {store.store_folder()}")
+    if kept := len(list(rescue_folder().glob("*/results.json"))):
+        show_line(f"Runs that were kept after a failed save: {kept}, in {rescue_folder()}")
 
 
 @app.command()

@@ -53,17 +53,16 @@ def predict(
 
     if (out or colour_by) and not html:
         raise LayerprobeError("--out and --class shape the page that --html writes. Add --html.")
-    if out:
-        check_new_file(out, overwrite)
     looks_like_a_file = source.lower().endswith(_DATA_SUFFIXES) and " " not in source
     is_file = os.path.isfile(source) or (os.sep in source and os.path.isdir(source))  # noqa: PTH112, PTH113 (no error on long texts)
     data = Path(source) if looks_like_a_file or is_file else source
     opened = lp.load(run)
     probe = opened.probe(layer, model=model)
     if html:
+        page = out or run / "tokens.html"
+        check_new_file(page, overwrite or out is None)
         texts, legend = probe._token_scores(data, colour_by, **options)
         title = f"{opened.result.method.label} in {opened.result.model.name}"
-        page = out or run / "tokens.html"
         with output_file(page) as scratch:
             scratch.write_text(render_token_scores(texts, title=title, legend=legend), encoding="utf-8")
         show_json({"page": str(page), "texts": texts}) if as_json else show_line(f"Token scores: {page}")
@@ -72,9 +71,26 @@ def predict(
     show_json(predictions) if as_json else show(prediction_table(predictions))
 
 
-def report(run: RunArgument, as_json: AsJson = False) -> None:
+def report(
+    run: RunArgument,
+    out: Annotated[
+        Path | None, typer.Option("--out", metavar="RUN", help="Save the run to this folder instead.")
+    ] = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
     """Print a run's summary, and draw its report and figures again."""
+    from layerprobe.run.folder import check_writable
+
     opened = lp.load(run)
-    opened.save(run)
+    if out:
+        opened.save(out, overwrite=overwrite)
+    else:
+        try:
+            check_writable(run)
+        except LayerprobeError as error:
+            warn([f"{error} The report was not drawn again: --out draws it in another folder."])
+        else:
+            opened.save(run)
     warn(opened.result.warnings)
     show_run(opened, as_json)

@@ -76,7 +76,7 @@ def _check(settings: type[Settings], options: dict[str, Any], out: Path, overwri
     settings.of(options)
     from layerprobe.run.folder import check_destination
 
-    check_destination(out.expanduser(), overwrite)
+    check_destination(out, overwrite)
 
 
 def _finish(run: "lp.Run", out: Path, overwrite: bool, as_json: bool) -> None:

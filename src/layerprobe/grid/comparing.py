@@ -13,12 +13,13 @@ from layerprobe.errors import LayerprobeError, listing
 from layerprobe.evidence.bootstrap import Resampler, Statistic
 from layerprobe.evidence.scores import Scorer
 from layerprobe.evidence.tree_task import uuas
+from layerprobe.folders import try_writing, user_path, writing_to
 from layerprobe.grid.comparability import comparison_warnings
 from layerprobe.report.comparison import write_comparison
 from layerprobe.results.comparison import Compared, Comparison, Difference
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.record import Estimate
-from layerprobe.run.folder import PREDICTIONS, read_outcome, table_checksum
+from layerprobe.run.folder import PREDICTIONS, has_own_predictions, read_outcome
 
 _MARKER = ".layerprobe-index"
 _OUTPUTS = ("index.html", "comparison.csv", "peaks.tex", "figures", "runs")
@@ -28,24 +29,29 @@ Grouping = tuple[tuple[int, ...], ...]  # each test row's group, then each one's
 
 
 def compare_folders(folders: Sequence[Path], out: Path) -> Comparison:
-    distinct = list(dict.fromkeys(folder.expanduser().resolve() for folder in folders))
+    distinct = list(dict.fromkeys(map(user_path, folders)))
     if len(distinct) < 2:
         raise LayerprobeError("Give at least two different runs to compare.")
+    check_index_folder(out)
     start = os.path.commonpath([folder.parent for folder in distinct])
     return write_index({str(folder.relative_to(start)): folder for folder in distinct}, out, {})
 
 
+def check_index_folder(out: Path) -> None:
+    """Refuse a folder that cannot be written, or where our files would replace someone else's."""
+    with writing_to(out):
+        if not (out / _MARKER).exists() and (taken := [name for name in _OUTPUTS if (out / name).exists()]):
+            raise LayerprobeError(
+                f"{out} already holds {listing(taken)}, which would be replaced. Choose a new folder."
+            )
+        try_writing(out)
+
+
 def claim_index_folder(out: Path) -> None:
-    """Refuse a folder where our files would replace someone else's."""
-    if not (out / _MARKER).exists() and (taken := [name for name in _OUTPUTS if (out / name).exists()]):
-        raise LayerprobeError(
-            f"{out} already holds {listing(taken)}, which would be replaced. Choose a new folder."
-        )
-    try:
+    check_index_folder(out)
+    with writing_to(out):
         out.mkdir(parents=True, exist_ok=True)
         (out / _MARKER).touch()
-    except OSError as error:
-        raise LayerprobeError(f"Cannot write to {out}: {error.strerror or error}.") from error
 
 
 def write_index(folders: Mapping[str, Path], out: Path, failures: dict[str, str]) -> Comparison:
@@ -62,7 +68,8 @@ def write_index(folders: Mapping[str, Path], out: Path, failures: dict[str, str]
         failures=failures,
     )
     claim_index_folder(out)
-    write_comparison(comparison, out)
+    with writing_to(out):
+        write_comparison(comparison, out)
     return comparison
 
 
@@ -71,7 +78,7 @@ def _differences(runs: list[tuple[str, Outcome]]) -> list[Difference]:
     if len(runs) < 2:
         return []
     for name, outcome in runs:
-        if outcome.result.files.get(PREDICTIONS) != table_checksum(outcome.predictions):
+        if not has_own_predictions(outcome):
             raise LayerprobeError(
                 f"The {PREDICTIONS} of {name} was changed after the run, so its rows cannot be paired. "
                 "Restore it, or sweep again."

@@ -49,6 +49,8 @@ def read_study(path: Path) -> list[Cell]:
         return _cells(study, path.resolve().parent)
     except (tomllib.TOMLDecodeError, LayerprobeError) as error:
         raise LayerprobeError(f"{path.name}: {error}") from None
+    except RecursionError:
+        raise LayerprobeError(f"{path.name}: its lists or tables are nested too deeply.") from None
 
 
 def _cells(study: dict[str, Any], base: Path) -> list[Cell]:

@@ -1,5 +1,6 @@
 """What the API returns."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.folders import user_path
 from layerprobe.report.figures import draw
 from layerprobe.report.page import notebook_html
 from layerprobe.report.prose import worded
@@ -14,7 +16,8 @@ from layerprobe.results.interventions import Erasure, Steering
 from layerprobe.results.outcome import Addition, Outcome
 from layerprobe.results.result import Result
 from layerprobe.results.saved_edits import edit_path
-from layerprobe.run.folder import check_destination, folder_lock, read_outcome, write_outcome
+from layerprobe.run import rescue
+from layerprobe.run.folder import changing, check_writable, read_outcome, save_outcome, write_outcome
 
 if TYPE_CHECKING:  # these need torch, which opening and reporting a run do not
     from matplotlib.figure import Figure
@@ -31,6 +34,7 @@ class Run:
     ) -> None:
         self._outcome, self._folder = _worded(outcome), folder
         self._model, self._data = model, data  # objects that the run cannot load again by name
+        self._unsaved: list[Addition] = []  # those that the folder does not hold yet
 
     @property
     def result(self) -> Result:
@@ -42,16 +46,27 @@ class Run:
         """Where the run was last saved, or loaded from."""
         return self._folder
 
+    @property
+    def outcome(self) -> Outcome:
+        """The result with the predictions and saved objects, which is what a further study starts from."""
+        return self._outcome
+
     def save(self, folder: str | PathLike, *, overwrite: bool = False) -> Path:
-        """Write the RUN folder. `erase`, `steer` and `evaluate` then keep it up to date."""
-        path = Path(folder).expanduser().resolve()
-        with folder_lock(path):
-            if path == self._folder and path.exists() and not overwrite:
-                self._refresh()
-                overwrite = True
-            check_destination(path, overwrite)
-            self._outcome = write_outcome(self._outcome, path)
-        self._folder = path
+        """Write the RUN folder. `erase`, `steer` and `evaluate` then keep it up to date.
+
+        If that fails, work that no folder holds is kept elsewhere, and the error says where.
+        """
+        path = user_path(folder)
+        try:
+            if path == self._folder and not overwrite and os.path.exists(path):  # noqa: PTH110 - never raises
+                self._update_folder(path)
+            else:
+                self._outcome = save_outcome(self._outcome, path, overwrite)
+        except Exception as error:
+            if self._folder is None or self._unsaved:
+                rescue.keep_and_raise(self._outcome, path, error)
+            raise
+        self._folder, self._unsaved = path, []
         return path
 
     def plot(self, name: str = "overview") -> "Figure":
@@ -104,24 +119,36 @@ class Run:
     def _repr_html_(self) -> str:
         return notebook_html(self.result)
 
+    def inputs(self, model: Any = None, data: Any = None) -> tuple[Any, Any]:
+        """The model and data for a further study: those given, or else the objects that the run was made with."""
+        return self._model if model is None else model, self._data if data is None else data
+
+    def check_can_add(self) -> None:
+        """Refuse before the work if the folder could not take an addition."""
+        if self._folder is None:
+            return
+        try:
+            check_writable(self._folder)
+        except LayerprobeError as error:
+            raise LayerprobeError(f"{error} Copy the run to a place that you can write to.") from error
+
     def add(self, addition: Addition) -> None:
         """Apply a finished addition, here and in the folder, on top of whatever others added meanwhile."""
-        if self._folder is None:
-            self._outcome = _worded(addition.added_to(self._outcome))
-            return
-        with folder_lock(self._folder):
-            self._refresh()
-            self._outcome = write_outcome(_worded(addition.added_to(self._outcome)), self._folder)
+        self._outcome = _worded(addition.added_to(self._outcome))
+        if self._folder is not None:
+            self._unsaved.append(addition)
+            self.save(self._folder)
 
-    def _refresh(self) -> None:
-        if self._folder is None or not self._folder.exists():
-            return
-        stored = read_outcome(self._folder)
-        if (stored.result.layers, stored.result.method) != (self.result.layers, self.result.method):
-            raise LayerprobeError(
-                f"{self._folder} now holds a different run. Load it again, or save this one elsewhere."
-            )
-        self._outcome = stored
+    def _update_folder(self, folder: Path) -> None:
+        with changing(folder):
+            stored = read_outcome(folder)
+            if _identity(stored.result) != _identity(self.result):
+                raise LayerprobeError(
+                    f"{folder} now holds a different run. Load it again, or save this one elsewhere."
+                )
+            for addition in self._unsaved:
+                stored = addition.added_to(stored)
+            self._outcome = write_outcome(_worded(stored), folder)
 
     def _layer(self, layer: int | None) -> int:
         return self.result.verdict.layer if layer is None else layer
@@ -149,11 +176,16 @@ class Run:
         return next(iter(found.values()))
 
 
+def _identity(result: Result) -> tuple[object, ...]:
+    """What no addition changes."""
+    return result.layers, result.method
+
+
 def _worded(outcome: Outcome) -> Outcome:
     return replace(outcome, result=worded(outcome.result))
 
 
 def load(folder: str | PathLike) -> Run:
     """Open a RUN folder. It needs neither the model, the data nor the store."""
-    path = Path(folder).expanduser()
-    return Run(read_outcome(path), path.resolve())
+    path = user_path(folder)
+    return Run(read_outcome(path), path)

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from layerprobe.errors import LayerprobeError, suggestion
 
 _MOST_LAYERS = 10_000
-_SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 
 
 class Settings(BaseModel):
@@ -87,10 +87,11 @@ def parse_size(given: Any) -> Any:
     """`"4GB"` or `"500 MB"` as bytes."""
     if not isinstance(given, str):
         return given
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]?)b?\s*", given.lower())
-    if not match:
-        raise ValueError("write a size like 500MB or 4GB")
-    return round(float(match[1]) * _SIZE_UNITS[match[2]])
+    # ByteSize ignores whatever follows its match, and so would read "1,5GB" as one byte.
+    if ByteSize.byte_string_re.fullmatch(given.strip()):
+        with suppress(ValidationError):
+            return int(TypeAdapter(ByteSize).validate_python(given))
+    raise ValueError("write a size like 500MB or 4GB")
 
 
 def _comma_separated(given: Any) -> Any:
