@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -56,8 +57,8 @@ def test_a_lost_terminal_stops_no_work_in_python(monkeypatch):
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252", "latin-1"])
 def test_a_narrow_encoding_shows_everything_it_can(encoding, tmp_path):
     stdout, stderr = (io.TextIOWrapper(io.BytesIO(), encoding) for _ in range(2))
-    out = tmp_path / "a→b 日本"
-    assert status_of("report", FORMAT_1 / "run", "--out", out, stdout=stdout, stderr=stderr) == 0
+    run = shutil.copytree(FORMAT_1 / "run", tmp_path / "a→b 日本")
+    assert status_of("report", run, stdout=stdout, stderr=stderr) == 0
     assert status_of("sweep", "--help", stdout=stdout, stderr=stderr) == 0
     assert rb"a->b \u65e5\u672c" in stdout.buffer.getvalue()
 
@@ -65,9 +66,7 @@ def test_a_narrow_encoding_shows_everything_it_can(encoding, tmp_path):
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize("options", [[], ["--json"]])
 def test_output_to_a_full_disk_is_an_error(options, tmp_path):
-    errors = io.StringIO()
+    run, errors = shutil.copytree(FORMAT_1 / "run", tmp_path / "run"), io.StringIO()
     with Path("/dev/full").open("w") as full:
-        status = status_of(
-            "report", FORMAT_1 / "run", "--out", tmp_path, *options, stdout=full, stderr=errors
-        )
+        status = status_of("report", run, *options, stdout=full, stderr=errors)
     assert status == 2 and "Cannot write the output: No space left" in errors.getvalue()
