@@ -54,6 +54,7 @@ def example(text, layers, gold, wrong):
 
 def sweep(layers=range(13), classes=TAGS, name="gpt2", label="upos", **changes):
     peak = min(layers, key=lambda number: abs(number - 6))
+    ties = [number for number in layers if abs(number - peak) == 1]
     texts = ["😀 dogs bark at the moon .", "القطة تجلس على السجادة", f"a {name}"]
     fields = {
         "metric": "accuracy",
@@ -63,6 +64,7 @@ def sweep(layers=range(13), classes=TAGS, name="gpt2", label="upos", **changes):
             **{"l2_search": [(0.1, 0.4), (0.01, 0.3)], "l2_layer": peak, "rule": "last", "bos": True},
             **{"seed": 7, "control_seeds": [7, 8, 9], "control_key": "word", "resamples": 2000},
             **{"resample_unit": "document", "resample_count": 316, "settings": {"label": label}},
+            "probe_description": "The probe was a softmax regression.",
             "versions": {"layerprobe": "0.1.0", "torch": "2.13.0"},
             "command": f"layerprobe sweep {name} ewt --label {label}",
         },
@@ -85,7 +87,7 @@ def sweep(layers=range(13), classes=TAGS, name="gpt2", label="upos", **changes):
         "best_baseline": "lookup",
         "layers": [layer(number, classes) for number in layers],
         "peaks": {
-            "score": {"layer": peak, "ties": [number for number in layers if abs(number - peak) == 1]},
+            "score": {"layer": peak, "ties": ties, "tied_sites": [f"layer_{number}" for number in ties]},
             "selectivity": {"layer": max(layers), "ties": []},
         },
         "verdict": {

@@ -5,8 +5,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from layerprobe.report.page import render_report
-from tests.report import synthetic
+from tests.report import synthetic, synthetic_sites
 
+QUIET = ["--disable-background-networking", "--disable-component-update"]
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
 
@@ -17,8 +18,7 @@ def test_the_report_works_offline_in_a_browser(tmp_path):
     path.write_text(render_report(result), encoding="utf-8")
     requests, problems = [], []
     with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update"]
-        page = playwright.chromium.launch(executable_path=CHROMIUM, args=quiet).new_page()
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page()
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: problems.append(message.text))  # blocked requests show up here
@@ -45,4 +45,28 @@ def test_the_report_works_offline_in_a_browser(tmp_path):
         page.evaluate("document.querySelectorAll('details').forEach((part) => (part.open = true))")
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
     assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+    assert problems == []
+
+
+@pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
+def test_the_reader_picks_a_statistic_and_a_head(tmp_path):
+    path = tmp_path / "report.html"
+    path.write_text(render_report(synthetic_sites.heads()), encoding="utf-8")
+    problems = []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        page = browser.new_page(viewport={"width": 380, "height": 800})
+        page.on("pageerror", lambda error: problems.append(error))
+        page.goto(path.as_uri())
+
+        best = page.locator("#heads .best:visible")
+        expect(best).to_have_text("0.90")
+        page.select_option("#heads select", "selectivity")
+        expect(best).to_have_text("0.50")
+
+        expect(page.locator("#layer option:checked")).to_have_text("3, head 2 (best on dev)")
+        expect(page.locator(".token.wrong")).to_have_count(0)
+        page.select_option("#layer", label="3, head 3")
+        expect(page.locator(".token.wrong")).to_have_count(1)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380
     assert problems == []

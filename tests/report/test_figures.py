@@ -86,7 +86,7 @@ def test_every_evaluation_set_is_on_one_chart():
 def test_a_wrong_name_lists_the_figures_available(name, cause):
     with pytest.raises(LayerprobeError, match=cause) as caught:
         draw(synthetic.sweep(), name)
-    assert "overview, selectivity, scores." in str(caught.value)
+    assert "overview, selectivity, scores, slices." in str(caught.value)
 
 
 def test_a_figure_saved_by_the_user_keeps_text_and_fonts_and_changes_no_setting():

@@ -30,7 +30,9 @@ def test_a_report_folder_holds_the_page_the_table_and_only_current_figures(tmp_p
     result = synthetic.sweep()
     assert write_report(result, tmp_path).read_text(encoding="utf-8") == render_report(result)
     expected = {
-        f"{name}.{kind}" for name in ("overview", "selectivity", "scores") for kind in ("png", "svg", "pdf")
+        f"{name}.{kind}"
+        for name in ("overview", "selectivity", "scores", "slices")
+        for kind in ("png", "svg", "pdf")
     }
     assert {path.name for path in (tmp_path / "figures").iterdir()} == expected | {"my-own.png"}
     row = records(tmp_path / "layers.csv")[6]
@@ -42,14 +44,14 @@ def test_a_report_folder_holds_the_page_the_table_and_only_current_figures(tmp_p
     [
         (
             synthetic.everything,
-            "picker untrained capacity code_length conditional erasure steering alignment",
+            "slices picker untrained capacity code_length conditional erasure steering alignment",
             "were",
         ),
-        (synthetic.sentences, "picker detection evaluations alignment", "no word type to memorise"),
-        (synthetic.regression, "picker alignment", "R² over the training mean"),
-        (synthetic.arrays, "picker", "4 (encoder.stages.4)"),
+        (synthetic.sentences, "slices picker detection evaluations alignment", "no word type to memorise"),
+        (synthetic.regression, "slices picker alignment", "R² over the training mean"),
+        (synthetic.arrays, "slices picker", "4 (encoder.stages.4)"),
         (synthetic.structure, "picker structure alignment", "Left-to-right chain"),
-        (synthetic.tiny, "picker alignment", "too small for intervals"),
+        (synthetic.tiny, "slices picker alignment", "too small for intervals"),
     ],
 )
 def test_each_kind_of_run_gets_its_own_sections(kind, sections, phrase):
@@ -80,7 +82,7 @@ def test_a_small_effect_is_not_rounded_to_nothing():
 
 def test_the_methods_paragraph_states_what_ran():
     paragraph = methods_paragraph(synthetic.sweep())
-    facts = ["layers 0-12 of gpt2", "penalty of 0.01", "41 solver steps", "last piece", "BOS token prepended"]
+    facts = ["layers 0-12 of gpt2", "penalty of 0.01", "41 iterations", "last piece", "BOS token prepended"]
     facts += ["own splits", "(7, 8, 9)", "by document", "conditional on the training set", "torch 2.13.0"]
     assert [fact for fact in facts if fact not in paragraph] == []
     assert "control task" not in methods_paragraph(synthetic.sentences())

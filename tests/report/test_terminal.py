@@ -21,7 +21,7 @@ def cells(output, start):
 @pytest.mark.parametrize("kind", synthetic.KINDS)
 def test_a_summary_fits_80_columns_with_no_number_cut(kind):
     result = kind()
-    output = printed(terminal.summary(result))
+    output = printed(terminal.summary(result, full=True))
     assert "…" not in output
     assert "\x1b" not in output
     for entry in result.layers:

@@ -1,5 +1,7 @@
 """A table as LaTeX source."""
 
+from collections.abc import Iterable
+
 from layerprobe.report import tables, wording
 from layerprobe.results.record import Estimate
 
@@ -22,13 +24,18 @@ def tabular(rows: list[tables.Row]) -> str:
     """A booktabs table, with each interval in small type beside its value."""
     if not rows:
         return "% No run has finished.\n"
-    columns = "".join("l" if heading in tables.textual(rows) else "r" for heading in rows[0])
-    header, *body = (" & ".join(map(_cell, cells)) + r" \\" for cells in (rows[0], *map(dict.values, rows)))
+    textual = tables.textual(rows)
+    columns = "".join("l" if heading in textual else "r" for heading in rows[0])
+    header, body = _line(rows[0]), [_line(row.values()) for row in rows]
     lines = [
         r"% Needs \usepackage{booktabs}. Brackets hold 95\% intervals.",
         rf"\begin{{tabular}}{{{columns}}}",
     ]
     return "\n".join([*lines, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def _line(values: Iterable[tables.TableValue]) -> str:
+    return " & ".join(map(_cell, values)) + r" \\"
 
 
 def _cell(cell: tables.TableValue) -> str:

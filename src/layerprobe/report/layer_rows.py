@@ -1,38 +1,91 @@
-"""Every number measured at each layer, flat, for a CSV file."""
+"""Every number measured at each site, flat, for CSV files."""
 
 from layerprobe.results.layers import LayerResult
-from layerprobe.results.record import Estimate
+from layerprobe.results.record import AtSite, Estimate
 from layerprobe.results.result import Result
+
+FlatRow = dict[str, object]
 
 # Present even when null, so that a script can rely on them.
 _ALWAYS = ["score", "control", "selectivity", "margin"]
 _WITHOUT_INTERVAL = {"dev_score", "compression", "threshold"}
 
 
-def measures(entry: LayerResult) -> dict[str, Estimate]:
-    """What was measured at one layer, by its name in results.json."""
-    fields = [*entry, *(entry.detection or ())]
-    return {
-        name: value if isinstance(value, Estimate) else Estimate(value=value)
-        for name, value in fields
-        if isinstance(value, Estimate | float)
-    }
+def statistics(entry: LayerResult) -> dict[str, Estimate]:
+    """What can be compared between sites, by its name in results.json."""
+    found = _fields(entry) | entry.measures
+    found.pop("threshold", None)  # a setting of one probe, on a scale of its own
+    return found
 
 
-def layer_rows(result: Result) -> list[dict[str, object]]:
-    """One row a layer. A measure with an interval takes three columns: NAME, NAME_low and NAME_high."""
-    measured = [measures(entry) for entry in result.layers]
-    names = dict.fromkeys([*_ALWAYS, *(name for found in measured for name in found)])
-    named = any(entry.name for entry in result.layers)
+def layer_rows(result: Result) -> list[FlatRow]:
+    """One row a site. A measure with an interval takes three columns: NAME, NAME_low and NAME_high."""
+    measured = [_fields(entry) for entry in result.layers]
+    fields = dict.fromkeys([*_ALWAYS, *(name for found in measured for name in found)])
+    further = dict.fromkeys(name for entry in result.layers for name in entry.measures)
+    is_named = any(entry.name for entry in result.layers)
     rows = []
     for entry, found in zip(result.layers, measured, strict=True):
-        row: dict[str, object] = (
-            {"layer": entry.layer, "name": entry.name} if named else {"layer": entry.layer}
-        )
-        for name in names:
-            estimate = found.get(name)
-            row[name] = estimate and estimate.value
-            if name not in _WITHOUT_INTERVAL:
-                row |= {f"{name}_low": estimate and estimate.low, f"{name}_high": estimate and estimate.high}
-        rows.append(row | {"converged": entry.converged, "steps": entry.steps})
+        row: FlatRow = {"layer": entry.layer}
+        if is_named:
+            row["name"] = entry.name
+        for name in fields:
+            row |= _columns(name, found.get(name))
+        row |= {"converged": entry.converged, "steps": entry.steps}
+        # Newer columns come last, so that a script which counts columns keeps working.
+        row |= {"site": entry.site, "index": entry.index, "offset": entry.offset}
+        for name in further:
+            row |= _columns(name, entry.measures.get(name))
+        rows.append(row)
     return rows
+
+
+def slice_rows(result: Result) -> list[FlatRow]:
+    """One row for each site and each value of a --by column."""
+    return [
+        _place(entry)
+        | {"column": part.column, "value": part.value, "rows": part.rows}
+        | _columns("score", part.score)
+        | _columns("control", part.control)
+        | {"below_chance": part.below_chance}
+        for entry in result.layers
+        for part in entry.slices
+    ]
+
+
+def sparse_rows(result: Result) -> list[FlatRow]:
+    """One row for each site and each k."""
+    return [
+        _place(entry)
+        | {"k": probe.k, "dev_score": probe.dev_score}
+        | _columns("score", probe.score)
+        | _columns("control", probe.control)
+        | _columns("random", probe.random)
+        | _columns("dense", entry.score)
+        | {"features": " ".join(map(str, probe.features))}
+        for entry in result.layers
+        for probe in entry.sparse
+    ]
+
+
+def _fields(entry: LayerResult) -> dict[str, Estimate]:
+    found = {}
+    for name, value in [*entry, *(entry.detection or ())]:
+        if isinstance(value, Estimate):
+            found[name] = value
+        elif isinstance(value, float):
+            found[name] = Estimate(value=value)
+    return found
+
+
+def _place(entry: AtSite) -> FlatRow:
+    return entry.model_dump(include=set(AtSite.model_fields))
+
+
+def _columns(name: str, estimate: Estimate | None) -> FlatRow:
+    value, low, high = (
+        (None, None, None) if estimate is None else (estimate.value, estimate.low, estimate.high)
+    )
+    if name in _WITHOUT_INTERVAL:
+        return {name: value}
+    return {name: value, f"{name}_low": low, f"{name}_high": high}

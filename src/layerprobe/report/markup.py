@@ -11,18 +11,18 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from layerprobe.folders import atomic_file
-from layerprobe.report import tables, wording
+from layerprobe.report import sites, tables, wording
 from layerprobe.results.record import Estimate
 
 
 @dataclass(frozen=True)
 class Picture:
-    """A figure's SVG, which a page shows cell by cell so that panels can reflow on a narrow screen."""
+    """A figure's SVG, which a page shows panel by panel so that they can reflow on a narrow screen."""
 
     svg: bytes
     inches: tuple[float, float]
     grid: tuple[int, int]  # rows, columns
-    titles: Sequence[str]  # one for each filled cell
+    titles: Sequence[str]  # one for each panel
 
     @property
     def address(self) -> str:
@@ -32,10 +32,10 @@ class Picture:
     def size(self) -> tuple[float, float]:
         return round(72 * self.inches[0], 2), round(72 * self.inches[1], 2)
 
-    def view_box(self, cell: int) -> str:
+    def view_box(self, panel: int) -> str:
         rows, columns = self.grid
         width, height = self.size[0] / columns, self.size[1] / rows
-        return f"{cell % columns * width:g} {cell // columns * height:g} {width:g} {height:g}"
+        return f"{panel % columns * width:g} {panel // columns * height:g} {width:g} {height:g}"
 
 
 def render(template: str, **values: object) -> str:
@@ -70,7 +70,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(tables=tables, wording=wording)
+    environment.globals.update(sites=sites, tables=tables, wording=wording)
     environment.filters.update(cell=tables.cell_text, printable=wording.printable)
     environment.filters.update(prose=_prose, first_sentence=_first_sentence)
     environment.tests["estimate"] = lambda value: isinstance(value, Estimate)

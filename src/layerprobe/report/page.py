@@ -1,33 +1,50 @@
-"""The report of one run: its page, its figures and its table of layers."""
+"""The report of one run: its page, its figures and its CSV tables."""
 
 import html
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
-from layerprobe.report import markup, wording
-from layerprobe.report.figures import FIGURES, available
-from layerprobe.report.figures.files import pictures
+from layerprobe.report import heat_maps, markup, slices, wording
+from layerprobe.report.feature_examples import feature_examples
+from layerprobe.report.figures import FIGURES, available, available_maps, check_statistic, files
 from layerprobe.report.figures.interventions import erasure_groups, steering_groups
-from layerprobe.report.layer_rows import layer_rows
+from layerprobe.report.layer_rows import layer_rows, slice_rows, sparse_rows
 from layerprobe.report.methods import methods_paragraph
 from layerprobe.report.picker import picker_data
 from layerprobe.report.spreadsheet import write_csv
 from layerprobe.results.result import Result
 
+_CSV_FILES = {"layers.csv": layer_rows, "slices.csv": slice_rows, "sparse.csv": sparse_rows}
+_FIGURE_NAMES = (*FIGURES, *heat_maps.MAPS)
+# Whatever `write_report` may write, by its path within the folder.
+REPORT_FILES = ("report.html", *_CSV_FILES, *(f"figures/{name}" for name in files.file_names(_FIGURE_NAMES)))
+
 
 def write_report(result: Result, folder: Path) -> Path:
-    """Write report.html, layers.csv and figures/ into `folder`, and return the page's path."""
-    drawn = pictures(available(result), folder / "figures", FIGURES)
-    rows = layer_rows(result)
-    write_csv(folder / "layers.csv", list(rows[0]), (list(row.values()) for row in rows))
+    """Write report.html, the CSV tables and figures/ into `folder`, and return the page's path."""
+    drawn, maps = files.pictures(available(result), folder / "figures"), available_maps(result)
+    files.save_maps(maps, folder / "figures")
+    files.remove(set(_FIGURE_NAMES) - {*drawn, *maps}, folder / "figures")
+    for name, flatten in _CSV_FILES.items():
+        if rows := flatten(result):
+            write_csv(folder / name, list(rows[0]), (list(row.values()) for row in rows))
+        else:
+            (folder / name).unlink(missing_ok=True)
     return markup.write_text(folder / "report.html", _page(result, drawn))
+
+
+def write_maps(result: Result, folder: Path, statistic: str) -> None:
+    """Draw the heat maps in the run's figures/ again, showing another statistic."""
+    check_statistic(result, statistic)
+    files.save_maps(available_maps(result, statistic), folder / "figures")
 
 
 def render_report(result: Result) -> str:
     """The page alone: one file that needs no network."""
     figures = available(result)
     del figures["overview"]  # the page shows its panels one by one
-    return _page(result, pictures(figures))
+    return _page(result, files.pictures(figures))
 
 
 def notebook_html(result: Result) -> str:
@@ -44,6 +61,11 @@ def _page(result: Result, drawn: Mapping[str, markup.Picture]) -> str:
         "report.html",
         result=result,
         pictures={name: picture for name, picture in drawn.items() if name != "overview"},
+        maps={
+            name: heat_maps.choices(partial(make, result), "score") for name, make in heat_maps.MAPS.items()
+        },
+        slices=slices.by_column(result),
+        feature_examples=feature_examples(result),
         picker=picker_data(result),
         methods=methods_paragraph(result),
         erasure_groups=erasure_groups(result),

@@ -1,8 +1,8 @@
-"""What the page shows for the layer that the reader picks, as data for its script."""
+"""What the page shows for the site that the reader picks, as data for its script."""
 
 from typing import Any
 
-from layerprobe.report import wording
+from layerprobe.report import sites, wording
 from layerprobe.results.examples import Example
 from layerprobe.results.layers import LayerResult, Slice
 from layerprobe.results.result import Result
@@ -10,28 +10,42 @@ from layerprobe.results.result import Result
 # A thousand classes make up to a million pairs for each layer: the page keeps those worth reading.
 _MATRIX_CLASSES = 20
 _LISTED_CONFUSIONS = 200
+_MOST_SITES = 200  # a large model has thousands of heads
 
 
 def picker_data(result: Result) -> dict[str, Any] | None:
-    """None when no layer has more to show than its row of the table."""
+    """None when no site has more to show than its row of the table."""
     if not (
         result.examples or result.trees or any(entry.per_class or entry.slices for entry in result.layers)
     ):
         return None
+    offered = sites.at_most(result, _MOST_SITES)
+    numbers = {entry.place: number for number, entry in enumerate(result.layers)}
+    kept = [numbers[entry.place] for entry in offered]
     return {
+        "names": [sites.name(result, entry.place) for entry in offered],
+        "best": kept.index(numbers[result.verdict.place]),
         "classes": result.data.classes,
         "metric": wording.METRICS[result.metric],
         "regression": result.metric == "r2",
         "wholeTexts": result.method.unit in ("sentence", "text_pair"),
         "layers": [
             _classes(entry, result.data.classes) | {"slices": list(map(_slice, entry.slices))}
-            for entry in result.layers
+            for entry in offered
         ],
         "examples": [
-            {"direction": wording.direction([example.text]), "segments": _segments(example)}
+            {"direction": wording.direction([example.text]), "segments": _segments(example, kept)}
             for example in result.examples
         ],
-        "trees": [tree.model_dump() | {"direction": wording.direction(tree.words)} for tree in result.trees],
+        "trees": [
+            {
+                "words": tree.words,
+                "gold": tree.gold,
+                "predicted": [tree.predicted[number] for number in kept],
+                "direction": wording.direction(tree.words),
+            }
+            for tree in result.trees
+        ],
     }
 
 
@@ -68,18 +82,19 @@ def _slice(part: Slice) -> dict[str, Any]:
         "rows": part.rows,
         "score": wording.number(part.score.value),
         "interval": wording.interval(part.score),
-        "control": part.control and wording.number(part.control.value),
+        "control": wording.number(part.control.value) if part.control else None,
+        "belowChance": part.below_chance,
     }
 
 
-def _segments(example: Example) -> list[dict[str, Any]]:
+def _segments(example: Example, kept: list[int]) -> list[dict[str, Any]]:
     """Cut the text into stretches, each with the rows on it. Rows that overlap share one stretch.
 
     The cutting is done here because offsets count code points, which JavaScript's strings do not.
     """
     stretches: list[tuple[int, int, list[dict[str, Any]]]] = [(0, 0, [])]
     for row in sorted(example.rows, key=lambda row: (row.start, -row.end)):
-        labels = {"gold": row.gold, "predicted": row.predicted}
+        labels = {"gold": row.gold, "predicted": [row.predicted[number] for number in kept]}
         start, end, rows = stretches[-1]
         if row.start < end:
             stretches[-1] = (start, max(end, row.end), [*rows, labels])

@@ -2,14 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from layerprobe.errors import listing
 from layerprobe.results.interventions import Erasure, Steering
+from layerprobe.results.layers import Slice
 from layerprobe.results.provenance import AlignedText
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Peak, Result
+from layerprobe.site import Site
 
 METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "r2": "R²", "uuas": "UUAS"}
 ERASERS = {"leace": "LEACE", "inlp": "INLP", "mean": "Mean projection"}
@@ -29,6 +32,11 @@ _BASELINES = {
     "untrained": ("Untrained model at its best", "the untrained model"),
     "chain": ("Left-to-right chain", "the left-to-right chain"),
 }
+PROBE_NOT_SAVED = (
+    "This run holds the probe's scores but not the probe, so it cannot be applied to other data."
+)
+GUESSES = ("majority", "mean", "chain")  # the baselines that ignore the input; a run has one of them
+FLOORS = ("random_vectors", "random_pieces")
 # The fields of a LayerResult, and the keys of its `measures`.
 _MEASURES = {
     "macro_f1": "Macro-F1",
@@ -37,9 +45,19 @@ _MEASURES = {
     "dspr": "DSpr",
     "nspr": "NSpr",
     "conditional_bits": "Bits beyond layer 0",
+    "over_floor": "Selectivity over the floor",
     "over_floor_unseen": "Over floor, unseen words",
     "over_lookup": "Over lookup, seen words",
 }
+_MEASURE_NOTES = {
+    "seen": "the score on test rows whose {key} occurs in train",
+    "unseen": "the score on test rows whose {key} does not occur in train",
+    "without_overlap": "the score on test rows that share no text or group with train",
+    "ranking": "how well the probe orders the test rows, whatever its threshold",
+    "over_lookup": "the lead over a lookup table, on test rows whose {key} occurs in train",
+    "over_floor_unseen": "the lead over the floor, on test rows whose {key} does not occur in train",
+}
+_MOST_NAMED_SITES = 4
 _BEHAVIOURS = {
     "next_token_loss": "next-token loss",
     "masked_token_loss": "masked-token loss",
@@ -81,6 +99,13 @@ def with_interval(estimate: Estimate) -> str:
     return f"{number(estimate.value)} {interval(estimate)}".rstrip()
 
 
+def interval_scope(result: Result) -> str:
+    """What a run's intervals do about the training set, to follow "they"."""
+    if result.cross_validation:
+        return "include the spread over the folds' training sets"
+    return "are conditional on the training set"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -96,9 +121,18 @@ def site(layers: list[int]) -> str:
     return f"layer{'s' if len(layers) > 1 else ''} {ranges(layers)}"
 
 
-def layer_name(result: Result, layer: int) -> str:
-    name = next((entry.name for entry in result.layers if entry.layer == layer), None)
-    return f"{layer} ({name})" if name else str(layer)
+def sites_phrase(places: Sequence[Site]) -> str:
+    """For a sentence: "layers 3-6", "the MLP outputs of layers 3-6", or a few labels and a count of the rest."""
+    first = places[0]
+    is_alike = all(
+        (place.component, place.index, place.offset, place.name) == (first.component, None, 0, None)
+        for place in places
+    )
+    if len(places) > 1 and is_alike:
+        layers = site([place.layer for place in places])
+        part = {"attention": "the attention outputs", "mlp": "the MLP outputs", "neurons": "the neurons"}
+        return f"{part[first.component]} of {layers}" if first.component in part else layers
+    return listing((place.label for place in places), _MOST_NAMED_SITES)
 
 
 def baseline_name(key: str) -> str:
@@ -125,6 +159,16 @@ def measure_name(result: Result, key: str) -> str:
     return _MEASURES.get(key, _spelt_out(key))
 
 
+def measure_notes(result: Result, keys: Iterable[str]) -> list[str]:
+    """A sentence for each of these measures whose heading does not explain it."""
+    control_key = result.method.control_key or "control key"
+    return [
+        f"“{measure_name(result, key)}” is {_MEASURE_NOTES[key].format(key=control_key)}."
+        for key in keys
+        if key in _MEASURE_NOTES
+    ]
+
+
 def _spelt_out(key: str) -> str:
     return capitalised(key.replace("_", " "))
 
@@ -143,9 +187,16 @@ def in_sentence(name: str) -> str:
     return name[0].lower() + name[1:] if name[1:2].islower() else name
 
 
+def property_name(result: Result) -> str:
+    return "Tree structure" if result.method.study == "structure" else result.method.label
+
+
 def title(result: Result) -> str:
-    subject = "Tree structure" if result.method.study == "structure" else result.method.label
-    return f"{subject} in {result.model.name}"
+    return f"{property_name(result)} in {result.model.name}"
+
+
+def properties(results: Iterable[Result]) -> str:
+    return listing(dict.fromkeys(map(property_name, results)), 3)
 
 
 def erasure_name(entry: Erasure) -> str:
@@ -163,15 +214,27 @@ def steering_outcome(entry: Steering) -> str:
 
 
 def peak_lines(result: Result) -> list[str]:
-    """Each peak, with the layers that tie with it."""
-
-    def line(measure: str, peak: Peak) -> str:
-        ties = [layer for layer in peak.ties if layer != peak.layer]
-        tied = f"; the test set cannot tell it from {site(ties)}" if ties else ""
-        return f"{measure} peaks on dev at layer {layer_name(result, peak.layer)}{tied}."
-
+    """Each peak, with the sites that tie with it and those that beat it on test."""
+    if len(result.layers) == 1:
+        return []
     peaks = {METRICS[result.metric]: result.peaks.score, "Selectivity": result.peaks.selectivity}
-    return [line(measure, peak) for measure, peak in peaks.items() if peak]
+    return [_peak_line(result, measure, peak) for measure, peak in peaks.items() if peak]
+
+
+def _peak_line(result: Result, measure: str, peak: Peak) -> str:
+    others = [entry.place for entry in result.layers if entry.place != peak.place]
+    line = f"{measure} peaks on dev at {peak.place.label}"
+    if tied := [place for place in others if place.key in peak.tied_sites]:
+        line += f"; the test set cannot tell it from {sites_phrase(tied)}"
+    if higher := [place for place in others if place.key in peak.higher_sites]:
+        line += f". On the test set it is reliably higher at {sites_phrase(higher)}"
+    return f"{line}."
+
+
+def below_chance_line(parts: Iterable[Slice]) -> str:
+    """Points out the slices on which the probe does worse than a guess; empty when there are none."""
+    names = [f"{part.column} is {part.value}" for part in parts if part.below_chance]
+    return f"The probe is reliably below chance where {listing(names, 8)}." if names else ""
 
 
 def marked_pieces(sample: AlignedText, rule: str, word: int | None = None) -> list[tuple[str, bool]]:
@@ -194,7 +257,7 @@ def answers(result: Result) -> list[Answer]:
     level = result.verdict.level
     decodable = {"inconclusive": "inconclusive", "none": "not shown"}.get(level, "yes")
     selective = {"inconclusive": "inconclusive", "selective": "yes"}.get(level, "not shown")
-    if selective != "yes" and result.at(result.verdict.layer).selectivity is None:
+    if selective != "yes" and result.judged.selectivity is None:
         selective = "not tested"
     used = {"untested": "not tested", "no_effect_found": "no effect found", "used": "yes"}
     return [

@@ -1,13 +1,17 @@
 """The figures of one run."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from matplotlib.figure import Figure
 
 from layerprobe.errors import LayerprobeError, listing, suggestion
-from layerprobe.report.figures import interventions, sweep
+from layerprobe.report import wording
+from layerprobe.report.figures import interventions, slices, sparse, sweep
 from layerprobe.report.figures.drawing import compose
+from layerprobe.report.figures.heat_maps import compose_maps
 from layerprobe.report.figures.panels import Panel
+from layerprobe.report.heat_maps import MAPS, HeatMap, require_measured
 from layerprobe.results.result import Result
 
 
@@ -23,6 +27,8 @@ FIGURES: dict[str, Callable[[Result], list[Panel]]] = {
     "overview": _overview,
     "selectivity": sweep.selectivity,
     "scores": sweep.scores,
+    "slices": slices.slices,
+    "sparse": sparse.sparse,
     "untrained": sweep.untrained,
     "capacity": sweep.capacity,
     "code_length": sweep.code_length,
@@ -37,19 +43,48 @@ FIGURES: dict[str, Callable[[Result], list[Panel]]] = {
 
 
 def available(result: Result) -> dict[str, list[Panel]]:
-    """The figures that this run has the measurements for."""
-    return {name: panels for name, describe in FIGURES.items() if (panels := describe(result))}
+    """The charts that this run has the measurements for."""
+    subject = wording.title(result)
+    return {
+        name: [replace(panel, subject=subject) for panel in panels]
+        for name, describe in FIGURES.items()
+        if (panels := describe(result))
+    }
 
 
-def draw(result: Result, name: str = "overview") -> Figure:
-    """One figure, which belongs to no pyplot window and changes no global setting."""
-    figures = available(result)
-    if name not in figures:
-        cause = (
-            f"This run has nothing to draw for {name!r}"
-            if name in FIGURES
-            else f"No figure is named {name!r}"
+def available_maps(result: Result, statistic: str | None = None) -> dict[str, list[HeatMap]]:
+    """The heat maps that this run has the sites for. They show the score unless told otherwise."""
+    return {name: maps for name, describe in MAPS.items() if (maps := describe(result, statistic or "score"))}
+
+
+def check_statistic(result: Result, statistic: str) -> None:
+    """Refuse a statistic that none of this run's heat maps could show."""
+    if not available_maps(result):
+        raise LayerprobeError(
+            "--statistic chooses what a heat map shows, and this run has none. "
+            "A sweep with --site heads or --offsets has."
         )
-        hint = "" if name in FIGURES else suggestion(name, figures)
-        raise LayerprobeError(f"{cause}. Choose from: {listing(figures)}.{hint}")
-    return compose(figures[name])
+    require_measured([result], statistic)
+
+
+def draw(result: Result, name: str = "overview", statistic: str | None = None) -> Figure:
+    """One figure, which belongs to no pyplot window and changes no global setting."""
+    if statistic is not None:
+        check_statistic(result, statistic)
+    charts, maps = available(result), available_maps(result, statistic)
+    if name in maps:
+        return compose_maps(maps[name])
+    if name not in charts:
+        known = [*charts, *maps]
+        if name in FIGURES or name in MAPS:
+            raise LayerprobeError(
+                f"This run has nothing to draw for {name!r}. Choose from: {listing(known)}."
+            )
+        raise LayerprobeError(
+            f"No figure is named {name!r}. Choose from: {listing(known)}.{suggestion(name, known)}"
+        )
+    if statistic is not None:
+        raise LayerprobeError(
+            f"--statistic chooses what a heat map shows, and {name!r} is not one. Choose from: {listing(maps)}."
+        )
+    return compose(charts[name])

@@ -1,101 +1,27 @@
 """Panels to matplotlib. Layout is by arithmetic: measuring text would cost a drawing pass."""
 
-import io
 import math
 import textwrap
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.font_manager import fontManager
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from layerprobe.report import wording
-from layerprobe.report.figures.panels import BLACK, Curve, Panel, Style
+from layerprobe.report.figures.panels import Curve, Panel, Style
+from layerprobe.report.figures.style import CHARACTER_WIDTH, PaperFigure, house_style, label
 
-# Inches. Every panel fills one cell of a grid, legend included, so a page can show cells apart.
-CELL_WIDTH = 4.8
-_LEFT, _RIGHT, _TOP, _PLOT_HEIGHT, _AXIS_TEXT, _LEGEND_LINE = 0.74, 0.14, 0.36, 2.45, 0.5, 0.185
+SLANT: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
+# Inches. Every panel takes the same room in a grid, legend included, so a page can show panels apart.
+_PANEL_WIDTH = 4.8
+_LEFT, _RIGHT, _TOP, _PLOT_HEIGHT, _AXIS_TEXT, _LEGEND_LINE = 0.74, 0.14, 0.54, 2.45, 0.5, 0.185
 _SLANT_PER_CHARACTER = 0.04
+_NAME_HEIGHT = 0.2
 _MOST_TICKS = 17
-_FALLBACK_FONTS = (
-    *("Noto Sans CJK SC", "Noto Sans CJK JP", "Noto Sans Arabic", "Noto Sans Devanagari", "Noto Sans Thai"),
-    *("Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic", "WenQuanYi Zen Hei", "Droid Sans Fallback"),
-)
-
-
-@cache
-def _settings() -> dict[Any, Any]:
-    installed = {font.name for font in fontManager.ttflist}
-    return {
-        "font.family": [
-            "DejaVu Sans",
-            *(name for name in _FALLBACK_FONTS if name in installed),
-            "sans-serif",
-        ],
-        "font.size": 9.5,
-        "text.parse_math": False,
-        "text.usetex": False,
-        "pdf.fonttype": 42,
-        "ps.fonttype": 42,
-        "svg.fonttype": "none",
-        "svg.hashsalt": "layerprobe",
-        "savefig.bbox": None,
-        "figure.autolayout": False,
-        "figure.constrained_layout.use": False,
-        "figure.facecolor": "white",
-        "axes.facecolor": "white",
-        "axes.edgecolor": "#555555",
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "axes.axisbelow": True,
-        "axes.formatter.useoffset": False,
-        "axes.formatter.use_mathtext": False,
-        "grid.color": "#E8E8E8",
-        "legend.fontsize": 8.5,
-        "xtick.labelsize": 8.5,
-        "ytick.labelsize": 8.5,
-        **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], BLACK),
-    }
-
-
-@contextmanager
-def house_style() -> Iterator[None]:
-    """Our settings, for the length of a block. A script with no installed font is drawn as boxes."""
-    with matplotlib.rc_context(_settings()), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", message="Glyph .* missing from|Matplotlib currently does not support"
-        )
-        yield
-
-
-class PaperFigure(Figure):
-    """A figure that keeps its fonts and plain text wherever the user later draws or saves it."""
-
-    def draw(self, renderer: Any) -> None:
-        with house_style():
-            super().draw(renderer)
-
-    def savefig(self, *args: Any, **kwargs: Any) -> None:
-        with house_style():
-            super().savefig(*args, **kwargs)
-
-    def _repr_png_(self) -> bytes:
-        # Notebooks only know how to show a Figure once pyplot is imported.
-        picture = io.BytesIO()
-        self.savefig(picture, format="png", dpi=110)
-        return picture.getvalue()
-
-
-def label(text: str, most: int) -> str:
-    """Text that fits, cut in the middle since names tend to differ at their ends."""
-    text = wording.printable(text)
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+_LONGEST_NAME = 26
+_RULE = {"color": "#555555", "linewidth": 0.7, "zorder": 1}
+_CHOSEN = {"color": "#DDDDDD", "linewidth": 4, "zorder": 0.6}
 
 
 def grid_shape(panels: int) -> tuple[int, int]:
@@ -105,52 +31,51 @@ def grid_shape(panels: int) -> tuple[int, int]:
 
 
 def compose(panels: Sequence[Panel]) -> Figure:
-    """One figure of equal cells, filled row by row."""
+    """One figure of equal panels, filled row by row."""
     rows, columns = grid_shape(len(panels))
     below = max(_axis_text_height(panel) + _LEGEND_LINE * _legend_shape(panel)[0] for panel in panels) + 0.12
-    cell_height = _TOP + _PLOT_HEIGHT + below
-    width, height = columns * CELL_WIDTH, rows * cell_height
+    most_names = max(len(panel.ticks) if panel.by_name else 0 for panel in panels)
+    plot_height = max(_PLOT_HEIGHT, _NAME_HEIGHT * most_names)
+    panel_height = _TOP + plot_height + below
+    width, height = columns * _PANEL_WIDTH, rows * panel_height
     with house_style():
         figure = PaperFigure(figsize=(width, height))
         for index, panel in enumerate(panels):
             row, column = divmod(index, columns)
-            left, bottom = column * CELL_WIDTH + _LEFT, (rows - 1 - row) * cell_height + below
-            plot_width = CELL_WIDTH - _LEFT - _RIGHT
-            box = (left / width, bottom / height, plot_width / width, _PLOT_HEIGHT / height)
-            _draw_panel(figure.add_axes(box), panel)
+            left = column * _PANEL_WIDTH + _left_margin(panel)
+            bottom = (rows - 1 - row) * panel_height + below
+            box = (left / width, bottom / height, _plot_width(panel) / width, plot_height / height)
+            _draw_panel(figure.add_axes(box), panel, plot_height)
     return figure
 
 
-def _draw_panel(axes: Axes, panel: Panel) -> None:
-    curves = [line for line in panel.curves if line.points]
-    # Where each curve is a single point, set them side by side so that their bars do not hide each other.
-    lone = all(len(line.points) == 1 for line in curves)
-    handles = [
-        _draw_curve(axes, line, shift=0.12 * (index - (len(curves) - 1) / 2) if lone and panel.ticks else 0)
-        for index, line in enumerate(curves)
-    ]
-    handles += [axes.axhline(level.value, linewidth=1.2, **_pen(level.style)) for level in panel.levels]
-    if panel.chosen is not None:
-        handles.append(axes.axvline(panel.chosen, color="#DDDDDD", linewidth=4, zorder=0.6))
-    if panel.zero:
-        axes.axhline(0, color="#555555", linewidth=0.7, zorder=1)
+def draw_titles(axes: Axes, title: str, subject: str, indent: float = 0) -> None:
+    """The title, beneath the property and the model. Both start `indent` inches left of the axes."""
+    axes.set_title(
+        title, loc="left", x=-indent * axes.figure.dpi / axes.bbox.width, y=1, pad=9, fontsize=10.5
+    )
+    axes.annotate(
+        label(subject, 60),
+        (0, 1),
+        xycoords="axes fraction",
+        xytext=(-72 * indent, 23),
+        textcoords="offset points",
+        fontsize=8.5,
+        color="#555555",
+    )
+
+
+def _draw_panel(axes: Axes, panel: Panel, plot_height: float) -> None:
+    handles = _draw_by_name(axes, panel) if panel.by_name else _draw_along_x(axes, panel)
+    indent = _left_margin(panel) - _LEFT
+    draw_titles(axes, label(panel.title, 50), panel.subject, indent)
     # Fixed positions spare matplotlib from measuring every tick label.
-    axes.set_title(label(panel.title, 50), loc="left", y=1, pad=9, fontsize=10.5)
-    axes.set_xlabel(label(panel.x_label, 52))
-    y_label = textwrap.wrap(label(panel.y_label, 76), 42, max_lines=2, placeholder="…")
-    axes.set_ylabel("\n".join(y_label), fontsize=8 if len(panel.y_label) > 34 else 9.5)
-    axes.xaxis.set_label_coords(0.5, -(_axis_text_height(panel) - 0.22) / _PLOT_HEIGHT)
-    axes.yaxis.set_label_coords(-(0.52 if len(y_label) == 1 else 0.44) / (CELL_WIDTH - _LEFT - _RIGHT), 0.5)
-    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    axes.margins(y=0.07)
-    axes.grid(visible=False, axis="x")
-    axes.grid(visible=True, axis="y")
-    _draw_x_axis(axes, panel)
+    axes.xaxis.set_label_coords(0.5, -(_axis_text_height(panel) - 0.22) / plot_height)
     axes.legend(
         handles,
         _legend_labels(panel),
         loc="upper left",
-        bbox_to_anchor=(-0.1, -_axis_text_height(panel) / _PLOT_HEIGHT),
+        bbox_to_anchor=(-(indent + 0.39) / _plot_width(panel), -_axis_text_height(panel) / plot_height),
         ncols=_legend_shape(panel)[1],
         frameon=False,
         borderaxespad=0,
@@ -160,10 +85,82 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     )
 
 
-def _draw_curve(axes: Axes, line: Curve, shift: float) -> Any:
-    xs, ys = [x + shift for x, _ in line.points], [y.value for _, y in line.points]
+def _draw_along_x(axes: Axes, panel: Panel) -> list[Any]:
+    curves = [line for line in panel.curves if line.points]
+    # Where each curve is a single point, set them side by side so that their bars do not hide each other.
+    are_lone = bool(panel.ticks) and all(len(line.points) == 1 for line in curves)
+    shifts = _side_by_side(len(curves), 0.12 if are_lone else 0)
+    handles = [_draw_curve(axes, line, shift) for line, shift in zip(curves, shifts, strict=True)]
+    handles += [axes.axhline(level.value, linewidth=1.2, **_pen(level.style)) for level in panel.levels]
+    if panel.chosen is not None:
+        handles.append(axes.axvline(panel.chosen, **_CHOSEN))
+    if panel.zero:
+        axes.axhline(0, **_RULE)
+    axes.set_xlabel(label(panel.x_label, 52))
+    y_label = textwrap.wrap(label(panel.y_label, 76), 42, max_lines=2, placeholder="…")
+    axes.set_ylabel("\n".join(y_label), fontsize=8 if len(panel.y_label) > 34 else 9.5)
+    axes.yaxis.set_label_coords(-(0.52 if len(y_label) == 1 else 0.44) / _plot_width(panel), 0.5)
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.margins(y=0.07)
+    axes.grid(visible=False, axis="x")
+    axes.grid(visible=True, axis="y")
+    _draw_x_axis(axes, panel)
+    return handles
+
+
+def _draw_by_name(axes: Axes, panel: Panel) -> list[Any]:
+    """Lying on its side, so that every name can be read, with no line to suggest an order."""
+    rows = {place: row for row, place in enumerate(sorted(panel.ticks))}
+    curves = [line for line in panel.curves if line.points]
+    shifts = _side_by_side(len(curves), min(0.2, 0.6 / len(curves)))
+    handles = []
+    for line, shift in zip(curves, shifts, strict=True):
+        ys = [rows[place] + shift for place, _ in line.points]
+        axes.hlines(ys, *_bounds(line), color=line.style.colour, linewidth=1.2)
+        values = [estimate.value for _, estimate in line.points]
+        marks = {"marker": line.style.marker or "o", "markersize": 4.5, "color": line.style.colour}
+        handles += axes.plot(values, ys, linestyle="none", zorder=3, **marks)
+    handles += [axes.axvline(level.value, linewidth=1.2, **_pen(level.style)) for level in panel.levels]
+    if panel.chosen is not None:
+        row = rows[panel.chosen]
+        handles.append(axes.axhspan(row - 0.45, row + 0.45, color="#EEEEEE", linewidth=0, zorder=0.4))
+    if panel.zero:
+        axes.axvline(0, **_RULE)
+    axes.set_xlabel(label(panel.y_label, 52), fontsize=8 if len(panel.y_label) > 34 else 9.5)
+    axes.set_yticks(list(rows.values()), [label(panel.ticks[place], _LONGEST_NAME) for place in rows])
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.margins(x=0.07)
+    axes.grid(visible=False, axis="y")
+    axes.grid(visible=True, axis="x")
+    return handles
+
+
+def _side_by_side(count: int, gap: float) -> list[float]:
+    return [gap * (index - (count - 1) / 2) for index in range(count)]
+
+
+def _bounds(line: Curve) -> tuple[list[float], list[float]]:
     lows = [math.nan if y.low is None else y.low for _, y in line.points]
     highs = [math.nan if y.high is None else y.high for _, y in line.points]
+    return lows, highs
+
+
+def _left_margin(panel: Panel) -> float:
+    if not panel.by_name:
+        return _LEFT
+    longest = max(len(label(name, _LONGEST_NAME)) for name in panel.ticks.values())
+    return max(_LEFT, 0.15 + CHARACTER_WIDTH * longest)
+
+
+def _plot_width(panel: Panel) -> float:
+    return _PANEL_WIDTH - _left_margin(panel) - _RIGHT
+
+
+def _draw_curve(axes: Axes, line: Curve, shift: float) -> Any:
+    xs, ys = [x + shift for x, _ in line.points], [y.value for _, y in line.points]
+    lows, highs = _bounds(line)
     colour = line.style.colour
     if line.steps:
         axes.fill_between(xs, ys, step="post", color=colour, alpha=0.18, linewidth=0)
@@ -206,14 +203,15 @@ def _draw_x_axis(axes: Axes, panel: Panel) -> None:
     for place in places[1:]:
         if place - shown[-1] > reach / _MOST_TICKS:
             shown.append(place)
-    slant: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
     names = [label(panel.ticks[place], 16) for place in shown]
-    axes.set_xticks(shown, names, **(slant if _slanted_characters(panel) else {}))
+    axes.set_xticks(shown, names, **(SLANT if _slanted_characters(panel) else {}))
     axes.set_xlim(places[0] - margin, places[-1] + margin)
 
 
 def _slanted_characters(panel: Panel) -> int:
     """The length of the longest tick label, when they are too long to stand level."""
+    if panel.by_name:
+        return 0
     longest = max((len(label(name, 16)) for name in panel.ticks.values()), default=0)
     return longest if longest > 3 and longest * len(panel.ticks) > 44 else 0
 
@@ -224,7 +222,7 @@ def _axis_text_height(panel: Panel) -> float:
 
 def _legend_labels(panel: Panel) -> list[str]:
     names = [line.label for line in panel.curves if line.points] + [level.label for level in panel.levels]
-    chosen = [] if panel.chosen is None else ["Best layer on dev"]
+    chosen = [] if panel.chosen is None else [panel.chosen_label]
     return [textwrap.fill(label(name, 110), 56) for name in names + chosen]
 
 

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,9 @@ from matplotlib.figure import Figure
 
 from layerprobe.folders import atomic_file
 from layerprobe.report.figures.drawing import compose, grid_shape
+from layerprobe.report.figures.heat_maps import compose_maps
 from layerprobe.report.figures.panels import Panel
+from layerprobe.report.heat_maps import HeatMap
 from layerprobe.report.markup import Picture
 
 # No dates, so that one result always gives the same bytes.
@@ -21,30 +22,39 @@ _FORMATS: dict[str, dict[str, Any]] = {
 }
 
 
-def pictures(
-    figures: Mapping[str, Sequence[Panel] | Figure], folder: Path | None = None, ours: Iterable[str] = ()
-) -> dict[str, Picture]:
-    """Draw each figure once, for a page.
-
-    With a `folder`, also save each in every format, and remove those of `ours` that are no longer drawn.
-    """
+def pictures(charts: Mapping[str, Sequence[Panel]], folder: Path | None = None) -> dict[str, Picture]:
+    """Draw each chart once, for a page. With a `folder`, also save each in every format."""
     drawn = {}
-    for name, content in figures.items():
-        figure = content if isinstance(content, Figure) else compose(content)
-        titles = [name.replace("_", " ")] if isinstance(content, Figure) else [cell.title for cell in content]
+    for name, panels in charts.items():
+        figure = compose(panels)
         svg = _encode(figure, "svg")
-        drawn[name] = Picture(
-            svg, (figure.get_figwidth(), figure.get_figheight()), grid_shape(len(titles)), titles
-        )
+        inches = (figure.get_figwidth(), figure.get_figheight())
+        drawn[name] = Picture(svg, inches, grid_shape(len(panels)), [panel.title for panel in panels])
         if folder:
-            folder.mkdir(parents=True, exist_ok=True)
-            for extension in _FORMATS:
-                with atomic_file(folder / f"{name}.{extension}") as scratch:
-                    scratch.write_bytes(svg if extension == "svg" else _encode(figure, extension))
-    if folder:
-        for name, extension in product(set(ours) - set(figures), _FORMATS):
-            (folder / f"{name}.{extension}").unlink(missing_ok=True)
+            _save(figure, svg, folder, name)
     return drawn
+
+
+def save_maps(maps: Mapping[str, Sequence[HeatMap]], folder: Path) -> None:
+    for name, parts in maps.items():
+        figure = compose_maps(parts)
+        _save(figure, _encode(figure, "svg"), folder, name)
+
+
+def file_names(figures: Iterable[str]) -> list[str]:
+    return [f"{name}.{extension}" for name in figures for extension in _FORMATS]
+
+
+def remove(figures: Iterable[str], folder: Path) -> None:
+    for name in file_names(figures):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _save(figure: Figure, svg: bytes, folder: Path, name: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for extension in _FORMATS:
+        with atomic_file(folder / f"{name}.{extension}") as scratch:
+            scratch.write_bytes(svg if extension == "svg" else _encode(figure, extension))
 
 
 def _encode(figure: Figure, extension: str) -> bytes:

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from layerprobe.report import sites
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
+from layerprobe.site import Site
 
 # Okabe and Ito's palette. No series relies on colour alone.
 BLUE, ORANGE, GREEN, PINK, AMBER, SKY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
@@ -13,6 +15,7 @@ BLACK, GREY = "#222222", "#777777"
 _COLOURS = (BLUE, ORANGE, GREEN, PINK, AMBER, SKY, BLACK)
 _MARKERS = "os^DvPX<>"
 _DASHES = ((), (4, 2), (6, 2, 1, 2), (1, 1.5), (8, 3))
+MOST_NAMES = 30  # in a panel that is drawn by name
 
 
 class Style(NamedTuple):
@@ -57,10 +60,13 @@ class Panel:
     curves: Sequence[Curve]
     levels: Sequence[Level] = ()
     ticks: Mapping[float, str] = field(default_factory=dict)
-    chosen: float | None = None  # the layer to mark
+    chosen: float | None = None  # the tick to mark
     zero: bool = False  # keep zero in view, and rule it
     log_x: bool = False
     linear_up_to: float | None = None  # larger values are on a log scale
+    by_name: bool = False  # the ticks have no order: each gets a row of points, and no line joins them
+    chosen_label: str = "Best layer on dev"
+    subject: str = ""  # the property and the model
 
 
 def curve(
@@ -76,9 +82,66 @@ def curve(
     return Curve(label, sorted(known, key=lambda point: point[0]), style, bars, steps)
 
 
-def by_layer(result: Result, measure: str, label: str, style: Style = TASK) -> Curve:
-    """One field of LayerResult against the layer."""
-    return curve(label, ((entry.layer, getattr(entry, measure)) for entry in result.layers), style)
+def _site_axis(result: Result) -> tuple[dict[Site, float], bool]:
+    """The sites that a panel shows, each with its place on the axis, and whether they go by name."""
+    is_one_layer = len(sites.layer_numbers(result)) == 1 and len(result.layers) > 1
+    if not result.ordered or is_one_layer:
+        return {entry.place: row for row, entry in enumerate(sites.at_most(result, MOST_NAMES))}, True
+    return {entry.place: entry.layer for entry in sites.profile(result)}, False
+
+
+def site_curve(
+    result: Result, label: str, values: Iterable[tuple[Site, Estimate | float | None]], style: Style = TASK
+) -> Curve:
+    """The values at those sites that a `site_panel` shows."""
+    axis, _ = _site_axis(result)
+    return curve(label, ((axis[place], value) for place, value in values if place in axis), style)
+
+
+def by_site(result: Result, measure: str, label: str, style: Style = TASK) -> Curve:
+    """One field of LayerResult, for a `site_panel`."""
+    return site_curve(
+        result, label, ((entry.place, getattr(entry, measure)) for entry in result.layers), style
+    )
+
+
+def site_panel(
+    result: Result,
+    title: str,
+    y_label: str,
+    curves: Sequence[Curve],
+    levels: Sequence[Level] = (),
+    *,
+    zero: bool = False,
+) -> list[Panel]:
+    """A panel over the run's sites, or none when its first curve was not measured."""
+    if not curves or not curves[0].points:
+        return []
+    axis, by_name = _site_axis(result)
+    chosen_label = f"Best {sites.noun(result) if by_name else 'layer'} on dev"
+    if by_name:
+        prefix = "Layer " if result.ordered else ""
+        ticks = {x: prefix + sites.name(result, place) for place, x in axis.items()}
+        if len(axis) < len(result.layers):
+            chosen_label += f" (the best {len(axis)} of {len(result.layers):,} are shown)"
+    else:
+        ticks = {x: place.name or str(place.layer) for place, x in axis.items()}
+    chosen = axis[result.verdict.place] if len(axis) > 1 else None
+    x_label = sites.with_profile_note("Layer", result)
+    return [
+        Panel(
+            title,
+            x_label,
+            y_label,
+            curves,
+            levels,
+            ticks,
+            chosen,
+            zero,
+            by_name=by_name,
+            chosen_label=chosen_label,
+        )
+    ]
 
 
 def layer_panel(
@@ -90,7 +153,7 @@ def layer_panel(
     *,
     zero: bool = False,
 ) -> list[Panel]:
-    """A panel over the run's layers, or none when its first curve was not measured."""
+    """A panel whose curves have a layer's number for x, or none when its first curve was not measured."""
     if not curves or not curves[0].points:
         return []
     ticks: dict[float, str] = {x: str(x) for line in curves for x, _ in line.points}

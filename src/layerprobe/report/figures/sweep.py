@@ -1,6 +1,6 @@
 """Panels for what a sweep measures. Each function returns none when the run lacks the measure."""
 
-from layerprobe.report import wording
+from layerprobe.report import sites, wording
 from layerprobe.report.figures.panels import (
     AMBER,
     BLACK,
@@ -15,10 +15,11 @@ from layerprobe.report.figures.panels import (
     Level,
     Panel,
     Style,
-    by_layer,
+    by_site,
     curve,
-    layer_panel,
     nth_style,
+    site_curve,
+    site_panel,
 )
 from layerprobe.results.result import Result
 
@@ -30,6 +31,7 @@ _BASELINE_STYLES = {
     "ceiling": Style(ORANGE, dashes=(1, 1.5)),
     "lookup": Style(BLACK, dashes=(6, 2, 1, 2)),
     "random_vectors": Style(PINK, dashes=(3, 2)),
+    "random_pieces": Style(AMBER, dashes=(2, 1)),
     "bag_of_words": Style(AMBER, dashes=(6, 2, 1, 2, 1, 2)),
     "bag_of_words_conversation": Style(PINK, dashes=(2, 1)),
     "bag_of_words_prompt": Style(BLACK, dashes=(1, 4)),
@@ -37,53 +39,56 @@ _BASELINE_STYLES = {
 }
 
 
+def baseline_level(key: str, value: float, label: str | None = None) -> Level:
+    return Level(label or wording.baseline_name(key), value, _BASELINE_STYLES.get(key, FLOOR))
+
+
 def scores(result: Result) -> list[Panel]:
     metric = wording.METRICS[result.metric]
-    untrained_curve = by_layer(result, "untrained", "Untrained model", THIRD)
+    untrained_curve = by_site(result, "untrained", "Untrained model", THIRD)
     levels = [
-        Level(wording.baseline_name(key), baseline.score.value, _BASELINE_STYLES.get(key, FLOOR))
+        baseline_level(key, baseline.score.value)
         for key, baseline in result.baselines.items()
         if not (key == "untrained" and untrained_curve.points)
     ]
-    control = by_layer(result, "control", "Control task", CONTROL)
+    control = by_site(result, "control", "Control task", CONTROL)
     title = f"{metric} beside {'control and ' if control.points else ''}baselines"
-    return layer_panel(
-        result, title, metric, [by_layer(result, "score", "Task"), control, untrained_curve], levels
+    return site_panel(
+        result, title, metric, [by_site(result, "score", "Task"), control, untrained_curve], levels
     )
 
 
 def selectivity(result: Result) -> list[Panel]:
     """Selectivity above its floor, or the margin where there is no selectivity."""
     metric = wording.METRICS[result.metric]
-    line = by_layer(result, "selectivity", "Selectivity")
+    line = by_site(result, "selectivity", "Selectivity")
     if not line.points:
         best = wording.in_sentence(wording.baseline_name(result.best_baseline))
-        margin = by_layer(result, "margin", f"Margin over {best}")
-        return layer_panel(
+        margin = by_site(result, "margin", f"Margin over {best}")
+        return site_panel(
             result, "Margin over the best baseline", f"{metric} − baseline", [margin], zero=True
         )
-    vectors = result.baselines.get("random_vectors")
-    levels = []
-    if vectors and vectors.selectivity:
-        levels = [
-            Level("Floor: random word vectors", vectors.selectivity.value, _BASELINE_STYLES["random_vectors"])
-        ]
-    return layer_panel(result, "Selectivity", f"{metric} − control", [line], levels, zero=True)
+    levels = [
+        baseline_level(key, baseline.selectivity.value, f"Floor: {wording.baseline_phrase(key)}")
+        for key, baseline in result.baselines.items()
+        if key in wording.FLOORS and baseline.selectivity
+    ]
+    return site_panel(result, "Selectivity", f"{metric} − control", [line], levels, zero=True)
 
 
 def untrained(result: Result) -> list[Panel]:
-    random_weights = by_layer(result, "untrained", "Untrained", THIRD)
+    random_weights = by_site(result, "untrained", "Untrained", THIRD)
     if not random_weights.points:
         return []
     metric = wording.METRICS[result.metric]
     curves = [
-        by_layer(result, "score", "Trained"),
+        by_site(result, "score", "Trained"),
         random_weights,
-        by_layer(result, "control", "Trained, control", CONTROL),
-        by_layer(result, "untrained_control", "Untrained, control", FOURTH),
+        by_site(result, "control", "Trained, control", CONTROL),
+        by_site(result, "untrained_control", "Untrained, control", FOURTH),
     ]
-    lead = by_layer(result, "over_untrained", "Trained − untrained")
-    return layer_panel(result, "Trained and untrained model", metric, curves) + layer_panel(
+    lead = by_site(result, "over_untrained", "Trained − untrained")
+    return site_panel(result, "Trained and untrained model", metric, curves) + site_panel(
         result, "What training adds", f"Difference in {wording.in_sentence(metric)}", [lead], zero=True
     )
 
@@ -97,22 +102,26 @@ def capacity(result: Result) -> list[Panel]:
         curve("Control task", ((x, point.control) for x, point in points), CONTROL, bars=True),
         curve("Selectivity", ((x, point.selectivity) for x, point in points), THIRD, bars=True),
     ]
-    title = f"Probe capacity at layer {result.capacity.layer}"
+    title = f"Probe capacity at {result.capacity.place.label}"
     return [Panel(title, "Probe", metric, curves, ticks={x: point.name for x, point in points})]
 
 
 def code_length(result: Result) -> list[Panel]:
-    codes = [(entry.layer, entry.code_length) for entry in result.layers if entry.code_length]
+    codes = [(entry.place, entry.code_length) for entry in result.layers if entry.code_length]
+    if not codes:
+        return []
     curves = [
-        curve("Task", ((layer, code.compression) for layer, code in codes)),
-        curve("Control task", ((layer, code.control_compression) for layer, code in codes), CONTROL),
+        site_curve(result, "Task", ((place, code.compression) for place, code in codes)),
+        site_curve(
+            result, "Control task", ((place, code.control_compression) for place, code in codes), CONTROL
+        ),
     ]
-    prior = [Level("Label prior", code.prior_compression) for _, code in codes[:1]]
-    return layer_panel(result, "Online code length", "Compression (uniform bits / bits)", curves, prior)
+    prior = [Level("Label prior", codes[0][1].prior_compression)]
+    return site_panel(result, "Online code length", "Compression (uniform bits / bits)", curves, prior)
 
 
 def learning_curve(result: Result) -> list[Panel]:
-    entry = result.at(result.verdict.layer)
+    entry, where = sites.judged_with(result, "code_length")
     if not entry.code_length or not entry.code_length.learning_curve:
         return []
     points = entry.code_length.learning_curve
@@ -120,13 +129,13 @@ def learning_curve(result: Result) -> list[Panel]:
         curve("Task", ((point.rows, point.score) for point in points)),
         curve("Control task", ((point.rows, point.control) for point in points), CONTROL),
     ]
-    title = f"Learning curve at layer {entry.layer}"
+    title = f"Learning curve at {where}"
     return [Panel(title, "Training rows", "Dev accuracy", curves, log_x=True)]
 
 
 def conditional(result: Result) -> list[Panel]:
-    bits = by_layer(result, "conditional_bits", "Conditional information")
-    return layer_panel(result, "Information beyond layer 0", "Bits per label", [bits], zero=True)
+    bits = by_site(result, "conditional_bits", "Conditional information")
+    return site_panel(result, "Information beyond layer 0", "Bits per label", [bits], zero=True)
 
 
 def structure(result: Result) -> list[Panel]:
@@ -134,25 +143,29 @@ def structure(result: Result) -> list[Panel]:
     measures = {"uuas": "UUAS", "dspr": "DSpr", "root_accuracy": "Root accuracy", "nspr": "NSpr"}
     for measure, name in measures.items():
         levels = [
-            Level(wording.baseline_name(key), found.value, _BASELINE_STYLES.get(key, FLOOR))
+            baseline_level(key, found.value)
             for key, baseline in result.baselines.items()
             if (found := getattr(baseline, "score" if measure == "uuas" else measure))
         ]
         probe = "Distance probe" if measure in ("uuas", "dspr") else "Depth probe"
-        panels += layer_panel(result, f"{probe}: {name}", name, [by_layer(result, measure, probe)], levels)
+        panels += site_panel(result, f"{probe}: {name}", name, [by_site(result, measure, probe)], levels)
     return panels
 
 
 def evaluations(result: Result) -> list[Panel]:
     if not result.evaluations:
         return []
-    scored = [by_layer(result, "score", "Original test set")]
-    ranked = [by_layer(result, "auroc", "Original test set")]
+    scored = [by_site(result, "score", "Original test set")]
+    ranked = [by_site(result, "auroc", "Original test set")]
     guesses: dict[float, list[int]] = {}
     for index, other in enumerate(result.evaluations):
         style = nth_style(index + 1)
-        scored.append(curve(other.name, ((entry.layer, entry.score) for entry in other.layers), style))
-        ranked.append(curve(other.name, ((entry.layer, entry.auroc) for entry in other.layers), style))
+        scored.append(
+            site_curve(result, other.name, ((entry.place, entry.score) for entry in other.layers), style)
+        )
+        ranked.append(
+            site_curve(result, other.name, ((entry.place, entry.auroc) for entry in other.layers), style)
+        )
         if other.majority_score is not None:
             guesses.setdefault(round(other.majority_score, 2), []).append(index)
     levels = []
@@ -164,16 +177,16 @@ def evaluations(result: Result) -> list[Panel]:
             Level(label, result.evaluations[first].majority_score or 0, Style(colour, dashes=(1, 1.5)))
         )
     metric = wording.METRICS[result.metric]
-    return layer_panel(result, f"{metric} on every set", metric, scored, levels) + layer_panel(
+    return site_panel(result, f"{metric} on every set", metric, scored, levels) + site_panel(
         result, "AUROC on every set", "AUROC", ranked, [Level("Chance", 0.5, Style(GREY, dashes=(1, 1.5)))]
     )
 
 
 def detection(result: Result) -> list[Panel]:
-    auroc = by_layer(result, "auroc", "AUROC")
-    panels = layer_panel(result, "Detection", "AUROC", [auroc], [Level("Chance", 0.5)])
-    layer = result.verdict.layer
-    if found := result.at(layer).detection:
+    auroc = by_site(result, "auroc", "AUROC")
+    panels = site_panel(result, "Detection", "AUROC", [auroc], [Level("Chance", 0.5)])
+    entry, where = sites.judged_with(result, "detection")
+    if found := entry.detection:
         score = f"Probe's probability of {found.positive}"
         calibration = [
             curve("Probe", ((mean, share) for mean, share, _ in found.calibration), bars=True),
@@ -189,7 +202,7 @@ def detection(result: Result) -> list[Panel]:
             for index, (name, counts) in enumerate(found.histograms.items())
         ]
         panels += [
-            Panel(f"Calibration at layer {layer}", score, "Share that is positive", calibration),
-            Panel(f"Scores at layer {layer}", score, "Test rows", histograms, zero=True),
+            Panel(f"Calibration at {where}", score, "Share that is positive", calibration),
+            Panel(f"Scores at {where}", score, "Test rows", histograms, zero=True),
         ]
     return panels

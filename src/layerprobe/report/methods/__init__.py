@@ -1,10 +1,11 @@
 """A methods paragraph to paste into a paper. It states only what the result records."""
 
 from layerprobe.errors import listing
-from layerprobe.report import wording
+from layerprobe.report import sites, wording
 from layerprobe.report.methods.interventions import erasure, steering
 from layerprobe.results.provenance import LONG_TEXT_FATES
 from layerprobe.results.result import Result
+from layerprobe.site import position_name
 
 _UNITS = {
     "word": "word",
@@ -20,10 +21,35 @@ _RULES = {
     "mean": "the mean of its pieces' states",
     "max": "the element-wise maximum of its pieces' states",
 }
+# What is read at each kind of site, and what that is.
+_COMPONENTS = {
+    "attention": (
+        "the attention output",
+        "An attention output is what the block's attention adds to the residual stream.",
+    ),
+    "mlp": ("the MLP output", "An MLP output is what the block's MLP adds to the residual stream."),
+    "head": (
+        "each attention head",
+        "A head's state is its part of the input to attention's output projection.",
+    ),
+    "neurons": ("the MLP neurons", "The neurons are the input to the MLP's down projection."),
+}
 
 
 def methods_paragraph(result: Result) -> str:
-    parts = (_subject, _data, _states, _probe, _control, _statistics, erasure, steering, _software)
+    parts = (
+        _subject,
+        _data,
+        _states,
+        _positions,
+        _probe,
+        _sparse,
+        _control,
+        _statistics,
+        erasure,
+        steering,
+        _software,
+    )
     return " ".join(sentence for part in parts for sentence in part(result) if sentence)
 
 
@@ -32,20 +58,38 @@ def _subject(result: Result) -> list[str]:
     details = [f"revision {model.revision}" if model.revision else "", model.dtype, f"width {model.width}"]
     noun = "value" if result.metric == "r2" else "label"
     target = "dependency tree structure" if method.study == "structure" else f"the {noun} “{method.label}”"
-    return [
-        f"We probed {wording.site([entry.layer for entry in result.layers])} of {model.name} "
-        f"({', '.join(filter(None, details))}) for {target}.",
-        "Layer 0 is the embedding output." if method.unit != "array" and result.layers[0].layer == 0 else "",
+    sentences = [
+        f"We probed {_probed(result)} of {model.name} ({', '.join(filter(None, details))}) for {target}."
     ]
+    if not result.ordered:
+        return [*sentences, "The arrays were treated as having no order."]
+    if method.unit != "array" and sites.layer_numbers(result)[0] == 0:
+        sentences.append("Layer 0 is the embedding output.")
+    if parts := [_COMPONENTS[kind] for kind in sites.components(result) if kind in _COMPONENTS]:
+        sentences.append("The parts of layer k are those of the k-th block.")
+        sentences += [definition for _, definition in parts]
+    return sentences
+
+
+def _probed(result: Result) -> str:
+    if not result.ordered:
+        return f"{sites.extent(result)} ({listing((entry.place.label for entry in result.layers), 8)})"
+    phrases = []
+    for kind in sites.components(result):
+        layers = wording.site(sorted({entry.layer for entry in result.layers if entry.site == kind}))
+        phrases.append(f"{_COMPONENTS[kind][0]} in {layers}" if kind in _COMPONENTS else layers)
+    return " and ".join(phrases)
 
 
 def _data(result: Result) -> list[str]:
     data, counts = result.data, result.data.counts
     classes = f" in {len(data.classes):,} classes" if data.classes else ""
     filters = result.method.settings.get("where")
+    rows = f"{counts.train:,} training, {counts.dev:,} development and {counts.test:,} test rows"
+    if result.cross_validation:
+        rows = wording.counted(sum(fold.test_rows for fold in result.cross_validation.folds), "row")
     return [
-        f"The data ({data.name}) had {counts.train:,} training, {counts.dev:,} development and "
-        f"{counts.test:,} test rows{classes}.",
+        f"The data ({data.name}) had {rows}{classes}.",
         f"Rows were limited to {listing(filters)}." if filters else "",
         data.split_text,
         f"We left out {wording.counted(data.dropped, 'row')}." if data.dropped else "",
@@ -73,32 +117,60 @@ def _states(result: Result) -> list[str]:
     return sentences
 
 
-def _probe(result: Result) -> list[str]:
-    method, settings = result.method, result.method.settings
-    rank = f" of rank {settings['rank']}" if settings.get("rank") else ""
-    hidden = " and ".join(map(str, settings.get("hidden", ())))
-    dropout = settings.get("dropout", 0)
-    corrected = "covariance-corrected " if settings.get("covariance") else ""
-    kind = {
-        "linear": f"a softmax regression{rank} on features standardised with training statistics",
-        "ridge": "a closed-form ridge regression on features standardised with training statistics",
-        "mlp": f"an MLP (hidden width {hidden}, dropout {dropout:g}), stopped early on the development score",
-        "mean": f"the {corrected}difference of class means",
-        "structural": f"Hewitt and Manning's (2019) distance and depth probes{rank}",
-    }.get(method.probe, method.probe)
-    sentences = [f"At each layer we fitted {kind}."]
-    if settings.get("balance"):
-        sentences.append("Classes were weighted equally.")
-    if method.l2 is not None:
-        tried = f"{len(method.l2_search)} values by development loss at layer {method.l2_layer}"
-        chosen = f", chosen from {tried}," if method.l2_search else ""
-        sentences.append(f"One L2 penalty of {method.l2:g}{chosen} served every layer.")
-    if method.probe not in ("ridge", "mean"):
-        steps = wording.counted(method.steps, "solver step" if method.probe == "linear" else "epoch")
-        sentences.append(f"The longest fit took {steps}.")
-    if unconverged := [entry.layer for entry in result.layers if not entry.converged]:
-        sentences.append(f"Fits at {wording.site(unconverged)} did not converge.")
+def _positions(result: Result) -> list[str]:
+    offsets = sites.offsets(result)
+    sentences = []
+    if result.method.settings.get("mask"):
+        sentences.append("The target word was replaced by the mask token, so the model never saw it.")
+    if len(offsets) > 1:
+        sentences.append(
+            f"States were read at offsets {listing(map(sites.offset_name, offsets), 100)}, counted in words "
+            "from the target word, in the same pass and on the same rows."
+        )
+    elif offsets != [0]:
+        sentences.append(f"States were read not at the target word but at {position_name(offsets[0])} it.")
     return sentences
+
+
+def _probe(result: Result) -> list[str]:
+    method = result.method
+    sentences = [method.probe_description or f"The probe was “{method.probe}”."]
+    if method.settings.get("balance"):
+        sentences.append("Classes were weighted equally.")
+    sentences.append(_penalty(result))
+    if method.steps > 1:
+        sentences.append(f"The longest fit took {method.steps:,} iterations.")
+    if unconverged := [entry.place for entry in result.layers if not entry.converged]:
+        sentences.append(f"Fits at {wording.sites_phrase(unconverged)} did not converge.")
+    if not method.probe_saved:
+        sentences.append(wording.PROBE_NOT_SAVED)
+    return sentences
+
+
+def _penalty(result: Result) -> str:
+    method, noun = result.method, sites.noun(result)
+    if method.l2 is None:
+        return ""
+    if not method.l2_search:
+        return f"One L2 penalty of {method.l2:g} served every {noun}."
+    if result.cross_validation:
+        penalties = listing(f"{fold.l2:g}" for fold in result.cross_validation.folds if fold.l2 is not None)
+        return f"Each fold chose one L2 penalty for every {noun} by development loss ({penalties})."
+    labels = {entry.place.key: entry.place.label for entry in result.layers}
+    where = labels.get(method.l2_site or f"layer_{method.l2_layer}", f"layer {method.l2_layer}")
+    tried = f"{len(method.l2_search)} values by development loss at {where}"
+    return f"One L2 penalty of {method.l2:g}, chosen from {tried}, served every {noun}."
+
+
+def _sparse(result: Result) -> list[str]:
+    probes = result.at(result.verdict.place).sparse
+    if not probes:
+        return []
+    control = ", and a control task that chose its own features" if probes[0].control else ""
+    return [
+        f"Sparse probes used k = {listing(probe.k for probe in probes)} features, chosen on training rows alone. "
+        f"We compared them with probes on k random features{control}."
+    ]
 
 
 def _control(result: Result) -> list[str]:
@@ -124,19 +196,30 @@ def _control(result: Result) -> list[str]:
 
 def _statistics(result: Result) -> list[str]:
     method = result.method
-    chosen = (
-        f"Layer {result.verdict.layer} was chosen on the development set." if len(result.layers) > 1 else ""
-    )
-    if result.at(result.verdict.layer).score.low is None:
-        return [chosen, "The test set was too small for confidence intervals."]
+    if result.judged.score.low is None:
+        return [*_choice(result), "The test set was too small for confidence intervals."]
     widened = result.peaks.selectivity is not None and len(method.control_seeds) > 1
     return [
-        chosen,
+        *_choice(result),
         f"Intervals are 95%, from {method.resamples:,} paired bootstrap resamples of the test set by "
         f"{method.resample_unit} ({method.resample_count:,} in all)"
         f"{', widened for the spread between control seeds' if widened else ''}; "
-        "they are conditional on the training set.",
+        f"they {wording.interval_scope(result)}.",
     ]
+
+
+def _choice(result: Result) -> list[str]:
+    """How the site that the verdict judges was chosen."""
+    has_choice, validation = len(result.layers) > 1, result.cross_validation
+    if validation is None:
+        among = f"Of {sites.extent(result)}, we chose {result.verdict.place.label} on the development set."
+        return [among] if has_choice else []
+    sentences = [f"We used {len(validation.folds)}-fold cross-validation, so that every row was tested once."]
+    if has_choice:
+        sentences.append(f"Each fold chose its {sites.noun(result)} on its own development rows.")
+    if result.method.probe_saved:
+        sentences.append(f"The saved probes are those of fold {validation.saved_fold + 1}.")
+    return sentences
 
 
 def _software(result: Result) -> list[str]:

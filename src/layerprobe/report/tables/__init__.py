@@ -1,5 +1,6 @@
 """What each table holds, whether it ends up in a page, in LaTeX or in the terminal."""
 
+from layerprobe.report.tables.breakdowns import folds, positions, slices, sparse
 from layerprobe.report.tables.cells import Row, TableValue, cell_text, textual
 from layerprobe.report.tables.comparison import differences, peaks
 from layerprobe.report.tables.interventions import class_damage, damage, doses, other_damage, survival
@@ -11,6 +12,7 @@ from layerprobe.report.tables.sweep import (
     data_counts,
     detection,
     evaluation,
+    further_keys,
     further_measures,
     layers,
     leads,
@@ -33,13 +35,18 @@ __all__ = [
     "differences",
     "doses",
     "evaluation",
+    "folds",
+    "further_keys",
     "further_measures",
     "layers",
     "leads",
     "other_damage",
     "peaks",
+    "positions",
     "predictions",
     "settings",
+    "slices",
+    "sparse",
     "survival",
     "textual",
 ]

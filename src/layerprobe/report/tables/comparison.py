@@ -1,27 +1,35 @@
 """Tables of several runs."""
 
-from layerprobe.report import wording
+from layerprobe.report import sites, wording
 from layerprobe.report.tables.cells import Row, filled
 from layerprobe.results.comparison import Comparison
+from layerprobe.results.result import Result
+from layerprobe.site import Site
 
 
 def peaks(comparison: Comparison) -> list[Row]:
-    """Each run at the layer that its verdict judges."""
-    metrics = {wording.METRICS[run.result.metric] for run in comparison.runs}
+    """What each run's verdict rests on."""
+    has_one_metric = len({run.result.metric for run in comparison.runs}) == 1
+    are_layers = all(_is_plain(run.result) for run in comparison.runs)
+    noun = "layer" if are_layers else "site"
+
+    def where(place: Site) -> int | str:
+        return place.layer if are_layers else place.label
+
     rows: list[Row] = []
     for run in comparison.runs:
         result = run.result
-        entry, metric = result.at(result.verdict.layer), wording.METRICS[result.metric]
+        entry, metric = result.judged, wording.METRICS[result.metric]
         most_selective = result.peaks.selectivity
         rows.append(
             {
                 "Run": run.name,
-                "Layer": entry.layer,
-                "Metric": metric if len(metrics) > 1 else None,
-                "Score" if len(metrics) > 1 else metric: entry.score,
+                noun.capitalize(): result.verdict.layer if are_layers else sites.judged_label(result),
+                "Metric": None if has_one_metric else metric,
+                metric if has_one_metric else "Score": entry.score,
                 "Selectivity": entry.selectivity,
                 "Margin": entry.margin,
-                "Most selective layer": most_selective.layer if most_selective else None,
+                f"Most selective {noun}": where(most_selective.place) if most_selective else None,
                 "Verdict": result.verdict.level,
                 "Used?": wording.answers(result)[-1].answer,
             }
@@ -29,11 +37,17 @@ def peaks(comparison: Comparison) -> list[Row]:
     return filled(rows)
 
 
+def _is_plain(result: Result) -> bool:
+    """Whether a layer's number says all about where the run was read."""
+    return result.ordered and not sites.profile_note(result) and result.cross_validation is None
+
+
 def differences(comparison: Comparison) -> list[Row]:
+    where = {run.name: sites.judged_label(run.result) for run in comparison.runs}
     return [
         {
-            "First": f"{pair.first}, layer {pair.first_layer}",
-            "Second": f"{pair.second}, layer {pair.second_layer}",
+            "First": f"{pair.first}, {where[pair.first]}",
+            "Second": f"{pair.second}, {where[pair.second]}",
             "First minus second": pair.score,
         }
         for pair in comparison.differences

@@ -1,60 +1,69 @@
 """Tables of one run: its measures, its data and its predictions."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from layerprobe.report import wording
+from layerprobe.report import sites, wording
+from layerprobe.report.layer_rows import statistics
 from layerprobe.report.tables.cells import Row, filled
 from layerprobe.results.layers import Evaluation
 from layerprobe.results.provenance import Alignment, DataRecord
 from layerprobe.results.result import Result
 
-_FURTHER_MEASURES = {
-    "macro_f1": "Macro-F1",
-    "balanced_accuracy": "Balanced accuracy",
-    "auroc": "AUROC",
-    "spearman": "Spearman",
-    "dspr": "DSpr",
-    "root_accuracy": "Root accuracy",
-    "nspr": "NSpr",
-    "seen": "Seen",
-    "unseen": "Unseen",
-    "without_overlap": "Without overlap",
-    "untrained": "Untrained",
-    "conditional_bits": "Bits beyond layer 0",
-    "compression": "Compression",
-}
+_MEASURES_PER_TABLE = 6
+_FURTHER_FIELDS = (
+    *("macro_f1", "balanced_accuracy", "auroc", "spearman", "dspr", "root_accuracy", "nspr"),
+    *("seen", "unseen", "without_overlap", "untrained", "conditional_bits", "compression"),
+)
 
 
 def layers(result: Result) -> list[Row]:
-    all_converged = all(entry.converged for entry in result.layers)
+    """Every site, or the best ones with the dev score that ranks them."""
+    rows, is_ranked = sites.named_rows(result), sites.is_shortlisted(result)
+    all_converged = all(entry.converged for _, entry in rows)
     return filled(
         {
-            "Layer": wording.layer_name(result, entry.layer),
+            sites.heading(result): name,
+            "Dev": entry.dev_score if is_ranked else None,
             wording.METRICS[result.metric]: entry.score,
             "Control": entry.control,
             "Selectivity": entry.selectivity,
             "Margin": entry.margin,
             "Converged": None if all_converged else entry.converged,
         }
-        for entry in result.layers
+        for name, entry in rows
     )
 
 
-def further_measures(result: Result) -> list[Row]:
-    """The measures that only some runs have; empty when this one has none."""
-    shown = {field: heading for field, heading in _FURTHER_MEASURES.items() if field != result.metric}
-    rows = filled(
-        {"Layer": wording.layer_name(result, entry.layer)}
-        | {heading: getattr(entry, field) for field, heading in shown.items()}
-        for entry in result.layers
-    )
-    return rows if len(rows[0]) > 1 else []
+def further_keys(result: Result) -> list[str]:
+    """The measures that only some runs have, by their names in results.json."""
+    measured = [statistics(entry) for _, entry in sites.named_rows(result)]
+    by_name = (key for _, entry in sites.named_rows(result) for key in entry.measures)
+    keys = dict.fromkeys([*_FURTHER_FIELDS, *by_name])
+    return [key for key in keys if key != result.metric and any(key in found for found in measured)]
+
+
+def further_measures(result: Result) -> list[list[Row]]:
+    """Those measures, spread evenly over as many tables as they need."""
+    keys = further_keys(result)
+    if not keys:
+        return []
+    size = math.ceil(len(keys) / math.ceil(len(keys) / _MEASURES_PER_TABLE))
+    return [_measures(result, keys[start : start + size]) for start in range(0, len(keys), size)]
+
+
+def _measures(result: Result, keys: list[str]) -> list[Row]:
+    return [
+        {sites.heading(result): name}
+        | {wording.measure_name(result, key): statistics(entry).get(key) for key in keys}
+        for name, entry in sites.named_rows(result)
+    ]
 
 
 def leads(result: Result) -> list[Row]:
     """The paired differences that the verdict rests on."""
-    entry = result.at(result.verdict.layer)
+    entry = result.judged
     metric = wording.METRICS[result.metric]
     guess = {"r2": "the training mean", "uuas": "the chain"}.get(result.metric, "the majority class")
     best = wording.in_sentence(wording.baseline_name(result.best_baseline))
@@ -62,8 +71,10 @@ def leads(result: Result) -> list[Row]:
         f"{metric} over {guess}": entry.over_majority,
         f"{metric} over the best baseline ({best})": entry.margin,
         f"{metric} over the control (selectivity)": entry.selectivity,
-        "Selectivity over that of random word vectors": entry.over_floor,
+        "Selectivity over that of the floor": entry.over_floor,
+        f"{metric} over the floor, on unseen words": entry.measures.get("over_floor_unseen"),
         f"{metric} over layer 0": entry.over_layer_0,
+        f"{metric} over a lookup table, on seen words": entry.measures.get("over_lookup"),
         f"{metric} over the untrained model": entry.over_untrained,
     }
     return [{"Lead": name, "Difference": lead} for name, lead in differences.items() if lead]
@@ -101,7 +112,7 @@ def capacity(result: Result) -> list[Row]:
 def code_length(result: Result) -> list[Row]:
     return filled(
         {
-            "Layer": wording.layer_name(result, entry.layer),
+            sites.heading(result): name,
             "Bits": round(code.bits),
             "Control bits": None if code.control_bits is None else round(code.control_bits),
             "Prior bits": round(code.prior_bits),
@@ -109,7 +120,7 @@ def code_length(result: Result) -> list[Row]:
             "Control compression": code.control_compression,
             "Bits saved per label": code.saving_over_prior,
         }
-        for entry in result.layers
+        for name, entry in sites.named_rows(result)
         if (code := entry.code_length)
     )
 
@@ -117,29 +128,33 @@ def code_length(result: Result) -> list[Row]:
 def detection(result: Result) -> list[Row]:
     return filled(
         {
-            "Layer": wording.layer_name(result, entry.layer),
+            sites.heading(result): name,
             "AUROC": entry.auroc,
             "Recall at 1% FPR": found.recall_at_1_fpr,
             "Actual FPR": found.false_positive_rate,
             "Calibration error": found.calibration_error,
         }
-        for entry in result.layers
+        for name, entry in sites.named_rows(result)
         if (found := entry.detection)
     )
 
 
 def evaluation(result: Result, other: Evaluation) -> list[Row]:
+    by_place = {entry.place: entry for entry in other.layers}
+    entries = [by_place[entry.place] for entry in sites.listed(result) if entry.place in by_place]
+    sparse_sizes = sorted({k for entry in entries for k in entry.sparse})
     return filled(
         {
-            "Layer": wording.layer_name(result, entry.layer),
+            sites.heading(result): sites.name(result, entry.place),
             wording.METRICS[result.metric]: entry.score,
             **({"Balanced accuracy": entry.balanced_accuracy} if result.metric == "accuracy" else {}),
             "AUROC": entry.auroc,
             "Recall at 1% FPR": entry.detection.recall_at_1_fpr if entry.detection else None,
             "Actual FPR": entry.detection.false_positive_rate if entry.detection else None,
+            **{f"k = {k}": entry.sparse.get(k) for k in sparse_sizes},
             "Note": "inverted" if entry.inverted else None,
         }
-        for entry in other.layers
+        for entry in entries
     )
 
 

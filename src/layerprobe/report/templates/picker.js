@@ -49,7 +49,7 @@ function mistakes(layer) {
   return block(
     "",
     "Commonest confusions",
-    layer.mistakeKinds ? table(["Gold", "Predicted", "Rows"], rows) : hint("No test row is wrong at this layer."),
+    layer.mistakeKinds ? table(["Gold", "Predicted", "Rows"], rows) : hint("No test row is wrong here."),
     cut ? hint(`The top ${layer.mistakes.length} of ${count(layer.mistakeKinds)} pairs; results.json has them all.`) : null,
   );
 }
@@ -81,7 +81,7 @@ function slices(layer) {
     const rows = parts.map((slice) => [
       isolated(slice.value),
       count(slice.rows),
-      [slice.score, " ", element("span", "interval", slice.interval)],
+      [slice.score, " ", element("span", "interval", slice.interval), ...(slice.belowChance ? [" ", element("span", "alert", "below chance")] : [])],
       ...(controlled ? [slice.control ?? "–"] : []),
     ]);
     const headings = [isolated(column), "Rows", data.metric, ...(controlled ? ["Control"] : [])];
@@ -112,7 +112,7 @@ function examples(at) {
     return Object.assign(element("p", "example", tokens), { dir: direction });
   });
   const key = "Gold labels are under the text. Errors are shaded, with the wrong prediction struck out. " +
-    "Texts with errors at the best layer were favoured, so these are worse than average.";
+    "Texts with errors at the best site were favoured, so these are worse than average.";
   return block("", "Examples from the test set", data.regression ? null : hint(key), lines);
 }
 

@@ -22,7 +22,7 @@ def empty_table() -> Table:
 
 
 def table(
-    rows: list[tables.Row], intervals: Container[str] = (), chosen: str | None = None
+    rows: list[tables.Row], intervals: Container[str] = (), chosen: str | None = None, star_column: int = 0
 ) -> RenderableType:
     """Only the columns named in `intervals` show them. The row that starts with `chosen` is starred."""
     if not rows:
@@ -38,7 +38,9 @@ def table(
     for row in rows:
         texts = [_text(value, with_interval=heading in intervals) for heading, value in row.items()]
         starred = chosen is not None and next(iter(row.values())) == chosen
-        if starred:
+        if starred and star_column:
+            texts[star_column] = Text("* ") + texts[star_column]  # in front, so that the digits stay in line
+        elif starred:
             texts[0].append(" *")
         drawn.add_row(*texts, style="bold" if starred else None)
     return drawn

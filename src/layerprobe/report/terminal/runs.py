@@ -1,47 +1,64 @@
 """Runs in the terminal."""
 
-import math
-from collections.abc import Iterator
-
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from layerprobe.report import tables, wording
+from layerprobe.report import sites, slices, tables, wording
 from layerprobe.report.terminal.layout import lines, only, plain, spaced, table
 from layerprobe.results.comparison import Comparison
 from layerprobe.results.layers import Evaluation
 from layerprobe.results.result import Result
 
-_MEASURES_PER_TABLE = 7
-_ROOMY_LAYER_NAME = 12  # characters; a longer one leaves room for one interval only
+_ROOMY_NAME = 12  # characters; a longer name leaves room for one interval only
+_MOST_POSITIONS = 9
+_MOST_SLICES = 20
+_MOST_COLUMNS = 7
 
 
-def summary(result: Result) -> RenderableType:
-    """The layer table, baselines, peaks, verdict and findings."""
+def summary(result: Result, *, full: bool = False) -> RenderableType:
+    """The finding and one table, with the rows of --by. `full` adds every other table."""
     metric, counts = wording.METRICS[result.metric], result.data.counts
     rows = f"{counts.train:,} train, {counts.dev:,} dev and {counts.test:,} test rows"
-    return spaced(
-        plain(wording.title(result), "bold") + plain(f"\n{result.data.name}: {rows}", "not bold"),
-        *_layer_tables(result),
-        table(tables.baselines(result), {metric} if result.method.study == "sweep" else ()),
-        table(tables.capacity(result), {"Selectivity"}),
-        lines([*wording.peak_lines(result), result.no_selectivity_reason]),
-        Text("   ").join(
-            Text.assemble(f"{question} ", (answer, "bold")) for question, answer, _ in wording.answers(result)
-        ),
-        plain(result.verdict.text),
-        lines([*result.findings.values(), result.capacity.text if result.capacity else None]),
-    )
+    if result.method.folds:
+        rows = f"{result.method.folds} folds"
+    about = f"\n{result.data.name}: {rows}; {sites.extent(result)}"
+    by_position = _position_table(result)
+    parts = [
+        plain(wording.title(result), "bold") + plain(about, "not bold"),
+        _finding(result),
+        by_position or _site_table(result),
+        *_slice_tables(result, full),
+    ]
+    if full:
+        parts += [
+            _site_table(result) if by_position else None,
+            *(table(rows, chosen=sites.judged_row(result)) for rows in tables.further_measures(result)),
+            table(tables.baselines(result), {metric} if result.method.study == "sweep" else ()),
+            table(tables.leads(result), {"Difference"}),
+            table(tables.folds(result)),
+            table(tables.sparse(result), {metric}),
+            table(tables.capacity(result), {"Selectivity"}),
+            lines([*wording.peak_lines(result), result.no_selectivity_reason]),
+        ]
+    return spaced(*parts)
 
 
 def evaluation_table(result: Result, evaluation: Evaluation) -> RenderableType:
-    """The run's probes on another set, by layer."""
-    chosen = wording.layer_name(result, result.verdict.layer)
+    """The run's probes on another set, by site."""
+    rows, chosen = tables.evaluation(result, evaluation), sites.name(result, result.verdict.place)
+    name, *measures = rows[0]
+    sparse = [heading for heading in measures if heading.startswith("k = ")]
+    dense = [heading for heading in measures if heading not in sparse]
+    key = f"* Chosen on the original dev set. 95% intervals. {_shortlist_note(result)}"
     return spaced(
         plain(f"{evaluation.name}: {wording.counted(evaluation.rows, 'row')}", "bold"),
         Group(
-            table(tables.evaluation(result, evaluation), {wording.METRICS[result.metric]}, chosen),
-            plain("* chosen on the original dev set. 95% intervals.", "dim"),
+            table(only(rows, [name, *dense]), {wording.METRICS[result.metric]}, chosen),
+            plain(key.strip(), "dim"),
+        ),
+        *(
+            table(only(rows, [name, *sparse[start : start + _MOST_COLUMNS]]), chosen=chosen)
+            for start in range(0, len(sparse), _MOST_COLUMNS)
         ),
         plain(evaluation.text),
     )
@@ -50,7 +67,8 @@ def evaluation_table(result: Result, evaluation: Evaluation) -> RenderableType:
 def comparison_table(comparison: Comparison) -> RenderableType:
     """Each run's peak and verdict, the paired differences, and any failed cells."""
     rows = tables.peaks(comparison)
-    columns = [name for name in (rows[0] if rows else ()) if name not in ("Margin", "Most selective layer")]
+    headings = rows[0] if rows else ()
+    columns = [name for name in headings if name != "Margin" and not name.startswith("Most selective")]
     return spaced(
         table(only(rows, columns)),
         table(tables.differences(comparison), {"First minus second"}),
@@ -58,17 +76,67 @@ def comparison_table(comparison: Comparison) -> RenderableType:
     )
 
 
-def _layer_tables(result: Result) -> Iterator[RenderableType]:
-    chosen = wording.layer_name(result, result.verdict.layer)
-    rows = tables.layers(result)
+def _finding(result: Result) -> RenderableType:
+    answers = [
+        Text.assemble(f"{question} ", (answer, "bold")) for question, answer, _ in wording.answers(result)
+    ]
+    further = [*result.findings.values(), result.capacity.text if result.capacity else None]
+    if not result.method.probe_saved:
+        further.append(wording.PROBE_NOT_SAVED)
+    return spaced(Text("   ").join(answers), plain(result.verdict.text), lines(further))
+
+
+def _site_table(result: Result) -> RenderableType:
+    rows, noun = tables.layers(result), sites.noun(result)
     intervals = {"Selectivity" if "Selectivity" in rows[0] else "Margin"}
-    if all(len(entry.name or "") <= _ROOMY_LAYER_NAME and entry.converged for entry in result.layers):
+    is_roomy = all(len(name) <= _ROOMY_NAME for name, _ in sites.named_rows(result))
+    if is_roomy and "Converged" not in rows[0] and "Dev" not in rows[0]:
         intervals.add(wording.METRICS[result.metric])
+    star = (
+        f"Each fold at the {noun} that is best on its own dev rows"
+        if result.cross_validation
+        else "Best on dev"
+    )
     best = wording.in_sentence(wording.baseline_name(result.best_baseline))
-    key = f"* Best on dev. 95% intervals. Margin: lead over {best}."
-    yield Group(table(rows, intervals, chosen), plain(key, "dim"))
-    if further := tables.further_measures(result):
-        measures = list(further[0])[1:]
-        size = math.ceil(len(measures) / math.ceil(len(measures) / _MEASURES_PER_TABLE))
-        for start in range(0, len(measures), size):
-            yield table(only(further, ["Layer", *measures[start : start + size]]), chosen=chosen)
+    key = f"* {star}. 95% intervals. Margin: lead over {best}. {_shortlist_note(result)}"
+    return Group(
+        table(rows, intervals, sites.judged_row(result)), plain(key.strip(), "dim"), *_higher_sites(result)
+    )
+
+
+def _position_table(result: Result) -> RenderableType | None:
+    """Layer by position, where that holds every site and fits."""
+    count = len(sites.offsets(result))
+    if not 1 < count <= _MOST_POSITIONS or len(result.layers) != count * len(sites.layer_numbers(result)):
+        return None
+    place = result.verdict.place
+    column = 1 + sites.offsets(result).index(place.offset)
+    scores = table(tables.positions(result), chosen=str(place.layer), star_column=column)
+    key = f"{wording.METRICS[result.metric]} on test. Word 0 is the row's own. * Best on dev: {place.label}."
+    return Group(scores, plain(key, "dim"), *_higher_sites(result))
+
+
+def _higher_sites(result: Result) -> list[Text]:
+    places = [entry.place for entry in result.layers if entry.place.key in result.peaks.score.higher_sites]
+    return [plain(f"Reliably higher on test: {wording.sites_phrase(places)}.", "dim")] if places else []
+
+
+def _shortlist_note(result: Result) -> str:
+    if not sites.is_shortlisted(result):
+        return ""
+    return f"These are the best {len(sites.listed(result))} of {len(result.layers):,} {sites.noun(result)}s on dev."
+
+
+def _slice_tables(result: Result, full: bool) -> list[RenderableType]:
+    _, where = sites.judged_with(result, "slices")
+    drawn: list[RenderableType] = []
+    for parts in slices.by_column(result).values():
+        shown = parts if full else slices.at_most(parts, _MOST_SLICES)
+        key = f"At {where}."
+        if len(shown) < len(parts):
+            key += f" These are {len(shown)} of {len(parts):,} values."
+        group = [table(tables.slices(result, shown), {wording.METRICS[result.metric]}), plain(key, "dim")]
+        if alert := wording.below_chance_line(parts):
+            group.append(plain(alert, "yellow"))
+        drawn.append(Group(*group))
+    return drawn

@@ -1,0 +1,114 @@
+"""Folds, slices, sparse probes, further measures and users' own probes, in every kind of output."""
+
+import pytest
+
+from layerprobe.report import tables, terminal
+from layerprobe.report.figures import available, draw
+from layerprobe.report.layer_rows import layer_rows, slice_rows, sparse_rows
+from layerprobe.report.methods import methods_paragraph
+from layerprobe.report.page import REPORT_FILES, render_report, write_report
+from tests.report import synthetic, synthetic_sites
+from tests.report.test_figures import plotted
+from tests.report.test_terminal import cells, printed
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def count_tables(output):
+    return sum(line.startswith("──") for line in output.splitlines())
+
+
+def test_the_terminal_prints_the_finding_and_one_table_unless_asked():
+    result = synthetic.revised(synthetic.everything(), lambda entry: {"slices": []})
+    short, full = (printed(terminal.summary(result, full=full)) for full in (False, True))
+    assert count_tables(short) == 1
+    assert short.index("encodes upos") < short.index("──")
+    assert "A sentence on untrained." in short
+    for detail in ("Macro-F1", "Majority class", "MLP 1000"):
+        assert detail in full
+        assert detail not in short
+
+
+def test_with_folds_the_verdicts_numbers_are_the_cross_validated_ones():
+    result = synthetic_sites.folds()
+    assert cells(printed(terminal.summary(result)), "By fold *")[3] == "0.777"
+    assert tables.leads(result)[0]["Difference"].value == 0.613
+    assert [(row["Fold"], row["Layer"]) for row in tables.folds(result) if row["Probe"]] == [("3", "6")]
+    page = render_report(result)
+    for phrase in (
+        "Together the folds score 0.777",
+        "those of fold 3",
+        "5-fold cross-validation",
+        "had 120 rows",
+    ):
+        assert phrase in page
+    assert "conditional on the training set" not in page
+
+
+def test_a_slice_below_chance_is_pointed_out_however_many_there_are():
+    result = synthetic_sites.sliced([f"genre {at}" for at in range(50)])
+    alert = "The probe is reliably below chance where genre is genre 49."
+    output = printed(terminal.summary(result))
+    assert cells(output, "genre 49")[2:4] == ["40", "0.050"]
+    assert alert in output
+    assert "20 of 50 values" in output
+    assert alert in render_report(result)
+    (panel,) = available(result)["slices"]
+    ((row, score),) = next(line.points for line in panel.curves if "below chance" in line.label)
+    assert (panel.ticks[row], score.value) == ("genre 49 (n = 40)", 0.05)
+    flagged = [row for row in slice_rows(result) if row["below_chance"]]
+    assert [(row["layer"], row["value"]) for row in flagged] == [(layer, "genre 49") for layer in range(13)]
+
+
+def test_sparse_probes_stand_beside_the_dense_probe_and_both_controls():
+    result = synthetic_sites.sparse()
+    against_k, _, other_sets = map(plotted, draw(result, "sparse").axes)
+    assert against_k["Best k features"] == pytest.approx([0.45, 0.63, 0.81])
+    assert against_k["k random features"] == pytest.approx([0.2, 0.28, 0.36])
+    assert against_k["Control task, its own best k"] == pytest.approx([0.15, 0.21, 0.27])
+    assert against_k["Dense probe"] == [0.9, 0.9]
+    assert other_sets["tweets"] == pytest.approx([0.32, 0.38, 0.62])
+    assert [row["k"] for row in tables.sparse(result)] == ["1", "4", "16", "All (dense)"]
+    (row,) = (row for row in sparse_rows(result) if (row["layer"], row["k"]) == (4, 4))
+    assert (row["features"], row["dense"], row["site"]) == ("700 701 702 703", 0.9, "neurons")
+    assert "k = 16" in printed(terminal.evaluation_table(result, result.evaluations[0]))
+
+
+def test_a_neurons_examples_are_marked_and_stay_text():
+    page = render_report(synthetic_sites.sparse())
+    assert page.index("At the neurons of layer 4</summary>") < page.index("Neuron 700")
+    assert "The <mark>&lt;b&gt;seals</mark> bark." in page
+
+
+def test_tables_that_no_longer_apply_are_removed(tmp_path):
+    (tmp_path / "sparse.csv").touch()
+    write_report(synthetic.tiny(), tmp_path)
+    written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.*")}
+    assert {name for name in written if name.endswith(".csv")} == {"layers.csv", "slices.csv"}
+    assert written <= set(REPORT_FILES)
+
+
+def test_a_measure_that_the_report_has_never_heard_of_is_shown():
+    measures = {"ranking": synthetic.estimate(0.875), "brier_skill": synthetic.estimate(0.125)}
+    result = synthetic.revised(synthetic.sweep(), lambda entry: {"measures": measures})
+    (rows,) = tables.further_measures(result)
+    assert (rows[0]["Mean AUROC"].value, rows[0]["Brier skill"].value) == (0.875, 0.125)
+    assert layer_rows(result)[0]["brier_skill_high"] == 0.133
+
+
+def test_a_probe_describes_itself_and_an_unsaved_one_is_said_to_be_so():
+    method = {"probe": "Forest", "probe_description": "We grew a forest.", "probe_saved": False}
+    result = synthetic.revised(synthetic.sweep(), method=method | {"l2": None, "steps": 0})
+    paragraph = methods_paragraph(result)
+    assert "We grew a forest." in paragraph
+    assert "penalty" not in paragraph
+    assert "longest fit" not in paragraph
+    for text in (paragraph, printed(terminal.summary(result))):
+        assert "scores but not the probe" in text
+    assert "not the probe" not in methods_paragraph(synthetic.sweep())
+
+
+def test_the_methods_paragraph_says_when_the_word_was_masked():
+    masked = synthetic.revised(synthetic.sweep(), method={"settings": {"mask": True}})
+    assert "mask token" in methods_paragraph(masked)
+    assert "mask token" not in methods_paragraph(synthetic.sweep())
