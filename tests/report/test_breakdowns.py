@@ -4,7 +4,7 @@ import pytest
 
 from layerprobe.report import tables, terminal
 from layerprobe.report.figures import available, draw
-from layerprobe.report.layer_rows import layer_rows, slice_rows, sparse_rows
+from layerprobe.report.layer_rows import cross_validation_rows, layer_rows, slice_rows, sparse_rows
 from layerprobe.report.methods import methods_paragraph
 from layerprobe.report.page import REPORT_FILES, render_report, write_report
 from tests.report import synthetic, synthetic_sites
@@ -32,6 +32,7 @@ def test_the_terminal_prints_the_finding_and_one_table_unless_asked():
 def test_with_folds_the_verdicts_numbers_are_the_cross_validated_ones():
     result = synthetic_sites.folds()
     assert cells(printed(terminal.summary(result)), "By fold *")[3] == "0.777"
+    assert cross_validation_rows(result)[0]["value"] == 0.777
     assert tables.leads(result)[0]["Difference"].value == 0.613
     assert [(row["Fold"], row["Layer"]) for row in tables.folds(result) if row["Probe"]] == [("3", "6")]
     page = render_report(result)
@@ -94,6 +95,17 @@ def test_a_measure_that_the_report_has_never_heard_of_is_shown():
     (rows,) = tables.further_measures(result)
     assert (rows[0]["Mean AUROC"].value, rows[0]["Brier skill"].value) == (0.875, 0.125)
     assert layer_rows(result)[0]["brier_skill_high"] == 0.133
+
+
+def test_a_measure_taken_only_where_the_verdict_reads_gets_a_row_and_no_empty_column():
+    measures = {"within_words": synthetic.estimate(0.625), "over_spelling": synthetic.estimate(0.25)}
+    result = synthetic.revised(
+        synthetic.sweep(), lambda entry: {"measures": measures if entry["layer"] == 6 else {}}
+    )
+    assert list(tables.further_measures(result)[0][0]) == ["Layer", "Macro-F1", "Seen", "Unseen"]
+    output = printed(terminal.summary(result, full=True))
+    assert cells(output, "Ranking within words")[3] == "0.625"
+    assert cells(output, "Accuracy over spelling and frequency")[5] == "0.250"
 
 
 def test_a_probe_describes_itself_and_an_unsaved_one_is_said_to_be_so():

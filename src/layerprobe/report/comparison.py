@@ -1,5 +1,6 @@
 """The page, figures and tables that set several runs side by side."""
 
+import os
 from functools import partial
 from pathlib import Path
 from urllib.parse import quote
@@ -35,7 +36,7 @@ def write_comparison(comparison: Comparison, folder: Path, statistic: str | None
     write_csv(folder / "comparison.csv", _HEADER, _tidy(comparison))
     markup.write_text(folder / "peaks.tex", latex.tabular(tables.peaks(comparison)))
     # Quoting also keeps a folder's name from being read as a URL scheme.
-    links = {run.name: quote(run.link) for run in comparison.runs if run.link}
+    links = {run.name: quote(os.fsencode(run.link)) for run in comparison.runs if run.link}
     page = markup.render("comparison.html", comparison=comparison, pictures=drawn, maps=maps, links=links)
     return markup.write_text(folder / "index.html", page)
 

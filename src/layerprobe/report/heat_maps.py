@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from typing import NamedTuple
 
 import matplotlib
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize, to_hex
+from matplotlib.colors import Colormap, to_hex
 
 from layerprobe.errors import LayerprobeError, listing, suggestion
 from layerprobe.report import sites, wording
@@ -24,6 +24,12 @@ _DARK = 0.5  # the brightness below which a square takes white text
 Square = tuple[str, str]  # the names of its row and column
 
 
+class Scale(NamedTuple):
+    palette: str
+    low: float
+    high: float
+
+
 @dataclass(frozen=True)
 class HeatMap:
     title: str
@@ -38,22 +44,26 @@ class HeatMap:
     ordered: bool = True  # whether the columns are layers, of which a crowded axis may name only some
 
     @cached_property
-    def scale(self) -> ScalarMappable:
+    def scale(self) -> Scale:
         """Blue for more. Where there are negative values, zero is white and they are red."""
         values = [estimate.value for estimate in self.values.values()]
         if min(values) < 0:
             reach = max(*map(abs, values), _NARROWEST_SCALE)
-            return ScalarMappable(Normalize(-reach, reach), matplotlib.colormaps["RdBu"])
+            return Scale("RdBu", -reach, reach)
         low = min(values) if self.start is None else min(*values, self.start)
-        return ScalarMappable(
-            Normalize(low, max(*values, low + _NARROWEST_SCALE)), matplotlib.colormaps["Blues"]
-        )
+        return Scale("Blues", low, max(*values, low + _NARROWEST_SCALE))
 
     def colours(self, value: float) -> tuple[str, str]:
         """Of a square, and of the text on it."""
-        red, green, blue, _ = self.scale.cmap(float(self.scale.norm(value)))
+        palette, low, high = self.scale
+        red, green, blue, _ = _palette(palette)((value - low) / (high - low))
         brightness = 0.299 * red + 0.587 * green + 0.114 * blue
         return to_hex((red, green, blue)), "#fff" if brightness < _DARK else "#000"
+
+
+@cache
+def _palette(name: str) -> Colormap:
+    return matplotlib.colormaps[name]  # a new copy at each look-up
 
 
 def heads(result: Result, statistic: str) -> list[HeatMap]:

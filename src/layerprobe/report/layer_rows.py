@@ -40,6 +40,16 @@ def layer_rows(result: Result) -> list[FlatRow]:
     return rows
 
 
+def cross_validation_rows(result: Result) -> list[FlatRow]:
+    """What the verdict rests on when each fold is read at its own site, which is no row of `layer_rows`."""
+    if result.cross_validation is None:
+        return []
+    return [
+        {"measure": name, "value": estimate.value, "low": estimate.low, "high": estimate.high}
+        for name, estimate in statistics(result.judged).items()
+    ]
+
+
 def slice_rows(result: Result) -> list[FlatRow]:
     """One row for each site and each value of a --by column."""
     return [

@@ -9,13 +9,18 @@ from layerprobe.report import heat_maps, markup, slices, wording
 from layerprobe.report.feature_examples import feature_examples
 from layerprobe.report.figures import FIGURES, available, available_maps, check_statistic, files
 from layerprobe.report.figures.interventions import erasure_groups, steering_groups
-from layerprobe.report.layer_rows import layer_rows, slice_rows, sparse_rows
+from layerprobe.report.layer_rows import cross_validation_rows, layer_rows, slice_rows, sparse_rows
 from layerprobe.report.methods import methods_paragraph
 from layerprobe.report.picker import picker_data
 from layerprobe.report.spreadsheet import write_csv
 from layerprobe.results.result import Result
 
-_CSV_FILES = {"layers.csv": layer_rows, "slices.csv": slice_rows, "sparse.csv": sparse_rows}
+_CSV_FILES = {
+    "layers.csv": layer_rows,
+    "slices.csv": slice_rows,
+    "sparse.csv": sparse_rows,
+    "cross_validation.csv": cross_validation_rows,
+}
 _FIGURE_NAMES = (*FIGURES, *heat_maps.MAPS)
 # Whatever `write_report` may write, by its path within the folder.
 REPORT_FILES = ("report.html", *_CSV_FILES, *(f"figures/{name}" for name in files.file_names(_FIGURE_NAMES)))

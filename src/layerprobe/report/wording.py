@@ -24,7 +24,7 @@ _BASELINES = {
     "lookup": ("Lookup table", "a lookup table"),
     "ceiling": ("Control ceiling", "the control's ceiling"),
     "random_vectors": ("Random word vectors", "random word vectors"),
-    "random_pieces": ("Random piece vectors with frequency", "random piece vectors with frequency"),
+    "spelling": ("Spelling and frequency", "spelling and frequency"),
     "bag_of_words": ("Bag of words", "a bag of words"),
     "bag_of_words_conversation": ("Bag of words, conversation", "a bag of the conversation's words"),
     "bag_of_words_prompt": ("Bag of words, prompt", "a bag of the prompt's words"),
@@ -36,7 +36,6 @@ PROBE_NOT_SAVED = (
     "This run holds the probe's scores but not the probe, so it cannot be applied to other data."
 )
 GUESSES = ("majority", "mean", "chain")  # the baselines that ignore the input; a run has one of them
-FLOORS = ("random_vectors", "random_pieces")
 # The fields of a LayerResult, and the keys of its `measures`.
 _MEASURES = {
     "macro_f1": "Macro-F1",
@@ -46,16 +45,19 @@ _MEASURES = {
     "nspr": "NSpr",
     "conditional_bits": "Bits beyond layer 0",
     "over_floor": "Selectivity over the floor",
-    "over_floor_unseen": "Over floor, unseen words",
-    "over_lookup": "Over lookup, seen words",
+    "within_words": "Ranking within words",
+    "held_out_types": "Score on held-out word types",
+    "held_out_types_ranking": "Ranking on held-out word types",
+    "held_out_types_over_spelling": "Over spelling, on held-out word types",
 }
 _MEASURE_NOTES = {
     "seen": "the score on test rows whose {key} occurs in train",
     "unseen": "the score on test rows whose {key} does not occur in train",
     "without_overlap": "the score on test rows that share no text or group with train",
-    "ranking": "how well the probe orders the test rows, whatever its threshold",
-    "over_lookup": "the lead over a lookup table, on test rows whose {key} occurs in train",
-    "over_floor_unseen": "the lead over the floor, on test rows whose {key} does not occur in train",
+    "ranking": "how well the probe orders the test rows, whatever its threshold (chance is {chance})",
+    "over_spelling": "the lead over a model of the word's identity, pieces, letters and frequency",
+    "within_words": "how well the probe orders the rows of one word type, which takes context (chance is {chance})",
+    "held_out_types": "that of a probe whose training rows held none of the tested word types",
 }
 _MOST_NAMED_SITES = 4
 _BEHAVIOURS = {
@@ -161,9 +163,12 @@ def measure_name(result: Result, key: str) -> str:
 
 def measure_notes(result: Result, keys: Iterable[str]) -> list[str]:
     """A sentence for each of these measures whose heading does not explain it."""
-    control_key = result.method.control_key or "control key"
+    blanks = {
+        "key": result.method.control_key or "control key",
+        "chance": 0 if result.metric == "r2" else 0.5,
+    }
     return [
-        f"“{measure_name(result, key)}” is {_MEASURE_NOTES[key].format(key=control_key)}."
+        f"“{measure_name(result, key)}” is {_MEASURE_NOTES[key].format(**blanks)}."
         for key in keys
         if key in _MEASURE_NOTES
     ]
@@ -263,5 +268,9 @@ def answers(result: Result) -> list[Answer]:
     return [
         Answer("Decodable?", decodable, "Can a probe read it better than a guess that ignores the states?"),
         Answer("Selective?", selective, "Is that more than the probe memorising its inputs?"),
-        Answer("Used?", used[result.verdict.causal], "Does erasing it hurt more than matched edits do?"),
+        Answer(
+            "Used?",
+            used[result.verdict.causal],
+            "Does swapping it between tokens hurt more than swapping control labels does?",
+        ),
     ]

@@ -20,8 +20,8 @@ _SLANT_PER_CHARACTER = 0.04
 _NAME_HEIGHT = 0.2
 _MOST_TICKS = 17
 _LONGEST_NAME = 26
-_RULE = {"color": "#555555", "linewidth": 0.7, "zorder": 1}
-_CHOSEN = {"color": "#DDDDDD", "linewidth": 4, "zorder": 0.6}
+_RULE: dict[str, Any] = {"color": "#555555", "linewidth": 0.7, "zorder": 1}
+_CHOSEN: dict[str, Any] = {"color": "#DDDDDD", "linewidth": 4, "zorder": 0.6}
 
 
 def grid_shape(panels: int) -> tuple[int, int]:
@@ -113,12 +113,16 @@ def _draw_by_name(axes: Axes, panel: Panel) -> list[Any]:
     rows = {place: row for row, place in enumerate(sorted(panel.ticks))}
     curves = [line for line in panel.curves if line.points]
     shifts = _side_by_side(len(curves), min(0.2, 0.6 / len(curves)))
-    handles = []
+    handles: list[Any] = []
     for line, shift in zip(curves, shifts, strict=True):
         ys = [rows[place] + shift for place, _ in line.points]
         axes.hlines(ys, *_bounds(line), color=line.style.colour, linewidth=1.2)
         values = [estimate.value for _, estimate in line.points]
-        marks = {"marker": line.style.marker or "o", "markersize": 4.5, "color": line.style.colour}
+        marks: dict[str, Any] = {
+            "marker": line.style.marker or "o",
+            "markersize": 4.5,
+            "color": line.style.colour,
+        }
         handles += axes.plot(values, ys, linestyle="none", zorder=3, **marks)
     handles += [axes.axvline(level.value, linewidth=1.2, **_pen(level.style)) for level in panel.levels]
     if panel.chosen is not None:

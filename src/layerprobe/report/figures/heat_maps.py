@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
@@ -39,12 +40,10 @@ def compose_maps(maps: Sequence[HeatMap]) -> Figure:
         for heat_map, size in zip(maps, sizes, strict=True):
             bottom = top - _TOP - size.height
             axes = figure.add_axes((left / width, bottom / height, size.width / width, size.height / height))
-            _draw_squares(axes, heat_map)
+            squares = _draw_squares(axes, heat_map)
             _draw_axes(axes, heat_map, size)
             bar = ((left + size.width + 0.15) / width, bottom / height, 0.13 / width, size.height / height)
-            figure.colorbar(
-                heat_map.scale, cax=figure.add_axes(bar), ticks=MaxNLocator(4, steps=[1, 2, 5, 10])
-            )
+            figure.colorbar(squares, cax=figure.add_axes(bar), ticks=MaxNLocator(4, steps=[1, 2, 5, 10]))
             top = bottom - size.bottom
     return figure
 
@@ -67,7 +66,7 @@ def _size(heat_map: HeatMap) -> _Size:
     return _Size(left, bottom, max(width, 2.4), max(height, 0.9))
 
 
-def _draw_squares(axes: Axes, heat_map: HeatMap) -> None:
+def _draw_squares(axes: Axes, heat_map: HeatMap) -> QuadMesh:
     values = np.full((len(heat_map.rows), len(heat_map.columns)), np.nan)
     for (row, column), estimate in heat_map.values.items():
         y, x = heat_map.rows.index(row), heat_map.columns.index(column)
@@ -80,9 +79,12 @@ def _draw_squares(axes: Axes, heat_map: HeatMap) -> None:
             axes.add_patch(outline).set(zorder=4, clip_on=False)
     axes.set_facecolor("#D9D9D9")  # not measured
     x_edges, y_edges = np.arange(values.shape[1] + 1) - 0.5, np.arange(values.shape[0] + 1) - 0.5
-    scale = heat_map.scale
-    axes.pcolormesh(x_edges, y_edges, values, cmap=scale.cmap, norm=scale.norm, edgecolors="white", lw=0.5)
+    palette, low, high = heat_map.scale
+    squares = axes.pcolormesh(
+        x_edges, y_edges, values, cmap=palette, vmin=low, vmax=high, edgecolors="white", lw=0.5
+    )
     axes.set(xlim=(x_edges[0], x_edges[-1]), ylim=(y_edges[-1], y_edges[0]))
+    return squares
 
 
 def _draw_axes(axes: Axes, heat_map: HeatMap, size: _Size) -> None:

@@ -31,7 +31,7 @@ _BASELINE_STYLES = {
     "ceiling": Style(ORANGE, dashes=(1, 1.5)),
     "lookup": Style(BLACK, dashes=(6, 2, 1, 2)),
     "random_vectors": Style(PINK, dashes=(3, 2)),
-    "random_pieces": Style(AMBER, dashes=(2, 1)),
+    "spelling": Style(AMBER, dashes=(2, 1)),
     "bag_of_words": Style(AMBER, dashes=(6, 2, 1, 2, 1, 2)),
     "bag_of_words_conversation": Style(PINK, dashes=(2, 1)),
     "bag_of_words_prompt": Style(BLACK, dashes=(1, 4)),
@@ -68,11 +68,10 @@ def selectivity(result: Result) -> list[Panel]:
         return site_panel(
             result, "Margin over the best baseline", f"{metric} − baseline", [margin], zero=True
         )
-    levels = [
-        baseline_level(key, baseline.selectivity.value, f"Floor: {wording.baseline_phrase(key)}")
-        for key, baseline in result.baselines.items()
-        if key in wording.FLOORS and baseline.selectivity
-    ]
+    vectors = result.baselines.get("random_vectors")
+    levels = []
+    if vectors and vectors.selectivity:
+        levels = [baseline_level("random_vectors", vectors.selectivity.value, "Floor: random word vectors")]
     return site_panel(result, "Selectivity", f"{metric} − control", [line], levels, zero=True)
 
 

@@ -18,6 +18,7 @@ from layerprobe.report.tables.sweep import (
     leads,
     predictions,
     settings,
+    verdict_measures,
 )
 
 __all__ = [
@@ -49,4 +50,5 @@ __all__ = [
     "sparse",
     "survival",
     "textual",
+    "verdict_measures",
 ]

@@ -12,6 +12,13 @@ from layerprobe.results.provenance import Alignment, DataRecord
 from layerprobe.results.result import Result
 
 _MEASURES_PER_TABLE = 6
+# The named measures that are a lead in score, and over what.
+_RIVALS = {
+    "over_best_control": "the control at its own best site",
+    "over_spelling": "spelling and frequency",
+    "held_out_types_over_spelling": "spelling, on held-out word types",
+    "over_best_untrained": "the untrained model at its best site",
+}
 _FURTHER_FIELDS = (
     *("macro_f1", "balanced_accuracy", "auroc", "spearman", "dspr", "root_accuracy", "nspr"),
     *("seen", "unseen", "without_overlap", "untrained", "conditional_bits", "compression"),
@@ -39,7 +46,8 @@ def layers(result: Result) -> list[Row]:
 def further_keys(result: Result) -> list[str]:
     """The measures that only some runs have, by their names in results.json."""
     measured = [statistics(entry) for _, entry in sites.named_rows(result)]
-    by_name = (key for _, entry in sites.named_rows(result) for key in entry.measures)
+    others = (entry for entry in result.layers if entry.place != result.verdict.place)
+    by_name = (key for entry in others for key in entry.measures)  # the rest are in `verdict_measures`
     keys = dict.fromkeys([*_FURTHER_FIELDS, *by_name])
     return [key for key in keys if key != result.metric and any(key in found for found in measured)]
 
@@ -71,13 +79,21 @@ def leads(result: Result) -> list[Row]:
         f"{metric} over {guess}": entry.over_majority,
         f"{metric} over the best baseline ({best})": entry.margin,
         f"{metric} over the control (selectivity)": entry.selectivity,
-        "Selectivity over that of the floor": entry.over_floor,
-        f"{metric} over the floor, on unseen words": entry.measures.get("over_floor_unseen"),
+        "Selectivity over that of random word vectors": entry.over_floor,
         f"{metric} over layer 0": entry.over_layer_0,
-        f"{metric} over a lookup table, on seen words": entry.measures.get("over_lookup"),
         f"{metric} over the untrained model": entry.over_untrained,
     }
+    differences |= {f"{metric} over {rival}": entry.measures.get(key) for key, rival in _RIVALS.items()}
     return [{"Lead": name, "Difference": lead} for name, lead in differences.items() if lead]
+
+
+def verdict_measures(result: Result) -> list[Row]:
+    """The named measures where the verdict reads, other than the leads. Some are taken only there."""
+    return [
+        {"Measure": wording.measure_name(result, key), "Value": estimate}
+        for key, estimate in result.judged.measures.items()
+        if key not in _RIVALS
+    ]
 
 
 def baselines(result: Result) -> list[Row]:

@@ -23,7 +23,7 @@ def summary(result: Result, *, full: bool = False) -> RenderableType:
         rows = f"{result.method.folds} folds"
     about = f"\n{result.data.name}: {rows}; {sites.extent(result)}"
     by_position = _position_table(result)
-    parts = [
+    parts: list[RenderableType | None] = [
         plain(wording.title(result), "bold") + plain(about, "not bold"),
         _finding(result),
         by_position or _site_table(result),
@@ -35,6 +35,7 @@ def summary(result: Result, *, full: bool = False) -> RenderableType:
             *(table(rows, chosen=sites.judged_row(result)) for rows in tables.further_measures(result)),
             table(tables.baselines(result), {metric} if result.method.study == "sweep" else ()),
             table(tables.leads(result), {"Difference"}),
+            table(tables.verdict_measures(result), {"Value"}),
             table(tables.folds(result)),
             table(tables.sparse(result), {metric}),
             table(tables.capacity(result), {"Selectivity"}),
