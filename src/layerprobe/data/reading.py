@@ -2,11 +2,10 @@
 
 import os
 from collections import Counter
-from pathlib import Path
 
 from layerprobe.data.corpus import Corpus, Split, Text
 from layerprobe.data.readers.conversations import as_conversation
-from layerprobe.data.readers.folder import data_files, joined
+from layerprobe.data.readers.folder import DataFile, data_files, joined, with_class
 from layerprobe.data.readers.formats import read_file, texts_of_tables
 from layerprobe.data.readers.held_out import HELD_OUT, in_split, settings_for
 from layerprobe.data.readers.limiting import limited
@@ -17,6 +16,7 @@ from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.base import flag
 from layerprobe.settings.data import ReadSettings
 
+_Files = dict[Split | None, list[DataFile]]
 _Parts = dict[Split | None, list[Text]]
 _ORDER: tuple[Split | None, ...] = (None, "train", *HELD_OUT)
 
@@ -29,7 +29,7 @@ def read(source: object, settings: ReadSettings | None = None) -> Corpus:
     reading_log = ReadingLog()
     held_out = {split: locate(name) for split in HELD_OUT if (name := getattr(settings, split))}
     location = locate(source) if isinstance(source, str | os.PathLike) else None
-    files = _choose_files(location, held_out, reading_log)
+    files = _choose_files(location, held_out, settings, reading_log)
     name = location.name if location else "data"
     parts: _Parts = {}
     if location is None:
@@ -69,37 +69,39 @@ def _reuse(corpus: Corpus, settings: ReadSettings) -> Corpus:
 
 
 def _choose_files(
-    location: Location | None, held_out: dict[Split, Location], reading_log: ReadingLog
-) -> dict[Split | None, list[Path]]:
-    def files_at(place: Location) -> dict[Split | None, list[Path]]:
-        return data_files(place.path, reading_log) if place.path.is_dir() else {None: [place.path]}
-
-    files = files_at(location) if location else {}
+    location: Location | None,
+    held_out: dict[Split, Location],
+    settings: ReadSettings,
+    reading_log: ReadingLog,
+) -> _Files:
+    files = data_files(location.path, settings, reading_log) if location else {}
     for split, place in held_out.items():
-        offered = files_at(place)
+        offered = data_files(place.path, settings, reading_log)
         if split not in offered and None not in offered:
             raise LayerprobeError(f"{place.source} has no {split} file. Give --{split} one of its files.")
         files[split] = offered.get(split) or offered[None]
     return files
 
 
-def _read_files(
-    files: dict[Split | None, list[Path]], settings: ReadSettings, reading_log: ReadingLog
-) -> _Parts:
-    uses = Counter(path.name for path in {path for paths in files.values() for path in paths})
+def _read_files(files: _Files, settings: ReadSettings, reading_log: ReadingLog) -> _Parts:
+    uses = Counter(path.name for path in {file.path for own in files.values() for file in own})
     parts: _Parts = {}
     for split in [split for split in _ORDER if split in files]:
-        paths = files[split]
-        own = settings_for(split, settings)
-        names = {path.name if uses[path.name] == 1 else str(path): path for path in paths}
-        read_in = {name: read_file(path, name, own, reading_log) for name, path in names.items()}
-        for name, texts in read_in.items():
+        read_in = {}
+        for file in files[split]:
+            name = file.path.name if uses[file.path.name] == 1 else str(file.path)
+            texts = read_file(file, name, settings_for(split, settings), reading_log)
             if not texts:
                 raise LayerprobeError(f"{name}, line 1: the file holds no texts.")
             if split:
                 reading_log.note(name, f"the {split} set.")
-        unnamed = split is None and len(paths) > 1
-        parts[split] = joined(read_in, reading_log) if unnamed else [t for ts in read_in.values() for t in ts]
+            read_in[name] = (
+                with_class(texts, file.named_class, name, reading_log) if file.named_class else texts
+            )
+        if split is None and len(read_in) > 1:
+            parts[split] = joined(read_in, reading_log)
+        else:
+            parts[split] = [text for texts in read_in.values() for text in texts]
     return parts
 
 

@@ -1,23 +1,38 @@
-"""CoNLL-U treebanks. The line and ID structure is checked; the trees are not."""
+"""Treebanks: CoNLL-U, CoNLL-U Plus and CoNLL-X. The line and ID structure is checked; the trees are not."""
 
 import re
 from collections.abc import Iterator
 from functools import lru_cache
 from sys import intern
+from typing import NamedTuple
 
 from layerprobe.data.corpus import Text
+from layerprobe.data.readers.guess.treebank_columns import STANDARD, undeclared_columns
 from layerprobe.data.readers.reading_log import ReadingLog
+from layerprobe.data.readers.surface_text import Token, surface_text
 from layerprobe.errors import LayerprobeError
-from layerprobe.passage import Span
 
-_FIELDS = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC")
-_KEPT = {"lemma": 2, "upos": 3, "xpos": 4, "head": 6, "deprel": 7}
+NEWDOC = re.compile(r"newdoc(?:[ _]id)?")
+DECLARATION = re.compile(r"#[ \t]*global\.columns[ \t]*=(.*)")
+
+_NOT_LABELS = ("ID", "FORM", "FEATS", "DEPS", "MISC")
+_RESERVED = ("form", "lemma", "upos", "xpos", "head", "deprel")
+_UNNAMED_FEATURES = "feats"
 _RANGE = re.compile(r"([1-9][0-9]{0,8})-([1-9][0-9]{0,8})")
 _EMPTY_NODE = re.compile(r"[0-9]+\.[0-9]+")
-NEWDOC = re.compile(r"newdoc(?:[ _]id)?")
 
 _Line = tuple[int, str]
-_Token = tuple[list[str], int]  # a surface token's fields, and how many words it holds
+
+
+class _Sentence(NamedTuple):
+    comments: list[_Line]
+    lines: list[_Line]
+    columns: tuple[str, ...]  # as `global.columns` spells them
+
+
+class _Word(NamedTuple):
+    fields: dict[str, str]
+    features: dict[str, str]
 
 
 def read_conllu(content: str, name: str, reading_log: ReadingLog) -> list[Text]:
@@ -25,29 +40,32 @@ def read_conllu(content: str, name: str, reading_log: ReadingLog) -> list[Text]:
     texts: list[Text] = []
     document = None
     unlike_comment = []
-    for comments, lines in _sentences(content, name):
-        columns = {}
-        for number, comment in comments:
+    # In CoNLL-U every feature has a name. Older treebanks write `sg|nom`.
+    needs_names = name.lower().removesuffix(".gz").endswith(".conllu")
+    for sentence in _sentences(content, name, reading_log):
+        metadata = {}
+        for number, comment in sentence.comments:
             key, equals, value = (part.strip() for part in comment.partition("="))
             if NEWDOC.fullmatch(key):
                 document = value or f"{name}, line {number}"
             elif key and equals:
-                columns[key] = value
-        rows, features, tokens = _words(lines, name)
-        forms = tuple([intern(row[1]) for row in rows])
-        text, spans = _surface(tokens, forms)
-        stated = columns.pop("text", text)
+                metadata[key] = value
+        words, tokens = _words(sentence, name, needs_names)
+        forms = tuple([intern(word.fields["FORM"]) for word in words])
+        text, spans = surface_text(tokens, forms)
+        stated = metadata.pop("text", text)
         if stated != text and "".join(stated.split()) != "".join(text.split()):
-            unlike_comment.append(lines[0][0])
+            unlike_comment.append(sentence.lines[0][0])
         texts.append(
             Text(
                 text,
-                f"{name}, line {lines[0][0]}",
-                id=columns.pop("sent_id", "") or str(len(texts) + 1),
+                f"{name}, line {sentence.lines[0][0]}",
+                id=metadata.pop("sent_id", "") or str(len(texts) + 1),
                 words=spans,
-                word_columns={"form": forms} | _annotations(rows, features),
-                columns=columns,
+                word_columns={"form": forms} | _annotations(words, sentence.columns),
+                columns=metadata,
                 document=document,
+                header=() if sentence.columns == STANDARD else tuple(map(_our_name, sentence.columns)),
             )
         )
     if unlike_comment:
@@ -55,121 +73,132 @@ def read_conllu(content: str, name: str, reading_log: ReadingLog) -> list[Text]:
             f"{name}: in {len(unlike_comment):,} of {len(texts):,} sentences the words do not spell the "
             f"`# text` comment (first at line {unlike_comment[0]}). The model reads the words."
         )
+    if not needs_names and any(_UNNAMED_FEATURES in text.word_columns for text in texts):
+        reading_log.note(name, f"features with no name are in the column {_UNNAMED_FEATURES!r}.")
     return texts
 
 
-def _sentences(content: str, name: str) -> Iterator[tuple[list[_Line], list[_Line]]]:
+def _sentences(content: str, name: str, reading_log: ReadingLog) -> Iterator[_Sentence]:
     comments: list[_Line] = []
     lines: list[_Line] = []
+    columns: tuple[str, ...] = ()
     for number, raw in enumerate([*content.split("\n"), ""], 1):
         line = raw.strip()
         if not line:
             if lines:
-                yield comments, lines
+                columns = columns or undeclared_columns(content, name, reading_log)
+                yield _Sentence(comments, lines, columns)
                 comments, lines = [], []
-        elif line[0] != "#":
+        elif line[0] != "#" or _is_word_with_hash(line, columns):
             lines.append((number, line))
         elif lines:
             raise LayerprobeError(
                 f"{name}, line {number}: a comment inside a sentence. "
                 "Put an empty line between sentences, and comments before the first word."
             )
+        elif declaration := DECLARATION.match(line):
+            columns = _declared_columns(declaration[1], f"{name}, line {number}")
         else:
             comments.append((number, line[1:]))
 
 
-def _words(lines: list[_Line], name: str) -> tuple[list[list[str]], list[dict[str, str]], list[_Token]]:
-    rows: list[list[str]] = []
-    features = []
-    tokens: list[_Token] = []
+def _is_word_with_hash(line: str, columns: tuple[str, ...]) -> bool:
+    """Where the first column is not the ID, a word's line may start like a comment."""
+    if not columns or columns[0] == "ID" or DECLARATION.match(line):
+        return False
+    return line.count("\t") == len(columns) - 1 and not line.startswith("# ")
+
+
+def _declared_columns(declared: str, origin: str) -> tuple[str, ...]:
+    columns = tuple(column.upper() if column.upper() in STANDARD else column for column in declared.split())
+    if "FORM" not in columns or len(set(columns)) < len(columns):
+        raise LayerprobeError(f"{origin}: global.columns must name each column once, and one of them FORM.")
+    return columns
+
+
+def _our_name(column: str) -> str:
+    return column.lower() if column in STANDARD else column
+
+
+def _words(sentence: _Sentence, name: str, needs_names: bool) -> tuple[list[_Word], list[Token]]:
+    words: list[_Word] = []
+    tokens: list[Token] = []
     covered = 0  # the last word inside a multiword token
-    range_line = number = lines[0][0]
+    range_line = number = sentence.lines[0][0]
     try:
-        for number, line in lines:
-            fields = _fields(line)
-            expected = len(rows) + 1
-            if fields[0] == str(expected):
-                rows.append(fields)
-                features.append(_features(fields[5]))
+        for number, line in sentence.lines:
+            fields = _fields(line, sentence.columns)
+            expected = len(words) + 1
+            word_id = fields.get("ID", str(expected))
+            if word_id == str(expected):
+                words.append(_Word(fields, _features(fields.get("FEATS", "_"), needs_names)))
                 if expected > covered:
-                    tokens.append((fields, 1))
-            elif match := _RANGE.fullmatch(fields[0]):
+                    tokens.append(Token(fields["FORM"], fields.get("MISC", "_"), 1))
+            elif match := _RANGE.fullmatch(word_id):
                 if not covered < int(match[1]) == expected <= int(match[2]):
                     raise ValueError(
-                        f"the range {fields[0]} must rise, precede its first word, and overlap no other"
+                        f"the range {word_id} must rise, precede its first word, and overlap no other"
                     )
                 covered, range_line = int(match[2]), number
-                tokens.append((fields, covered - expected + 1))
-            elif not _EMPTY_NODE.fullmatch(fields[0]):
+                tokens.append(Token(fields["FORM"], fields.get("MISC", "_"), covered - expected + 1))
+            elif not _EMPTY_NODE.fullmatch(word_id):
                 raise ValueError(
-                    f"expected word ID {expected}, found {fields[0][:20]!r}. "
+                    f"expected word ID {expected}, found {word_id[:20]!r}. "
                     "Number each sentence's words from 1, with an empty line between sentences"
                 )
-        if covered > len(rows):
+        if covered > len(words):
             number = range_line
-            raise ValueError(f"the range ends at word {covered}, but the sentence has {len(rows)}")
-        if not rows:
+            raise ValueError(f"the range ends at word {covered}, but the sentence has {len(words)}")
+        if not words:
             raise ValueError("a sentence with no words. Remove it")
     except ValueError as error:
         raise LayerprobeError(f"{name}, line {number}: {error}.") from None
-    return rows, features, tokens
+    return words, tokens
 
 
-def _fields(line: str) -> list[str]:
+def _fields(line: str, columns: tuple[str, ...]) -> dict[str, str]:
     fields = line.split("\t")
-    if len(fields) != len(_FIELDS):
+    if len(fields) != len(columns):
         raise ValueError(
-            f"CoNLL-U has 10 tab-separated fields, but this line has {len(fields)}. "
-            "Mend the line, or give --format conll for other columns"
+            f"this treebank has {len(columns)} tab-separated fields, but this line has {len(fields)}. "
+            "Mend the line, name the columns in a `# global.columns` comment, or give --format conll"
         )
     if " " in line or not line.replace("\t", "").isprintable():
         fields = [field.strip() or field.strip(" ") for field in fields]  # a form may be a no-break space
     if "" in fields:
-        raise ValueError(f"{_FIELDS[fields.index('')]} is empty. Write _ where there is no value")
-    return fields
+        raise ValueError(f"{columns[fields.index('')]} is empty. Write _ where there is no value")
+    return dict(zip(columns, fields, strict=True))
 
 
 @lru_cache(maxsize=2**14)
-def _features(field: str) -> dict[str, str]:
+def _features(field: str, needs_names: bool) -> dict[str, str]:
     features: dict[str, str] = {}
+    unnamed = []
     for feature in field.split("|") if field != "_" else ():
-        key, _, value = (part.strip() for part in feature.partition("="))
-        if not key or not value:
+        key, equals, value = (part.strip() for part in feature.partition("="))
+        if key and not equals and not needs_names:
+            unnamed.append(key)
+        elif not key or not value:
             raise ValueError(
-                f"the feature {feature[:40]!r} must be written Name=Value. Mend it, or give --format conll"
+                f"the feature {feature[:40]!r} must be written Name=Value. "
+                "Mend it, or name the file .conllx if its features have no names"
             )
-        if features.setdefault(key, value) != value or key == "form" or key in _KEPT:
+        elif features.setdefault(key, value) != value or key in _RESERVED:
             raise ValueError(f"{key} is given twice. Write several values as Name=A,B")
+    if unnamed:
+        features[_UNNAMED_FEATURES] = "|".join(unnamed)
     return features
 
 
-def _annotations(rows: list[list[str]], features: list[dict[str, str]]) -> dict[str, tuple[str | None, ...]]:
-    columns = {
-        column: tuple([None if row[place] == "_" else intern(row[place]) for row in rows])
-        for column, place in _KEPT.items()
+def _annotations(words: list[_Word], columns: tuple[str, ...]) -> dict[str, tuple[str | None, ...]]:
+    values = {
+        _our_name(column): [word.fields[column] for word in words]
+        for column in columns
+        if column not in _NOT_LABELS
     }
-    for key in sorted(set().union(*features)):
-        values = [word.get(key) for word in features]
-        columns[key] = tuple(
-            [None if value == "_" else value for value in values] if "_" in values else values
-        )
-    return columns
-
-
-def _surface(tokens: list[_Token], forms: tuple[str, ...]) -> tuple[str, tuple[Span, ...]]:
-    pieces = []
-    spans: list[Span] = []
-    start = 0
-    for fields, size in tokens:
-        form, misc = fields[1], fields[9]
-        end = start + len(form)
-        if size > 1 and "".join(parts := forms[len(spans) : len(spans) + size]) == form:
-            for part in parts:
-                spans.append((start, start + len(part)))
-                start += len(part)
-        else:
-            spans += [(start, end)] * size
-        joined = misc != "_" and "SpaceAfter=No" in misc.split("|")
-        pieces.append(form if joined else form + " ")
-        start = end + (not joined)
-    return "".join(pieces).removesuffix(" "), tuple(spans)
+    for key in sorted({key for word in words for key in word.features} - values.keys()):
+        values[key] = [word.features.get(key, "_") for word in words]
+    return {
+        column: tuple([None if value == "_" else intern(value) for value in cells])
+        for column, cells in values.items()
+    }

@@ -2,9 +2,13 @@
 
 import codecs
 import gzip
+import math
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+
+from charset_normalizer import CharsetMatch, from_bytes
 
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.errors import LayerprobeError
@@ -12,17 +16,15 @@ from layerprobe.errors import LayerprobeError
 MOST_BYTES = 10**9
 LONGEST_LINE = 5 * 10**6
 
-_CHUNK = 2**24
-_MARKS = (  # UTF-32's mark begins with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_CHUNK = 2**16
+# Likeliest first. The library's own favourite is the tidiest reading, and data is untidy: by that
+# measure a short file of sound UTF-8 can lose to Windows-1252, and one in Windows-1252 to UTF-16.
+_RANKS = {"ascii": 0, "utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_GIVE_ENCODING = "Save the file as UTF-8, or name its encoding with --encoding (such as cp1251 or gb18030)."
 _NOT_TEXT = {
-    b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
-    b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV",
+    b"PK\x03\x04": "a workbook or a zip archive, not text. Save the sheet as CSV, or unpack the archive",
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Office document. Save it as a plain .xlsx or as CSV",
     b"%PDF-": "a PDF. Give a text file, such as CSV or JSONL",
     b"\xfd7zXZ": "compressed with xz. Unpack it first",
     b"BZh91AY": "compressed with bzip2. Unpack it first",
@@ -45,24 +47,27 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
 
 def read_bytes(path: Path) -> bytes:
     """A file's content, unpacked if it is gzip."""
-    too_large = LayerprobeError(
-        f"{path} holds more than the limit of {MOST_BYTES / 1e9:g} GB. Give a sample of its rows."
-    )
     content = bytearray()
+    for chunk in chunks_of(path):
+        content += chunk
+        if len(content) > MOST_BYTES:
+            raise LayerprobeError(
+                f"{path} holds more than the limit of {MOST_BYTES / 1e9:g} GB. Give a sample of its rows."
+            )
+    return bytes(content)
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    """The same, a little at a time."""
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise too_large
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             while chunk := stream.read(_CHUNK):
-                content += chunk
-                if len(content) > MOST_BYTES:
-                    raise too_large
+                yield chunk
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise LayerprobeError(f"{path} is a damaged or unfinished gzip file. Copy it again.") from None
     except OSError as error:
         raise LayerprobeError(f"Cannot read {path}: {error.strerror}.") from None
-    return bytes(content)
 
 
 def decode(content: bytes, name: str, encoding: str | None, reading_log: ReadingLog) -> str:
@@ -70,31 +75,54 @@ def decode(content: bytes, name: str, encoding: str | None, reading_log: Reading
     for start, kind in _NOT_TEXT.items():
         if content.startswith(start):
             raise LayerprobeError(f"{name} is {kind}.")
-    marked = next((codec for mark, codec in _MARKS if content.startswith(mark)), None)
-    known = marked or encoding or _unmarked_utf16(content)
-    try:
-        text = content.decode(known or "utf-8")
-    except LookupError:
-        raise LayerprobeError(f"Unknown --encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
-    except UnicodeDecodeError as error:
-        line = content[: error.start].decode(known or "utf-8", "replace").count("\n") + 1
-        if known or not _looks_western(content):
-            raise LayerprobeError(
-                f"{name}, line {line}: not valid {known or 'UTF-8'}. Save the file as UTF-8, "
-                "or name its encoding with --encoding (such as cp1252, cp1251 or gb18030)."
-            ) from None
-        reading_log.warnings.append(
-            f"{name} is not UTF-8 (line {line}) and was read as Windows-1252. "
-            "If that is wrong, give --encoding."
-        )
-        text = content.decode("cp1252")
-    except UnicodeError as error:
-        raise LayerprobeError(f"Cannot read {name} with --encoding {encoding}: {error}.") from None
+    if encoding and not content.startswith(_MARKS):
+        text = _decoded_as(encoding, content, name)
+    else:
+        text = _recognised(content, name, reading_log)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise LayerprobeError(
             f"{name}, line {line}: a NUL byte, so this is not a text file, or it needs --encoding."
         )
+    return _with_plain_line_ends(text)
+
+
+def _decoded_as(encoding: str, content: bytes, name: str) -> str:
+    try:
+        return content.decode(encoding)
+    except LookupError:
+        raise LayerprobeError(f"Unknown --encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
+    except UnicodeDecodeError as error:
+        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise LayerprobeError(f"{name}, line {line}: not valid {encoding}. {_GIVE_ENCODING}") from None
+    except UnicodeError as error:
+        raise LayerprobeError(f"Cannot read {name} with --encoding {encoding}: {error}.") from None
+
+
+def _recognised(content: bytes, name: str, reading_log: ReadingLog) -> str:
+    matches = from_bytes(content, cp_isolation=list(_RANKS), threshold=math.inf, preemptive_behaviour=False)
+    readings = [reading for match in matches for reading in (match, *match.submatch)]
+    match = min(filter(_is_text, readings), key=lambda reading: _RANKS[reading.encoding], default=None)
+    if match is None:
+        raise LayerprobeError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. {_GIVE_ENCODING}")
+    text = str(match)
+    if match.encoding == "cp1252" and (odd := re.search(r"[^\0-\x7f]{1,20}[^\r\n]{0,20}", text)):
+        line = text.count("\n", 0, odd.start()) + 1
+        reading_log.warnings.append(
+            f"{name} is not UTF-8 and was read as Windows-1252, so line {line} has {odd[0]!r}. "
+            "If that is wrong, give --encoding."
+        )
+    return text
+
+
+def _is_text(match: CharsetMatch) -> bool:
+    """UTF-16 read as single bytes is full of NULs, and other bytes read as UTF-16 lose their line breaks."""
+    text = str(match)
+    has_lines = "\n" in text or "\r" in text or not re.search(rb"[\r\n]", match.raw)
+    return match.bom or ("\0" not in text and has_lines)
+
+
+def _with_plain_line_ends(text: str) -> str:
     # Files joined with `cat` keep their marks, and DOS tools end a file with Ctrl-Z.
     text = text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n")
     if text.count("\r") > text.count("\n"):
@@ -114,22 +142,3 @@ def check_line_lengths(text: str, name: str) -> None:
                 "Put one row on each line."
             )
         start = end + 1
-
-
-def _unmarked_utf16(content: bytes) -> str | None:
-    head = content[:2000]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) <= max(len(head) / 40, 4 * min(even, odd)):
-        return None
-    return "utf-16-le" if odd > even else "utf-16-be"
-
-
-def _looks_western(content: bytes) -> bool:
-    """Whether Windows-1252 is a safe guess: not damaged UTF-8, and not another script's code page."""
-    if re.search(rb"[\x00\x81\x8d\x8f\x90\x9d]", content):
-        return False
-    lenient = content.decode("utf-8", "replace")
-    broken = lenient.count("\ufffd")
-    sound = len(lenient) - len(lenient.encode("ascii", "ignore")) - broken
-    in_runs = sum(len(run) for run in re.findall(rb"[\xa1-\xff]{4,}", content))
-    return sound * 10 < broken and in_runs * 4 < broken

@@ -1,59 +1,60 @@
 """Which files of a folder hold data, and for which split."""
 
-import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from layerprobe.data.corpus import Split, Text
-from layerprobe.data.readers.formats import format_by_name
+from layerprobe.data.readers import column_names
+from layerprobe.data.readers.guess.file_format import format_by_name
+from layerprobe.data.readers.guess.file_names import classes_by_name, is_paperwork, label_files, without_shard
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_names import split_of_file
+from layerprobe.data.readers.table import name_key
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.settings.data import ReadSettings
 
-_NEVER_DATA = re.compile(
-    r"[.~].*|makefile|not-to-release|dataset_(infos?|dict)\.json|stats\.xml|thumbs\.db|desktop\.ini"
-    r"|.*(~|\.(md|rst|log|py|ipynb|sh|pl|pdf|html|png|jpg|bib|ya?ml|toml|lock|bak))",
-    re.IGNORECASE,
-)
-_PAPERWORK = re.compile(
-    r"_.*|(licen[cs]e|readme)([._-].*)?|(copying|notice|changelog|citation|contributing)(\.\w+)?",
-    re.IGNORECASE,
-)
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
 _LEAST_SHARED = 0.75  # of all their columns, for files to be joined
 
 
-def data_files(folder: Path, reading_log: ReadingLog) -> dict[Split | None, list[Path]]:
-    """A folder's files by split, or all under None when no name says one."""
-    files = _candidates(folder, reading_log)
-    if len(files) == 1:
-        return {None: files}
-    found: dict[Split | None, list[Path]] = {}
-    for path in files:
-        found.setdefault(split_of_file(path.name), []).append(path)
-    if set(found) == {None}:
-        return found
-    if (
-        None in found
-        and len(found) == 2
-        and not any("train" in p.name.lower() for p in found.get("train", ()))
-    ):
-        raise LayerprobeError(
-            f"Cannot tell which of {listing(path.name for path in files)} in {folder} is the train set. "
-            "Give it as DATA, and the others with --dev and --test."
-        )
-    if unnamed := found.pop(None, None):
-        reading_log.warnings.append(
-            f"{folder.name}: left out {listing(path.name for path in unnamed)}, "
-            "since only files named train, dev or test are read."
-        )
-    for split, paths in found.items():
-        if len({_without_shard(path.name) for path in paths}) > 1:
-            raise LayerprobeError(
-                f"{folder} has several {split} files: {listing(path.name for path in paths)}. "
-                "Give the train file as DATA and the others with --dev and --test."
-            )
-    return found
+@dataclass(frozen=True)
+class DataFile:
+    """A file to read, with what its neighbours and its name add to it."""
+
+    path: Path
+    labels: Path | None = None  # the file that labels it line for line
+    named_class: str | None = None
+
+
+def data_files(
+    place: Path, settings: ReadSettings, reading_log: ReadingLog
+) -> dict[Split | None, list[DataFile]]:
+    """A folder's files by split, or all under None when no name says one. A lone file is under None too."""
+    may_pair = settings.format is None and settings.delimiter is None and settings.header is None
+    if not place.is_dir():
+        return {None: [_with_its_pair(place, reading_log) if may_pair else DataFile(place)]}
+    files = _candidates(place, reading_log)
+    labels = label_files(files) if may_pair else {}
+    label_paths = set(labels.values())
+    found = _by_split([path for path in files if path not in label_paths], place, reading_log)
+    classes = _classes(found, place)
+    return {
+        split: [DataFile(path, labels.get(path), classes.get(path)) for path in paths]
+        for split, paths in found.items()
+    }
+
+
+def with_class(texts: list[Text], named_class: str, name: str, reading_log: ReadingLog) -> list[Text]:
+    """A file's texts with the class that its name gives. It is their label unless they have their own."""
+    columns = {column for text in texts for column in (*text.columns, *text.word_columns)}
+    filled = {name_key(column) for text in texts for column, cell in text.columns.items() if cell}
+    has_labels = (
+        texts[0].word_columns or "label" in map(name_key, columns) or filled & set(column_names.LABEL)
+    )
+    column = "source_file" if "file" in map(str.lower, columns) else "file"
+    added = {column: named_class} if has_labels else {column: named_class, "label": named_class}
+    reading_log.note(name, f"the class in each file's name is in {' and '.join(map(repr, added))}.")
+    return [replace(text, columns={**text.columns, **added}) for text in texts]
 
 
 def joined(files: dict[str, list[Text]], reading_log: ReadingLog) -> list[Text]:
@@ -76,9 +77,56 @@ def joined(files: dict[str, list[Text]], reading_log: ReadingLog) -> list[Text]:
     return texts
 
 
+def _with_its_pair(path: Path, reading_log: ReadingLog) -> DataFile:
+    """A file of labels means nothing alone, so it stands for its pair. A file of texts stands for itself."""
+    if format_by_name(path):
+        return DataFile(path)
+    neighbours = [near for near in path.parent.glob("*") if not is_paperwork(near) and not near.is_dir()]
+    for texts, labels in label_files(neighbours).items():
+        if path == labels:
+            return DataFile(texts, labels)
+        if path == texts:
+            reading_log.note(path.name, f"to read the labels in {labels.name} too, give that file instead.")
+    return DataFile(path)
+
+
+def _by_split(files: list[Path], folder: Path, reading_log: ReadingLog) -> dict[Split | None, list[Path]]:
+    found: dict[Split | None, list[Path]] = {}
+    for path in files:
+        found.setdefault(split_of_file(path.name), []).append(path)
+    if len(files) == 1 or set(found) == {None}:
+        return {None: files}
+    has_sure_train = any("train" in path.name.lower() for path in found.get("train", ()))
+    if None in found and len(found) == 2 and not has_sure_train:
+        raise LayerprobeError(
+            f"Cannot tell which of {listing(path.name for path in files)} in {folder} is the train set. "
+            "Give it as DATA, and the others with --dev and --test."
+        )
+    if unnamed := found.pop(None, None):
+        reading_log.warnings.append(
+            f"{folder.name}: left out {listing(path.name for path in unnamed)}, "
+            "since only files named train, dev or test are read."
+        )
+    return found
+
+
+def _classes(found: dict[Split | None, list[Path]], folder: Path) -> dict[Path, str]:
+    """Several files of one split must be its shards, or its classes."""
+    for split, paths in found.items():
+        if split and len({without_shard(path.name) for path in paths}) > 1:
+            if classes := classes_by_name(found):
+                return classes
+            raise LayerprobeError(
+                f"{folder} has several {split} files: {listing(path.name for path in paths)}. "
+                "If their names are classes, give each class a file in two or more splits, the same for all. "
+                "Otherwise give the train file as DATA and the others with --dev and --test."
+            )
+    return {}
+
+
 def _candidates(folder: Path, reading_log: ReadingLog) -> list[Path]:
     try:
-        entries = sorted(path for path in folder.iterdir() if not _is_paperwork(path))
+        entries = sorted(path for path in folder.iterdir() if not is_paperwork(path))
     except OSError as error:
         raise LayerprobeError(f"Cannot read {folder}: {error.strerror}.") from None
     closed = [path for path in entries if path.is_dir() or path.name.lower().endswith(_ARCHIVES)]
@@ -100,18 +148,7 @@ def _candidates(folder: Path, reading_log: ReadingLog) -> list[Path]:
     return files
 
 
-def _is_paperwork(path: Path) -> bool:
-    if _NEVER_DATA.fullmatch(path.name):
-        return True
-    return bool(_PAPERWORK.fullmatch(path.name)) and not (format_by_name(path) or split_of_file(path.name))
-
-
 def _columns(texts: list[Text]) -> set[str]:
     if "deprel" in texts[0].word_columns:  # a treebank's comments and features come and go
         return {"form", "upos", "head", "deprel"}
     return {name.lower() for name in (*texts[0].columns, *texts[0].word_columns)}
-
-
-def _without_shard(name: str) -> str:
-    """`train-00001-of-00002.parquet` and `cs_pdt-ud-train-a.conllu` are parts of one file."""
-    return re.sub(r"-\d+-of-\d+(-[0-9a-f]+)?|(?<=-ud-train)-[a-z0-9-]+", "", name)

@@ -1,79 +1,119 @@
 """One file to its texts, by the reader that its name and content call for."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from layerprobe.data.corpus import Split, Text
-from layerprobe.data.readers.conll import looks_like_conll, read_conll
+from layerprobe.data.readers.conll import read_conll
 from layerprobe.data.readers.conllu import read_conllu
-from layerprobe.data.readers.decoding import check_line_lengths, decode, read_bytes
+from layerprobe.data.readers.decoding import check_line_lengths, decode
+from layerprobe.data.readers.folder import DataFile
 from layerprobe.data.readers.frames import parquet_records
 from layerprobe.data.readers.grid import read_grid
+from layerprobe.data.readers.guess.file_format import binary_format, format_by_name, text_format
 from layerprobe.data.readers.held_out import in_split, settings_for
 from layerprobe.data.readers.json_files import json_tables
+from layerprobe.data.readers.large_files import bytes_that_fit, first_part
 from layerprobe.data.readers.objects import object_tables
+from layerprobe.data.readers.paired_files import paired_table
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.rows import table_texts
 from layerprobe.data.readers.split_column import row_splits
 from layerprobe.data.readers.table import Row, Table
+from layerprobe.data.readers.withheld_text import with_their_words
+from layerprobe.data.readers.workbooks import workbook_tables
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.base import flag
 from layerprobe.settings.data import ReadSettings
 
-_SUFFIXES = {
-    **{f".{kind}": kind for kind in ("conllu", "conll", "csv", "tsv", "json", "jsonl", "parquet")},
-    **dict.fromkeys((".bio", ".iob", ".iob2", ".conll03", ".conllx"), "conll"),
-    ".ndjson": "jsonl",
-    ".tab": "tsv",
-}
-_CONLLU_START = re.compile(
-    r"(?:[ \t]*+(?:#.*+)?\n)*+(?:1|1-\d+|0\.1)(?:\t[^\t\n]*+){5}\t(?:\d+|_)(?:\t[^\t\n]*+){3}\t?$",
-    re.MULTILINE,
-)
-_JSON_START = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*(\{\s*"|\[\s*["\[\d]|"[^"\n]*"\s*[,\]]))')
+_Tables = dict[Split | None, Table]
 
 
-def format_by_name(path: Path) -> str | None:
-    """The format that a file's suffix names."""
-    return _SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+class _WordLines(NamedTuple):
+    """A file of one word a line, which is no table."""
+
+    content: str
+    kind: str
 
 
-def read_file(path: Path, name: str, settings: ReadSettings, reading_log: ReadingLog) -> list[Text]:
+def read_file(file: DataFile, name: str, settings: ReadSettings, reading_log: ReadingLog) -> list[Text]:
     """The texts of one file, which messages call `name`."""
-    raw = read_bytes(path)
+    try:
+        return _texts(file, name, settings, reading_log)
+    except MemoryError:
+        pass  # the refusal is raised below, once the half-read data has been let go
+    raise LayerprobeError(f"{file.path} does not fit in memory. Give a sample of its rows.")
+
+
+def read_tables(path: Path, name: str, settings: ReadSettings, reading_log: ReadingLog) -> _Tables:
+    """A file's cells as they are written, before any column is taken for the text."""
+    opened = _open(path, name, settings, reading_log)
+    if isinstance(opened, _WordLines):
+        raise LayerprobeError(f"{name} has one word a line. Give a table, such as CSV or JSONL.")
+    return opened
+
+
+def _texts(file: DataFile, name: str, settings: ReadSettings, reading_log: ReadingLog) -> list[Text]:
+    if file.labels:
+        texts, labels = (_half_of_pair(path, settings, reading_log) for path in (file.path, file.labels))
+        table = paired_table(texts, name, labels, file.labels.name, reading_log)
+        return table_texts(table, settings, reading_log)
+    opened = _open(file.path, name, settings, reading_log)
+    if isinstance(opened, _WordLines):
+        return _read_word_lines(opened, name, settings, reading_log)
+    return texts_of_tables(opened, settings, reading_log)
+
+
+def _half_of_pair(path: Path, settings: ReadSettings, reading_log: ReadingLog) -> str:
+    raw, _ = bytes_that_fit(path, "paired", None)
+    content = decode(raw, path.name, settings.encoding, reading_log)
+    check_line_lengths(content, path.name)
+    return content
+
+
+def _open(path: Path, name: str, settings: ReadSettings, reading_log: ReadingLog) -> _Tables | _WordLines:
     kind = settings.format or format_by_name(path)
-    if kind == "parquet" or raw[:4] == raw[-4:] == b"PAR1":
-        tables = object_tables(parquet_records(raw, name), name, settings, reading_log)
-        return texts_of_tables(tables, settings, reading_log)
+    raw, is_whole = bytes_that_fit(path, kind, settings.limit)
+    binary = settings.format or binary_format(raw, kind)
+    if binary == "parquet":
+        return object_tables(parquet_records(raw, name), name, settings, reading_log)
+    if binary == "xlsx":
+        return workbook_tables(raw, name, settings, reading_log)
     content = decode(raw, name, settings.encoding, reading_log)
     del raw
+    kind = settings.format or text_format(content, kind, settings)
+    if not is_whole:
+        content = first_part(content, name, kind, reading_log)
     if not content.strip():
-        return []
-    kind = settings.format or _by_content(content, kind, settings)
+        return {}
     if kind in ("json", "jsonl"):
-        return texts_of_tables(
-            json_tables(content, name, kind == "jsonl", settings, reading_log), settings, reading_log
-        )
+        return json_tables(content, name, kind == "jsonl", settings, reading_log)
     check_line_lengths(content, name)
-    if kind not in ("conllu", "conll"):
-        return table_texts(read_grid(content, name, kind, settings, reading_log), settings, reading_log)
+    if kind in ("conllu", "conll"):
+        return _WordLines(content, kind)
+    return {None: read_grid(content, name, kind, settings, reading_log)}
+
+
+def _read_word_lines(
+    lines: _WordLines, name: str, settings: ReadSettings, reading_log: ReadingLog
+) -> list[Text]:
+    content, kind = lines
     for option in ("system", "user", "assistant"):
         if getattr(settings, option):
             raise LayerprobeError(f"{name} has one word a line, so {flag(option)} cannot apply. Give --chat.")
-    if kind == "conllu" and settings.text:
-        reading_log.note(name, "--text does not apply to CoNLL-U, whose text is its words.")
-    texts = (
-        read_conllu(content, name, reading_log)
-        if kind == "conllu"
-        else read_conll(content, name, settings, reading_log)
-    )
-    return _split_by_comment(texts, name, settings.split, reading_log)
+    if settings.contrast:
+        raise LayerprobeError(f"{name} has one word a line, and --contrast needs a table. Leave it out.")
+    if kind == "conll":
+        texts = read_conll(content, name, settings, reading_log)
+    else:
+        texts = read_conllu(content, name, reading_log)
+        if settings.text:
+            reading_log.note(name, "--text does not apply to CoNLL-U, whose text is its words.")
+    return _split_by_comment(with_their_words(texts, name, reading_log), name, settings.split, reading_log)
 
 
-def texts_of_tables(
-    tables: dict[Split | None, Table], settings: ReadSettings, reading_log: ReadingLog
-) -> list[Text]:
+def texts_of_tables(tables: _Tables, settings: ReadSettings, reading_log: ReadingLog) -> list[Text]:
     """The texts of one table, or of a table for each split."""
     texts = []
     for split in (None, "train", "dev", "test"):
@@ -82,20 +122,6 @@ def texts_of_tables(
                 table_texts(tables[split], settings_for(split, settings), reading_log), split, reading_log
             )
     return texts
-
-
-def _by_content(content: str, by_name: str | None, settings: ReadSettings) -> str | None:
-    if by_name in ("conllu", "json", "jsonl"):
-        return by_name
-    if _JSON_START.match(content) and by_name is None:
-        return "json"
-    if by_name == "csv":
-        return by_name
-    if _CONLLU_START.match(content):
-        return "conllu"
-    if by_name == "conll" or (settings.delimiter is None and looks_like_conll(content, 3 if by_name else 2)):
-        return "conll"
-    return by_name
 
 
 def _split_by_comment(

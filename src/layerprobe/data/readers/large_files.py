@@ -1,0 +1,82 @@
+"""A file is read whole, so one that would not fit in memory is refused early, or read in part for --limit."""
+
+from pathlib import Path
+
+import psutil
+
+from layerprobe.data.readers import decoding
+from layerprobe.data.readers.reading_log import ReadingLog
+from layerprobe.errors import LayerprobeError
+
+# The peak memory of reading, from measurements on tables, JSON Lines and treebanks.
+_MEMORY_PER_BYTE = 8
+_MEMORY_PER_ROW = 1000
+_MEMORY_PER_LINE: dict[str | None, int] = {"conllu": 100, "conll": 400, "json": 0, "parquet": 0, "xlsx": 0}
+
+_PART_MEMORY = 250 * 10**6  # fixed, so that the part is the same on every machine that needs one
+_NEVER_IN_PART = ("json", "parquet", "xlsx", "paired")
+_ONE_WORD_A_LINE = ("conll", "conllu")
+
+
+def bytes_that_fit(path: Path, kind: str | None, limit: int | None) -> tuple[bytes, bool]:
+    """The file's content, or its beginning if it is too large and there is a limit; and whether it is whole."""
+    per_line = _MEMORY_PER_LINE.get(kind, _MEMORY_PER_ROW)
+    room = free_memory()
+    content = bytearray()
+    needed = part_end = 0
+    for chunk in decoding.chunks_of(path):
+        content += chunk
+        needed += _MEMORY_PER_BYTE * len(chunk) + per_line * chunk.count(b"\n")
+        if needed <= min(_PART_MEMORY, room):
+            part_end = len(content)
+        if len(content) > decoding.MOST_BYTES or needed > room:
+            break
+    else:
+        return bytes(content), True
+    if limit is not None and part_end and kind not in _NEVER_IN_PART:
+        return _whole_characters(content[:part_end]), False
+    if len(content) > decoding.MOST_BYTES:
+        raise _too_large(path, kind, f"holds more than the limit of {decoding.MOST_BYTES / 1e9:g} GB")
+    raise _too_large(path, kind, f"would take more than the {room / 1e9:.1f} GB of memory that is free")
+
+
+def _too_large(path: Path, kind: str | None, cause: str) -> LayerprobeError:
+    """The refusal, with the ways out that this format has."""
+    other_way = "" if kind in _NEVER_IN_PART else ", or --limit to draw from its first part"
+    return LayerprobeError(f"{path} {cause}. Give a sample of its rows{other_way}.")
+
+
+def first_part(text: str, name: str, kind: str | None, reading_log: ReadingLog) -> str:
+    """The beginning of a file, without the sentence or row in which it breaks off."""
+    lines = text.split("\n")[:-1]
+    if kind in _ONE_WORD_A_LINE:
+        while lines and lines[-1].strip():
+            lines.pop()
+    else:
+        # An odd number of quotation marks leaves a cell open, so the row that opens it goes too.
+        marks = sum(line.count('"') for line in lines)
+        half = len(lines) // 2  # a TSV may never close its mark
+        while marks % 2 and len(lines) > half:
+            marks -= lines.pop().count('"')
+    reading_log.warnings.append(
+        f"{name} is too large to read whole, so --limit drew from its first {len(lines):,} lines only. "
+        "If the file is sorted, by class or split for instance, give a shuffled sample instead."
+    )
+    return "\n".join(lines)
+
+
+def free_memory() -> int:
+    """Bytes that this process can still use."""
+    free = psutil.virtual_memory().available
+    process = psutil.Process()
+    if hasattr(process, "rlimit") and (most := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        free = min(free, most - process.memory_info().vms)
+    return free
+
+
+def _whole_characters(part: bytearray) -> bytes:
+    """Cut after a space or control byte at a multiple of four, where a character ends in any encoding."""
+    end = len(part) // 4 * 4
+    while end and part[end - 1] > ord(" "):
+        end -= 4
+    return bytes(part[:end])

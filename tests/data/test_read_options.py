@@ -1,0 +1,85 @@
+"""An explicit option is never overruled, and encodings are recognised without one."""
+
+import pytest
+
+from layerprobe.errors import LayerprobeError
+from tests.data.files import labelled, load, sentences
+
+
+def test_header_means_the_first_row(tmp_path):
+    content = "wort,art\nHund,tier\nRose,pflanze\nText,Name\nKatze,tier\n"
+    corpus = load(tmp_path / "a.csv", content, header=True, text="wort")
+    assert (sentences(corpus), corpus.dropped) == (["Hund", "Rose", "Text", "Katze"], {})
+
+
+def test_a_header_may_leave_its_index_column_unnamed(tmp_path):
+    corpus = load(tmp_path / "a.csv", ",satz\n0,Das ist gut\n1,Das nicht\n", header=True)
+    assert corpus.per_text("satz") == ["Das ist gut", "Das nicht"]
+
+
+def test_no_header_keeps_a_first_row_with_an_empty_cell(tmp_path):
+    corpus = load(tmp_path / "a.csv", "not yet rated,\nquite good,1\nrather bad,0\n", header=False)
+    assert labelled(corpus) == [("not yet rated", ""), ("quite good", "1"), ("rather bad", "0")]
+
+
+@pytest.mark.parametrize("title", ["Umfrage\n", "Umfrage,\n"])
+def test_a_line_that_cannot_be_the_header_is_still_a_title(tmp_path, title):
+    corpus = load(tmp_path / "a.csv", title + "satz,wert\nDas ist gut,1\nDas nicht,0\n", header=True)
+    assert (corpus.per_text("wert"), corpus.dropped) == (["1", "0"], {"title rows": 1})
+
+
+def test_header_is_obeyed_with_a_warning_where_it_looks_wrong(tmp_path):
+    corpus = load(tmp_path / "a.csv", "Mine, again\n\ntext,label\nso good,1\n", header=True, text="1")
+    assert sentences(corpus) == ["text", "so good"]
+    assert "line 3 looks like a header" in corpus.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ('{"a": 1}\n{"a": 2}', {"delimiter": "none"}),
+        ("1\ta\t_\tX\t_\t_\t0\troot\t_\t_", {"delimiter": "none"}),
+        ("PAR1 is a gene, like PAR1", {"format": "lines"}),
+        ("sep=;\none;two", {"format": "lines"}),
+    ],
+)
+def test_delimiter_and_format_outrank_the_content(tmp_path, content, options):
+    assert sentences(load(tmp_path / "a.txt", content, **options)) == content.split("\n")
+
+
+def test_a_given_delimiter_is_the_only_one_in_conll_columns(tmp_path):
+    with pytest.raises(LayerprobeError, match="line 2: the file has 2 columns"):
+        load(tmp_path / "a.conll", "in\tO\nNew York\nnow\tO\n", delimiter="tab")
+
+
+def test_a_given_encoding_is_used_though_utf8_would_fit(tmp_path):
+    corpus = load(tmp_path / "a.txt", "é", encoding="cp1251")
+    assert (sentences(corpus), corpus.warnings) == (["Г©"], ())
+    assert sentences(load(tmp_path / "a.txt", "é".encode("utf-16"), encoding="cp1251")) == ["é"]
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize(
+    "text", ["é", "café", "Déjà vu!", "ÉTÉ ÀÉÎ", "° , ±", "“x” – €5…", "yhdeksäntoistasataakolmekymmentä"]
+)
+def test_short_and_odd_files_are_decoded(tmp_path, text, encoding):
+    corpus = load(tmp_path / "a.txt", f"{text}\n".encode(encoding), delimiter="none")
+    assert sentences(corpus) == [text]
+    assert bool(corpus.warnings) == (encoding == "cp1252")
+
+
+def test_another_code_page_is_shown_or_refused(tmp_path):
+    (warning,) = load(tmp_path / "a.csv", "text,label\nпривет всем,1\n".encode("cp1251")).warnings
+    assert "line 2 has 'ïðèâåò âñåì,1'" in warning and "--encoding" in warning
+    for content in (b"text,label\n\x81\x8d,1\n", b"text,label\n\x81\x8d,10\n"):  # odd and even lengths
+        with pytest.raises(LayerprobeError, match=r"is not text in.*--encoding"):
+            load(tmp_path / "a.csv", content)
+
+
+def test_one_stray_byte_in_a_long_file(real_data):
+    path = real_data / "trec/TREC.train.all"
+    corpus = load(path)
+    assert corpus.texts == load(path, encoding="latin-1").texts
+    assert "line 66" in corpus.warnings[0]
