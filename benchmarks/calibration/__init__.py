@@ -1,5 +1,5 @@
 """Whether verdicts and intervals keep their promises, in worlds whose truth is planted.
 
-The worlds use the public API alone, with its defaults. An effect must be found only where an ideal test on the
-same rows would nearly always find it, so a world's sizes follow from that and never from layerprobe's results.
+The worlds use the public API alone. An effect must be found only where an ideal test on the same rows would
+nearly always find it, so a world's sizes follow from that and never from layerprobe's results.
 """

@@ -23,17 +23,18 @@ HEADS = [f"layer_{layer}.head_{head}" for layer in range(1, 13) for head in rang
 LAYERS = ["layer_0", "layer_1", "layer_2"]
 
 
-def _one_layer(classes: Gaussians, source, labels, seed, *, positives=0.5, groups=None, split=None) -> Study:
+def _one_layer(classes: Gaussians, source, labels, seed, *, positives=0.5, groups=None, **options) -> Study:
     states = classes.states(source, labels, groups)
-    run = lp.sweep_arrays({0: states}, labels, groups=groups, split=split, seed=seed)
+    run = lp.sweep_arrays({0: states}, labels, groups=groups, seed=seed, **options)
     return read_study(run, classes.truths(run, positives))
 
 
-def few_groups(fewest: int, most: int, seed: int) -> Study:
+def few_groups(fewest: int, most: int, seed: int, **options) -> Study:
     source = np.random.default_rng(seed)
     count = source.integers(fewest, most + 1)
     groups = np.arange(count).repeat(50)
-    return _one_layer(Gaussians(0, 32), source, source.integers(2, size=count)[groups], seed, groups=groups)
+    labels = source.integers(2, size=count)[groups]
+    return _one_layer(Gaussians(0, 32), source, labels, seed, groups=groups, **options)
 
 
 def unequal_groups(distance: float, seed: int) -> Study:
@@ -127,6 +128,12 @@ WORLDS = (
         false=NOTHING,
     ),
     World("few-groups", "The same, with 51 to 100 groups", partial(few_groups, 51, 100), false=NOTHING),
+    World(
+        "few-groups-weak-penalty",
+        "The same, with 30 to 100 groups and `--l2 0.01`",
+        partial(few_groups, 30, 100, l2=0.01),
+        false=NOTHING,
+    ),
     World(
         "unequal-groups-null",
         "Nothing: 200 groups of very unequal sizes",
