@@ -9,7 +9,8 @@ from layerprobe.passage import Message, Span
 from layerprobe.settings.data import ReadSettings
 
 Split = Literal["train", "dev", "test"]
-_Cell = TypeVar("_Cell")
+_Value = TypeVar("_Value")
+_ATTRIBUTES = ("text", "document", "split")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,7 @@ class Text:
     split: Split | None = None
     padded_turns: tuple[str, ...] = ()  # messages as written, where stripping them moved their offsets
     header: tuple[str, ...] = ()  # its table's columns in order, those that became words or messages too
+    marked_spans: tuple[Span, ...] = ()  # one or two, where this is a single target of an edge-probing text
 
 
 @dataclass(frozen=True)
@@ -51,20 +53,30 @@ class Corpus:
 
         `column` is a word column such as "upos" or "form", or else "document", "split" or a text column.
         """
-        if any(column in text.word_columns for text in self.texts):
+        word_names = {name for text in self.texts for name in text.word_columns}
+        is_of_texts = column in _ATTRIBUTES or any(column in text.columns for text in self.texts)
+        if column in word_names or (not is_of_texts and _has_in_any_case(word_names, column)):
             return word_cells(column, self.texts)
         return [
             value for text, value in zip(self.texts, self.per_text(column), strict=True) for _ in text.words
         ]
 
     def per_text(self, column: str) -> list[str | None]:
-        """A value for each text: from one of its columns, or its "text", "document" or "split"."""
-        if any(column in text.columns for text in self.texts):
-            return cells_named(column, (text.columns for text in self.texts))
-        if column in ("text", "document", "split"):
+        """A value for each text: from one of its columns, or its "text", "document" or "split".
+
+        Columns go by name in any case.
+        """
+        names = {name for text in self.texts for name in text.columns}
+        if column in _ATTRIBUTES and column not in names:
             return [getattr(text, column) for text in self.texts]
+        if _has_in_any_case(names, column):
+            return cells_named(column, (text.columns for text in self.texts))
         known = dict.fromkeys(name for text in self.texts for name in (*text.word_columns, *text.columns))
         raise LayerprobeError(f"{self.name} has no such column as {column!r}. It has: {listing(known, 60)}.")
+
+
+def _has_in_any_case(names: Iterable[str], wanted: str) -> bool:
+    return any(name.strip().casefold() == wanted.strip().casefold() for name in names)
 
 
 def word_cells(name: str, texts: Sequence[Text]) -> list[str | None]:
@@ -75,12 +87,12 @@ def word_cells(name: str, texts: Sequence[Text]) -> list[str | None]:
     ]
 
 
-def cells_named(name: str, records: Iterable[Mapping[str, _Cell]]) -> list[_Cell | None]:
-    """Each record's cell, though the train and test files may spell one header differently."""
-    records = list(records)
-    headers = dict.fromkeys(map(tuple, records))
+def cells_named(name: str, rows: Iterable[Mapping[str, _Value]]) -> list[_Value | None]:
+    """Each row's cell, though the train and test files may spell one header differently."""
+    rows = list(rows)
+    headers = dict.fromkeys(map(tuple, rows))
     alike = {key for header in headers for key in header if key.strip().casefold() == name.strip().casefold()}
     # Names that stand side by side are different columns, like a treebank's `form` and its feature `Form`.
     apart = {key for header in headers if name in header for key in header}
     spellings = [name, *sorted(alike - apart)]
-    return [next((record[key] for key in spellings if key in record), None) for record in records]
+    return [next((row[key] for key in spellings if key in row), None) for row in rows]

@@ -1,7 +1,7 @@
 """How numbers are written in cells."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ def _number_pattern(mark: str, thousands: str) -> re.Pattern[str]:
 
 
 _NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_CLASS_NUMBER = re.compile(r"0|[1-9]\d*")
 # Exactly three zeros may be a thousand.
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))(?:[.,](?:00?|0{4,})|(?:\.0*)?[eE]\+0+)")
 
@@ -25,6 +26,17 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
         return None
     fitting = [mark for mark, pattern in _NUMBER.items() if all(map(pattern.fullmatch, numbers))]
     return fitting[0] if len(fitting) == 1 else None
+
+
+def could_list_classes(cells: Collection[str]) -> bool:
+    """Whether commas may part class numbers: `1,3` could where 3 is a label too, but `1,25` or `3,3` not."""
+    lists = [[part.strip() for part in cell.split(",")] for cell in cells if "," in cell]
+    for parts in lists:
+        if len(set(parts)) < len(parts) or not all(map(_CLASS_NUMBER.fullmatch, parts)):
+            return False
+    later = {part for parts in lists for part in parts[1:]}
+    classes = {*cells, *(parts[0] for parts in lists)}
+    return bool(later - {"0"}) and 2 * len(later & classes) >= len(later)
 
 
 def as_number(cell: str, mark: str) -> float:

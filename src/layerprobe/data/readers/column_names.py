@@ -20,6 +20,7 @@ MINIMAL_PAIRS = (
     ("grammatical", "ungrammatical"),
     ("good", "bad"),
 )
+PREFERENCES = ("chosen", "rejected")
 LABEL = ("label", "labels", "class", "category", "target", "tag", "tags", "score", "sentiment", "goldlabel")
 ID = ("id", "idx", "sentid", "sentenceid")
 SPLIT = ("split", "partition", "datasplit", "splitname")

@@ -7,6 +7,7 @@ from typing import Any
 from layerprobe.data.corpus import Split
 from layerprobe.data.readers.decoding import check_line_lengths
 from layerprobe.data.readers.objects import object_tables, records_table
+from layerprobe.data.readers.plain_values import WrittenNumber
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.table import Table
 from layerprobe.errors import LayerprobeError
@@ -31,10 +32,9 @@ def json_tables(
 
 
 def _values(content: str, name: str, by_line: bool) -> list[tuple[str, Any]]:
-    # Numbers stay as written, so that 1.10 and 1.1 can be different labels.
     decoder = json.JSONDecoder(
-        parse_int=str,
-        parse_float=str,
+        parse_int=WrittenNumber,
+        parse_float=WrittenNumber,
         parse_constant=lambda word: "" if word == "NaN" else word,
         object_pairs_hook=_without_repeats,
     )

@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from layerprobe.data.corpus import Split
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.frames import frame_records, is_frame
 from layerprobe.data.readers.guess.header import evident_header
+from layerprobe.data.readers.plain_values import plain_value
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_names import SPLITS, split_of_file
 from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions
@@ -46,34 +45,9 @@ def records_table(records: Sequence[tuple[str, Any]], name: str, settings: ReadS
             shape = {dict: "a dict of fields", list: "a list or tuple", str: "a string"}[kind]
             raise LayerprobeError(f"{origin}: expected {shape}, like the first row.")
     if kind is str:
-        return Table(
-            name, [], [Row(origin, {"": value}) for origin, value in values[bool(settings.header) :]]
-        )
+        lines = values[1:] if settings.header else values
+        return Table(name, [], [Row(origin, {"": line}) for origin, line in lines])
     return _from_dicts(values, name) if kind is dict else _from_tuples(values, name, settings)
-
-
-def plain_value(value: Any, origin: str) -> Any:
-    """The value with every scalar as a string, and a missing one as ""."""
-    if isinstance(value, bytes):
-        value = value.decode("utf-8", "replace")
-    if isinstance(value, str):
-        if not value.isascii() and value.encode("utf-8", "replace").decode() != value:
-            raise LayerprobeError(
-                f"{origin}: half of a character (a lone surrogate). Mend or remove the row."
-            )
-        return str(value)
-    if isinstance(value, bool | np.bool_):
-        return "true" if value else "false"
-    if isinstance(value, int | float | np.number):
-        return "" if value != value else str(value)
-    if value is None or type(value).__name__ in ("NAType", "NaTType"):
-        return ""
-    if isinstance(value, Mapping) or hasattr(value, "_asdict"):
-        fields = value if isinstance(value, Mapping) else value._asdict()
-        return {str(key): plain_value(item, origin) for key, item in fields.items()}
-    if hasattr(value, "tolist"):
-        return plain_value(value.tolist(), origin)
-    return [plain_value(item, origin) for item in value] if isinstance(value, list | tuple) else str(value)
 
 
 def _is_collection(value: Any) -> bool:
@@ -155,7 +129,7 @@ def _flattened(record: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, 
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key.strip()}.")
         else:
-            yield prefix + key.strip() or "unnamed", value
+            yield (prefix + key.strip()) or "unnamed", value
 
 
 def _from_dicts(records: list[tuple[str, dict[str, Any]]], name: str) -> Table:
@@ -194,7 +168,7 @@ def _from_tuples(records: list[tuple[str, list[Any]]], name: str, settings: Read
         raise LayerprobeError(f"{origin}: this row holds lists, not column names. Leave out --header.")
     columns = header_names(first, origin) if has_header else positions(len(first))
     rows = []
-    for origin, items in records[has_header:]:
+    for origin, items in records[1:] if has_header else records:
         if len(items) != len(columns) or any(isinstance(item, dict) for item in items):
             raise LayerprobeError(
                 f"{origin}: expected {len(columns)} values, such as (text, label), in every row."

@@ -1,11 +1,12 @@
 """A Table's rows as Texts."""
 
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from layerprobe.data.corpus import Text
 from layerprobe.data.readers import column_names as names
-from layerprobe.data.readers.conversations import as_conversation, text_of_messages
+from layerprobe.data.readers.contrasts import contrasted_texts
+from layerprobe.data.readers.conversations import as_conversation, text_of_messages, with_tools
 from layerprobe.data.readers.guess.layout import Layout, choose_layout
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_column import row_splits
@@ -16,76 +17,136 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """What each column of one table is for."""
+
+    layout: Layout
+    per_word: list[str]
+    system: str | None
+    assistant: str | None
+    has_turns: bool  # the options name columns as turns
+    as_chat: bool
+    hidden: set[str]  # columns that became words or messages
+    unstripped: set[str | None]  # columns that character offsets may count in
+
+
 def table_texts(table: Table, settings: ReadSettings, reading_log: ReadingLog) -> list[Text]:
-    """One Text a row, or two for a minimal pair. Rows with an empty text are counted and left out."""
+    """One Text a row, or two for a minimal pair or a contrast. Rows with an empty text are left out."""
     if not table.rows:
         return []
     read_lists(table)
+    plan = _plan(table, settings, reading_log)
+    splits = row_splits(table, settings.split, reading_log)
+    id_column = next(iter(table.named(*names.ID)), "")
+    header = tuple(map(_beside_classes, table.columns) if plan.layout.classes else table.columns)
+    texts = []
+    for number, (row, split) in enumerate(zip(table.rows, splits, strict=True), 1):
+        columns = _plain_columns(row, plan)
+        row_id = columns.get(id_column) or str(number)
+        made = _row_texts(row, columns, plan)
+        if not made:
+            reading_log.dropped["empty text"] += 1
+        texts += [replace(text, id=row_id + text.id, split=split, header=header) for text in made]
+    if not texts:
+        option = "--contrast" if settings.contrast else "--text"
+        raise LayerprobeError(f"Every text in {table.name} is empty. Name the right column with {option}.")
+    if not texts[0].messages and not plan.as_chat:
+        _report_lost_line_breaks(table, plan.layout, reading_log)
+    return texts
+
+
+def _plan(table: Table, settings: ReadSettings, reading_log: ReadingLog) -> _Plan:
     layout = choose_layout(table, settings, reading_log)
     per_word = per_word_columns(table, layout.columns[0]) if layout.kind == "words" else []
-    system = settings.system and table.find(settings.system, "--system")
-    assistant = settings.assistant and table.find(settings.assistant, "--assistant")
+    system = table.find(settings.system, "--system") if settings.system else None
+    assistant = table.find(settings.assistant, "--assistant") if settings.assistant else None
     has_turns = bool(system or assistant or settings.user)
     if has_turns and layout.kind == "messages":
         raise LayerprobeError(
             f"{table.name} already has messages in {layout.columns[0]!r}. "
             "Leave out --system, --user and --assistant, or name a column of text with --user."
         )
-    hidden = {"", *per_word, *(layout.columns if layout.kind in ("words", "messages") else ())}
-    unstripped = {*layout.columns, system, assistant}
-    id_column = next(iter(table.named(*names.ID)), "")
-    splits = row_splits(table, settings.split, reading_log)
-    header = tuple(map(_beside_pair, table.columns) if layout.kind == "minimal pair" else table.columns)
-    texts = []
-    for number, (row, split) in enumerate(zip(table.rows, splits, strict=True), 1):
-        columns = {
-            name: _as_string(cell) if name in unstripped else _as_string(cell).strip()
-            for name, cell in row.cells.items()
-            if name not in hidden
-        }
-        if layout.label in columns:
-            columns["label"] = columns[layout.label]
-        made = _texts(row, layout, per_word)
-        prompt, reply = (columns.get(column or "", "").strip() for column in (system, assistant))
-        if any(not text.text.strip() or text.second_text == "" for text in made) or (assistant and not reply):
-            reading_log.dropped["empty text"] += 1
-            continue
-        for text in made:
-            identity = (columns.get(id_column) or str(number)) + text.id
-            text = replace(text, id=identity, columns=_merged(columns, text), split=split, header=header)
-            texts.append(as_conversation(text, prompt, reply) if has_turns else text)
-    if not texts:
-        raise LayerprobeError(f"Every text in {table.name} is empty. Name the right column with --text.")
-    return texts
+    lists = [column for column in (*layout.columns, layout.prompt) if column and table.holds_lists(column)]
+    return _Plan(
+        layout,
+        per_word,
+        system,
+        assistant,
+        has_turns,
+        as_chat=has_turns or settings.chat,
+        hidden={"", *per_word, *lists},
+        unstripped={*layout.columns, system, assistant},
+    )
 
 
-def _texts(row: Row, layout: Layout, per_word: list[str]) -> list[Text]:
+def _plain_columns(row: Row, plan: _Plan) -> dict[str, str]:
+    columns = {}
+    for name, cell in row.cells.items():
+        if name not in plan.hidden:
+            written = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+            columns[name] = written if name in plan.unstripped else written.strip()
+    if plan.layout.label in columns:
+        columns["label"] = columns[plan.layout.label]
+    return columns
+
+
+def _row_texts(row: Row, columns: dict[str, str], plan: _Plan) -> list[Text]:
+    """The row's texts with their columns and turns. There are none if any part is empty."""
+    system, reply = (columns.get(column or "", "").strip() for column in (plan.system, plan.assistant))
+    texts = _bare_texts(row, plan, system)
+    if not texts or any(not text.text.strip() or text.second_text == "" for text in texts):
+        return []
+    if plan.assistant and not reply:
+        return []
+    if plan.layout.classes:
+        texts = [_in_class(*pair, columns) for pair in zip(texts, plan.layout.classes, strict=True)]
+    else:
+        texts = [replace(text, columns=columns) for text in texts]
+    if texts[0].messages:
+        return [with_tools(text) for text in texts]
+    return [as_conversation(text, system, reply) for text in texts] if plan.has_turns else texts
+
+
+def _bare_texts(row: Row, plan: _Plan, system: str) -> list[Text]:
+    layout = plan.layout
     cells = [row.cells[column] for column in layout.columns]
     if layout.kind == "words":
-        text = text_of_row(row, layout.columns[0], per_word)
-        if layout.label in per_word:
+        text = text_of_row(row, layout.columns[0], plan.per_word)
+        if layout.label in plan.per_word:
             text = replace(text, word_columns={**text.word_columns, "label": text.word_columns[layout.label]})
         return [text]
     if layout.kind == "messages":
         return [text_of_messages(cells[0], row.origin)]
     if layout.kind == "minimal pair":
-        return [
-            Text(cell.strip(), row.origin, id=f"-{label}", columns={"label": label}, document=row.origin)
-            for cell, label in zip(cells, ("good", "bad"), strict=True)
-        ]
+        return [Text(cell.strip(), row.origin) for cell in cells]
+    if layout.kind == "contrast":
+        prompt = row.cells[layout.prompt] if layout.prompt else None
+        return contrasted_texts(prompt, cells, row.origin, system, plan.as_chat)
     return [Text(cells[0].strip(), row.origin, second_text=cells[1].strip() if cells[1:] else None)]
 
 
-def _merged(columns: dict[str, str], text: Text) -> dict[str, str]:
-    if not text.columns:
-        return columns
-    return {**{_beside_pair(name): cell for name, cell in columns.items()}, **text.columns}
+def _in_class(text: Text, label: str, columns: dict[str, str]) -> Text:
+    """One of a row's two texts. The row is their document."""
+    own = {_beside_classes(name): cell for name, cell in columns.items()} | {"label": label}
+    return replace(text, id=f"-{label}", columns=own, document=text.origin)
 
 
-def _beside_pair(name: str) -> str:
-    """A minimal pair's own `label` column makes way for good and bad."""
+def _beside_classes(name: str) -> str:
+    """A row's own `label` column makes way for the classes of its two texts."""
     return "pair_label" if name.lower() == "label" else name
 
 
-def _as_string(cell: object) -> str:
-    return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+def _report_lost_line_breaks(table: Table, layout: Layout, reading_log: ReadingLog) -> None:
+    """A line break at the end is a token to the model, and may have been meant as the last one."""
+    cells = ((row.origin, row.cells[column]) for row in table.rows for column in layout.columns)
+    texts = [(origin, cell) for origin, cell in cells if isinstance(cell, str) and cell.strip()]
+    origins = [origin for origin, cell in texts if cell.rstrip(" \t").endswith(("\n", "\r"))]
+    consequence = "which is removed, so --pool last reads the token before it."
+    if origins and len(origins) == len(texts):
+        reading_log.note(table.name, f"every text ends in a line break, {consequence}")
+    elif origins:
+        reading_log.warnings.append(
+            f"{len(origins):,} of {len(texts):,} texts end in a line break (first at {origins[0]}), "
+            + consequence
+        )

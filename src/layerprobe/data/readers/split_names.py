@@ -4,11 +4,20 @@ import re
 from pathlib import PurePath
 
 from layerprobe.data.corpus import Split
+from layerprobe.data.readers.table import name_key
 
 SPLITS: dict[str, Split] = {
     **dict.fromkeys(("train", "training", "trn", "tr"), "train"),
     **dict.fromkeys(("dev", "devel", "development", "valid", "validation", "val", "va", "testa"), "dev"),
     **dict.fromkeys(("test", "testing", "tst", "te", "testb"), "test"),
+}
+_BOOLEANS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False),
+}
+_BOOLEAN_COLUMNS: dict[str, dict[bool, Split]] = {
+    **{name: {True: "test", False: "train"} for name in ("istest", "test")},
+    **{name: {True: "train", False: "test"} for name in ("istrain", "train")},
 }
 # These are also language codes (tr_imst-ud-test.conllu), so they count only when nothing else does.
 _SHORT = ("tr", "va", "te")
@@ -23,6 +32,12 @@ def split_of_file(name: str) -> Split | None:
     found = [word for word in words if word in SPLITS]
     found = [word for word in found if word not in _SHORT] or found
     return SPLITS[found[-1]] if found else None
+
+
+def meanings_in(column: str) -> dict[str, Split]:
+    """The split that each value stands for, in lower case, in a column of this name."""
+    sides = _BOOLEAN_COLUMNS.get(name_key(column))
+    return SPLITS | {word: sides[truth] for word, truth in _BOOLEANS.items()} if sides else SPLITS
 
 
 def mostly_splits(values: list[str]) -> bool:

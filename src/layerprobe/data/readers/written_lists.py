@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from layerprobe.data.readers import column_names as names
-from layerprobe.data.readers.objects import plain_value
+from layerprobe.data.readers.plain_values import WrittenNumber, plain_field
 from layerprobe.data.readers.table import Table, is_number
 from layerprobe.errors import LayerprobeError
 
@@ -27,7 +27,7 @@ def read_lists(table: Table) -> None:
             continue  # a text such as [3, 1, 2]
         for row in table.rows:
             if isinstance(cell := row.cells[column], str):
-                row.cells[column] = plain_value(_parsed(cell), row.origin) if cell.strip() else ""
+                row.cells[column] = plain_field(column, _parsed(cell), row.origin) if cell.strip() else ""
 
 
 def refuse_unread_lists(table: Table, column: str) -> None:
@@ -60,7 +60,7 @@ def _parsed(cell: Any) -> Any:
 
 
 def _json(cell: str) -> Any:
-    return json.loads(cell, parse_float=str)
+    return json.loads(cell, parse_float=WrittenNumber)
 
 
 def _python(cell: str) -> Any:

@@ -96,11 +96,10 @@ def _carve(items: Items, wanted: tuple[str, ...], seed: int) -> Division:
     """Take 15% for each wanted side, and leave the rest as train."""
     count = len(np.unique(items.groups))
     if items.named_groups and count < len(wanted) + 1:
+        values = "value" if count == 1 else "values"
         raise LayerprobeError(
-            f"The grouping by {items.unit!r} has {count} different value{'s' * (count != 1)}, "
-            "too few to give one each to "
-            f"train and {' and '.join(reversed(wanted))}. Choose a finer column, "
-            "or give --dev and --test files."
+            f"The grouping by {items.unit!r} has {count} different {values}, too few to give one each to "
+            f"train and {' and '.join(reversed(wanted))}. Choose a finer column, or give --dev and --test files."
         )
     if items.unit == "document" and not items.named_groups and count < FEWEST_DOCUMENTS:
         return _by_sentence(items, wanted, seed, f"too few documents ({count})")
@@ -153,9 +152,10 @@ def _by_sentence(items: Items, wanted: tuple[str, ...], seed: int, cause: str) -
         f"The split is by sentence, since the data has {cause}. "
         "Sentences of one document are on both sides, which can flatter the scores."
     )
-    return replace(
-        _carve(replace(items, groups=items.sentences, unit="sentence"), wanted, seed), warnings=(warning,)
-    )
+    division = _carve(replace(items, groups=items.sentences, unit="sentence"), wanted, seed)
+    # A minimal pair is a document that even this split keeps whole.
+    parts_documents = len(np.unique(linked(items.groups, items.sentences))) < len(np.unique(items.sentences))
+    return replace(division, warnings=(warning,) if parts_documents else ())
 
 
 def _largest_share(blocks: np.ndarray) -> float:

@@ -79,13 +79,16 @@ def relate_texts(columns: Columns, settings: TargetSettings) -> RelatedTexts:
 
 
 def _minimal_pairs(texts: Sequence[Text]) -> np.ndarray:
+    """Integers, equal for the two texts of a minimal pair or of a contrast."""
     documents = defaultdict(list)
     for index, text in enumerate(texts):
         if text.document:
             documents[text.document].append(index)
     pairs = np.arange(len(texts))
-    for members in documents.values():
-        if len(members) == 2 and {texts[index].columns.get("label") for index in members} == {"good", "bad"}:
+    for document, members in documents.items():
+        is_one_row = all(texts[index].origin == document for index in members)
+        labels = {texts[index].columns.get("label") for index in members}
+        if len(members) == 2 and (is_one_row or labels == {"good", "bad"}):
             pairs[members[1]] = members[0]
     return pairs
 

@@ -47,10 +47,10 @@ def assemble(
     placed = split != ""
     copied = shared_with_train(copies, split) & placed
     related = shared_with_train(groups, split) & placed
-    shared_texts, shared_groups = (
-        count_by_side(copied, rows.text, split),
-        count_by_side(related, groups, split),
-    )
+    # The targets of one text are Texts of their own, and must not be counted as such.
+    counted = copies if rows.columns.texts[0].marked_spans else rows.text
+    shared_texts = count_by_side(copied, counted, split)
+    shared_groups = count_by_side(related, groups, split)
     warnings = [
         *corpus.warnings,
         *labelling.warnings,
@@ -113,7 +113,8 @@ def _contradictions(rows: Rows, placement: Placement, copies: np.ndarray, labels
         if rows.words is not None:
             place = (len(rows.columns.texts[text].words), *(rows.words[row] - rows.columns.word_starts[text]))
         else:
-            place = spans[placement.spans[row, 0]] if rows.unit == "span" else ()
+            is_whole_text = rows.unit in ("sentence", "text_pair")
+            place = () if is_whole_text else tuple(spans[index] for index in placement.spans[row])
         first_rows[copies[text], place].setdefault(labels[row], row)
     clashes = {copy: found for (copy, _), found in first_rows.items() if len(found) > 1}
     if not clashes:

@@ -44,7 +44,9 @@ def _arc_lengths(rows: Rows) -> np.ndarray:
             "--by arc_length needs the words or word pairs of a treebank. Choose another --by."
         )
     heads = (checked_heads(text) for text in rows.columns.texts)
-    lengths = np.array([head and abs(head - word) for tree in heads for word, head in enumerate(tree, 1)])
+    lengths = np.array(
+        [abs(head - word) if head else 0 for tree in heads for word, head in enumerate(tree, 1)]
+    )
     chosen = lengths[rows.words[:, 0]]
     return np.where(chosen == 0, "root", _ranges(chosen, _ARC_LENGTHS))
 

@@ -48,7 +48,9 @@ def check_targets(targets: Targets) -> None:
 def _check_variation(targets: Targets) -> None:
     for side in ("train", "dev", "test"):  # R² divides by the variance of the rows that it scores
         values = targets.labels[targets.rows_of(side)]
-        for output in np.flatnonzero(np.ptp(values, axis=0) == 0):
+        constant = np.flatnonzero(np.ptp(values, axis=0) == 0)
+        if len(constant):
+            output = constant[0]
             raise LayerprobeError(
                 f"{targets.outputs[output]!r} is constant in {side}: every row has {values[0, output]:g}. "
                 "A regression needs values that vary. Choose another --label, or give more data."

@@ -6,28 +6,24 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from layerprobe.data.numerals import as_number, decimal_mark, is_number, respellings
+from layerprobe.data.numerals import as_number, could_list_classes, decimal_mark, is_number, respellings
+from layerprobe.data.readers.guess.contrast import contrast_advice
+from layerprobe.data.readers.guess.label_column import LABEL_TIERS
 from layerprobe.data.targets.columns import Column, Columns, strings
+from layerprobe.data.targets.filters import where_option
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import TargetSettings
 
 Origin = Callable[[int], str]
 """A row's place in its source, for messages."""
 
-# The first tier that the data has decides; two columns of one tier leave doubt.
-_OBVIOUS = (
-    ("label",),
-    ("labels", "gold_label", "class", "ner_tags", "tags", "tag"),
-    ("target", "score", "sentiment", "category", "rating", "y"),
-    ("upos",),
-)
 _MOST_NUMBERED_CLASSES = 20
 _MOSTLY = 0.8
 
 
 def label_columns(columns: Columns, settings: TargetSettings, notes: list[str]) -> list[Column]:
     """The column to predict, or several for a regression."""
-    prefer_words = settings.unit != "sentence" and not settings.span
+    prefer_words = _prefers_words(settings)
     if settings.label is not None:
         whole = columns.get(settings.label, prefer_words=prefer_words)
         names = [settings.label] if whole else [name.strip() for name in settings.label.split(",")]
@@ -37,18 +33,33 @@ def label_columns(columns: Columns, settings: TargetSettings, notes: list[str]) 
         numbered = [(name, column) for name, column in zip(names, found, strict=True) if name.isdecimal()]
         notes += [f"Column {name} is {column.name!r}." for name, column in numbered if name != column.name]
         return found
+    found = obvious_labels(columns, settings)
+    if len(found) != 1:
+        raise LayerprobeError(
+            f"Say what to predict with --label: the data has no one obvious label. {columns.offer()}"
+            + contrast_advice(_table_columns(columns))
+        )
+    notes.append(f"Predicting the column {found[0].name!r}; --label chooses another.")
+    return found
+
+
+def obvious_labels(columns: Columns, settings: TargetSettings) -> list[Column]:
+    """The columns with the most obvious names for a label."""
+    prefer_words = _prefers_words(settings)
     taken = {name.casefold() for name in settings.span}
-    for tier in _OBVIOUS:
+    for tier in LABEL_TIERS:
         named = [columns.get(name, prefer_words=prefer_words) for name in tier if name not in taken]
-        found = [column for column in named if column and (prefer_words or not column.per_word)]
-        if len(found) == 1:
-            notes.append(f"Predicting the column {found[0].name!r}; --label chooses another.")
+        if found := [column for column in named if column and (prefer_words or not column.per_word)]:
             return found
-        if found:
-            break
-    raise LayerprobeError(
-        f"Say what to predict with --label: the data has no one obvious label. {columns.offer()}"
-    )
+    return []
+
+
+def _prefers_words(settings: TargetSettings) -> bool:
+    return settings.unit != "sentence" and not settings.span
+
+
+def _table_columns(columns: Columns) -> list[str]:
+    return list(dict.fromkeys(name for text in columns.texts[:1] for name in text.header))
 
 
 def is_regression(
@@ -68,6 +79,8 @@ def is_regression(
     numbers = {cell for cell in distinct if is_number(cell)}
     if len(numbers) < _MOSTLY * len(distinct) or any(re.match(r"0\d+$", cell) for cell in numbers):
         return False
+    if settings.decimal is None and could_list_classes(distinct):
+        raise _lists_or_decimals(name, cells[:, 0], origin)
     many = len(numbers) > _MOST_NUMBERED_CLASSES
     if numbers != distinct and not many and all(cell.lstrip("-+").isdecimal() for cell in numbers):
         return False
@@ -86,6 +99,17 @@ def is_regression(
             "Add --regression for quantities, or --no-regression for classes."
         )
     return False
+
+
+def _lists_or_decimals(name: str, cells: np.ndarray, origin: Origin) -> LayerprobeError:
+    row = next(row for row, cell in enumerate(cells) if "," in cell)
+    singles = sorted({cell for cell in cells if "," not in cell}, key=lambda cell: (len(cell), cell))
+    filtering = f", or keep the single ones with {where_option(f'{name}=' + '|'.join(singles))}"
+    return LayerprobeError(
+        f"{origin(row)}: {name!r} has {cells[row]!r}, which could be a decimal or a list of classes. "
+        "For decimals, add --decimal ','. For classes, make each combination a class with --no-regression"
+        f"{filtering if singles else ''}."
+    )
 
 
 def read_numbers(
@@ -118,7 +142,7 @@ def read_numbers(
 
 def read_classes(cells: np.ndarray, notes: list[str], known: Sequence[str] = ()) -> np.ndarray:
     """Cells as class names, with `1` and `1.0` as one class."""
-    changes = respellings(cells, known)
+    changes = {} if could_list_classes({*cells, *known}) else respellings(cells, known)
     if not changes:
         return cells
     pairs = listing((f"{cell!r} as {usual!r}" for cell, usual in changes.items()), 5)

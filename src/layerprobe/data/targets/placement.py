@@ -1,13 +1,14 @@
 """Place rows in the passages that a model reads."""
 
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 
 from layerprobe.data.corpus import Text
 from layerprobe.data.targets.columns import strings
+from layerprobe.data.targets.marked_spans import SpanRow, find_spans
 from layerprobe.data.targets.rows import Rows
-from layerprobe.data.targets.spans import cuts_word, offset_span, word_span
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Passage, Span
 from layerprobe.settings.data import TargetSettings
@@ -37,11 +38,23 @@ def whole_passage(text: Text, role: str | None) -> Passage:
             f"{text.origin}: the conversation has no {role} turn, only {roles}. Add one, "
             "or choose another --role."
         )
-    return replace(_spanning(text.messages[turns[-1]].content, text), messages=text.messages, turn=turns[-1])
+    whole = _spanning(text.messages[turns[-1]].pooled_text, text)
+    return replace(whole, messages=text.messages, turn=turns[-1])
+
+
+def content_passage(text: Text, role: str | None) -> Passage:
+    """The same without a turn's tool calls, in which words and spans cannot be placed."""
+    whole = whole_passage(text, role)
+    if not whole.messages:
+        return whole
+    content = _spanning(whole.messages[whole.turn].content, text)
+    return replace(content, messages=whole.messages, turn=whole.turn)
 
 
 def place_rows(rows: Rows, settings: TargetSettings) -> Placement:
     """Passages for the rows. Word and pair tasks get every word, so that all labels share their states."""
+    if rows.columns.texts[0].marked_spans:
+        return _edges(rows, settings)
     if rows.unit in {"word", "pair"}:
         return _words(rows, settings)
     if rows.unit == "span":
@@ -61,7 +74,7 @@ def _spanning(content: str, text: Text) -> Passage:
 
 
 def _over_words(text: Text, spans: tuple[Span, ...], role: str | None) -> Passage:
-    whole = whole_passage(text, role)
+    whole = content_passage(text, role)
     if whole.text != text.text:
         raise LayerprobeError(
             f"{text.origin}: the labelled words are not those of the pooled turn. Leave out --role."
@@ -99,27 +112,39 @@ def _tagged_spans(rows: Rows, settings: TargetSettings) -> Placement:
 
 def _table_spans(rows: Rows, settings: TargetSettings) -> Placement:
     if len(settings.span) > 2:
-        raise LayerprobeError("--span takes one column with the target word, or two with offsets: START,END.")
-    cells = zip(*(rows.values(rows.column(name, "--span")) for name in settings.span), strict=True)
-    passages = []
-    for index, row in zip(rows.text, cells, strict=True):
-        text = rows.columns.texts[index]
-        whole = whole_passage(text, settings.role)
-        span = (
-            word_span(row[0], whole.text, text.origin)
-            if len(row) == 1
-            else offset_span(row, whole.text, text)
+        raise LayerprobeError(
+            "--span takes one column with the target word or its index, or two with offsets: START,END."
         )
-        passages.append(replace(whole, spans=(span,)))
-    cut = [passage for passage in passages if cuts_word(passage.text, passage.spans[0])]
-    if not cut:
-        return _keyed_by_text(passages)
-    warning = (
-        f"{len(cut):,} of {len(passages):,} spans begin or end inside a word, such as "
-        f"{cut[0].text[slice(*cut[0].spans[0])]!r} ({cut[0].origin}). "
-        "Offsets count characters from 0, and END is one past the last."
+    columns = [rows.column(name, "--span") for name in settings.span]
+    texts = [rows.columns.texts[index] for index in rows.text]
+    wholes = [content_passage(text, settings.role) for text in texts]
+    cells = zip(*map(rows.values, columns), strict=True)
+    span_rows = [
+        SpanRow(own, whole.text, text) for own, whole, text in zip(cells, wholes, texts, strict=True)
+    ]
+    spans, warnings = find_spans(span_rows, columns[0].name, settings.index_from)
+    passages = [replace(whole, spans=(span,)) for whole, span in zip(wholes, spans, strict=True)]
+    return replace(_keyed_by_text(passages), warnings=tuple(warnings))
+
+
+def _edges(rows: Rows, settings: TargetSettings) -> Placement:
+    """One passage for all the targets of a text, so that the model reads it once."""
+    passages = []
+    places = []
+    spans_before = 0
+    texts = (rows.columns.texts[index] for index in rows.text)
+    for _, group in groupby(texts, key=lambda text: (text.origin, text.text, text.messages)):
+        targets = list(group)
+        spans = sorted({span for target in targets for span in target.marked_spans})
+        numbers = {span: number for number, span in enumerate(spans, spans_before)}
+        places += [[numbers[span] for span in target.marked_spans] for target in targets]
+        passages.append(_over_words(targets[0], tuple(spans), settings.role))
+        spans_before += len(spans)
+    covered = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
+    keys = strings(" → ".join(covered[row]) for row in places)
+    return Placement(
+        tuple(passages), np.array(places), keys, "span pair" if rows.unit == "pair" else "span text"
     )
-    return replace(_keyed_by_text(passages), warnings=(warning,))
 
 
 def _keyed_by_text(passages: list[Passage]) -> Placement:

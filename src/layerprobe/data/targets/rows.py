@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from layerprobe.data.corpus import Text
-from layerprobe.data.numerals import without_zero_fraction
 from layerprobe.data.targets.columns import Column, Columns, strings
+from layerprobe.data.targets.filters import Condition, where_option
 from layerprobe.data.targets.spans import tagged_spans
 from layerprobe.data.trees import checked_heads
-from layerprobe.errors import LayerprobeError, listing
+from layerprobe.errors import LayerprobeError
 from layerprobe.results.provenance import Unit
 
 
@@ -49,31 +49,20 @@ class Rows:
             dropped=self.dropped + Counter({reason: int((~wanted).sum())}),
         )
 
-    def where(self, conditions: Sequence[str]) -> "Rows":
-        """The rows that meet every COLUMN=VALUE or COLUMN!=VALUE."""
+    def where(self, conditions: Sequence[str], *, held_out: bool = False) -> "Rows":
+        """The rows that meet every COLUMN=VALUE or COLUMN!=VALUE.
+
+        A value that no row has is taken for a slip, except that `held_out` data may lack an excluded one.
+        """
         rows = self
-        for condition in conditions:
-            name, equals, value = (part.strip() for part in condition.partition("="))
-            if not (name and equals):
-                raise LayerprobeError(
-                    f"--where {condition} is not a filter. Write COLUMN=VALUE, like upos=NOUN."
-                )
-            column = rows.column(name.removesuffix("!").strip(), "--where")
-            choices = {part.strip() for part in value.split("|")}
-            known = Counter(column.values)
-            for choice in [] if value in known else sorted(choices - set(known)):
-                raise LayerprobeError(
-                    f"--where {condition}: no row has {choice!r} as its {column.name}. "
-                    f"The values are: {listing(repr(cell) for cell, _ in known.most_common())}."
-                )
-            choices.add(value)
-            if column.name not in ("form", "lemma"):  # as words, 1 and 1.0 differ
-                numbers = set(map(without_zero_fraction, choices))
-                choices = {cell for cell in known if without_zero_fraction(cell) in numbers}
-            matches = np.array([cell in choices for cell in rows.values(column)], dtype=bool)
-            rows = rows.keep(matches != name.endswith("!"), f"not {condition}")
+        for condition in map(Condition.parse, conditions):
+            column = rows.column(condition.column, "--where")
+            matching = condition.matching_cells(column, must_occur=not (held_out and condition.excludes))
+            rows = rows.keep(condition.accepts(rows.values(column), matching), f"not {condition.written}")
             if not len(rows):
-                raise LayerprobeError(f"No rows are left after --where {condition}. Loosen the filter.")
+                raise LayerprobeError(
+                    f"No rows are left after {where_option(condition.written)}. Loosen the filter."
+                )
         return rows
 
     def origin(self, row: int) -> str:

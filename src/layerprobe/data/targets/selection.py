@@ -13,6 +13,9 @@ from layerprobe.data.targets.arrays import array_targets
 from layerprobe.data.targets.assembly import Labelling, assemble
 from layerprobe.data.targets.checks import check_targets
 from layerprobe.data.targets.columns import Column, Columns
+from layerprobe.data.targets.doubtful_labels import list_warnings, placeholder_warnings
+from layerprobe.data.targets.edges import with_edges_as_texts
+from layerprobe.data.targets.filters import where_option
 from layerprobe.data.targets.labels import (
     is_regression,
     label_columns,
@@ -21,7 +24,7 @@ from layerprobe.data.targets.labels import (
     read_numbers,
     refuse_unknown,
 )
-from layerprobe.data.targets.placement import Placement, place_rows, whole_passage
+from layerprobe.data.targets.placement import Placement, content_passage, place_rows
 from layerprobe.data.targets.rows import Rows, pair_rows, tagged_rows, text_rows, word_rows
 from layerprobe.data.targets.targets import Targets
 from layerprobe.data.trees import checked_heads
@@ -56,9 +59,10 @@ def build_targets(
         targets = build_targets(built, plain, held_out=held_out, classes=classes)
         return replace(targets, split_unit=division.unit, split_text=division.text)
     notes: list[str] = []
+    corpus, settings = with_edges_as_texts(corpus, settings)
     columns = _columns(corpus, settings)
     labels = label_columns(columns, settings, notes)
-    rows = _rows(columns, settings, labels).where(settings.where)
+    rows = _rows(columns, settings, labels).where(settings.where, held_out=held_out)
     # Word tasks split the whole corpus, so that every label and filter shares one split.
     among = rows.text if rows.words is None else np.arange(len(corpus))
     labels = [rows.tagged] if rows.tagged else labels
@@ -84,9 +88,11 @@ def unlabelled_passages(corpus: Corpus, settings: TargetSettings) -> tuple[Unit,
 
 def unlabelled_rows(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, Placement]:
     """The same, with each row's spans."""
+    corpus, settings = with_edges_as_texts(corpus, settings)
     columns = _columns(corpus, settings)
     is_tagged = settings.unit == "span" and not settings.span
-    labels = label_columns(columns, settings, []) if is_tagged or settings.label is not None else []
+    needs_label = (is_tagged or settings.label is not None) and not columns.texts[0].marked_spans
+    labels = label_columns(columns, settings, []) if needs_label else []
     rows = _rows(columns, settings, labels).where(settings.where)
     return rows.unit, place_rows(rows, settings)
 
@@ -126,12 +132,16 @@ def _columns(corpus: Corpus, settings: TargetSettings) -> Columns:
 
 
 def _with_words(text: Text, role: str | None) -> Text:
-    content = whole_passage(text, role).text
+    content = content_passage(text, role).text
     return replace(text, text=content, words=split_words(content))
 
 
 def _rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> Rows:
     """Every row of the unit that the options, or else the label, imply."""
+    if settings.index_from is not None and len(settings.span) != 1:
+        raise LayerprobeError("--index-from needs --span with one column, which holds a word's index.")
+    if marked := columns.texts[0].marked_spans:
+        return text_rows(columns, "pair" if len(marked) == 2 else "span")
     of_words = [label for label in labels if label.per_word]
     has_words = bool(of_words) if labels else all(text.words for text in columns.texts)
     unit = settings.unit or ("span" if settings.span else "word" if has_words else "sentence")
@@ -184,7 +194,11 @@ def _labelling(
     if classes:
         refuse_unknown(values, classes, rows.origin)
     notes += _part_of_speech_mix(rows, labels[0], settings)
-    return Labelling(name, values, (), tuple(notes), tuple(lookalike_warnings("labels", values)))
+    warnings = lookalike_warnings("labels", values)
+    if name not in ("form", "lemma"):  # any word is a class of these
+        warnings += placeholder_warnings(name, values)
+        warnings += list_warnings(name, values) if settings.regression is None else []
+    return Labelling(name, values, (), tuple(notes), tuple(warnings))
 
 
 def _part_of_speech_mix(rows: Rows, label: Column, settings: TargetSettings) -> list[str]:
@@ -198,6 +212,5 @@ def _part_of_speech_mix(rows: Rows, label: Column, settings: TargetSettings) -> 
     if len(mix) < 2:
         return []
     shares = listing((f"{tag} {count / len(rows):.1%}" for tag, count in mix), 6)
-    return [
-        f"{label.name} spans several parts of speech: {shares}. To probe one, add --where upos={mix[0][0]}."
-    ]
+    commonest = where_option(f"upos={mix[0][0]}")
+    return [f"{label.name} spans several parts of speech: {shares}. To probe one, add {commonest}."]

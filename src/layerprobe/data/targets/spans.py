@@ -10,7 +10,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Span
 
 _TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
-_NO_SPACES = re.compile(f"[{UNSPACED}\u0e00-\u0eff\u1780-\u17ff]")  # with Thai, Lao and Khmer
+_NO_SPACES = re.compile(f"[{UNSPACED}]")
 
 
 def tagged_spans(tags: Sequence[str], text: Text) -> list[tuple[int, int, str]]:
@@ -36,21 +36,31 @@ def tagged_spans(tags: Sequence[str], text: Text) -> list[tuple[int, int, str]]:
     return spans
 
 
-def word_span(word: str, content: str, origin: str) -> Span:
-    """The one place where `word` stands as a whole word, in its own case if it has that anywhere."""
-    if not word:
-        raise LayerprobeError(
-            f"{origin}: the --span column is empty. Fill it in, or leave the row out with --where."
-        )
+def spaced_words(content: str) -> tuple[Span, ...]:
+    """The stretches between white space."""
+    return tuple(match.span() for match in re.finditer(r"\S+", content))
+
+
+def word_places(word: str, content: str) -> list[Span]:
+    """Where `word` stands as a whole word, in its own case if it has that anywhere."""
     spellings = {unicodedata.normalize(form, word) for form in ("NFC", "NFD")} | {word}
     pattern = "|".join(r"\s+".join(map(re.escape, spelling.split())) for spelling in sorted(spellings))
     for flags in (re.NOFLAG, re.IGNORECASE):
         matches = (match.span(1) for match in re.finditer(f"(?=({pattern}))", content, flags))
-        found = [span for span in matches if not cuts_word(content, span)]
-        if len(found) == 1:
-            return found[0]
-        if found:
-            break
+        if found := [span for span in matches if not cuts_word(content, span)]:
+            return found
+    return []
+
+
+def word_span(word: str, content: str, origin: str) -> Span:
+    """The one place of a target word."""
+    if not word:
+        raise LayerprobeError(
+            f"{origin}: the --span column is empty. Fill it in, or leave the row out with --where."
+        )
+    found = word_places(word, content)
+    if len(found) == 1:
+        return found[0]
     cause = f"occurs {len(found)} times" if found else "does not occur as a whole word"
     raise LayerprobeError(
         f"{origin}: the target word {word!r} {cause} in the text. "

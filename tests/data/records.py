@@ -1,0 +1,32 @@
+"""Shorthand for the tests that read records and build their targets."""
+
+import re
+import shlex
+from pathlib import Path
+
+from layerprobe.data import reading
+from layerprobe.data.targets.selection import build_targets
+from layerprobe.settings.data import ReadSettings, TargetSettings
+
+CASES = Path(__file__).parents[1] / "fixtures" / "cases"
+
+
+def read(source, **options):
+    return reading.read(source, ReadSettings.of(options))
+
+
+def build(source, *, held_out=False, **options):
+    return build_targets(read(source), TargetSettings.of(options), held_out=held_out)
+
+
+def covered(targets):
+    """The text under each row's spans."""
+    spans = [passage.text[start:end] for passage in targets.passages for start, end in passage.spans]
+    return [tuple(spans[index] for index in row) for row in targets.spans]
+
+
+def suggested(message, flag):
+    """The value that a shell would hand over if the message's advice were pasted into it."""
+    value = re.findall(rf"{flag} ('[^']*'|\S*[^\s.,;])", str(message))[-1]
+    (word,) = shlex.split(value, comments=True)
+    return word
