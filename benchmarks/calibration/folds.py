@@ -26,7 +26,7 @@ def blank_groups(seed: int) -> Study:
 
 
 def clear_effect(classes: Gaussians, rows: int, blank_layers: int, seed: int) -> Study:
-    """Both effects below are over four standard errors above chance, even if the folds' overlap doubles the variance."""
+    """Each effect is over four standard errors above chance, even if overlapping folds double the variance."""
     source = np.random.default_rng(seed)
     labels = source.integers(2, size=rows)
     layers = [Gaussians(0, classes.width)] * blank_layers + [classes]

@@ -45,10 +45,9 @@ def majority_of_words(types: int, learnt: bool, seed: int) -> Study:
     whole_words = sorted(piece for piece in tokenizer.get_vocab() if piece[0] == "Ġ" and piece[1:].isalpha())
     pieces, kinds = source.choice(whole_words, types, replace=False), np.arange(types) % 2 * 2 - 1
     if learnt:
+        ids = tokenizer.convert_tokens_to_ids(pieces.tolist())
         with torch.no_grad():
-            network.wte.weight[tokenizer.convert_tokens_to_ids(pieces.tolist()), 0] = 0.2 * torch.tensor(
-                kinds
-            )
+            network.wte.weight[ids, 0] = 0.2 * torch.tensor(kinds)
     rows = [
         {
             "text": "So" + "".join(pieces[words]).replace("Ġ", " "),
