@@ -32,3 +32,27 @@ def word_states(network, tokenizer, corpus, rule, bos):
 def relative_error(found, expected):
     """The worst row's."""
     return (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+
+
+def hooked_pass(network, ids, module, side, edit=None, call=0):
+    """A plain hook on one named module's "input" or "output", at its call number `call` in an unbatched pass.
+
+    Returns what passed there, [tokens, width], and the last hidden state after `edit` has changed it.
+    """
+    seen = []
+
+    def visit(states):
+        seen.append(states.reshape(len(ids), -1).clone())
+        return edit(seen[-1]).view_as(states) if edit and len(seen) == call + 1 else states
+
+    def on_output(_, __, output):
+        return (visit(output[0]), *output[1:]) if isinstance(output, tuple) else visit(output)
+
+    target = network.get_submodule(module)
+    if side == "input":
+        hook = target.register_forward_pre_hook(lambda _, args: (visit(args[0]), *args[1:]))
+    else:
+        hook = target.register_forward_hook(on_output)
+    with hook, torch.no_grad():
+        last = network(input_ids=torch.tensor([ids])).last_hidden_state[0]
+    return seen[call], last

@@ -47,7 +47,9 @@ def passes(monkeypatch, empty_cache):
     monkeypatch.setattr(extraction, "_SHARD_TOKENS", SHARD_TOKENS)
     asked, run = [], Runner.run
     monkeypatch.setattr(
-        Runner, "run", lambda self, batch, layers: asked.append(layers) or run(self, batch, layers)
+        Runner,
+        "run",
+        lambda self, batch, sites: asked.append([site.layer for site in sites]) or run(self, batch, sites),
     )
     return asked
 

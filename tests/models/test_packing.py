@@ -15,7 +15,7 @@ PRECISIONS = ["float32", "bfloat16", "float16"]
 
 
 def packs(pair, dtype):
-    return runners.tune(runners.plain_runner(load_model(pair, LoadSettings(dtype=dtype)))).packs
+    return runners.tuned_runner(load_model(pair, LoadSettings(dtype=dtype))).packs
 
 
 @pytest.mark.parametrize("architecture", ["lfm2", "qwen3_5_text", "granitemoehybrid", "rwkv", "mpt"])

@@ -20,6 +20,7 @@ from layerprobe.models.fast.resuming import can_skip_blocks
 from layerprobe.models.loading import load_model, untrained_twin
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings, ModelSettings
+from layerprobe.site import Site
 from tests import oracles, tiny
 
 
@@ -45,8 +46,8 @@ def test_every_layer_equals_an_unbatched_pass(architecture, few_sentences):
     assert model.sites.causal == causal
     assert can_skip_blocks(model)
     encoding = encoded(model, few_sentences)
-    tuned = runners.tune(runners.plain_runner(model))
-    fast = pooled_states(tuned, encoding.passages, encoding.rule, [tiny.DEPTH])[tiny.DEPTH]
+    tuned = runners.tuned_runner(model)
+    fast = pooled_states(tuned, encoding.passages, encoding.rule, [Site(tiny.DEPTH)])[Site(tiny.DEPTH)]
     assert oracles.relative_error(fast.numpy(), expected[tiny.DEPTH]) < 1e-4
     if architecture in ("gpt2", "llama", "gpt_neox"):
         assert tuned.packs
@@ -130,7 +131,7 @@ def test_a_wrong_or_failing_fast_path_is_dropped_and_the_others_kept(monkeypatch
     monkeypatch.setattr(kernels, "with_fused_gelu", lambda _: wrong)
     monkeypatch.setattr(kernels, "fastest_packing", lambda *_: products.MklLinear)
     monkeypatch.setattr(kernels, "with_packed_weights", lambda *_: torch.ops.mkl.no_such_operator())
-    tuned = runners.tune(runners.plain_runner(model))
+    tuned = runners.tuned_runner(model)
     assert tuned.trunk is model.trunk and tuned.packs
     monkeypatch.setattr(kernels, "_WORTH_SWAPPING", 0)
     monkeypatch.setattr(kernels, "with_packed_weights", lambda *_: wrong)
@@ -156,16 +157,16 @@ def test_the_pass_stops_at_the_deepest_layer_and_skips_the_head(few_sentences):
     for name, module in model.network.named_modules():
         module.register_forward_hook(lambda *_, name=name: ran.add(name))
     passages = encoded(model, few_sentences).passages
-    pooled_states(runners.plain_runner(model), passages, "last", [1])
+    pooled_states(runners.plain_runner(model), passages, "last", [Site(1)])
     assert "transformer.h.0" in ran and "transformer.h.1.ln_1" not in ran
-    pooled_states(runners.plain_runner(model), passages, "last", [tiny.DEPTH])
+    pooled_states(runners.plain_runner(model), passages, "last", [Site(tiny.DEPTH)])
     assert "transformer.h.2" in ran and "lm_head" not in ran
 
 
 def test_batches_are_halved_when_memory_runs_out(few_sentences):
     model = load_model(tiny.model(), LoadSettings())
     passages = encoded(model, few_sentences).passages
-    expected = pooled_states(runners.plain_runner(model), passages, "last", [2])[2]
+    expected = pooled_states(runners.plain_runner(model), passages, "last", [Site(2)])[Site(2)]
     room = 60
 
     def exhaust(_, args):
@@ -175,11 +176,11 @@ def test_batches_are_halved_when_memory_runs_out(few_sentences):
     model.trunk.h[1].register_forward_pre_hook(exhaust)
     for runner in (runners.plain_runner(model), replace(runners.plain_runner(model), packs=True)):
         torch.testing.assert_close(
-            pooled_states(runner, passages, "last", [2])[2], expected, atol=1e-4, rtol=0
+            pooled_states(runner, passages, "last", [Site(2)])[Site(2)], expected, atol=1e-4, rtol=0
         )
     room = 3
     with pytest.raises(lp.LayerprobeError, match="Out of memory on one text"):
-        pooled_states(runners.plain_runner(model), passages, "last", [2])
+        pooled_states(runners.plain_runner(model), passages, "last", [Site(2)])
 
 
 def test_the_untrained_twin_is_seeded_and_leaves_the_global_stream_alone():

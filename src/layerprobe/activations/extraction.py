@@ -15,23 +15,25 @@ from layerprobe.activations.shards import Shards
 from layerprobe.activations.store import Lease
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoded, Encoding
-from layerprobe.models.model import Model
+from layerprobe.models.backbone import Backbone
+from layerprobe.models.layout import as_site, label_of, whole_of
 from layerprobe.models.runner import Runner
+from layerprobe.site import Component, Site
 
 _LAYOUT = 2  # raise when the files or the values in them would change
 _SHARD_TOKENS = 12_000  # what an interruption can lose
-_SHARD_BYTES = 400e6  # a shard's layers are held in memory together
+_SHARD_BYTES = 400e6  # a shard's sites are held in memory together
 _LEAST_SHARD_ROWS = 2048
 _WRITERS = 4  # copying into the file cache keeps a core busy
 
 
 @dataclass(frozen=True)
 class ShardJob:
-    """The missing layers of one shard: the unit of resuming, and of sharing work out."""
+    """The missing files of one shard: the unit of resuming, and of sharing work out."""
 
     shards: Shards
     shard: int
-    layers: tuple[int, ...]
+    sites: tuple[Site, ...]  # whole ones, a file for each
     passages: list[Encoded]
     rule: str
 
@@ -41,13 +43,13 @@ class ShardJob:
 
     def run(self, runner: Runner, advance: Callable[[float], None] = lambda _: None) -> None:
         with FileLock(self.shards.lock_path(self.shard)):
-            layers = [layer for layer in self.layers if not self.shards.is_sound(self.shard, layer)]
-            if not layers:  # another process got here first
+            sites = [site for site in self.sites if not self.shards.is_sound(self.shard, site)]
+            if not sites:  # another process got here first
                 advance(self.tokens)
                 return
-            pooled = pooled_states(runner, self.passages, self.rule, layers, advance)
-            for layer, states in pooled.items():
-                check_range(states, layer, runner.model, self.shards.dtype)
+            pooled = pooled_states(runner, self.passages, self.rule, sites, advance)
+            for site, states in pooled.items():
+                check_range(states, site, runner.model, self.shards.dtype)
             with ThreadPoolExecutor(_WRITERS) as writers:
                 list(writers.map(partial(self.shards.write, self.shard), pooled, pooled.values()))
 
@@ -62,7 +64,7 @@ class Plan:
     rows: np.ndarray  # [spans] its row, counted through the shards; -1 for a span without pieces
 
 
-def plan_extraction(model: Model, encoding: Encoding, store_dtype: str) -> Plan:
+def plan_extraction(model: Backbone, encoding: Encoding, sites: Sequence[Site], store_dtype: str) -> Plan:
     """Shards depend only on the content, so every process and every later run agrees on them."""
     passages = encoding.passages
     key = xxhash.xxh3_128(
@@ -76,7 +78,7 @@ def plan_extraction(model: Model, encoding: Encoding, store_dtype: str) -> Plan:
         (index for index, count in enumerate(counts) if count),
         key=lambda index: (0 if model.sites.causal else -len(passages[index].ids), passages[index].ids),
     )
-    most_rows = max(_LEAST_SHARD_ROWS, _SHARD_BYTES / (4 * sum(model.sites.widths)))
+    most_rows = max(_LEAST_SHARD_ROWS, _SHARD_BYTES / (4 * _widest_row(model, sites)))
     members: list[list[int]] = []
     sizes: list[int] = []
     first_rows = np.zeros(len(passages), dtype=np.int64)
@@ -97,32 +99,41 @@ def plan_extraction(model: Model, encoding: Encoding, store_dtype: str) -> Plan:
     return Plan(key.hexdigest(), members, tuple(sizes), rows)
 
 
-def missing_work(plan: Plan, shards: Shards, encoding: Encoding, layers: Sequence[int]) -> list[ShardJob]:
-    """The shards that are absent or damaged."""
+def _widest_row(model: Backbone, sites: Sequence[Site]) -> int:
+    """The values in one row at every layer. Sites no wider than the residual stream share its entry."""
+    components: set[Component] = {"residual", *(site.component for site in sites)}
+    return max(
+        sum(model.width(Site(layer, component)) for layer in model.sites.layers_with(component))
+        for component in components
+    )
+
+
+def missing_work(plan: Plan, shards: Shards, encoding: Encoding) -> list[ShardJob]:
+    """The files of the shards' sites that are absent or damaged."""
     jobs = []
     for shard, members in enumerate(plan.members):
-        if missing := tuple(layer for layer in layers if not shards.is_sound(shard, layer)):
-            jobs.append(
-                ShardJob(shards, shard, missing, [encoding.passages[i] for i in members], encoding.rule)
-            )
+        if missing := tuple(site for site in shards.widths if not shards.is_sound(shard, site)):
+            passages = [encoding.passages[member] for member in members]
+            jobs.append(ShardJob(shards, shard, missing, passages, encoding.rule))
     return jobs
 
 
-def open_entry(plan: Plan, model: Model, data_name: str, store_dtype: str) -> tuple[Lease, Shards]:
+def open_entry(
+    plan: Plan, model: Backbone, sites: Sequence[Site], data_name: str, store_dtype: str
+) -> tuple[Lease, Shards]:
+    for site in sites:
+        model.sites.check(site)
+    widths = {whole: model.width(whole) for whole in map(whole_of, sites)}
+    heads = {whole: model.sites.part(whole).heads for whole in widths if whole.component == "head"}
     lease = Lease(plan.key, model.name, data_name)
-    return lease, Shards(lease.folder, plan.sizes, model.sites.widths, store_dtype)
+    return lease, Shards(lease.folder, plan.sizes, widths, store_dtype, heads)
 
 
-def check_range(states: torch.Tensor, layer: int, model: Model, store_dtype: str) -> None:
-    """Refuse states that are not finite, or would not be once stored."""
+def check_range(states: torch.Tensor, site: Site | int, model: Backbone, store_dtype: str) -> None:
+    """Refuse states that would not be finite once stored."""
     largest = float(torch.stack(states.aminmax()).abs().max())
-    if not np.isfinite(largest):
-        fix = "Check its weights." if model.dtype == "float32" else "Try --dtype float32."
+    if not largest <= torch.finfo(getattr(torch, store_dtype)).max:
         raise LayerprobeError(
-            f"{model.name} gives non-finite states (NaN or infinity) at layer {layer}. {fix}"
-        )
-    if largest > torch.finfo(getattr(torch, store_dtype)).max:
-        raise LayerprobeError(
-            f"States at layer {layer} reach {largest:,.0f}, which overflows {store_dtype}. "
-            "Use --store-dtype bfloat16 or float32."
+            f"The states of {model.name} at {label_of(as_site(site))} reach {largest:,.0f}, which overflows "
+            f"{store_dtype}. Use --store-dtype bfloat16 or float32."
         )

@@ -16,8 +16,9 @@ from transformers.utils import logging as transformers_logging
 from layerprobe.devices import choose_device
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.models.clone import share_weights
+from layerprobe.models.layout import Layout
 from layerprobe.models.model import Model
-from layerprobe.models.sites import Sites, find_sites, trunk_of
+from layerprobe.models.sites import find_sites, trunk_of
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.model import LoadSettings
 
@@ -100,7 +101,7 @@ def _load_checkpoint(name: str, settings: LoadSettings, with_head: HeadWanted) -
             )
         network = network.base_model
     revision = None if folder.is_dir() else _commit(name, settings.revision)
-    return Model(name, network.eval(), tokenizer, sites, revision, reloadable=True)
+    return Model(name, sites, network.eval(), tokenizer, revision, reloadable=True)
 
 
 def _cause(error: Exception) -> str:
@@ -133,7 +134,7 @@ def _loader_with_head(config: Any) -> Any:
     return transformers.AutoModel
 
 
-def _has_whole_head(name: str, network: Any, sites: Sites, missing: set[str]) -> bool:
+def _has_whole_head(name: str, network: Any, sites: Layout, missing: set[str]) -> bool:
     """transformers fills whatever a checkpoint lacks with random numbers, and only warns. Refuses such a trunk."""
     trunk = trunk_of(network)
     in_trunk = {id(weight) for weight in trunk.parameters()}
@@ -164,7 +165,7 @@ def _wrap_objects(source: Any, settings: LoadSettings) -> Model:
         network = copy.deepcopy(network).to(device, dtype)
     name = original.name_or_path or type(original).__name__
     # Encoding changes a tokenizer's padding and special-token state.
-    return Model(name, network, copy.deepcopy(tokenizer), find_sites(network))
+    return Model(name, find_sites(network), network, copy.deepcopy(tokenizer))
 
 
 def _check_tokenizer(model: Model) -> None:

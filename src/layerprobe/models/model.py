@@ -1,8 +1,8 @@
-"""A loaded text model with its tokenizer, its layer sites and its identity."""
+"""A loaded text model with its tokenizer, its sites and its identity."""
 
 import json
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -13,26 +13,27 @@ import transformers
 import xxhash
 from torch import Tensor, nn
 
-from layerprobe.errors import LayerprobeError, listing
+from layerprobe.errors import LayerprobeError
+from layerprobe.models.backbone import Backbone
+from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_batches
 from layerprobe.models.clone import has_patched_forward, has_user_hooks, share_weights, watch_user_hooks
-from layerprobe.models.sites import Sites, trial_ids, trunk_of
+from layerprobe.models.sites import trial_ids, trunk_of
 from layerprobe.results.provenance import ModelRecord
 from layerprobe.settings.model import CHAT_DATE
 
 _PLACEHOLDER_LENGTH = 10**6
 _SIGNATURE_TEXT = "The Café sold 12 PIES, didn't it?"
 _SIGNATURE_SIZE = 16
+_QUOTED_CHARACTERS = 80
 _CONFIG_WITHOUT_EFFECT = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
+class Model(Backbone):
     """`network` is ours alone: either we loaded it, or it is a clone that shares the user's weights."""
 
-    name: str
     network: Any
     tokenizer: Any
-    sites: Sites
     revision: str | None = None
     reloadable: bool = False  # whether `name` loads it again
     chat_date: date = CHAT_DATE  # what its chat template takes for today
@@ -90,16 +91,35 @@ class Model:
     def template_checksum(self) -> str:
         return xxhash.xxh3_64_hexdigest(str(self.tokenizer.chat_template).encode())
 
-    def choose_layers(self, layers: Iterable[int] | None) -> tuple[int, ...]:
-        """The requested layers, checked; all of them by default."""
-        depth = self.sites.depth
-        chosen = tuple(range(depth + 1) if layers is None else layers)
-        if missing := [layer for layer in chosen if not 0 <= layer <= depth]:
-            raise LayerprobeError(
-                f"{self.name} has layers 0 to {depth}, so there is no layer {listing(missing)}. "
-                "Choose others with --layers."
-            )
-        return chosen
+    @property
+    def pad_id(self) -> int:
+        """Padding is masked, but RoBERTa also needs its own id to number positions."""
+        chosen = getattr(self.trunk.config, "pad_token_id", None)
+        vocabulary = len(self.trunk.get_input_embeddings().weight)
+        return chosen if isinstance(chosen, int) and 0 <= chosen < vocabulary else 0
+
+    @property
+    def without_cache(self) -> dict[str, bool]:
+        """Keywords for a pass that nothing will continue."""
+        return {"use_cache": False} if self.sites.causal else {}
+
+    def batches(
+        self, sequences: Sequence[list[int]], members: list[int], batch_tokens: int, packs: bool
+    ) -> Iterator[Batch]:
+        room = PACKED_ROW if packs else 0
+        long = [member for member in members if len(sequences[member]) > room]
+        short = [member for member in members if len(sequences[member]) <= room]
+        yield from padded_batches(sequences, long, batch_tokens, self.pad_id)
+        yield from packed_batches(sequences, short, batch_tokens, self.pad_id)
+
+    def arguments(self, batch: Batch) -> dict[str, Any]:
+        return {**batch.inputs(self.device, self.trunk.dtype), **self.without_cache}
+
+    def describe(self, sequence: list[int]) -> str:
+        text = self.tokenizer.decode(sequence, skip_special_tokens=True).strip()
+        if len(text) > _QUOTED_CHARACTERS:
+            return f"the text that begins {text[:_QUOTED_CHARACTERS]!r}"
+        return f"the text {text!r}"
 
     def record(self) -> ModelRecord:
         return ModelRecord(

@@ -11,40 +11,35 @@ from torch import Tensor
 
 from layerprobe.devices import is_out_of_memory
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.batches import (
-    PACKED_ROW,
-    Batch,
-    packed_batch,
-    packed_batches,
-    padded_batch,
-    padded_batches,
-)
+from layerprobe.models.backbone import Backbone
+from layerprobe.models.batches import PACKED_ROW, Batch, packed_batch, padded_batch
 from layerprobe.models.clone import has_patched_forward, has_user_hooks
 from layerprobe.models.fast.kernels import with_sound_kernels
 from layerprobe.models.fast.proof import agree_in_float32
 from layerprobe.models.model import Model
 from layerprobe.models.sites import StopPass, trial_ids, visiting
 from layerprobe.progress import log
+from layerprobe.site import Site
 
 _WORTH_TUNING = 2e11  # multiply-adds; below this, checking the fast paths costs more than they save
 
 
 @dataclass
 class Runner:
-    model: Model
+    model: Backbone
     trunk: Any
     batch_tokens: int
     packs: bool = False
 
     def states(
-        self, sequences: Sequence[list[int]], layers: Sequence[int]
-    ) -> Iterator[tuple[Batch, dict[int, Tensor]]]:
+        self, sequences: Sequence[list[int]], sites: Sequence[Site]
+    ) -> Iterator[tuple[Batch, dict[Site, Tensor]]]:
         """Yield each batch with its states [rows * length, width], halving batches that do not fit."""
         waiting = set(range(len(sequences)))
         while waiting:
-            for batch in self._batches(sequences, sorted(waiting)):
+            for batch in self.model.batches(sequences, sorted(waiting), self.batch_tokens, self.packs):
                 try:
-                    captured = self.run(batch, layers)
+                    captured = self.run(batch, sites)
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
                         raise
@@ -53,27 +48,23 @@ class Runner:
                 waiting.difference_update(batch.members)
                 yield batch, captured
 
-    def run(self, batch: Batch, layers: Sequence[int]) -> dict[int, Tensor]:
-        """One forward pass, stopped after the deepest layer wanted."""
-        captured: dict[int, Tensor] = {}
+    def run(self, batch: Batch, sites: Sequence[Site]) -> dict[Site, Tensor]:
+        """One forward pass, stopped as soon as every site has been seen."""
+        captured: dict[Site, Tensor] = {}
 
-        def keep(layer: int, states: Tensor) -> None:
-            captured[layer] = states.flatten(0, 1).clone()  # a block may go on to change it in place
-            if layer == max(layers):
+        def keep(site: Site, states: Tensor) -> None:
+            captured[site] = states.flatten(0, 1).clone()  # a block may go on to change it in place
+            if len(captured) == len(visitors):
                 raise StopPass
 
-        inputs = batch.inputs(self.model.device, self.model.trunk.dtype)
-        visitors = {layer: partial(keep, layer) for layer in layers}
-        with torch.inference_mode(), visiting(self.trunk, self.model.sites, visitors), suppress(StopPass):
-            self.trunk(**inputs, **without_cache(self.model))
+        visitors = {site: partial(keep, site) for site in sites}
+        with (
+            torch.inference_mode(),
+            visiting(self.trunk, self.model.sites, visitors, first=False),
+            suppress(StopPass),
+        ):
+            self.trunk(**self.model.arguments(batch))
         return captured
-
-    def _batches(self, sequences: Sequence[list[int]], members: list[int]) -> Iterator[Batch]:
-        room = PACKED_ROW if self.packs else 0
-        long = [member for member in members if len(sequences[member]) > room]
-        short = [member for member in members if len(sequences[member]) <= room]
-        yield from padded_batches(sequences, long, self.batch_tokens, pad_id(self.model))
-        yield from packed_batches(sequences, short, self.batch_tokens, pad_id(self.model))
 
     def _halve(self, batch: Batch) -> None:
         if len(batch.ids) == 1 and not self.packs:
@@ -87,14 +78,7 @@ class Runner:
 
 
 def pad_id(model: Model) -> int:
-    """Padding is masked, but RoBERTa also needs its own id to number positions."""
-    chosen = getattr(model.trunk.config, "pad_token_id", None)
-    vocabulary = len(model.trunk.get_input_embeddings().weight)
-    return chosen if isinstance(chosen, int) and 0 <= chosen < vocabulary else 0
-
-
-def without_cache(model: Model) -> dict[str, bool]:
-    return {"use_cache": False} if model.sites.causal else {}
+    return model.pad_id  # until its last importer uses the property
 
 
 def default_batch_tokens(model: Model) -> int:
@@ -107,22 +91,21 @@ def plain_runner(model: Model, batch_tokens: int | None = None) -> Runner:
 
 def fastest_runner(model: Model, sequences: Sequence[list[int]], batch_tokens: int | None = None) -> Runner:
     """Try the fast paths where the job is large enough to repay it. A user's hooks get the plain path."""
-    plain = plain_runner(model, batch_tokens)
     work = sum(map(len, sequences)) * 12 * model.sites.depth * model.sites.widths[0] ** 2
     if work < _WORTH_TUNING or has_user_hooks(model.trunk) or has_patched_forward(model.trunk):
-        return plain
-    return tune(plain)
+        return plain_runner(model, batch_tokens)
+    return tuned_runner(model, batch_tokens)
 
 
-def tune(plain: Runner) -> Runner:
+def tuned_runner(model: Model, batch_tokens: int | None = None) -> Runner:
     """Adopt each fast path that is proved on this model. The user's texts play no part in that."""
-    trunk = with_sound_kernels(plain.model, plain.trunk, plain.batch_tokens)
-    return replace(plain, trunk=trunk, packs=_can_pack(plain))
+    plain = plain_runner(model, batch_tokens)
+    trunk = with_sound_kernels(model, model.trunk, plain.batch_tokens)
+    return replace(plain, trunk=trunk, packs=_can_pack(model))
 
 
-def _can_pack(plain: Runner) -> bool:
+def _can_pack(model: Model) -> bool:
     """Whether texts get the same states in packed rows as alone, on two rows built to show that they do not."""
-    model = plain.model
     if not model.sites.causal or (model.max_tokens or PACKED_ROW) < PACKED_ROW:
         return False
     # A sliding window, which a packed row's mask would overrule, shows on the longest text that is packed.
@@ -133,15 +116,15 @@ def _can_pack(plain: Runner) -> bool:
     branch = longest[:2] + longest[3:7]
     filler = longest[:-8]
     texts = [longest, stranger, branch, filler]
-    checked = [0, 1, 2]
+    checked, last = [0, 1, 2], Site(model.sites.depth)
 
     def last_states(batches: list[Batch]) -> Tensor:
-        by_text = {}
+        by_text: dict[int, Tensor] = {}
         for batch in batches:
-            states = plain.run(batch, [model.sites.depth])[model.sites.depth]
+            states = plain_runner(model).run(batch, [last])[last]
             by_text |= {text: states[place] for text, place in zip(batch.members, batch.places, strict=True)}
         return torch.cat([by_text[text] for text in checked])
 
-    alone = [padded_batch(texts, [text], pad_id(model)) for text in checked]
-    packed = [packed_batch(texts, [[0], [3, 1, 2]], pad_id(model))]
+    alone = [padded_batch(texts, [text], model.pad_id) for text in checked]
+    packed = [packed_batch(texts, [[0], [3, 1, 2]], model.pad_id)]
     return agree_in_float32(partial(last_states, alone), partial(last_states, packed))

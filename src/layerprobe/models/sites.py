@@ -1,12 +1,12 @@
-"""Layer k, read and edited at the same place by the same code.
+"""Every site, read and edited at the same place by the same code.
 
 Layer k is the input of block k+1, and the last layer is whatever module yields the model's final hidden
-state. Sites are found by watching a short forward pass, so no architecture is named here.
+state. The parts of layer k are those of block k.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,29 +15,24 @@ from torch import Tensor, nn
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.clone import share_weights
+from layerprobe.models.discovery.layers import find_layers
+from layerprobe.models.discovery.watching import input_of, state_of
+from layerprobe.models.layout import Layout, as_site, whole_of
+from layerprobe.site import Site
 
 Visitor = Callable[[Tensor], Tensor | None]
-"""Gets a layer's states [batch, tokens, width]; returns replacements, or None. Must not edit in place."""
+"""Gets a site's states [batch, tokens, width]; returns replacements, or None.
+
+It must not edit them in place, and must copy what it keeps, since the block may go on to change them.
+"""
+
+Visitors = Mapping[Site, Visitor] | Mapping[int, Visitor]  # bare layer numbers: see `as_site`
+
+Sites = Layout  # the former name, until its last importer has moved
 
 
 class StopPass(Exception):
     """Raised by a visitor that has all it needs, to spare the layers above."""
-
-
-@dataclass(frozen=True)
-class Sites:
-    """Module names are relative to the trunk."""
-
-    owner: str  # runs once a pass, around the blocks
-    blocks: tuple[str, ...]  # in calling order; ALBERT repeats one
-    final: str
-    widths: tuple[int, ...]  # of layers 0 to depth
-    unused: tuple[str, ...]  # modules that run after the last layer, such as a pooler
-    causal: bool
-
-    @property
-    def depth(self) -> int:
-        return len(self.blocks)
 
 
 def trunk_of(model: Any) -> Any:
@@ -45,54 +40,16 @@ def trunk_of(model: Any) -> Any:
     return model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else model.base_model
 
 
-def state_of(output: Any) -> Any:
-    """Blocks return either the states or a tuple that starts with them."""
-    return output[0] if isinstance(output, tuple | list) and output else output
-
-
-@contextmanager
-def visiting(trunk: nn.Module, sites: Sites, visitors: Mapping[int, Visitor]) -> Iterator[None]:
-    """Call each layer's visitor in every forward pass. The innermost context's visitors run first."""
-    calls = 0
-
-    def restart(*_: Any) -> None:
-        nonlocal calls
-        calls = 0
-
-    def before_block(_: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        nonlocal calls
-        layer, calls = calls, calls + 1
-        edited = visitors[layer](_input_of(args, kwargs)) if layer in visitors else None
-        if edited is None:
-            return None
-        return ((edited, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": edited})
-
-    def after_final(_: nn.Module, __: tuple, output: Any) -> Any:
-        edited = visitors[sites.depth](state_of(output)) if calls == sites.depth else None
-        if edited is None or isinstance(output, Tensor):
-            return edited
-        return type(output)([edited, *output[1:]])
-
-    with ExitStack() as hooks:
-        hooks.enter_context(trunk.get_submodule(sites.owner).register_forward_pre_hook(restart))
-        for name in set(sites.blocks):
-            block = trunk.get_submodule(name)
-            hooks.enter_context(block.register_forward_pre_hook(before_block, with_kwargs=True, prepend=True))
-        if sites.depth in visitors:
-            final = trunk.get_submodule(sites.final)
-            hooks.enter_context(final.register_forward_hook(after_final, prepend=True))
-        yield
-
-
-def find_sites(model: Any) -> Sites:
+def find_sites(model: Any) -> Layout:
     """Locate the layers, and confirm them against what transformers itself calls `hidden_states`."""
     trunk = share_weights(trunk_of(model), keep_hooks=False)
     try:
         with torch.inference_mode():
-            return _discover(trunk)
+            return find_layers(trunk, trial_ids(trunk))
     except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
         raise LayerprobeError(
-            f"Cannot find the layers of {type(model).__name__}: {str(error).splitlines()[0]} "
+            f"Cannot find the layers of {type(model).__name__}: {cause} "
             "Record its modules by name with layerprobe.capture and probe them with sweep_arrays."
         ) from error
 
@@ -105,60 +62,105 @@ def trial_ids(trunk: Any, length: int = 7) -> Tensor:
     return (ids % len(embeddings)).to(embeddings.device)
 
 
-def _input_of(args: tuple, kwargs: dict) -> Any:
-    return args[0] if args else kwargs.get("hidden_states")
+@contextmanager
+def visiting(trunk: nn.Module, layout: Layout, visitors: Visitors, *, first: bool = True) -> Iterator[None]:
+    """Call each site's visitor in every forward pass.
+
+    Visitors run after the hooks that are already there, and see their edits. With `first` they run before
+    those hooks, which then see the visitors' edits.
+    """
+    joined = _joining_heads(layout, {as_site(site): visitor for site, visitor in visitors.items()})
+    visit = _Visit(joined, layout.depth)
+    with ExitStack() as hooks:
+
+        def before(name: str, hook: Callable[..., Any]) -> None:
+            module = trunk.get_submodule(name)
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True, prepend=first))
+
+        def after(name: str, hook: Callable[..., Any]) -> None:
+            hooks.enter_context(trunk.get_submodule(name).register_forward_hook(hook, prepend=first))
+
+        before(layout.owner, visit.restart)
+        for name in set(layout.blocks):
+            before(name, visit.before_block)
+        for site in joined:
+            if site == Site(layout.depth):
+                after(layout.final, visit.after_final)
+            elif site.component != "residual":
+                part = layout.part(site)
+                if part.is_input:
+                    before(part.module, partial(visit.before_part, site))
+                else:
+                    after(part.module, partial(visit.after_part, site))
+        yield
 
 
-def _discover(trunk: Any) -> Sites:
-    ids = trial_ids(trunk)
-    finished: list[tuple[str, Any, Any]] = []  # name, input and output of each call, as it returns
+class _Visit:
+    """The hooks of one `visiting`. They count the blocks' calls, since one module may serve every layer."""
 
-    def record(name: str, _: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
-        finished.append((name, _input_of(args, kwargs), state_of(output)))
+    def __init__(self, visitors: Mapping[Site, Visitor], depth: int) -> None:
+        self._visitors, self._depth = visitors, depth
+        self._block = 0  # the number of the one that is running, from 1
+        self._grid = torch.Size()  # batch and tokens, which some blocks flatten inside
 
-    for name, module in trunk.named_modules():
-        module.register_forward_hook(partial(record, name), with_kwargs=True)
-    output = trunk(input_ids=ids, attention_mask=torch.ones_like(ids), output_hidden_states=True)
-    last = output.last_hidden_state
-    owner, block_calls = _block_calls(trunk, finished)
-    states = [finished[call][1] for call in block_calls] + [last]
-    if not all(isinstance(state, Tensor) and state.shape[:-1] == ids.shape for state in states):
-        raise ValueError("its blocks do not hold one vector for each token.")
+    def restart(self, *_: Any) -> None:
+        self._block = 0
 
-    reported = output.get("hidden_states") or ()
-    # Mamba leaves the embeddings out of its report.
-    if len(reported) == len(states) and not any(all(map(_same, states[k:-1], reported)) for k in (0, 1)):
-        raise ValueError("its blocks' inputs are not the hidden states that it reports.")
-    finals = [call for call in range(block_calls[-1], len(finished)) if _same(finished[call][2], last)]
-    if not finals:
-        raise ValueError("no module yields its last hidden state.")
-    earlier = {name for name, _, _ in finished[: finals[0] + 1]}
-    later = [name for name, _, _ in finished[finals[0] + 1 :]]
-    change = (last[0] - last[1]).float().norm(dim=-1)
-    return Sites(
-        owner=owner,
-        blocks=tuple(finished[call][0] for call in block_calls),
-        final=finished[finals[0]][0],
-        widths=tuple(state.shape[-1] for state in states),
-        unused=tuple(n for n in later if n and not any(f"{e}.".startswith(f"{n}.") for e in earlier)),
-        causal=bool(change[:-1].max() <= 1e-4 * change[-1]),
-    )
+    def before_block(self, _: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+        states, visitor = input_of(args, kwargs), self._visitors.get(Site(self._block))
+        self._block, self._grid = self._block + 1, states.shape[:2]
+        return _with_input(args, kwargs, visitor(states) if visitor else None)
 
+    def after_final(self, _: nn.Module, __: tuple, output: Any) -> Any:
+        if self._block != self._depth:
+            return None
+        return _with_output(output, self._visitors[Site(self._depth)](state_of(output)))
 
-def _block_calls(trunk: Any, finished: list[tuple[str, Any, Any]]) -> tuple[str, list[int]]:
-    """The outermost module list whose members run as many times as the model has layers."""
-    depth = trunk.config.get_text_config().num_hidden_layers
-    for name, module in trunk.named_modules():
-        if isinstance(module, nn.ModuleList):
-            calls = [
-                call for call, (called, _, _) in enumerate(finished) if called.rpartition(".")[0] == name
-            ]
-            if len(calls) == depth > 0:
-                return name.rpartition(".")[0], calls
-    raise ValueError(f"it has no list of blocks that runs {depth} times.")
+    def before_part(self, site: Site, _: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+        return _with_input(args, kwargs, self._visit_part(site, input_of(args, kwargs)))
+
+    def after_part(self, site: Site, _: nn.Module, __: tuple, output: Any) -> Any:
+        return _with_output(output, self._visit_part(site, state_of(output)))
+
+    def _visit_part(self, site: Site, states: Tensor) -> Tensor | None:
+        if self._block != site.layer:
+            return None
+        edited = self._visitors[site](states.reshape(*self._grid, -1))
+        # A copy, since Falcon adds to its MLP's output in place, and the visitor may use the tensor again.
+        return None if edited is None else edited.reshape(states.shape).clone()
 
 
-def _same(first: Any, second: Any) -> bool:
-    if not (isinstance(first, Tensor) and isinstance(second, Tensor) and first.shape == second.shape):
-        return False
-    return torch.allclose(first.to(second), second, rtol=0, atol=0, equal_nan=True)
+def _joining_heads(layout: Layout, visitors: Mapping[Site, Visitor]) -> dict[Site, Visitor]:
+    """The same visitors, checked, with one for all the heads of a layer."""
+    joined: dict[Site, Visitor] = {}
+    heads: dict[Site, list[tuple[slice, Visitor]]] = defaultdict(list)
+    for site, visitor in visitors.items():
+        width = layout.width(site)
+        if site.component == "head":
+            start = (site.index or 0) * width
+            heads[whole_of(site)].append((slice(start, start + width), visitor))
+        else:
+            joined[whole_of(site)] = visitor
+    return joined | {site: partial(_visit_columns, own) for site, own in heads.items()}
+
+
+def _visit_columns(visitors: list[tuple[slice, Visitor]], states: Tensor) -> Tensor | None:
+    edited = None
+    for columns, visitor in visitors:
+        replacement = visitor(states[..., columns])
+        if replacement is not None:
+            edited = states.clone() if edited is None else edited
+            edited[..., columns] = replacement
+    return edited
+
+
+def _with_input(args: tuple, kwargs: dict, states: Tensor | None) -> tuple[tuple, dict] | None:
+    if states is None:
+        return None
+    return ((states, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": states})
+
+
+def _with_output(output: Any, states: Tensor | None) -> Any:
+    if states is None or isinstance(output, Tensor):
+        return states
+    return type(output)([states, *output[1:]])

@@ -23,7 +23,7 @@ def align(model: Any, data: Any, settings: AlignSettings) -> Alignment:
 
 def extract(model: Any, data: Any, settings: StatesSettings) -> States:
     loaded, encoding, name = _encoded(model, data, settings, 0)
-    layers, summary = loaded.choose_layers(settings.layers), encoding.summary
+    sites, summary = loaded.choose_sites(settings.layers, settings.site), encoding.summary
     if summary.vanished + summary.cut == summary.words:
         raise LayerprobeError(f"Nothing in {name} has a token that {loaded.name} can read.")
     if summary.vanished or summary.cut:
@@ -32,7 +32,7 @@ def extract(model: Any, data: Any, settings: StatesSettings) -> States:
             "Keep your labels in step with `kept` in Python, or the file's skipped_rows.",
             *(summary.vanished + summary.cut, summary.vanished, summary.cut),
         )
-    return run_extractions([Extraction(loaded, encoding, layers, settings, name)])[0]
+    return run_extractions([Extraction(loaded, encoding, sites, settings, name)])[0]
 
 
 def _encoded(model: Any, data: Any, settings: ExtractSettings, samples: int) -> tuple[Model, Encoding, str]:

@@ -9,40 +9,56 @@ import torch
 from torch import Tensor
 
 from layerprobe.models.clone import replaced_method
+from layerprobe.models.discovery.watching import input_of
+from layerprobe.models.layout import as_site
 from layerprobe.models.model import Model
-from layerprobe.models.runner import without_cache
-from layerprobe.models.sites import StopPass, Visitor, trial_ids, visiting
+from layerprobe.models.sites import StopPass, Visitor, Visitors, trial_ids, visiting
+from layerprobe.site import Site
+
+
+def resumed_from(site: Site) -> Site:
+    """The highest layer from which a pass still reaches the site: for a part, the one that its block reads."""
+    return Site(site.layer if site.component == "residual" else site.layer - 1)
 
 
 class Resumable:
     """One batch. Blocks below the starting layer are skipped; they must have run once before."""
 
     def __init__(self, model: Model, inputs: Mapping[str, Tensor], skip: bool = True) -> None:
-        self.model, self.inputs, self.skip = model, {**inputs, **without_cache(model)}, skip
+        self.model, self.inputs, self.skip = model, {**inputs, **model.without_cache}, skip
         self._extras: dict[int, tuple | None] = {}  # what each block returned besides its states
 
-    def run(self, module: Any, visitors: Mapping[int, Visitor], start: int = 0) -> Any:
-        """Call the trunk or the whole network. If `start` > 0, its visitor must supply the states."""
+    def run(self, module: Any, visitors: Visitors, start: int = 0) -> Any:
+        """Call the trunk or the whole network. If `start` > 0, that layer's visitor must supply the states."""
+        sites = list(map(as_site, visitors))
+        if start and (Site(start) not in sites or min(map(resumed_from, sites)).layer < start):
+            raise ValueError(f"a pass from layer {start} needs a visitor there, and none below")
         with (
             torch.inference_mode(),
             self._skipping(start),
-            visiting(self.model.trunk, self.model.sites, visitors),
+            visiting(self.model.trunk, self.model.sites, visitors, first=False),
         ):
             return module(**self.inputs)
 
-    def states_at(self, layer: int, known: tuple[int, Tensor] | None = None) -> Tensor:
-        """[batch, tokens, width] at `layer`, carrying on from a lower layer's states if they are known."""
+    def states_at(self, site: Site | int, known: tuple[Site | int, Tensor] | None = None) -> Tensor:
+        """[batch, tokens, width] at the site, carrying on from the residual stream below it if that is known."""
         found: list[Tensor] = []
 
         def arrive(states: Tensor) -> None:
             found.append(states)
             raise StopPass
 
-        visitors: dict[int, Visitor] = {layer: arrive} | (
-            {known[0]: lambda _: known[1].clone()} if known else {}
-        )
+        start = Site(0)
+        visitors: dict[Site, Visitor] = {as_site(site): arrive}
+        if known:
+            start, known_states = as_site(known[0]), known[1]
+            if start.component != "residual":
+                raise ValueError(f"a pass cannot carry on from {start.label}, only from a layer")
+            if start in visitors:
+                return known_states
+            visitors[start] = lambda _: known_states.clone()
         with suppress(StopPass):
-            self.run(self.model.trunk, visitors, known[0] if known else 0)
+            self.run(self.model.trunk, visitors, start.layer)
         return found[0]
 
     @contextmanager
@@ -53,7 +69,7 @@ class Resumable:
             nonlocal calls
             call, calls = calls, calls + 1
             if self.skip and call < start:
-                states, extras = args[0] if args else kwargs["hidden_states"], self._extras[call]
+                states, extras = input_of(args, kwargs), self._extras[call]
                 return states if extras is None else (states, *extras)
             output = forward(*args, **kwargs)
             self._extras.setdefault(call, None if isinstance(output, Tensor) else tuple(output[1:]))
@@ -67,10 +83,10 @@ class Resumable:
 
 def can_skip_blocks(model: Model) -> bool:
     """False for an architecture whose blocks pass each other more than their outputs."""
-    ids, depth = trial_ids(model.trunk), model.sites.depth
+    ids, last, below = trial_ids(model.trunk), Site(model.sites.depth), Site(model.sites.depth - 1)
     trial = Resumable(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
-    expected, known = trial.states_at(depth), (depth - 1, trial.states_at(depth - 1))
+    expected, known = trial.states_at(last), (below, trial.states_at(below))
     try:
-        return torch.equal(trial.states_at(depth, known), expected)
+        return torch.equal(trial.states_at(last, known), expected)
     except (KeyError, TypeError, AttributeError, IndexError, RuntimeError):
         return False

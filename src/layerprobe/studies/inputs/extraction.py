@@ -11,11 +11,13 @@ from layerprobe.activations.store import make_room
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import size_text
 from layerprobe.models.alignment import Encoding
+from layerprobe.models.layout import as_site
 from layerprobe.models.loading import load_model, untrained_twin
 from layerprobe.models.model import Model
 from layerprobe.models.runner import fastest_runner
 from layerprobe.progress import log, progress
 from layerprobe.settings.model import LoadSettings, ModelSettings
+from layerprobe.site import Site
 from layerprobe.studies.workers import run_jobs
 
 
@@ -36,25 +38,26 @@ class Extraction:
         self,
         model: Model,
         encoding: Encoding,
-        layers: Sequence[int],
+        sites: Sequence[Site] | Sequence[int],
         settings: ModelSettings,
         data_name: str,
         untrained_seed: int | None = None,
     ) -> None:
         self._source, self._seed, self._settings = model, untrained_seed, settings
         self._model = model if untrained_seed is None else untrained_twin(model, untrained_seed)
-        plan = plan_extraction(self._model, encoding, settings.store_dtype)
-        lease, shards = open_entry(plan, self._model, data_name, settings.store_dtype)
-        self._states = States(lease, shards, tuple(layers), plan.rows)
-        self._jobs = missing_work(plan, shards, encoding, layers)
+        wanted = tuple(dict.fromkeys(map(as_site, sites)))
+        plan = plan_extraction(self._model, encoding, wanted, settings.store_dtype)
+        lease, shards = open_entry(plan, self._model, wanted, data_name, settings.store_dtype)
+        self._states = States(lease, shards, wanted, plan.rows)
+        self._jobs = missing_work(plan, shards, encoding)
 
     @property
-    def missing_files(self) -> dict[tuple[str, int, int], int]:
-        """The size of each, by its entry, shard and layer."""
+    def missing_files(self) -> dict[tuple[str, int, Site], int]:
+        """The size of each, by its entry, shard and site."""
         return {
-            (job.shards.folder.name, job.shard, layer): job.shards.byte_count(job.shard, layer)
+            (job.shards.folder.name, job.shard, site): job.shards.byte_count(job.shard, site)
             for job in self._jobs
-            for layer in job.layers
+            for site in job.sites
         }
 
     @property

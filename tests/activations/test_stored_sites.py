@@ -1,0 +1,67 @@
+"""Sites of every kind go through the store together, and come back as a probe's features."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from layerprobe.activations import extraction
+from layerprobe.activations.pooling import pooled_states
+from layerprobe.activations.shards import Shards
+from layerprobe.data.targets.selection import unlabelled_passages
+from layerprobe.folders import PARTIAL_SUFFIX
+from layerprobe.models.alignment import encode
+from layerprobe.models.loading import load_model
+from layerprobe.models.runner import plain_runner
+from layerprobe.settings.data import TargetSettings
+from layerprobe.settings.model import LoadSettings, ModelSettings
+from layerprobe.site import Site
+from layerprobe.studies.inputs.extraction import Extraction
+from tests import tiny
+
+HEADS = [Site(2, "head", index) for index in (3, 0, 2)]
+MIXED = [Site(0), *HEADS, Site(1, "neurons"), Site(2, "mlp"), Site(2)]
+
+
+@pytest.fixture
+def extract(few_sentences, monkeypatch, empty_cache):
+    monkeypatch.setattr(extraction, "_SHARD_TOKENS", 100)
+    model = load_model(tiny.model(), LoadSettings())
+    unit, passages = unlabelled_passages(few_sentences, TargetSettings())
+    encoding = encode(model, passages, unit, ModelSettings())
+    unstored = pooled_states(plain_runner(model), encoding.passages, encoding.rule, MIXED)
+    return lambda sites, **options: Extraction(
+        model, encoding, sites, ModelSettings(**options), "few"
+    ), unstored
+
+
+@pytest.mark.parametrize("precision, tolerance", [("float32", 1e-4), ("float16", 1e-2)])
+def test_a_mix_of_sites_comes_back_as_it_went_in(extract, precision, tolerance):
+    plan, unstored = extract
+    states = plan(MIXED, store_dtype=precision).run()
+    assert len(states.shards.sizes) > 2 and states.sites == tuple(MIXED)
+    assert list(states) == [0, *(head.key for head in HEADS), "layer_1.neurons", "layer_2.mlp", 2]
+    chosen = np.random.default_rng(0).integers(len(states.span_rows), size=50)
+    for site in MIXED:
+        found = states.features(site, states.span_rows[:, None])[chosen]
+        torch.testing.assert_close(found, unstored[site][chosen], atol=tolerance, rtol=tolerance)
+
+
+def test_only_a_long_abandoned_draft_of_a_file_is_removed(tmp_path):
+    shards = Shards(tmp_path, (2,), {Site(0): 3}, "float32")
+    shards.write(0, Site(0), torch.ones(2, 3))
+    (file,) = tmp_path.iterdir()
+    old, live = (tmp_path / f".{file.name}.{writer}{PARTIAL_SUFFIX}" for writer in "ab")
+    old.touch()
+    live.touch()
+    os.utime(old, (0, 0))
+    shards.write(0, Site(0), torch.ones(2, 3))
+    assert live.exists() and not old.exists()
+
+
+def test_a_layers_heads_are_stored_once_for_all_of_them(extract):
+    plan, _ = extract
+    assert plan([HEADS[0]]).missing_bytes == plan(HEADS).missing_bytes == plan([Site(2)]).missing_bytes
+    plan([HEADS[0], Site(2)]).run()
+    assert plan(HEADS).missing_bytes == plan([Site(2)]).missing_bytes == 0
