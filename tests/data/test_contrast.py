@@ -118,9 +118,10 @@ def test_conversations_saved_in_a_csv_with_a_system_column(tmp_path):
     assert turns(corpus)[1] == [("system", "Be brief."), ("user", "Is it?"), ("assistant", "No.")]
 
 
-def test_a_row_with_an_empty_part_goes_whole():
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_row_with_an_empty_part_goes_whole(chat):
     rows = [*ROWS[:2], ROWS[2] | {"no": " "}, ROWS[3] | {"prompt": ""}]
-    corpus = read(rows, contrast="yes,no", chat=True)
+    corpus = read(rows, contrast="yes,no", chat=chat)
     assert (len(corpus), corpus.dropped) == (4, {"empty text": 2})
 
 

@@ -15,30 +15,37 @@ def contrasted_texts(prompt: Any, answers: list[Any], origin: str, system: str, 
     """
     if not all(map(_is_filled, answers)):
         return []
-    if not as_chat and not any(isinstance(cell, list) for cell in (prompt, *answers)):
-        start = "" if _both_repeat(prompt or "", answers) else prompt or ""
+    if any(isinstance(cell, list) for cell in (prompt, *answers)):
+        conversations = _conversations(prompt, answers, origin)
+    elif prompt is not None and not _is_filled(prompt):
+        return []
+    elif not as_chat:
+        start = "" if prompt is None or _both_repeat(prompt, answers) else prompt
         return [Text(_joined(start, answer), origin) for answer in answers]
-    if prompt is None and all(isinstance(answer, str) for answer in answers):
-        return [_conversation(_turns(answer, "user", origin), system, origin) for answer in answers]
-    if _both_repeat(prompt, answers):
-        answers = [answer.strip().removeprefix(prompt.strip()) for answer in answers]
+    elif prompt is None:
+        conversations = [_turns(answer, "user", origin) for answer in answers]
+    else:
+        repeated = prompt.strip() if _both_repeat(prompt, answers) else ""
+        replies = [answer.strip().removeprefix(repeated) for answer in answers]
+        conversations = _conversations(prompt, replies, origin)
+    return [_text_of_turns(turns, system, origin) for turns in conversations]
+
+
+def _conversations(prompt: Any, answers: list[Any], origin: str) -> list[tuple[Message, ...]]:
+    """The prompt's turns and then each answer's. A plain prompt is the user's, and a plain answer a reply."""
     opening = _turns(prompt or "", "user", origin)
     endings = [_turns(answer, "assistant", origin) for answer in answers]
-    if all(_is_whole_conversation(ending, opening, prompt) for ending in endings):
-        opening = ()
-    elif not opening and prompt is not None:
-        return []
-    return [_conversation((*opening, *ending), system, origin) for ending in endings]
+    if prompt is None or all(_is_whole_conversation(ending, opening, prompt) for ending in endings):
+        return endings
+    return [(*opening, *ending) for ending in endings] if opening else []
 
 
 def _is_filled(cell: Any) -> bool:
     return bool(cell.strip() if isinstance(cell, str) else cell)
 
 
-def _both_repeat(prompt: Any, answers: list[Any]) -> bool:
-    """Whether both answers are plain texts that begin with the prompt, and go on."""
-    if not all(isinstance(cell, str) for cell in (prompt, *answers)):
-        return False
+def _both_repeat(prompt: str, answers: list[str]) -> bool:
+    """Whether both answers begin with the prompt, and go on."""
     start = prompt.strip()
     return all(answer.strip().startswith(start) and answer.strip() != start for answer in answers)
 
@@ -62,7 +69,7 @@ def _turns(cell: Any, role: str, origin: str) -> tuple[Message, ...]:
     return (Message(role, cell.strip()),) if cell.strip() else ()
 
 
-def _conversation(turns: tuple[Message, ...], system: str, origin: str) -> Text:
+def _text_of_turns(turns: tuple[Message, ...], system: str, origin: str) -> Text:
     if system and turns[0].role == "system":
         raise LayerprobeError(f"{origin}: the conversation has a system turn already. Leave out --system.")
     messages = (Message("system", system), *turns) if system else turns
