@@ -36,9 +36,15 @@ def test_a_contrast_in_a_study_is_read_again_by_erase_and_evaluate(tiny_gpt2, tm
 
 def test_span_pairs_are_probed_and_predicted(tiny_gpt2):
     def targets(*labels):
-        return [{"span1": [1, 2], "span2": span, "label": label} for span, label in zip(([0, 1], [2, 4]), labels, strict=True)]
+        return [
+            {"span1": [1, 2], "span2": span, "label": label}
+            for span, label in zip(([0, 1], [2, 4]), labels, strict=True)
+        ]
 
     rows = [{"text": f"Otters chase {n} fish", "targets": targets("agent", "theme")} for n in range(30)]
     run = lp.sweep(tiny_gpt2, rows, **QUICK)
     said = run.probe().predict([{"text": "Otters chase 77 fish", "targets": targets(None, None)}])
-    assert [(row.text, row.label) for row in said] == [("chase | Otters", "agent"), ("chase | 77 fish", "theme")]
+    assert [(row.text, row.label) for row in said] == [
+        ("chase | Otters", "agent"),
+        ("chase | 77 fish", "theme"),
+    ]
