@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench bench-all lock
+.PHONY: install demo test lint options bench bench-all lock
 
 install: .venv/installed
 
@@ -23,6 +23,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+options: install
+	$(BIN)/python -m scripts.options
 
 bench: install
 	$(BIN)/python -m benchmarks.speed

@@ -14,21 +14,9 @@ from pydantic import BaseModel
 
 import layerprobe as lp
 from layerprobe.cli import app
-from layerprobe.settings import data, reuse, sweep
+from scripts.options.functions import SETTINGS
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
-OPTIONS = {
-    "read": data.ReadSettings,
-    "sweep": sweep.SweepSettings,
-    "sweep_arrays": sweep.ArraySettings,
-    "structure": sweep.StructureSettings,
-    "align": sweep.AlignSettings,
-    "extract": sweep.StatesSettings,
-    "erase": reuse.EraseSettings,
-    "steer": reuse.SteerSettings,
-    "evaluate": reuse.EvaluateSettings,
-    "predict": reuse.PredictSettings,
-}
 
 
 def surface():
@@ -52,7 +40,7 @@ def _parameters(owner, function):
             found[f"{owner} argument {place}"] = parameter.name
         if parameter.kind is not parameter.VAR_KEYWORD and parameter.default is not parameter.empty:
             found[f"{owner} keyword {parameter.name}"] = parameter.default
-    if settings := OPTIONS.get(function.__name__):
+    if settings := SETTINGS.get(function.__name__):
         for name, field in settings.options().items():
             found[f"{owner} keyword {name}"] = "required" if field.is_required() else field.default
     return found

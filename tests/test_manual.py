@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 from layerprobe.grid.study_file import read_study
-from layerprobe.settings.base import flag
-from layerprobe.settings.reuse import EraseSettings, EvaluateSettings, SteerSettings
-from layerprobe.settings.sweep import AlignSettings, StructureSettings, SweepSettings
+from scripts.options import generated
+from tests.surface import surface
 
 ROOT = Path(__file__).parents[1]
 
@@ -57,17 +56,18 @@ def test_the_study_files_are_valid(tmp_path):
     assert len(read_study(ROOT / "examples/study.toml")) == 6
 
 
-def test_every_option_is_documented_and_every_link_leads_somewhere():
+def test_what_is_generated_from_the_settings_is_not_stale():
+    stale = [path.name for path, text in generated().items() if path.read_text(encoding="utf-8") != text]
+    assert not stale, "Run `make options`."
+
+
+def test_every_flag_is_documented():
     page = (ROOT / "docs/commands.md").read_text()
-    for settings in (
-        SweepSettings,
-        StructureSettings,
-        AlignSettings,
-        EraseSettings,
-        SteerSettings,
-        EvaluateSettings,
-    ):
-        assert [name for name in settings.options() if flag(name) not in page] == []
+    flags = {flag for name in surface() for flag in re.findall(r"^layerprobe.* (--[\w-]+)$", name)}
+    assert "--dev" in flags and flags - set(re.findall(r"--[\w-]+", page)) == set()
+
+
+def test_every_link_leads_somewhere():
     for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         links = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text())
         assert [link for link in links if not (path.parent / link).exists()] == [], path.name

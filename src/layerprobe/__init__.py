@@ -1,66 +1,27 @@
 """Find what each layer of a neural network knows, with controls.
 
-Names are imported on first use, so that the command line starts without torch.
+`__init__.pyi` lists the exports, for editors and for this module alike. Each is imported on first use, so that the
+command line starts without torch.
 """
 
+import ast
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
 
-if TYPE_CHECKING:
-    from layerprobe.activations.capture import capture
-    from layerprobe.api import (
-        align,
-        control_labels,
-        erase,
-        evaluate,
-        extract,
-        read,
-        sample,
-        steer,
-        structure,
-        sweep,
-        sweep_arrays,
-    )
-    from layerprobe.errors import LayerprobeError
-    from layerprobe.interventions.edits import Direction, Eraser
-    from layerprobe.run.run import Run, load
-
-__all__ = [
-    "Direction",
-    "Eraser",
-    "LayerprobeError",
-    "Run",
-    "align",
-    "capture",
-    "control_labels",
-    "erase",
-    "evaluate",
-    "extract",
-    "load",
-    "read",
-    "sample",
-    "steer",
-    "structure",
-    "sweep",
-    "sweep_arrays",
-]
-
+_STUB = ast.parse(Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8"))
 _HOMES = {
-    "Direction": "interventions.edits",
-    "Eraser": "interventions.edits",
-    "LayerprobeError": "errors",
-    "Run": "run.run",
-    "capture": "activations.capture",
-    "load": "run.run",
+    alias.name: line.module for line in _STUB.body if isinstance(line, ast.ImportFrom) for alias in line.names
 }
 
+__all__ = sorted(_HOMES)
 
-def __getattr__(name: str) -> Any:
+
+def __getattr__(name: str) -> object:
     if name == "__version__":
         return import_module("importlib.metadata").version("layerprobe")
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'layerprobe' has no attribute {name!r}")
-    return getattr(import_module(f"layerprobe.{_HOMES.get(name, 'api')}"), name)
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -64,7 +64,8 @@ def test_a_run_folder_from_start_to_finish(cli, tiny_gpt2, tmp_path, empty_cache
     shutil.rmtree(empty_cache)
     (moved / "report.html").unlink()
     status, printed, _ = cli("report", moved)
-    assert status == 0 and "Accuracy peaks" in printed and (moved / "report.html").exists()
+    assert status == 0 and "Decodable?" in printed and (moved / "report.html").exists()
+    assert "Accuracy peaks" not in printed and f"report {moved} --full" in printed
     assert "<iframe" in lp.load(moved)._repr_html_() and lp.load(moved).plot().axes
 
 

@@ -14,7 +14,6 @@ from layerprobe.activations import extraction
 from layerprobe.grid import cluster as cluster_module
 from layerprobe.grid import execution
 from layerprobe.grid.cell_settings import check_cells, full_settings
-from layerprobe.grid.comparing import compare_folders
 from layerprobe.grid.study_file import read_study
 from layerprobe.models.runner import Runner
 from layerprobe.report.spreadsheet import read_csv
@@ -145,8 +144,8 @@ def test_an_edited_study_keeps_only_the_interventions_that_it_now_asks_for(tmp_p
     def run(steps, only=None):
         labels = f"labels = [{{ label = 'read', {steps} }}, 'idle']"
         study = write_study(tmp_path, f"models = ['model']\ndata = ['words.jsonl']\nlayers = 1\n{labels}")
-        comparison, failed = execution.run_study(read_study(study), tmp_path / "out", cluster=None, only=only)
-        assert not failed
+        comparison = lp.study(study, tmp_path / "out", cell=only)
+        assert not comparison.just_failed
         return {run.name: run.result for run in comparison.runs}.get("model / read")
 
     first = run("erase = true, steer = { source = 'lo', target = 'hi', doses = 1, generations = 1 }")
@@ -202,7 +201,7 @@ def test_a_paired_interval_respects_either_runs_groups_in_either_order(tmp_path)
         run = lp.sweep_arrays({0: states[:, None]}, labels, groups=own, split=split, l2=0.1)
         run.save(tmp_path / name)
     forth, back = (
-        compare_folders([tmp_path / name for name in names], tmp_path / "out").differences[0].score
+        lp.compare([tmp_path / name for name in names], tmp_path / "out").differences[0].score
         for names in (["rows", "groups"], ["groups", "rows"])
     )
     assert (forth.low, forth.high) == pytest.approx((-back.high, -back.low))

@@ -44,8 +44,9 @@ def saved(tmp_path, quick_reports, empty_cache):
     """A run with erasers and directions, and files of the user's own."""
     folder = shutil.copytree(FORMAT_1 / "run", tmp_path / "disk" / "run")
     lp.load(folder).save(folder)
-    for name in ("notes.txt", "probes/mine.safetensors", "figures/mine.png"):
+    for name in ("notes.txt", "probes/mine.safetensors", "figures/mine.png", "sparse.csv"):
         (folder / name).write_text("mine")
+    (folder / "slices.csv").write_text("layer,column,value,score,score_low,score_high")  # ours
     return folder
 
 
@@ -72,8 +73,8 @@ def test_a_kill_at_any_file_operation_leaves_the_old_run_or_the_new(change, save
     states = disks.states_during(work, saved.parent)
     new_result, new_files = lp.load(saved).result, visible_files(saved)
     assert len(states) > 10 and new_result != old_result
-    assert change == "new" or list(new_files.values()).count(b"mine") == 3
-    assert change != "overwrite" or not any(name.startswith("erasers") for name in new_files)
+    assert change == "new" or list(new_files.values()).count(b"mine") == 4
+    assert change != "overwrite" or not any(name.startswith(("erasers", "slices")) for name in new_files)
     are_new = []
     for number, state in enumerate(states):
         folder = disks.restore(state, tmp_path / f"killed{number}") / "run"

@@ -8,6 +8,7 @@ import typer
 import layerprobe as lp
 from layerprobe.cli.options import AsJson, DataArgument, ModelArgument, Overwrite, flags_of
 from layerprobe.cli.output import show, show_json, show_line
+from layerprobe.errors import listing
 from layerprobe.folders import check_new_file
 from layerprobe.settings.sweep import AlignSettings, StatesSettings
 
@@ -33,14 +34,14 @@ def extract(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Save hidden states as tensors layer_0, layer_1, ..., with rows in file order."""
+    """Save hidden states as tensors like layer_0 or layer_1.head_5, with rows in file order."""
     check_new_file(out, overwrite)
     states = lp.extract(model, data, **options)
     states.save(out)
     rows = int(states.kept.sum())
+    tensors = [f"layer_{key}" if isinstance(key, int) else key for key in states]
     if as_json:
-        show_json(
-            {"file": str(out), "layers": list(states), "rows": rows, "skipped": len(states.kept) - rows}
-        )
+        counts = {"rows": rows, "skipped": len(states.kept) - rows}
+        show_json({"file": str(out), "layers": list(states.layers), "tensors": tensors} | counts)
     else:
-        show_line(f"Wrote {len(states)} layers of {rows:,} rows to {out}")
+        show_line(f"Wrote {len(tensors)} tensors of {rows:,} rows to {out}: {listing(tensors, 3)}")

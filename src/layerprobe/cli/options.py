@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any
 
 import typer
 from pydantic.fields import FieldInfo
 
-from layerprobe.settings.base import Settings, flag, is_repeatable
+from layerprobe.settings.base import Settings, is_repeatable
+from layerprobe.settings.describing import alternatives, choices, default_text, grouped, is_switch, spellings
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")]
 DataArgument = Annotated[
@@ -19,16 +20,12 @@ RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that 
 Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="Folder for the results and the report.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier command wrote there.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Statistic = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="What heat maps show: a measure in layers.csv, like margin."),
+]
 SameModel = Annotated[str | None, typer.Option("--model", help="The run's model, if it has moved.")]
 SameData = Annotated[str | None, typer.Option("--data", help="The run's data, if it has moved.")]
-
-_PANELS = {
-    "ReadSettings": "Reading the data",
-    "TargetSettings": "What to predict",
-    "LoadSettings": "The model",
-    "ModelSettings": "The model",
-    "ProbeSettings": "Probes and evidence",
-}
 
 
 def flags_of(settings: type[Settings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -37,7 +34,11 @@ def flags_of(settings: type[Settings]) -> Callable[[Callable[..., None]], Callab
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         fields = settings.options()
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        flags = [_parameter(name, field, _panel(settings, name)) for name, field in fields.items()]
+        flags = [
+            _parameter(name, field, heading)
+            for heading, group in grouped(settings).items()
+            for name, field in group.items()
+        ]
 
         def with_flags(**arguments: Any) -> None:
             command(**{name: v for name, v in arguments.items() if name not in fields or v not in (None, [])})
@@ -50,49 +51,26 @@ def flags_of(settings: type[Settings]) -> Callable[[Callable[..., None]], Callab
     return decorate
 
 
-def spelling(name: str, field: FieldInfo) -> str:
-    """The flag with its negation, if it is a switch that can be on by default."""
-    negatable = bool in _types(field.annotation) and field.default is not False
-    return f"{flag(name)}/{flag(f'no_{name}')}" if negatable else flag(name)
-
-
-def choices(field: FieldInfo) -> list[str]:
-    """The allowed words, if nothing else is allowed."""
-    types = [kind for kind in _types(field.annotation) if kind is not type(None)]
-    return list(get_args(types[0])) if len(types) == 1 and get_origin(types[0]) is Literal else []
-
-
-def default_text(field: FieldInfo) -> str:
-    if field.is_required() or field.default in (None, ()) or isinstance(field.default, bool):
-        return ""
-    return ",".join(map(str, field.default)) if isinstance(field.default, tuple) else str(field.default)
-
-
-def _parameter(name: str, field: FieldInfo, panel: str | None) -> inspect.Parameter:
-    types = _types(field.annotation)
-    kind: Any = str
-    metavar = "|".join(choices(field)) or ("N" if int in types else "X" if float in types else "TEXT")
-    if bool in types:
-        kind, metavar = bool, ""
-    elif is_repeatable(field):
-        kind = list[str]
-    elif "pair" in field.metadata:
-        kind, metavar = tuple[str, str], "SOURCE TARGET"
+def _parameter(name: str, field: FieldInfo, heading: str) -> inspect.Parameter:
+    kind: Any
+    kind, metavar = _value_of(field)
     option = typer.Option(
-        spelling(name, field),
+        "/".join(spellings(name, field)),
         help=field.description,
-        metavar=metavar or None,
+        metavar=metavar,
         show_default=default_text(field) or False,
-        rich_help_panel=panel,
+        rich_help_panel=heading,
     )
-    annotation = Annotated[kind | None, option]
+    annotation: Any = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _types(annotation: Any) -> tuple[Any, ...]:
-    return (annotation,) if get_origin(annotation) in (None, Literal, tuple) else get_args(annotation)
-
-
-def _panel(settings: type[Settings], name: str) -> str | None:
-    owners = [kind for kind in settings.__mro__ if name in getattr(kind, "__annotations__", {})]
-    return _PANELS.get(owners[-1].__name__)
+def _value_of(field: FieldInfo) -> tuple[Any, str | None]:
+    """What the flag parses, and what `--help` calls it. Text stays text, for the settings to validate."""
+    if is_switch(field):
+        return bool, None
+    if "pair" in field.metadata:
+        return tuple[str, str], "SOURCE TARGET"
+    types = alternatives(field.annotation)
+    metavar = "|".join(choices(field)) or ("N" if int in types else "X" if float in types else "TEXT")
+    return list[str] if is_repeatable(field) else str, metavar

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -58,6 +59,8 @@ def show_run(run: "Run", as_json: bool, *views: "RenderableType") -> None:
         return
     show(*views or [summary(run.result)])
     show_line(f"\nReport: {Path(run.folder or '') / 'report.html'}")
+    if not views:
+        show_line(f"More: layerprobe report {shlex.quote(str(run.folder))} --full")
 
 
 def _console(**options: Any) -> "Console":

@@ -8,10 +8,18 @@ from typing import Annotated, Any
 import typer
 
 import layerprobe as lp
-from layerprobe.cli.options import AsJson, DataArgument, Overwrite, RunArgument, SameModel, flags_of
+from layerprobe.cli.options import (
+    AsJson,
+    DataArgument,
+    Overwrite,
+    RunArgument,
+    SameModel,
+    Statistic,
+    flags_of,
+)
 from layerprobe.cli.output import show, show_json, show_line, show_run, warn
 from layerprobe.errors import LayerprobeError
-from layerprobe.folders import check_new_file, output_file
+from layerprobe.folders import check_new_file, output_file, user_path, writing_to
 from layerprobe.settings.reuse import EvaluateSettings, PredictSettings
 
 _DATA_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".conllu", ".conll", ".parquet", ".gz")
@@ -32,7 +40,16 @@ def evaluate(
 def predict(
     run: RunArgument,
     source: Annotated[str, typer.Argument(metavar="TEXT|FILE", help="A text, or a file of them.")],
-    layer: Annotated[int | None, typer.Option(help="The verdict's layer by default.")] = None,
+    layer: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|KEY", help="A layer, or a key like layer_3.head_5. The verdict's by default."
+        ),
+    ] = None,
+    head: Annotated[int | None, typer.Option(metavar="N", help="A head of that layer, from 0.")] = None,
+    offset: Annotated[
+        int, typer.Option(metavar="N", help="Use the probe that reads this many words after each word.")
+    ] = 0,
     html: Annotated[
         bool, typer.Option("--html", help="Write a page that colours each token by its score.")
     ] = False,
@@ -57,7 +74,9 @@ def predict(
     is_file = os.path.isfile(source) or (os.sep in source and os.path.isdir(source))  # noqa: PTH112, PTH113 (no error on long texts)
     data = Path(source) if looks_like_a_file or is_file else source
     opened = lp.load(run)
-    probe = opened.probe(layer, model=model)
+    probe = opened.probe(
+        int(layer) if layer and layer.isdecimal() else layer, head=head, offset=offset, model=model
+    )
     if html:
         page = out or run / "tokens.html"
         check_new_file(page, overwrite or out is None)
@@ -65,10 +84,16 @@ def predict(
         title = f"{opened.result.method.label} in {opened.result.model.name}"
         with output_file(page) as scratch:
             scratch.write_text(render_token_scores(texts, title=title, legend=legend), encoding="utf-8")
-        show_json({"page": str(page), "texts": texts}) if as_json else show_line(f"Token scores: {page}")
+        if as_json:
+            show_json({"page": str(page), "texts": texts})
+        else:
+            show_line(f"Token scores: {page}")
         return
     predictions = [asdict(prediction) for prediction in probe.predict(data, **options)]
-    show_json(predictions) if as_json else show(prediction_table(predictions))
+    if as_json:
+        show_json(predictions)
+    else:
+        show(prediction_table(predictions))
 
 
 def report(
@@ -77,20 +102,35 @@ def report(
         Path | None, typer.Option("--out", metavar="RUN", help="Save the run to this folder instead.")
     ] = None,
     overwrite: Overwrite = False,
+    full: Annotated[bool, typer.Option("--full", help="Print every table.")] = False,
+    statistic: Statistic = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a run's summary, and draw its report and figures again."""
-    from layerprobe.run.folder import check_writable
+    from layerprobe.report.figures import check_statistic
+    from layerprobe.report.page import write_maps
+    from layerprobe.report.terminal import summary
 
     opened = lp.load(run)
-    if out:
-        opened.save(out, overwrite=overwrite)
-    else:
-        try:
-            check_writable(run)
-        except LayerprobeError as error:
-            warn([f"{error} The report was not drawn again: --out draws it in another folder."])
-        else:
-            opened.save(run)
+    if statistic:
+        check_statistic(opened.result, statistic)
+    if out or _can_redraw(run):
+        folder = opened.save(out, overwrite=overwrite) if out else opened.save(run)
+        if statistic:
+            with writing_to(folder):
+                write_maps(opened.result, folder, statistic)
     warn(opened.result.warnings)
-    show_run(opened, as_json)
+    views = [summary(opened.result, full=True)] if full else []
+    show_run(opened, as_json, *views)
+
+
+def _can_redraw(run: Path) -> bool:
+    """A read-only run is still worth printing."""
+    from layerprobe.run.folder import check_writable
+
+    try:
+        check_writable(user_path(run))
+    except LayerprobeError as error:
+        warn([f"{error} The report was not drawn again: --out draws it in another folder."])
+        return False
+    return True

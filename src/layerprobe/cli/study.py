@@ -1,16 +1,14 @@
 """The commands that work on many runs."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from layerprobe.cli.options import AsJson
+import layerprobe as lp
+from layerprobe.cli.options import AsJson, Statistic
 from layerprobe.cli.output import show, show_json, show_line, warn
 from layerprobe.folders import size_text
-
-if TYPE_CHECKING:
-    from layerprobe.results.comparison import Comparison
 
 OutFolder = Annotated[
     Path, typer.Option("--out", metavar="DIR", help="Folder for the index page and tables.")
@@ -25,25 +23,16 @@ def run(
     ] = None,
     cell: Annotated[int | None, typer.Option(metavar="N", help="Run only this cell, counted from 0.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells and their disk cost.")] = False,
+    statistic: Statistic = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a study grid. Running it again does only what is missing."""
-    from layerprobe.grid.execution import disk_costs, run_study
-    from layerprobe.grid.study_file import read_study
-
-    cells = read_study(study)
     if dry_run:
-        costs = disk_costs(cells, out)
-        if as_json:
-            show_json(costs)
-            return
-        for cost in costs:
-            show_line(f"{cost['cell']:>4}  {size_text(cost['bytes']):>9}  {cost['name']}  {cost['state']}")
-        show_line(f"{len(costs)} cells; {size_text(sum(cost['bytes'] for cost in costs))} of new states.")
+        _show_plans(lp.study(study, out, dry_run=True), as_json)
         return
-    comparison, failed = run_study(cells, out, cluster=cluster, only=cell)
+    comparison = lp.study(study, out, cluster=cluster, cell=cell, statistic=statistic)
     _show(comparison, out, as_json)
-    if failed:
+    if comparison.just_failed:
         raise typer.Exit(1)
 
 
@@ -52,15 +41,23 @@ def compare(
         list[Path], typer.Argument(metavar="RUN...", help="Folders that sweep or structure wrote.")
     ],
     out: OutFolder,
+    statistic: Statistic = None,
     as_json: AsJson = False,
 ) -> None:
     """Put several runs side by side."""
-    from layerprobe.grid.comparing import compare_folders
-
-    _show(compare_folders(runs, out), out, as_json)
+    _show(lp.compare(runs, out, statistic=statistic), out, as_json)
 
 
-def _show(comparison: "Comparison", out: Path, as_json: bool) -> None:
+def _show_plans(plans: list["lp.CellPlan"], as_json: bool) -> None:
+    if as_json:
+        show_json(plans)
+        return
+    for plan in plans:
+        show_line(f"{plan.cell:>4}  {size_text(plan.bytes):>9}  {plan.name}  {plan.state}")
+    show_line(f"{len(plans)} cells; {size_text(sum(plan.bytes for plan in plans))} of new states.")
+
+
+def _show(comparison: "lp.Comparison", out: Path, as_json: bool) -> None:
     from layerprobe.report.terminal import comparison_table
 
     warn(comparison.warnings)

@@ -61,14 +61,8 @@ def sweep_arrays(
 ) -> None:
     """Probe states that were saved from anywhere."""
     _check(ArraySettings, options, out, overwrite)
-    from layerprobe.studies.sweep import array_files, array_origin
-    from layerprobe.studies.sweep import sweep as sweep_study
-
-    settings = ArraySettings.of(options)
-    names = {"labels": label, "groups": group, "keys": control_key, "split": split}
-    layers, columns = array_files.read_arrays(states, table, names, settings.regression)
-    origin = array_origin.from_files(states, table, names, settings)
-    _finish(lp.Run(sweep_study.sweep_arrays(layers, columns, settings, origin)), out, overwrite, as_json)
+    run = lp.sweep_arrays(states, label, groups=group, keys=control_key, split=split, table=table, **options)
+    _finish(run, out, overwrite, as_json)
 
 
 def _check(settings: type[Settings], options: dict[str, Any], out: Path, overwrite: bool) -> None:

@@ -45,7 +45,7 @@ def check_cells(cells: list[Cell]) -> None:
             given -= {(name, cell.options.get(name)) for name in _RULE_OPTIONS}
             continue
         given -= {(name, getattr(settings, name)) for name in _RULE_OPTIONS if name in cell.options}
-        twin = seen.setdefault((cell.model, cell.data, settings.model_dump_json()), cell.name)
+        twin = seen.setdefault((cell.model, cell.data, repr(settings)), cell.name)
         if twin != cell.name:
             name = "pool" if settings.pool else "align"
             raise LayerprobeError(

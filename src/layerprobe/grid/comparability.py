@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from layerprobe.errors import listing
+from layerprobe.grid.pairing import tested_rows
 from layerprobe.results.comparison import Compared
 from layerprobe.results.result import Result
 
@@ -20,10 +21,32 @@ def _option(name: str, where: Reader = lambda _: True, unset: str | None = None)
     return read
 
 
+def _probe(result: Result) -> object:
+    """An estimator goes by its parameters too."""
+    stated = result.method.settings.get("probe")
+    return stated if isinstance(stated, str) and "(" in stated else result.method.probe
+
+
+def _parts_read(result: Result) -> object:
+    parts = dict.fromkeys(entry.site for entry in result.layers)
+    return " and ".join(parts) if result.ordered else None
+
+
+def _offsets(result: Result) -> object:
+    offsets = sorted({entry.offset for entry in result.layers})
+    return " and ".join(map(str, offsets)) if result.ordered else None
+
+
 _MUST_AGREE: dict[str, Reader] = {
+    "the part of each layer that is read": _parts_read,
+    "the offsets that the best site is chosen from": _offsets,
+    "masking of the target word": lambda result: (
+        bool(result.method.settings.get("mask")) if result.alignment else None
+    ),
+    "the number of folds": lambda result: result.method.folds or "one split",
     "alignment or pooling": lambda result: result.method.rule,
     "the penalty": lambda result: result.method.l2,
-    "the probe": lambda result: result.method.probe,
+    "the probe": _probe,
     "the probe's rank": _option("rank", unset="full"),
     "the MLP's hidden widths": _option("hidden", lambda result: result.method.probe == "mlp"),
     "dropout": _option("dropout", lambda result: result.method.probe == "mlp"),
@@ -72,11 +95,11 @@ def _mismatches(results: list[Result]) -> list[str]:
             "so a lower score may reflect its input and not what it has learnt."
         )
     for label in dict.fromkeys(result.method.label for result in results):
-        same = [result.data for result in results if result.method.label == label]
-        if len({data.test_fingerprint for data in same}) > 1:
+        same = [result for result in results if result.method.label == label]
+        if len(set(map(tested_rows, same))) > 1:
             warnings.append(
                 f"The runs on {label} do not all share their test rows; only those that do are paired."
             )
-        elif len({data.fingerprint for data in same}) > 1:
+        elif len({result.data.fingerprint for result in same}) > 1:
             warnings.append(f"The runs on {label} share their test rows, but were trained on different ones.")
     return warnings

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.folders import user_path
 from layerprobe.grid.cell_folder import CellFolder, Note
 from layerprobe.grid.cell_settings import check_cells, data_of, forget_data, full_settings
 from layerprobe.grid.cluster import executor_at
-from layerprobe.grid.comparing import claim_index_folder, write_index
+from layerprobe.grid.comparing import claim_index_folder, comparison_of, write_index
 from layerprobe.grid.steps import WithoutInterventions, has_stale_steps, missing_steps, run_step
 from layerprobe.grid.study_file import Cell
 from layerprobe.progress import log
-from layerprobe.results.comparison import Comparison
+from layerprobe.results.comparison import CellPlan, Comparison
 from layerprobe.run.folder import changing, check_destination, check_writable, read_outcome
-from layerprobe.run.run import Run
+from layerprobe.run.run import Run, load
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
 from layerprobe.studies.inputs.preparation import prepare
@@ -27,9 +26,9 @@ from layerprobe.studies.sweep.sweep import sweep, sweep_extractions
 
 
 def run_study(
-    cells: list[Cell], out: Path, *, cluster: str | None, only: int | None
-) -> tuple[Comparison, bool]:
-    """The index of everything finished so far, and whether any cell of this command failed."""
+    cells: list[Cell], out: Path, *, cluster: str | None, only: int | None, statistic: str | None
+) -> Comparison:
+    """Returns the index of everything finished so far."""
     if only is not None and not 0 <= only < len(cells):
         raise LayerprobeError(f"There is no cell {only}: this study has cells 0 to {len(cells) - 1}.")
     chosen = cells if only is None else [cells[only]]
@@ -44,16 +43,21 @@ def run_study(
             folder = _folder(cell, out)
             shortfall = _why_unfinished(cell, folder)
             if shortfall is None:
-                done[cell.name] = folder.path
+                done[cell.name] = load(folder.path)
             if cause := errors.get(cell.name) or folder.note.error or shortfall:
                 failures[cell.name] = cause
-        return write_index(done, out, failures), any(errors.values())
+        just_failed = [name for name, cause in errors.items() if cause]
+        comparison = comparison_of(done, out).model_copy(
+            update={"failures": failures, "just_failed": just_failed}
+        )
+        write_index(comparison, out, statistic)
+    return comparison
 
 
-def disk_costs(cells: list[Cell], out: Path) -> list[dict[str, Any]]:
+def plan_study(cells: list[Cell], out: Path) -> list[CellPlan]:
     """For each cell, the bytes of states that neither the store nor an earlier cell provides."""
     counted: dict[Any, int] = {}
-    costs = []
+    plans = []
     forget_data()
     check_cells(cells)
     for cell in cells:
@@ -67,10 +71,9 @@ def disk_costs(cells: list[Cell], out: Path) -> list[dict[str, Any]]:
                 state = "to erase or steer"
         except LayerprobeError as error:
             state = f"would fail: {error}"
-        costs.append(
-            {"cell": cell.number, "name": cell.name, "bytes": sum(counted.values()) - before, "state": state}
-        )
-    return costs
+        new_bytes = sum(counted.values()) - before
+        plans.append(CellPlan(cell=cell.number, name=cell.name, bytes=new_bytes, state=state))
+    return plans
 
 
 def _missing_files(cell: Cell, settings: SweepSettings | StructureSettings) -> dict[Any, int]:
@@ -131,4 +134,4 @@ def _resolve(cell: Cell) -> tuple[SweepSettings | StructureSettings, list[Any]]:
 
 
 def _folder(cell: Cell, out: Path) -> CellFolder:
-    return CellFolder(user_path(out) / "runs" / cell.folder_name)
+    return CellFolder(out / "runs" / cell.folder_name)

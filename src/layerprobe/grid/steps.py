@@ -2,8 +2,12 @@
 
 from concurrent.futures import Executor
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import xxhash
+
+from layerprobe.data.readers.decoding import read_bytes
 from layerprobe.errors import LayerprobeError
 from layerprobe.grid.study_file import Cell
 from layerprobe.interventions.steer.prompts import read_prompts
@@ -46,11 +50,19 @@ def run_step(
 
 
 def _wanted_steps(cell: Cell) -> list[Step]:
-    wanted: list[Step] = [["erase", options, None] for options in cell.erase]
+    wanted: list[Step] = []
+    for options in cell.erase:
+        wanted.append(["erase", options, _content_hash(Path(options["on"])) if "on" in options else None])
     for options in cell.steer:
         prompts = stable_hash(repr(read_prompts(options["prompts"]))) if "prompts" in options else None
         wanted.append(["steer", options, prompts])
     return wanted
+
+
+def _content_hash(path: Path) -> int:
+    """Of a file, or of the files in a folder."""
+    files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+    return stable_hash(*(xxhash.xxh3_64_hexdigest(read_bytes(file)) for file in files))
 
 
 class WithoutInterventions:

@@ -137,6 +137,8 @@ def _cell(number: int, name: str, merged: dict[str, Any], base: Path) -> Cell:
     erase, steer = (_steps(merged, key) if study == "sweep" else () for key in ("erase", "steer"))
     for step in erase:
         EraseSettings.of(step)
+        if isinstance(step.get("on"), str):
+            step["on"] = _located(step["on"], base)
     for step in steer:
         SteerSettings.of({key: value for key, value in step.items() if key != "prompts"})
         if isinstance(step.get("prompts"), str):

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from layerprobe.report.figures import FIGURES
+from layerprobe.report.page import REPORT_FILES
 from layerprobe.results.result import FORMAT_VERSION
 from layerprobe.run.replacing import RESULTS, current
 
@@ -16,9 +16,10 @@ _NAMED_LIKE_OURS = re.compile(
     r"|erasers/(leace|inlp|mean)-(layer|scrub)[\w.-]*\.safetensors"
     r"|(directions|generations)/\w+-to-\w+-[\w.-]+\.(safetensors|jsonl)"
 )
+_HEADER_WITH_INTERVALS = re.compile(rb".*_low,\w+_high")
 _FIRST_BYTES = {
     RESULTS: re.compile(rb'\{\s*"format_version": ?\d+,\s*"metric"'),
-    "layers.csv": re.compile(rb"layer,.*selectivity_low"),
+    "layers.csv": re.compile(rb".*selectivity_low,selectivity_high"),
     "predictions.csv": re.compile(rb".*\bgroup,sentence,"),
 }
 
@@ -37,10 +38,10 @@ def is_from_newer_release(folder: Path) -> bool:
 
 
 def owned_files(folder: Path) -> list[str]:
-    """The saved objects and figures that go when the run is replaced."""
+    """The saved objects, figures and tables that go when the run is replaced."""
     listed = _stored_result(folder).get("files")
     objects = filter(SAVED_OBJECT.fullmatch, listed) if isinstance(listed, dict) else _named_like_ours(folder)
-    return [*objects, *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "svg", "pdf"))]
+    return [*objects, *(name for name in REPORT_FILES if not _is_users_table(folder / name))]
 
 
 def _stored_result(folder: Path) -> dict[str, Any]:
@@ -56,6 +57,11 @@ def _stored_result(folder: Path) -> dict[str, Any]:
 def _named_like_ours(folder: Path) -> list[str]:
     names = (path.relative_to(folder).as_posix() for path in folder.glob("*/*"))
     return list(filter(_NAMED_LIKE_OURS.fullmatch, names))
+
+
+def _is_users_table(path: Path) -> bool:
+    """Some tables are written only for some runs, so the user may have taken their name."""
+    return path.suffix == ".csv" and not _begins_like(path, _HEADER_WITH_INTERVALS)
 
 
 def _begins_like(path: Path, pattern: re.Pattern[bytes]) -> bool:

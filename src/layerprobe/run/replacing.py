@@ -23,7 +23,7 @@ RESULTS = "results.json"  # lists the other files, so it is moved last
 _LOCK = ".run.lock"
 _INCOMING = ".run.incoming"
 _OBSOLETE = ".obsolete"  # within the incoming folder: the old files that no new one replaces
-_IN_SUBFOLDER = re.compile(r"\w+/\w[\w.-]*")
+_WITHIN_FOLDER = re.compile(r"(\w+/)?\w[\w.-]*")
 _NO_LOCKS_HERE = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 
 Fill = Callable[[Path], None]  # writes the new files into an empty folder
@@ -111,7 +111,7 @@ def _finish_move(folder: Path) -> None:
 
 def _obsolete_files(incoming: Path) -> list[str]:
     try:
-        return list(filter(_IN_SUBFOLDER.fullmatch, json.loads((incoming / _OBSOLETE).read_text())))
+        return list(filter(_WITHIN_FOLDER.fullmatch, json.loads((incoming / _OBSOLETE).read_text())))
     except (FileNotFoundError, ValueError, TypeError):
         return []
 

@@ -18,6 +18,7 @@ from layerprobe.results.result import Result
 from layerprobe.results.saved_edits import edit_path
 from layerprobe.run import rescue
 from layerprobe.run.folder import changing, check_writable, read_outcome, save_outcome, write_outcome
+from layerprobe.site import Site
 
 if TYPE_CHECKING:  # these need torch, which opening and reporting a run do not
     from matplotlib.figure import Figure
@@ -69,18 +70,27 @@ class Run:
         self._folder, self._unsaved = path, []
         return path
 
-    def plot(self, name: str = "overview") -> "Figure":
-        """One of the report's figures, as a matplotlib Figure."""
-        return draw(self.result, name)
+    def plot(self, name: str = "overview", *, statistic: str | None = None) -> "Figure":
+        """One of the report's figures, as a matplotlib Figure. `statistic` chooses what a heat map shows."""
+        return draw(self.result, name, statistic)
 
     def probe(
-        self, layer: int | str | None = None, *, head: int | None = None, offset: int = 0, model: Any = None
+        self,
+        layer: int | str | Site | None = None,
+        *,
+        head: int | None = None,
+        offset: int = 0,
+        model: Any = None,
     ) -> "Probe":
         """The fitted probe at a site, named as in `Result.at`; the verdict's site by default."""
         from layerprobe.studies.prediction import Probe
 
-        chosen = self.result.verdict if layer is None else self.result.at(layer, head=head, offset=offset)
-        return Probe(self._outcome, chosen.place, self._model if model is None else model)
+        site = self.result.verdict.place
+        if layer is not None:
+            site = self.result.at(layer, head=head, offset=offset).place
+        elif head is not None or offset:  # these move within the verdict's layer
+            site = self.result.at(site.layer, head=site.index if head is None else head, offset=offset).place
+        return Probe(self._outcome, site, self._model if model is None else model)
 
     def eraser(
         self, layer: int | None = None, *, method: str = "leace", scrub: bool = False, id: str | None = None
@@ -111,10 +121,9 @@ class Run:
         return Direction.from_bytes(self._saved("direction", self.result.steering, layer, wanted))
 
     def __repr__(self) -> str:
-        result, verdict = self.result, self.result.verdict
-        return (
-            f"<Run: {result.method.label} in {result.model.name}, {verdict.level} at layer {verdict.layer}>"
-        )
+        result = self.result
+        site = result.at(result.verdict.place).place  # the verdicts of format 1 lack an array's name
+        return f"<Run: {result.method.label} in {result.model.name}, {result.verdict.level} at {site.label}>"
 
     def _repr_html_(self) -> str:
         return notebook_html(self.result)

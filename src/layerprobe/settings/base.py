@@ -15,7 +15,11 @@ _MOST_LAYERS = 10_000
 
 
 class Settings(BaseModel):
-    """A frozen set of options. A field's description is its help text."""
+    """A frozen set of options. A field's description is its help text.
+
+    A string in a field's `Annotated` shapes its flag: "repeatable", "pair", or "metavar:a|b|...".
+    After changing a field, run `make options`.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -36,6 +40,14 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise LayerprobeError(_plain_message(error, options)) from None
 
+    @classmethod
+    def of_call(cls, options: Mapping[str, Any], **explicit: Any) -> Self:
+        """Validate a function's `**options` and explicit keywords. One left at its default is not given."""
+        given = {
+            name: value for name, value in explicit.items() if not _is_default(value, cls.model_fields[name])
+        }
+        return cls.of({**given, **options})
+
     def part(self, kind: type["Part"]) -> "Part":
         """The options that belong to a narrower settings class."""
         return kind.of({name: getattr(self, name) for name in self.model_fields_set & set(kind.model_fields)})
@@ -52,6 +64,11 @@ def flag(name: str) -> str:
 def is_repeatable(field: FieldInfo) -> bool:
     """Whether its flag is given once for each value, since a value may hold commas."""
     return "repeatable" in field.metadata
+
+
+def _is_default(value: Any, field: FieldInfo) -> bool:
+    default = None if field.is_required() else field.default
+    return type(value) is type(default) and value == default  # an array has no one answer to ==
 
 
 def _plain_message(error: ValidationError, options: Mapping[str, Any]) -> str:

@@ -1,0 +1,1 @@
+"""Tools for working on layerprobe, which are no part of the package."""

@@ -1,0 +1,247 @@
+"""The types of each function's `**options`. `make options` writes this file from the settings classes."""
+
+from collections.abc import Sequence
+from datetime import date
+from typing import Literal, TypedDict
+
+from layerprobe.settings.accepted import IntegersLike, NameLike, NamesLike, NumbersLike
+
+
+class ReadOptions(TypedDict, total=False):
+    dev: NameLike | None
+    test: NameLike | None
+    text: NamesLike
+    contrast: NamesLike
+    split: NameLike | None
+    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    encoding: str | None
+    delimiter: str | None
+    header: bool | None
+    chat: bool
+    system: NameLike | None
+    user: NameLike | None
+    assistant: NameLike | None
+
+
+class SweepOptions(TypedDict, total=False):
+    dev: NameLike | None
+    test: NameLike | None
+    text: NamesLike
+    contrast: NamesLike
+    split: NameLike | None
+    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    encoding: str | None
+    delimiter: str | None
+    header: bool | None
+    chat: bool
+    system: NameLike | None
+    user: NameLike | None
+    assistant: NameLike | None
+    task: str | None
+    unit: Literal["word", "span", "pair", "sentence"] | str | None
+    span: NamesLike
+    index_from: int | None
+    regression: bool | None
+    decimal: Literal[".", ","] | str | None
+    control_key: NameLike | None
+    by: NamesLike
+    role: Literal["system", "user", "assistant", "tool"] | str | None
+    revision: NameLike | None
+    dtype: Literal["float32", "bfloat16", "float16"] | str | None
+    device_map: str | None
+    trust_remote_code: bool
+    chat_date: date | str
+    align: Literal["first", "last", "mean"] | str | None
+    pool: Literal["first", "last", "mean", "max"] | str | None
+    bos: bool
+    end_of_turn: bool
+    long: Literal["refuse", "truncate", "drop", "window"] | str
+    store_dtype: Literal["float32", "bfloat16", "float16"] | str
+    batch_tokens: int | None
+    l2: Literal["auto"] | str | float
+    controls: int
+    control_labels: Literal["empirical", "uniform"] | str
+    rank: int | None
+    hidden: IntegersLike
+    dropout: float
+    covariance: bool
+    balance: bool
+    max_steps: int
+    memory: float | str | None
+    untrained: bool | None
+    mdl: bool
+    conditional: bool
+    capacity: bool
+    capacity_layer: int | None
+
+
+class SweepArraysOptions(TypedDict, total=False):
+    l2: Literal["auto"] | str | float
+    controls: int
+    control_labels: Literal["empirical", "uniform"] | str
+    rank: int | None
+    hidden: IntegersLike
+    dropout: float
+    covariance: bool
+    balance: bool
+    max_steps: int
+    memory: float | str | None
+    untrained: bool | None
+    mdl: bool
+    conditional: bool
+    capacity: bool
+    capacity_layer: int | None
+    regression: bool | None
+
+
+class StructureOptions(TypedDict, total=False):
+    dev: NameLike | None
+    test: NameLike | None
+    split: NameLike | None
+    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    encoding: str | None
+    delimiter: str | None
+    header: bool | None
+    index_from: int | None
+    group: NameLike | None
+    revision: NameLike | None
+    dtype: Literal["float32", "bfloat16", "float16"] | str | None
+    device_map: str | None
+    trust_remote_code: bool
+    chat_date: date | str
+    site: Literal["residual", "attention", "mlp", "heads", "neurons"] | str
+    align: Literal["first", "last", "mean"] | str | None
+    bos: bool
+    long: Literal["refuse", "truncate", "drop", "window"] | str
+    store_dtype: Literal["float32", "bfloat16", "float16"] | str
+    batch_tokens: int | None
+    rank: int
+    controls: int
+    epochs: int | None
+    untrained: bool
+
+
+class AlignOptions(TypedDict, total=False):
+    dev: NameLike | None
+    test: NameLike | None
+    text: NamesLike
+    contrast: NamesLike
+    split: NameLike | None
+    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    encoding: str | None
+    delimiter: str | None
+    header: bool | None
+    chat: bool
+    system: NameLike | None
+    user: NameLike | None
+    assistant: NameLike | None
+    label: NameLike | None
+    unit: Literal["word", "span", "pair", "sentence"] | str | None
+    span: NamesLike
+    index_from: int | None
+    role: Literal["system", "user", "assistant", "tool"] | str | None
+    revision: NameLike | None
+    device: str
+    dtype: Literal["float32", "bfloat16", "float16"] | str | None
+    device_map: str | None
+    trust_remote_code: bool
+    chat_date: date | str
+    site: Literal["residual", "attention", "mlp", "heads", "neurons"] | str
+    align: Literal["first", "last", "mean"] | str | None
+    pool: Literal["first", "last", "mean", "max"] | str | None
+    bos: bool
+    end_of_turn: bool
+    long: Literal["refuse", "truncate", "drop", "window"] | str
+
+
+class ExtractOptions(TypedDict, total=False):
+    dev: NameLike | None
+    test: NameLike | None
+    text: NamesLike
+    contrast: NamesLike
+    split: NameLike | None
+    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    encoding: str | None
+    delimiter: str | None
+    header: bool | None
+    chat: bool
+    system: NameLike | None
+    user: NameLike | None
+    assistant: NameLike | None
+    label: NameLike | None
+    unit: Literal["word", "span", "pair", "sentence"] | str | None
+    span: NamesLike
+    index_from: int | None
+    role: Literal["system", "user", "assistant", "tool"] | str | None
+    revision: NameLike | None
+    dtype: Literal["float32", "bfloat16", "float16"] | str | None
+    device_map: str | None
+    trust_remote_code: bool
+    chat_date: date | str
+    align: Literal["first", "last", "mean"] | str | None
+    pool: Literal["first", "last", "mean", "max"] | str | None
+    bos: bool
+    end_of_turn: bool
+    long: Literal["refuse", "truncate", "drop", "window"] | str
+    store_dtype: Literal["float32", "bfloat16", "float16"] | str
+    batch_tokens: int | None
+
+
+class EraseOptions(TypedDict, total=False):
+    device: str
+    trust_remote_code: bool
+    fit_words: int
+    seed: int
+    scrub: bool
+    measure_tokens: int
+    draws: int | None
+
+
+class SteerOptions(TypedDict, total=False):
+    device: str
+    trust_remote_code: bool
+    fit_words: int
+    seed: int
+    band: IntegersLike | None
+    readout: Sequence[str] | None
+    positions: Literal["last", "all", "generated", "prompt", "turn"] | str | None
+    doses: NumbersLike
+    draws: int
+    generations: int
+    new_tokens: int
+
+
+class EvaluateOptions(TypedDict, total=False):
+    text: NamesLike
+    contrast: NamesLike
+    split: NameLike | None
+    limit: int | None
+    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    encoding: str | None
+    delimiter: str | None
+    header: bool | None
+    chat: bool
+    system: NameLike | None
+    user: NameLike | None
+    assistant: NameLike | None
+    span: NamesLike
+    index_from: int | None
+    decimal: Literal[".", ","] | str | None
+    device: str
+    trust_remote_code: bool
+
+
+class PredictOptions(TypedDict, total=False):
+    text: NamesLike
+    contrast: NamesLike
+    limit: int | None
+    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    encoding: str | None
+    delimiter: str | None
+    header: bool | None
+    chat: bool
+    system: NameLike | None
+    user: NameLike | None
+    assistant: NameLike | None
+    device: str
+    trust_remote_code: bool
