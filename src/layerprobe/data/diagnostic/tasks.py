@@ -139,7 +139,8 @@ def _check_size(
 ) -> None:
     counts = Counter(example.sentence.side for example in kept)
     if len(labels) < 2 or any(counts[side] < _FEWEST[side] for side in sides):
-        found = listing(f"{counts[side] * (len(labels) > 1):,} in {side}" for side in sides)
+        has_classes = len(labels) > 1  # the rows of a single class are of no use
+        found = listing(f"{counts[side] if has_classes else 0:,} in {side}" for side in sides)
         raise LayerprobeError(
             f"{corpus.name} is too small for --task {name}. With the classes balanced, its {len(corpus):,} "
             f"sentences give {found}; the task needs {listing(_FEWEST[side] for side in sides)}. "
