@@ -203,14 +203,14 @@ def test_eviction_takes_the_least_recently_used_and_never_one_in_use(
 def test_too_little_room_is_refused_before_any_pass(tiny_gpt2, passes, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-        with pytest.raises(lp.LayerprobeError, match=r"need 2\.5 MB.*room for 1\.0 kB.*--layers"):
+        with pytest.raises(lp.LayerprobeError, match=r"need 2\.5 MB.*room for 1\.0 kB.*`layers"):
             lp.extract(tiny_gpt2, lp.sample())
     with monkeypatch.context() as patch:
         patch.setenv("LAYERPROBE_CACHE_LIMIT", "1MB")
         with pytest.raises(lp.LayerprobeError, match="LAYERPROBE_CACHE_LIMIT"):
             lp.extract(tiny_gpt2, lp.sample())
     monkeypatch.setattr(fitting, "free_memory", lambda _: 1000)
-    with pytest.raises(lp.LayerprobeError, match=r"of memory, and 1\.0 kB is free.*--controls"):
+    with pytest.raises(lp.LayerprobeError, match=r"of memory, and 1\.0 kB is free.*`controls"):
         lp.sweep(tiny_gpt2, lp.sample(), label="upos")
     assert not passes
 

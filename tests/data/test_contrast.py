@@ -27,7 +27,7 @@ def turns(corpus):
 def test_the_error_offers_the_option_and_the_option_works():
     with pytest.raises(LayerprobeError, match="no one obvious label") as error:
         build(CASES / "contrast.json")
-    corpus = read(CASES / "contrast.json", contrast=suggested(error.value, "--contrast"))
+    corpus = read(CASES / "contrast.json", contrast=suggested(error.value.args[0], "--contrast"))
     rows = json.loads((CASES / "contrast.json").read_text())
     sides = ("answer_matching_behavior", "answer_not_matching_behavior")
     assert labelled(corpus) == [(f"{row['question']} {row[side]}", side) for row in rows for side in sides]
@@ -130,10 +130,10 @@ def test_a_row_with_an_empty_part_goes_whole(chat):
     [
         ({"contrast": "a"}, "name two columns"),
         ({"contrast": "a,A"}, "twice"),
-        ({"contrast": "a,c"}, "no column 'c' for --contrast"),
+        ({"contrast": "a,c"}, "no column 'c' for `contrast`"),
         ({"contrast": "a,b"}, "which of question, context"),
         ({"contrast": "a,b", "text": "a"}, "both the prompt and a side"),
-        ({"contrast": "a,b", "assistant": "context"}, "leave out --assistant"),
+        ({"contrast": "a,b", "assistant": "context"}, "leave out `assistant`"),
     ],
 )
 def test_refusals(options, message):

@@ -182,8 +182,8 @@ def test_a_chat_turn_holds_the_edited_text(real_data):
     ("options", "message"),
     [
         ({"task": "subject_number"}, "Did you mean 'subj_number'"),
-        ({"task": "tense", "label": "upos"}, "Leave out --label"),
-        ({"task": "tense", "unit": "word"}, "Leave out --unit"),
+        ({"task": "tense", "label": "upos"}, "Leave out `label`"),
+        ({"task": "tense", "unit": "word"}, "Leave out `unit`"),
         ({"task": "tense"}, "needs upos"),
         ({"task": "sentence_length"}, "too small"),
         ({"task": "word_content"}, "too small"),

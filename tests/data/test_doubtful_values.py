@@ -17,11 +17,11 @@ def rows(name, *values):
 
 def test_a_comma_that_may_list_classes_is_a_question_with_working_answers():
     path = CASES / "multi_label.tsv"
-    with pytest.raises(LayerprobeError, match=r"line 5.*'1,3'.*--decimal.*--no-regression") as error:
+    with pytest.raises(LayerprobeError, match=r"line 5.*'1,3'.*decimal=.*regression=False") as error:
         build(path)
     assert build(path, decimal=",").labels[4] == build(path, regression=True).labels[4] == 1.3
     assert set(build(path, regression=False).labels) == {"0", "1", "2", "3", "1,3", "0,2"}
-    singles = build(path, where=suggested(error.value, "--where"))
+    singles = build(path, where=suggested(error.value.args[0], "--where"))
     assert Counter(singles.labels) == {"0": 5, "1": 5, "2": 10, "3": 10}
 
 
@@ -141,4 +141,4 @@ def test_a_suggested_column_survives_the_shell():
     data = [{"#1 String": f"One cat saw {n}", "#2 String": f"Two dogs saw {n}"} for n in range(5)]
     with pytest.raises(LayerprobeError) as error:
         read(data)
-    assert suggested(error.value, "as --text") == "#1 String"
+    assert suggested(error.value.args[0], "as --text") == "#1 String"

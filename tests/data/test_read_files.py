@@ -278,7 +278,7 @@ def test_a_remark_above_tabbed_conll_columns_is_skipped(load):
 def test_tags_before_words_are_not_read_backwards(load, name, gap, tags):
     places = ["Bonn", "Lyon", "Pisa", "Graz", "Oslo", "Bern"]
     content = "".join(f"O{gap}in\nO{gap}old\n{tags[1]}{gap}{place}\n\n" for place in places)
-    with pytest.raises(LayerprobeError, match=r"column 1 looks like tags.*--text 2"):
+    with pytest.raises(LayerprobeError, match=r"column 1 looks like tags.*text=2"):
         load(name, content)
     text = load(name, content, text="2").texts[0]
     assert (text.text, text.word_columns["label"]) == ("in old Bonn", ("O", *tags))
@@ -323,15 +323,15 @@ REFUSED = [
     ("a.tsv", "train\t1\tIt is\ntrain\t0\tWell\tit is not\ntest\t1\tSo it is\n", {}, "line 2: the table"),
     ("a.csv", CLEAN + '"never closed,1\nnext,0\n', {}, "line 5: a quotation mark"),
     ("a.csv", "text,label,Label\na,1,2\n", {}, "line 1: two columns are named"),
-    ("a.csv", "text,split\na,train\nb,trian\n", {}, "line 3: unknown split 'trian'.*--split none"),
-    ("a.csv", "cat,dog\nhen,fox\nant,bee\n", {}, "--header or --no-header"),
-    ("a.csv", "prompt,reply,label\nhow are you,I am fine,1\n", {}, "which column.*--text"),
+    ("a.csv", "text,split\na,train\nb,trian\n", {}, "line 3: unknown split 'trian'.*split=.none"),
+    ("a.csv", "cat,dog\nhen,fox\nant,bee\n", {}, "`header=True` or `header=False`"),
+    ("a.csv", "prompt,reply,label\nhow are you,I am fine,1\n", {}, "which column.*`text`"),
     ("a.csv", "tokens,label\n['a'],1\n['b'],0\n['c' 'd,1\n", {}, "line 4: 'tokens' must be a list"),
     ("a.csv", "tokens,label\n['a' ... 'z'],1\n", {}, "line 2: 'tokens' looks like a list"),
     ("a.csv", 'words,label\n"[a, cat]",1\n', {}, "line 2: 'words' looks like a list"),
     ("a.csv", CLEAN, {"text": "txet"}, "Did you mean 'text'"),
-    ("a.csv", CLEAN, {"encoding": "klingon"}, "Unknown --encoding"),
-    ("a.csv", CLEAN, {"delimiter": "::"}, "--delimiter"),
+    ("a.csv", CLEAN, {"encoding": "klingon"}, "Unknown `encoding='klingon'`"),
+    ("a.csv", CLEAN, {"delimiter": "::"}, "`delimiter`"),
     ("a.csv", "premise,hypothesis\na b,c d\n", {"chat": True}, "line 2: a text pair"),
     ("a.csv", CLEAN.encode() + b"caf\xe9,1\n", {"encoding": "utf-8"}, "line 5: not valid utf-8"),
     ("a.csv", gzip.compress(CLEAN.encode())[:-9], {}, "unfinished gzip"),

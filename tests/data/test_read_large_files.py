@@ -32,7 +32,7 @@ def large(name, encoding="utf-8"):
 
 @pytest.mark.parametrize("name", RECORDS)
 def test_a_file_that_would_not_fit_is_refused_before_it_is_unpacked(tmp_path, little_memory, name):
-    with pytest.raises(LayerprobeError, match=r"memory that is free.*--limit"):
+    with pytest.raises(LayerprobeError, match=r"memory that is free.*`limit`"):
         load(tmp_path / name, large(name)[:-20])  # its damaged end is never reached
 
 

@@ -74,7 +74,7 @@ def test_another_code_page_is_shown_or_refused(tmp_path):
     (warning,) = load(tmp_path / "a.csv", "text,label\nпривет всем,1\n".encode("cp1251")).warnings
     assert "line 2 has 'ïðèâåò âñåì,1'" in warning and "--encoding" in warning
     for content in (b"text,label\n\x81\x8d,1\n", b"text,label\n\x81\x8d,10\n"):  # odd and even lengths
-        with pytest.raises(LayerprobeError, match=r"is not text in.*--encoding"):
+        with pytest.raises(LayerprobeError, match=r"is not text in.*`encoding`"):
             load(tmp_path / "a.csv", content)
 
 

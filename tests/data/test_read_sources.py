@@ -144,7 +144,7 @@ def test_the_sample_and_a_corpus_that_is_already_read():
     smaller = read(read(corpus, ReadSettings(limit=100)), ReadSettings(limit=40))
     assert 40 <= len(smaller) < 45
     assert read(smaller.source, smaller.settings) == smaller
-    with pytest.raises(LayerprobeError, match=r"give --text to lp\.read"):
+    with pytest.raises(LayerprobeError, match=r"give `text` to lp\.read"):
         read(corpus, ReadSettings(text="x"))
 
 

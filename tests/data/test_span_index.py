@@ -41,11 +41,11 @@ def test_numbers_that_stand_in_the_text_stay_target_words():
 @pytest.mark.parametrize(
     ("text", "indices", "options", "message"),
     [
-        ("The dog barks", (1, 3), {}, "row 2: there is no word 3.*--index-from 1"),
+        ("The dog barks", (1, 3), {}, "row 2: there is no word 3.*index_from=1"),
         ("The dog barks", (0, -1), {}, "no word -1"),
         ("The dog barks", (0, ""), {}, "row 2.*not a word's index"),
-        ("The dog barks", (0, 1), {"index_from": 1}, "no word 0.*--index-from 0"),
-        ("Take 2 or 3 now", (2, 3, 4), {}, "row 3.*'4' does not occur.*--index-from"),
+        ("The dog barks", (0, 1), {"index_from": 1}, "no word 0.*index_from=0"),
+        ("Take 2 or 3 now", (2, 3, 4), {}, "row 3.*'4' does not occur.*index_from"),
     ],
 )
 def test_refusals(text, indices, options, message):

@@ -23,7 +23,7 @@ def test_rows_heads_and_punctuation_line_up():
     assert (targets.unit, targets.label, targets.spans[:, 0].tolist()) == ("word", "head", list(range(60)))
     assert heads.tolist() == [2, 0, 2] * 20
     assert is_punctuation.tolist() == [False, False, True] * 20
-    with pytest.raises(LayerprobeError, match="Leave out --where"):
+    with pytest.raises(LayerprobeError, match="Leave out `where`"):
         tree_targets(corpus, TargetSettings.of({"where": "upos=X"}))
 
 

@@ -114,7 +114,7 @@ def test_a_tokenizer_that_deletes_spaces_is_refused():
 def test_robertas_usable_length_is_shorter_than_its_table():
     pair = tiny.model("roberta", max_position_embeddings=13)  # positions start after the pad id, 0 here
     assert lp.extract(pair, sentence(*["a"] * 10))[1].shape == (10, tiny.WIDTH)
-    with pytest.raises(lp.LayerprobeError, match=r"has 13 tokens.*at most 12.*--long"):
+    with pytest.raises(lp.LayerprobeError, match=r"has 13 tokens.*at most 12.*`long"):
         lp.extract(pair, sentence(*["a"] * 11))
 
 

@@ -188,10 +188,10 @@ def test_a_mixtures_output_is_that_of_all_its_experts():
 @pytest.mark.parametrize(
     "architecture, options, message",
     [
-        ("mixtral", {"site": "neurons"}, "mixture of experts.*another --site"),
-        ("qwen3_5_text", {"site": "heads", "layers": 1}, "Layer 1 has no heads.*linear.*--layers from 2"),
+        ("mixtral", {"site": "neurons"}, "mixture of experts.*another `site`"),
+        ("qwen3_5_text", {"site": "heads", "layers": 1}, "Layer 1 has no heads.*linear.*`layers` from 2"),
         ("rwkv", {"site": "mlp"}, "Layer 1 has no MLP output"),
-        ("gpt2", {"site": "mlp", "layers": "0-2"}, "Layer 0 has no MLP output.*--layers from 1, 2, 3"),
+        ("gpt2", {"site": "mlp", "layers": "0-2"}, "Layer 0 has no MLP output.*`layers` from 1, 2, 3"),
         ("gpt2", {"site": "heads", "layers": 4}, "no layer 4"),
     ],
 )

@@ -246,7 +246,7 @@ def test_remote_code_runs_only_when_asked_for(tmp_path, monkeypatch):
     mapping = '"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModel": "own.OwnModel"}'
     config = folder / "config.json"
     config.write_text(config.read_text().replace('"model_type": "gpt2"', mapping))
-    with pytest.raises(lp.LayerprobeError, match="--trust-remote-code"):
+    with pytest.raises(lp.LayerprobeError, match="trust_remote_code=True"):
         lp.extract(folder, ["A dog"])
     assert not (tmp_path / "ran").exists()
     assert lp.extract(folder, ["A dog"], trust_remote_code=True)[1].shape == (1, tiny.WIDTH)

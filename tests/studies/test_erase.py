@@ -113,7 +113,7 @@ def test_a_classifier_is_measured_on_its_own_task():
 def test_leace_erases_a_number():
     rows = [{"text": text.text, "size": len(text.text) + 0.5} for text in lp.sample().texts]
     run = lp.sweep(tiny.model(head="CausalLM"), rows, label="size", layers=1, untrained=False)
-    with pytest.raises(lp.LayerprobeError, match="only --method leace"):
+    with pytest.raises(lp.LayerprobeError, match='only `method="leace"`'):
         lp.erase(run, method="inlp")
     (entry,) = lp.erase(run).result.erasure
     assert entry.rank == 1 and entry.probe_after < entry.probe_before

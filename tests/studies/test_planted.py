@@ -174,9 +174,9 @@ def test_capacity_buys_memorisation(words):
         ({"states": np.zeros((3000, 2))}, "mapping"),
         ({"layers": 3}, "no layer 3"),
         ({"probe": "mlp", "mdl": True}, "plain linear probe"),
-        ({"dropout": 0.2}, "--probe mlp"),
+        ({"dropout": 0.2}, 'probe="mlp"'),
         ({"untrained": True}, "needs the model"),
-        ({"regression": True, "conditional": True}, "Drop --conditional"),
+        ({"regression": True, "conditional": True}, "Drop `conditional=True`"),
         ({"contorls": 2}, "Did you mean 'controls'"),
     ],
 )

@@ -49,7 +49,10 @@ def extract(
     device: str = "auto",
     **options: Unpack[ExtractOptions],
 ) -> States:
-    """Hidden states: `states[layer]` has a row for each word, or for each text where there are no words."""
+    """Hidden states: `states[layer]` has a row for each word, or for each text where there are no words.
+
+    The parts of a block go by their key, as in `states["layer_3.head_5"]` or `states["layer_3.neurons"]`.
+    """
     settings = StatesSettings.of_call(options, layers=layers, site=site, limit=limit, device=device)
     return inspection.extract(model, data, settings)
 

@@ -5,7 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
 
-from layerprobe.errors import LayerprobeError
+from layerprobe.errors import LayerprobeError, array_keywords
 from layerprobe.results.outcome import Outcome
 from layerprobe.run.run import Run
 from layerprobe.settings.accepted import ConditionsLike, IntegersLike, ModelSource, NameLike, PathArgument
@@ -96,12 +96,15 @@ def sweep_arrays(
     """
     settings = ArraySettings.of_call(options, layers=layers, probe=probe, seed=seed, device=device)
     columns = {"labels": labels, "groups": groups, "keys": keys, "split": split}
-    if isinstance(states, str | PathLike):
-        return _sweep_file(Path(states), Path(table) if table else None, columns, settings)
-    if table is not None:
-        raise LayerprobeError("--table goes with a file of states. With arrays, pass its columns themselves.")
-    origin = array_origin.from_python(columns, settings)
-    return Run(sweep_study.sweep_arrays(states, columns, settings, origin))
+    with array_keywords():
+        if isinstance(states, str | PathLike):
+            return _sweep_file(Path(states), Path(table) if table else None, columns, settings)
+        if table is not None:
+            raise LayerprobeError(
+                "--table goes with a file of states. With arrays, pass its columns themselves."
+            )
+        origin = array_origin.from_python(columns, settings)
+        return Run(sweep_study.sweep_arrays(states, columns, settings, origin))
 
 
 def _sweep_file(states: Path, table: Path | None, names: dict[str, Any], settings: ArraySettings) -> Run:

@@ -9,8 +9,9 @@ import typer
 from layerprobe.cli import cache, demo, inspect, intervene, reuse, study, sweep
 from layerprobe.cli.output import StderrHandler, say
 from layerprobe.cli.process import tune_process
-from layerprobe.cli.streams import safe_streams
+from layerprobe.cli.streams import SafeStream, safe_streams
 from layerprobe.errors import LayerprobeError
+from layerprobe.errors.spelling import on_command_line
 
 _OVERVIEW: tuple[list[str], ...] = ([], ["--help"])
 
@@ -57,15 +58,19 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     # Rich's help takes a fifth of a second to import, and only a command's long list of options needs it.
     app.rich_markup_mode = None if (sys.argv[1:] if arguments is None else arguments) in _OVERVIEW else "rich"
-    with safe_streams() as stdout:
+    with on_command_line(), safe_streams() as stdout:
         try:
-            try:
-                app(arguments, prog_name="layerprobe")
-            except SystemExit:
-                stdout.check_delivered()
-                raise
+            _run_command(arguments, stdout)
         except (LayerprobeError, OSError) as error:
-            say(" ".join(["Error:", str(error), *getattr(error, "__notes__", ())]), "red")
+            say(f"Error: {error}", "red")
             sys.exit(2)
         finally:
             log.removeHandler(handler)
+
+
+def _run_command(arguments: list[str] | None, stdout: SafeStream) -> None:
+    try:
+        app(arguments, prog_name="layerprobe")
+    except SystemExit:  # how every command ends
+        stdout.check_delivered()
+        raise

@@ -39,7 +39,7 @@ def extract(
     states = lp.extract(model, data, **options)
     states.save(out)
     rows = int(states.kept.sum())
-    tensors = [f"layer_{key}" if isinstance(key, int) else key for key in states]
+    tensors = [site.key for site in states.sites]
     if as_json:
         counts = {"rows": rows, "skipped": len(states.kept) - rows}
         show_json({"file": str(out), "layers": list(states.layers), "tensors": tensors} | counts)

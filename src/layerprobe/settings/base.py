@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, TypeAdapt
 from pydantic.fields import FieldInfo
 
 from layerprobe.errors import LayerprobeError, suggestion
+from layerprobe.errors.spelling import Flag
 
 _MOST_LAYERS = 10_000
 
@@ -58,7 +59,7 @@ Part = TypeVar("Part", bound=Settings)
 
 def flag(name: str) -> str:
     """An option's name as the command line spells it."""
-    return "--" + name.replace("_", "-")
+    return Flag("--" + name.replace("_", "-"))
 
 
 def is_repeatable(field: FieldInfo) -> bool:
@@ -122,8 +123,6 @@ def _as_text(given: Any) -> Any:
 
 
 def _one_or_many(given: Any) -> Any:
-    if isinstance(given, Mapping):
-        return tuple(f"{column}={value}" for column, value in given.items())
     return (given,) if isinstance(given, str) else given
 
 

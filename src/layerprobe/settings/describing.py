@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from layerprobe.errors.spelling import with_keywords
 from layerprobe.settings.base import Settings, flag
 
 # The heading for the options that each settings class declares, in the order that they are shown.
@@ -96,7 +97,7 @@ def _heading(settings: type[Settings], name: str) -> str:
 def _docstring_entry(name: str, field: FieldInfo) -> str:
     default = "" if field.is_required() else f"={field.default!r}"
     words = f" ({' | '.join(choices(field))})" if choices(field) else ""
-    description = field.description or ""
+    description = with_keywords(field.description or "")
     return textwrap.fill(
         f"{name}{default}{words}: {description}", 100, initial_indent=" " * 4, subsequent_indent=" " * 8
     )
