@@ -83,3 +83,9 @@ def test_one_stray_byte_in_a_long_file(real_data):
     corpus = load(path)
     assert corpus.texts == load(path, encoding="latin-1").texts
     assert "line 66" in corpus.warnings[0]
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_stray_nul_is_named(tmp_path, end):
+    with pytest.raises(LayerprobeError, match="line 2: a NUL byte"):
+        load(tmp_path / "a.csv", "text,label\ncafé\0,1" + end)

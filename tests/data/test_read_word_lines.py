@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from layerprobe.data.readers.surface_text import with_single_spaces
 from layerprobe.errors import LayerprobeError
 from tests.data.files import CASES, labelled, load, sentences
 
@@ -156,3 +157,20 @@ def test_sentences_without_their_text_are_left_out_and_counted(tmp_path):
     assert (sentences(corpus), corpus.dropped) == (["a _"], {"text withheld": 1})
     assert "1 of 2 sentences" in corpus.warnings[0]
     assert len(load(tmp_path / "a.conllu", sentence("______") + sentence("a", "b"))) == 2
+
+
+def test_single_spaces_give_the_text_that_older_runs_were_made_on(tmp_path):
+    spaced = load(tmp_path / "a.conllu", ZUM_LINES.replace("dep\t_\t_", "dep\t_\tSpacesAfter=\\s\\n"))
+    assert sentences(spaced) == ["#1 \nzum Bad!"]
+    assert with_single_spaces(spaced) == load(tmp_path / "a.conllu", ZUM_LINES)
+
+
+def test_sentences_exported_as_csv_are_pointed_out(tmp_path):
+    content = (CASES / "two_sentences.tsv").read_text().replace("\t", ";")
+    assert "--format conll --delimiter ';'" in load(tmp_path / "a.csv", content).warnings[0]
+    assert len(load(tmp_path / "a.csv", format="conll", delimiter=";")) == 2
+
+
+def test_a_header_may_call_the_word_numbers_hash(tmp_path):
+    corpus = load(tmp_path / "a.conll", "#\tword\ttag\n1\tin\tO\n2\tBonn\tB-LOC\n")
+    assert corpus.per_word("tag") == ["O", "B-LOC"]

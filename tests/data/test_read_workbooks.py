@@ -112,3 +112,9 @@ def test_damaged_empty_and_vast_workbooks_are_refused(tmp_path, monkeypatch):
     book["A"]["ZZ2"] = "stray"
     with pytest.raises(LayerprobeError, match="limit of 100 cells"):
         load(tmp_path / "a.xlsx", saved(book))
+
+
+@pytest.mark.parametrize("header", [("text", "label"), ("satz", "wert")])
+def test_a_cover_sheet_is_passed_over(tmp_path, header):
+    book = book_of(About=[("My films",), ("Rated in May",)], Films=[header, *TABLE[1:]])
+    assert labelled(load(tmp_path / "a.xlsx", saved(book)), header[1]) == ROWS

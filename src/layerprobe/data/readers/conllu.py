@@ -13,7 +13,7 @@ from layerprobe.data.readers.surface_text import Token, surface_text
 from layerprobe.errors import LayerprobeError
 
 NEWDOC = re.compile(r"newdoc(?:[ _]id)?")
-DECLARATION = re.compile(r"#[ \t]*global\.columns[ \t]*=(.*)")
+DECLARATION = re.compile(r"#[^\S\n]*global\.columns[^\S\n]*=(.*)")
 
 _NOT_LABELS = ("ID", "FORM", "FEATS", "DEPS", "MISC")
 _RESERVED = ("form", "lemma", "upos", "xpos", "head", "deprel")

@@ -80,10 +80,7 @@ def decode(content: bytes, name: str, encoding: str | None, reading_log: Reading
     else:
         text = _recognised(content, name, reading_log)
     if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise LayerprobeError(
-            f"{name}, line {line}: a NUL byte, so this is not a text file, or it needs --encoding."
-        )
+        raise _nul_refusal(name, text.count("\n", 0, text.index("\0")) + 1)
     return _with_plain_line_ends(text)
 
 
@@ -103,6 +100,8 @@ def _recognised(content: bytes, name: str, reading_log: ReadingLog) -> str:
     matches = from_bytes(content, cp_isolation=list(_RANKS), threshold=math.inf, preemptive_behaviour=False)
     readings = [reading for match in matches for reading in (match, *match.submatch)]
     match = min(filter(_is_text, readings), key=lambda reading: _RANKS[reading.encoding], default=None)
+    if match is None and b"\0" in content:
+        raise _nul_refusal(name, content.count(b"\n", 0, content.index(b"\0")) + 1)
     if match is None:
         raise LayerprobeError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. {_GIVE_ENCODING}")
     text = str(match)
@@ -120,6 +119,12 @@ def _is_text(match: CharsetMatch) -> bool:
     text = str(match)
     has_lines = "\n" in text or "\r" in text or not re.search(rb"[\r\n]", match.raw)
     return match.bom or ("\0" not in text and has_lines)
+
+
+def _nul_refusal(name: str, line: int) -> LayerprobeError:
+    return LayerprobeError(
+        f"{name}, line {line}: a NUL byte, so this is not a text file, or it needs --encoding."
+    )
 
 
 def _with_plain_line_ends(text: str) -> str:

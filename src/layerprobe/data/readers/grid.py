@@ -11,6 +11,7 @@ from layerprobe.data.readers.guess.row_kinds import (
     starts_with_labels,
     warn_of_swallowed_rows,
 )
+from layerprobe.data.readers.guess.word_columns import warn_of_word_lines
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.table import Row, Table, header_names, positions
 from layerprobe.errors import LayerprobeError
@@ -26,6 +27,8 @@ def read_grid(
         return _lines(content, name, delimiter, settings, reading_log)
     records = split_records(content, name, delimiter)
     warn_of_swallowed_rows(records, name, delimiter, reading_log)
+    if settings.format is None:
+        warn_of_word_lines(records, name, delimiter, reading_log)
     return table_of_cells(records, name, settings, reading_log, may_be_senteval=delimiter == "\t")
 
 

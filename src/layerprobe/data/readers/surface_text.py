@@ -1,8 +1,10 @@
 """A treebank sentence's text, rebuilt from its tokens."""
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
+from layerprobe.data.corpus import Corpus, Text
 from layerprobe.passage import Span
 
 _ESCAPE = re.compile(r"\\(?:u([0-9A-Fa-f]{4})|([stnr]))")
@@ -34,6 +36,24 @@ def surface_text(tokens: list[Token], forms: tuple[str, ...]) -> tuple[str, tupl
         pieces += [form, gap]
         start = end + len(gap)
     return "".join(pieces[:-1]), tuple(spans)
+
+
+def with_single_spaces(corpus: Corpus) -> Corpus:
+    """The corpus without `SpacesAfter`, which is how a run saved in format 1 saw it."""
+    return replace(corpus, texts=tuple(_single_spaced(text) if text.words else text for text in corpus.texts))
+
+
+def _single_spaced(text: Text) -> Text:
+    rebuilt = ""
+    moved: dict[Span, Span] = {}
+    previous_end = 0
+    for start, end in dict.fromkeys(text.words):  # the words of a multiword token may share a span
+        if start > previous_end:
+            rebuilt += " "
+        moved[start, end] = (len(rebuilt), len(rebuilt) + end - start)
+        rebuilt += text.text[start:end]
+        previous_end = end
+    return replace(text, text=rebuilt, words=tuple(moved[span] for span in text.words))
 
 
 def _gap_after(misc: str) -> str:

@@ -74,7 +74,7 @@ def _cells(line: str, delimiter: str | None, is_told: bool) -> list[str]:
 
 def _remark(line: str) -> dict[str, str] | None:
     """What any line that starts with # says, which may be nothing."""
-    if not line.startswith("#"):
+    if not line.startswith("#") or line.startswith("#\t"):  # a header may call the numbers #
         return None
     if match := _SENTENCE_NUMBER.fullmatch(line):
         return {"sent_id": match[1]}

@@ -5,14 +5,16 @@ import io
 import re
 import warnings
 import zipfile
+from itertools import islice
 from typing import Any
 
 from layerprobe.data.corpus import Split
 from layerprobe.data.readers import decoding
 from layerprobe.data.readers.cells import NumberedCells, without_padding
 from layerprobe.data.readers.grid import table_of_cells
+from layerprobe.data.readers.guess.header import MOST_TITLE_ROWS
+from layerprobe.data.readers.guess.sheets import data_sheets
 from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.split_names import SPLITS
 from layerprobe.data.readers.table import Table
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
@@ -25,8 +27,8 @@ _Place = tuple[int, int]  # a cell's row and column, from 1
 def workbook_tables(
     content: bytes, name: str, settings: ReadSettings, reading_log: ReadingLog
 ) -> dict[Split | None, Table]:
-    """The sheets named train, dev and test, or else the first one that has something in it."""
-    sheets = _sheets(content, name, reading_log)
+    """The sheets named train, dev and test, or else the one that looks most like a table."""
+    sheets = _sheets(content, name, settings, reading_log)
     tables = {}
     for split, (title, rows) in sheets.items():
         reading_log.note(name, f"read the sheet {title!r}{f' as the {split} set' if split else ''}.")
@@ -35,12 +37,12 @@ def workbook_tables(
 
 
 def _sheets(
-    content: bytes, name: str, reading_log: ReadingLog
+    content: bytes, name: str, settings: ReadSettings, reading_log: ReadingLog
 ) -> dict[Split | None, tuple[str, list[NumberedCells]]]:
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles and validation, which are not read
             _check_size(content, name)
-            chosen = _chosen_sheets(_open(content, values=True), name, reading_log)
+            chosen = _chosen_sheets(_open(content, values=True), name, settings, reading_log)
             return {
                 split: (sheet.title, _rows(sheet, content, name, reading_log))
                 for split, sheet in chosen.items()
@@ -71,22 +73,22 @@ def _open(content: bytes, *, values: bool) -> Any:
     return book
 
 
-def _chosen_sheets(book: Any, name: str, reading_log: ReadingLog) -> dict[Split | None, Any]:
-    filled = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible" and _has_cells(sheet)]
-    if not filled:
-        return {}
-    by_split = {SPLITS.get(sheet.title.strip().lower()): sheet for sheet in reversed(filled)}
-    by_split.pop(None, None)
-    chosen = by_split if len(by_split) > 1 else {None: filled[0]}
-    if others := [repr(sheet.title) for sheet in filled if sheet not in chosen.values()]:
+def _chosen_sheets(
+    book: Any, name: str, settings: ReadSettings, reading_log: ReadingLog
+) -> dict[Split | None, Any]:
+    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    tops = {sheet.title: top for sheet in visible if (top := _first_rows(sheet))}
+    chosen = data_sheets(tops, settings)
+    if others := [repr(title) for title in tops if title not in chosen.values()]:
         reading_log.warnings.append(
-            f"{name}: left out the sheets {listing(others)}. To read one, make it the first, or save it as CSV."
+            f"{name}: left out the sheets {listing(others)}. To read one, hide the others, or save it as CSV."
         )
-    return chosen
+    return {split: book[title] for split, title in chosen.items()}
 
 
-def _has_cells(sheet: Any) -> bool:
-    return any(value is not None for row in sheet.iter_rows(values_only=True) for value in row)
+def _first_rows(sheet: Any) -> list[list[str]]:
+    rows = (without_padding([_as_text(cell) for cell in row]) for row in sheet.iter_rows())
+    return list(islice(filter(None, rows), MOST_TITLE_ROWS))
 
 
 def _rows(sheet: Any, content: bytes, name: str, reading_log: ReadingLog) -> list[NumberedCells]:

@@ -6,6 +6,7 @@ from statistics import fmean, median
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.cells import NumberedCells, usual_width
 from layerprobe.data.readers.guess.header import known_names
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.table import Table, name_key
 from layerprobe.data.readers.word_lines import DOCUMENT_START, TAG, Block, read_blocks
 from layerprobe.errors import LayerprobeError
@@ -42,6 +43,25 @@ def looks_like_conll(content: str, is_named_tsv: bool) -> bool:
         return 2 * sum(any(map(TAG.fullmatch, cells[counter + 2 :])) for cells in rows) > len(rows)
     # Short sentences of one length, with empty lines between them, have this shape too, but no tags.
     return 2 * sum(bool(TAG.fullmatch(cells[-1]) or _BIO.fullmatch(cells[0])) for cells in rows) > len(rows)
+
+
+def warn_of_word_lines(
+    records: list[NumberedCells], name: str, delimiter: str, reading_log: ReadingLog
+) -> None:
+    """A spreadsheet's export may hold one word a row, with an empty row after each sentence."""
+    sample = records[:_SAMPLE_LINES]
+    if any(" " in cell.strip() for _, cells in sample for cell in cells):
+        return
+    blocks: list[Block] = []
+    for line, cells in sample:
+        if not blocks or line > blocks[-1].lines[-1][0] + 1:
+            blocks.append(Block({}, []))
+        blocks[-1].lines.append((line, cells))
+    if 1 < len(blocks) < len(sample) and _are_tagged_sentences(blocks):
+        reading_log.warnings.append(
+            f"{name}: each row was read as a text, but the rows look like the words of sentences. "
+            f"If they are, save them unquoted and give --format conll --delimiter {delimiter!r}."
+        )
 
 
 def _are_tagged_sentences(blocks: list[Block]) -> bool:
