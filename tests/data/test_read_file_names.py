@@ -43,8 +43,10 @@ def test_a_name_never_replaces_the_files_own_labels(tmp_path):
         ["train_1.csv", "train_2.csv", "test_1.csv", "test_2.csv"],
         ["train.csv", "train.tsv", "test.csv", "test.tsv"],
         ["a_train.csv", "b_train.csv", "a_test.csv", "c_test.csv"],
+        ["train.words", "train.pos", "test.words", "test.pos"],
+        ["X_train.csv", "y_train.csv", "X_test.csv", "y_test.csv"],
     ],
-    ids=["folds", "formats", "other classes"],
+    ids=["folds", "formats", "other classes", "words and tags", "inputs and outputs"],
 )
 def test_names_that_may_not_be_classes_are_refused(tmp_path, names):
     with pytest.raises(LayerprobeError, match=r"several \w+ files"):

@@ -18,6 +18,7 @@ _PAPERWORK = re.compile(
 )
 _LABEL_WORDS = {"label", "labels", "tag", "tags"}
 _TEXT_WORDS = {"in", "text", "texts", "word", "words", "sentence", "sentences", "sents", "tokens", "tok"}
+_NEVER_CLASSES = _LABEL_WORDS | _TEXT_WORDS | {"", "x", "y", "src", "tgt", "source", "target"}
 
 
 def is_paperwork(path: Path) -> bool:
@@ -57,7 +58,7 @@ def classes_by_name(found: dict[Split | None, list[Path]]) -> dict[Path, str]:
         for paths in found.values()
     )
     # Numbered files may be folds, and then one's train set holds another's test set.
-    are_names = all(name and not re.search(r"\d", name) for name in classes.values())
+    are_names = not any(name.lower() in _NEVER_CLASSES or re.search(r"\d", name) for name in classes.values())
     return classes if len(found) > 1 and len(in_splits) == 1 and are_distinct and are_names else {}
 
 
