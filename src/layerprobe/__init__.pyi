@@ -19,6 +19,11 @@ from layerprobe.data.corpus import Text as Text
 from layerprobe.errors import LayerprobeError as LayerprobeError
 from layerprobe.interventions.edits import Direction as Direction
 from layerprobe.interventions.edits import Eraser as Eraser
+from layerprobe.probes.kind import ProbeKind as ProbeKind
+from layerprobe.probes.kind import Training as Training
+from layerprobe.probes.probe import AffineProbe as AffineProbe
+from layerprobe.probes.probe import FittedProbe as FittedProbe
+from layerprobe.probes.registry import register_probe as register_probe
 from layerprobe.results.comparison import CellPlan as CellPlan
 from layerprobe.results.comparison import Comparison as Comparison
 from layerprobe.results.layers import LayerResult as LayerResult

@@ -69,13 +69,37 @@ def test_differences_are_paired(source):
     assert (difference.low, difference.high) == pytest.approx((0.01, 0.01))
 
 
-def test_few_documents_fall_back_to_sentences_and_few_sentences_to_no_bounds(source):
-    values = source.random(100)
-    assert Resampler.over(np.arange(100) // 50, np.arange(100) // 4, "document", 0).unit_name == "sentence"
-    assert (
-        Resampler.over(np.arange(100) // 50, np.arange(100) // 10, "document", 0).mean(values).estimate().low
-        is None
-    )
+def test_few_groups_get_students_t_and_fewer_get_no_bounds(source):
+    means = source.standard_normal(8)
+    found = Resampler(np.repeat(np.arange(8), 50), 0).mean(np.repeat(means, 50)).estimate()
+    low, high = stats.ttest_1samp(means, 0).confidence_interval()
+    assert found.high - found.low == pytest.approx(high - low, rel=0.1)
+    assert Resampler(np.arange(1000) // 250, 0).mean(source.random(1000)).estimate().low is None
+    assert Resampler(np.arange(19), 0).mean(source.random(19)).estimate().low is None
+
+
+def test_a_lead_stays_within_what_is_possible():
+    scorer, gold = Scorer("accuracy", Resampler(np.arange(27), 0)), np.arange(27) % 9
+    lead = scorer.score(gold, gold) - scorer.score(gold, np.where(np.arange(27) < 1, gold, 9))
+    assert lead.estimate().high == 1
+
+
+def test_few_rows_get_at_least_wilsons_interval():
+    said = np.arange(40) > 0
+    found = Scorer("accuracy", Resampler(np.arange(40), 0)).score(np.ones(40), said).estimate()
+    assert found.low == pytest.approx(stats.binomtest(39, 40).proportion_ci(method="wilson").low)
+
+
+def test_folds_add_the_spread_between_training_sets(source):
+    folds, noise = np.arange(1000) % 5, source.standard_normal(1000)
+
+    def width(values, **options):
+        found = Resampler(np.arange(1000), 0, **options).mean(values).estimate()
+        return found.high - found.low
+
+    alike = noise - np.bincount(folds, noise)[folds] / 200
+    assert width(alike, folds=folds) == pytest.approx(2**0.5 * width(alike))
+    assert width(alike + folds, folds=folds) > 10 * width(alike + folds)
 
 
 def test_holm():

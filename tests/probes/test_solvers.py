@@ -6,14 +6,16 @@ import torch
 from sklearn import discriminant_analysis, linear_model, neighbors, preprocessing
 
 from layerprobe.probes import design as designs
-from layerprobe.probes.closed_form import Ridge, fit_means
+from layerprobe.probes.kind import Training
+from layerprobe.probes.means import MeanProbe
+from layerprobe.probes.ridge import RidgeProbe
 from layerprobe.probes.design import ArrayFeatures, Design
-from layerprobe.probes.linear import fit_linear
-from layerprobe.probes.low_rank import fit_low_rank
+from layerprobe.probes.linear import LinearProbe
+from layerprobe.probes.low_rank import LowRankProbe
 
 
 def problem(classes=5, rows=1500, width=40, seed=0):
-    """Correlated features of very unequal scale, one of them constant; skewed classes; a random head."""
+    """Correlated features of very unequal scale, one of them constant; skewed classes; a random labelling."""
     source = np.random.default_rng(seed)
     hidden = source.standard_normal((rows, width))
     features = hidden @ (source.standard_normal((width, width)) * np.geomspace(1, 0.01, width)[:, None])
@@ -25,6 +27,10 @@ def problem(classes=5, rows=1500, width=40, seed=0):
 
 def design_of(features, **options):
     return Design(ArrayFeatures(features), np.arange(len(features)), **options)
+
+
+def fit_linear(design, labels, classes, l2, balance=False, max_steps=1000):
+    return LinearProbe(l2, max_steps).fit(Training(design, labels, classes, balance))
 
 
 def objective(logits, weights, labels, l2, balance=False):
@@ -41,10 +47,10 @@ def objective(logits, weights, labels, l2, balance=False):
     [(5, 1500, 0.01), (5, 1500, 1e-4), (12, 1500, 1.0), (2, 1500, 0.01), (3, 30, 1e-3)],
 )
 def test_the_objective_matches_scikit_learns(classes, rows, l2, balance):
-    features, heads = problem(classes, rows)
+    features, labellings = problem(classes, rows)
     scaled = preprocessing.scale(features.astype(float))
-    probes = fit_linear(design_of(features), torch.tensor(heads), classes, l2, balance=balance)
-    for probe, labels in zip(probes, heads, strict=True):
+    probes = fit_linear(design_of(features), torch.tensor(labellings), classes, l2, balance=balance)
+    for probe, labels in zip(probes, labellings, strict=True):
         # With two classes scikit-learn fits one vector, which is the difference of our two.
         strength = (2 if classes == 2 else 1) / (l2 * rows)
         oracle = linear_model.LogisticRegression(
@@ -58,24 +64,24 @@ def test_the_objective_matches_scikit_learns(classes, rows, l2, balance):
 
 
 def test_a_fit_that_is_cut_short_says_so():
-    features, heads = problem()
-    assert not fit_linear(design_of(features), torch.tensor(heads), 5, 1e-4, max_steps=2)[0].converged
+    features, labellings = problem()
+    assert not fit_linear(design_of(features), torch.tensor(labellings), 5, 1e-4, max_steps=2)[0].converged
 
 
 def test_a_class_without_rows_is_never_predicted():
-    features, heads = problem(classes=3)
-    (probe, _) = fit_linear(design_of(features), torch.tensor(heads), 4, 0.01)
+    features, labellings = problem(classes=3)
+    (probe, _) = fit_linear(design_of(features), torch.tensor(labellings), 4, 0.01)
     assert probe.converged and probe(torch.tensor(features)).argmax(1).max() == 2
 
 
 @pytest.mark.parametrize("memory", [1, 100_000])
 def test_streaming_from_disk_gives_exactly_the_same_probe(memory, monkeypatch):
     monkeypatch.setattr(designs, "_READ_VALUES", 8000)
-    features, heads = problem()
+    features, labellings = problem()
     streamed, resident = design_of(features, memory=memory), design_of(features)
     assert streamed._resident.nbytes <= memory < resident._resident.nbytes
     for ours, theirs in zip(
-        *(fit_linear(d, torch.tensor(heads), 5, 0.01) for d in (streamed, resident)), strict=True
+        *(fit_linear(d, torch.tensor(labellings), 5, 0.01) for d in (streamed, resident)), strict=True
     ):
         torch.testing.assert_close(ours.tensors(), theirs.tensors(), atol=0, rtol=0)
 
@@ -84,18 +90,18 @@ def test_scaling_comes_from_the_training_rows_alone():
     features, _ = problem()
     features[1000:] += 1000
     design = Design(ArrayFeatures(features), np.arange(1000))
-    np.testing.assert_allclose(design.mean, features[:1000].astype(float).mean(0), rtol=1e-5)
-    assert design.inverse_scale[3] == 0
+    np.testing.assert_allclose(design.scaling.mean, features[:1000].astype(float).mean(0), rtol=1e-5)
+    assert design.scaling.inverse_scale[3] == 0
 
 
 def test_rank_is_limited_and_a_full_rank_is_the_linear_probe():
-    features, heads = problem()
-    design, labels = design_of(features), torch.tensor(heads[:1])
-    probes = [
-        fit_low_rank(design, labels, 5, 0.01, rank, balance=False, max_steps=1000)[0] for rank in (1, 2, 4)
-    ]
+    features, labellings = problem()
+    design, labels = design_of(features), torch.tensor(labellings[:1])
+    probes = [LowRankProbe(rank, 0.01).fit(Training(design, labels, 5))[0] for rank in (1, 2, 4)]
     probes += fit_linear(design, labels, 5, 0.01)
-    values = [objective(probe(torch.tensor(features)), probe.maps[0][0], heads[0], 0.01) for probe in probes]
+    values = [
+        objective(probe(torch.tensor(features)), probe.maps[0][0], labellings[0], 0.01) for probe in probes
+    ]
     assert [int(torch.linalg.matrix_rank(probe.maps[0][0], rtol=1e-4)) for probe in probes[:3]] == [1, 2, 4]
     assert values[0] > values[1] > values[2] == pytest.approx(values[3], rel=2e-3)
 
@@ -103,7 +109,7 @@ def test_rank_is_limited_and_a_full_rank_is_the_linear_probe():
 def test_ridge_matches_scikit_learn():
     features, _ = problem()
     values = features[:, 20:22] + np.random.default_rng(1).standard_normal((len(features), 2))
-    (probe,) = Ridge(design_of(features), torch.tensor(values)[None]).fit(0.1)
+    (probe,) = RidgeProbe(0.1).fit(Training(design_of(features), torch.tensor(values)[None]))
     scaled = preprocessing.scale(features.astype(float))
     expected = linear_model.Ridge(alpha=0.1 * len(features)).fit(scaled, values).predict(scaled)
     np.testing.assert_allclose(probe(torch.tensor(features)), expected, atol=1e-3)
@@ -117,8 +123,20 @@ def test_the_mean_probe_is_the_nearest_centroid_or_lda():
     ).astype("f")
     oracles = {False: neighbors.NearestCentroid(), True: discriminant_analysis.LinearDiscriminantAnalysis()}
     for covariance, oracle in oracles.items():
-        (probe,) = fit_means(design_of(features), torch.tensor(labels)[None], 3, covariance=covariance)
+        (probe,) = MeanProbe(covariance).fit(Training(design_of(features), torch.tensor(labels)[None], 3))
         assert (
             probe(torch.tensor(features)).argmax(1).tolist()
             == oracle.fit(features, labels).predict(features).tolist()
         )
+
+
+@pytest.mark.parametrize("balance", [False, True])
+def test_designs_solved_together_get_the_probes_that_each_gets_alone(balance):
+    """They differ in their labels and in how many steps they need, so they finish at different times."""
+    problems = [problem(width=8, seed=seed) for seed in range(5)]
+    trainings = [Training(design_of(x), torch.tensor(labellings), 5, balance) for x, labellings in problems]
+    together = LinearProbe(1e-3).fit_together(trainings)
+    assert len({probe.steps for probes in together for probe in probes}) > 2
+    for probes, training in zip(together, trainings, strict=True):
+        for probe, alone in zip(probes, LinearProbe(1e-3).fit(training), strict=True):
+            torch.testing.assert_close(probe.maps, alone.maps, atol=5e-3, rtol=0)

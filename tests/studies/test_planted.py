@@ -61,7 +61,7 @@ def test_the_test_set_chooses_nothing(words):
         sweep(words, good_on_test, good_on_dev, split=split),
         sweep(words, words.noise, words.context, split=split),
     )
-    assert spoilt.verdict.layer == 1 and spoilt.verdict.level == "none"
+    assert spoilt.verdict.layer == 1 and not spoilt.judged.over_majority.above_zero
     assert spoilt.method.l2_search == clean.method.l2_search
 
 

@@ -47,7 +47,7 @@ def test_the_wrong_model_is_refused(tiny_gpt2, questions, tmp_path):
         run.probe(model=tiny.model(seed=1)).predict("Is it?")
     with pytest.raises(lp.LayerprobeError, match="not the model that this run probed"):
         run.probe(model=tiny.model(activation_function="tanh")).predict("Is it?")
-    with pytest.raises(lp.LayerprobeError, match="no probe at layer 2"):
+    with pytest.raises(lp.LayerprobeError, match="no layer 2"):
         run.probe(2)
     reopened = lp.load(run.save(tmp_path / "run"))
     with pytest.raises(lp.LayerprobeError, match="made with a loaded model"):

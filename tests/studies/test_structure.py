@@ -6,6 +6,7 @@ import layerprobe as lp
 from layerprobe.evidence import tree_task, trees
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.probes.design import ArrayFeatures
+from layerprobe.studies.sweep.tree_fitting import fit_trees
 from tests import tiny
 
 WIDTH = 24
@@ -41,7 +42,7 @@ def planted_trees(sentences=900):
 
 def test_states_built_from_a_tree_give_it_back():
     task, states = planted_trees()
-    fit = tree_task.fit_trees(ArrayFeatures(states), task, rank=16, epochs=30, seed=0, device_name="cpu")
+    fit = fit_trees(ArrayFeatures(states), task, rank=16, epochs=30, seed=0, device_name="cpu")
     resampler = Resampler(np.arange(100), 0)
     scored, further = tree_task.scored(fit, resampler), tree_task.further_measures(fit, resampler)
     assert scored.score.value > 0.98 and scored.control.value < 0.35

@@ -12,7 +12,8 @@ from layerprobe.settings.accepted import ConditionsLike, IntegersLike, ModelSour
 from layerprobe.settings.describing import lists_options
 from layerprobe.settings.keywords import StructureOptions, SweepArraysOptions, SweepOptions
 from layerprobe.settings.sweep import ArraySettings, StructureSettings, SweepSettings
-from layerprobe.studies.sweep import array_files, array_origin
+from layerprobe.studies.inputs import array_files
+from layerprobe.studies.sweep import array_origin
 from layerprobe.studies.sweep import structure as structure_study
 from layerprobe.studies.sweep import sweep as sweep_study
 

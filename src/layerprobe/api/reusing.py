@@ -8,8 +8,8 @@ from layerprobe.settings.accepted import ConditionsLike, IntegersLike, ModelSour
 from layerprobe.settings.describing import lists_options
 from layerprobe.settings.keywords import EraseOptions, EvaluateOptions, SteerOptions
 from layerprobe.settings.reuse import EraseSettings, EvaluateSettings, SteerSettings
-from layerprobe.studies import evaluation
 from layerprobe.studies.erase import erasure
+from layerprobe.studies.evaluate import evaluation
 from layerprobe.studies.steer import steering
 
 

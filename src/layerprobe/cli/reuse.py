@@ -80,7 +80,7 @@ def predict(
     if html:
         page = out or run / "tokens.html"
         check_new_file(page, overwrite or out is None)
-        texts, legend = probe._token_scores(data, colour_by, **options)
+        texts, legend = probe.token_scores(data, colour_by, **options)
         title = f"{opened.result.method.label} in {opened.result.model.name}"
         with output_file(page) as scratch:
             scratch.write_text(render_token_scores(texts, title=title, legend=legend), encoding="utf-8")

@@ -1,7 +1,7 @@
-"""Paired bootstrap over test groups, widened for the spread between control seeds."""
+"""Paired bootstrap over test groups, widened for few groups, for control seeds and for folds."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse, special
@@ -10,28 +10,43 @@ from layerprobe.results.record import Estimate
 from layerprobe.seeds import generator
 
 RESAMPLES = 1000
-LEAST_UNITS = 20
+LEAST_GROUPS = 5
+LEAST_ROWS = 20
 FRACTION = (0.0, 1.0)
-_MOST_UNITS = 5000  # beyond this, units are merged at random: the spread stays the same and costs less
-_NORMAL_95 = 1.959964
-_ROUNDING = 1e-6  # a smaller lead is float32 noise, however steady
 SIGNIFICANT = 0.025  # one-sided, to match the 95% intervals
+NORMAL_95 = 1.959964
+# Folds train on one another's test rows, so their errors go together. On noise, that doubles the variance.
+TRAINING_SET_VARIANCE = 2
+_MOST_UNITS = 5000  # beyond this, units are merged at random: the spread stays the same and costs less
+_ROUNDING = 1e-6  # a smaller lead is float32 noise, however steady
 
 
 @dataclass(frozen=True)
 class Statistic:
-    """`draws` is [seeds, 1 + resamples], the observed value first. Arithmetic keeps the pairing."""
+    """`draws` is [seeds, 1 + resamples + folds]: the observed value, each resample's, and each fold's own.
+
+    Arithmetic keeps the pairing.
+    """
 
     draws: np.ndarray
-    units: int
-    bounds: tuple[float, float] = (-np.inf, np.inf)
+    units: int  # the independent groups behind it
+    rows: int
+    bounds: tuple[float, float] = (-np.inf, np.inf)  # what is possible
+    counting_bounds: tuple[float, float] | None = None  # what so few rows allow, whatever the resamples show
 
     @property
     def value(self) -> float:
         return float(self.draws[:, 0].mean())
 
     def __sub__(self, other: "Statistic") -> "Statistic":
-        return Statistic(self.draws - other.draws, min(self.units, other.units))
+        bounds = (self.bounds[0] - other.bounds[1], self.bounds[1] - other.bounds[0])
+        return Statistic(
+            self.draws - other.draws, min(self.units, other.units), min(self.rows, other.rows), bounds
+        )
+
+    def averaged(self) -> "Statistic":
+        """The mean over its seeds, as a single draw."""
+        return replace(self, draws=self.draws.mean(0, keepdims=True))
 
     def beyond(self, draws: "Statistic") -> "Statistic":
         """The lead over any one further draw, and not just over their mean.
@@ -41,35 +56,34 @@ class Statistic:
         """
         lead = self - draws
         centre = lead.draws.mean(0)
-        return Statistic(centre + (lead.draws - centre) * np.sqrt(len(lead.draws) + 1), lead.units)
+        return replace(lead, draws=centre + (lead.draws - centre) * np.sqrt(len(lead.draws) + 1))
 
-    def estimate(self, least_units: int = LEAST_UNITS) -> Estimate:
-        if (spread := self._spread(least_units)) is None:
+    def estimate(self, least_rows: int = LEAST_ROWS) -> Estimate:
+        if (spread := self._spread(least_rows)) is None:
             return Estimate(value=self.value)
         below, above, freedom = spread
         reach = special.stdtrit(freedom, 0.975)
         low, high = np.clip([self.value - reach * below, self.value + reach * above], *self.bounds)
+        if self.counting_bounds:
+            low, high = min(low, self.counting_bounds[0]), max(high, self.counting_bounds[1])
         if self.bounds == FRACTION and self.value in FRACTION:  # every resample agrees, which proves less
             unseen = 1 - 0.025 ** (1 / self.units)  # Clopper and Pearson's bound
-            low, high = max(0, self.value - unseen), min(1, self.value + unseen)
+            low, high = min(low, max(0, self.value - unseen)), max(high, min(1, self.value + unseen))
         return Estimate(value=self.value, low=low, high=high)
 
-    def p_not_positive(self, least_units: int = LEAST_UNITS) -> float | None:
+    def p_not_positive(self, least_rows: int = LEAST_ROWS) -> float | None:
         """One-sided; under 0.025 exactly when the interval's lower bound is above zero."""
-        if (spread := self._spread(least_units)) is None:
+        if (spread := self._spread(least_rows)) is None:
             return None
         below, _, freedom = spread
         return float(special.stdtr(freedom, -self.value / below)) if below > 0 else float(self.value <= 0)
 
-    def _spread(self, least_units: int) -> tuple[float, float, float] | None:
+    def _spread(self, least_rows: int) -> tuple[float, float, float] | None:
         """Standard errors below and above the value, and their degrees of freedom (Satterthwaite)."""
-        resampled = self.draws[:, 1:].mean(0)
-        resampled = resampled[np.isfinite(resampled)]
-        if self.units < least_units or len(resampled) < RESAMPLES / 2:
+        if self.units < LEAST_GROUPS or self.rows < least_rows:
             return None
-        low, high = np.quantile(resampled, [0.025, 0.975])
-        reaches = np.maximum([self.value - low, high - self.value], 0)
-        sampling = (reaches / _NORMAL_95) ** 2 * self.units / (self.units - 1)
+        if (sampling := self._sampling_variances()) is None:
+            return None
         seeds = len(self.draws)
         between = self.draws[:, 0].var(ddof=1) / seeds if seeds > 1 else 0.0
         noise = sampling.mean() ** 2 / (self.units - 1) + between**2 / max(1, seeds - 1)
@@ -77,10 +91,28 @@ class Statistic:
         below, above = np.sqrt(sampling + between)
         return below, above, freedom
 
+    def _sampling_variances(self) -> np.ndarray | None:
+        """Below and above the value. Folds add the spread over training sets, as seen or as chance gives it."""
+        resampled, of_folds = (
+            values[np.isfinite(values)] for values in np.split(self.draws[:, 1:].mean(0), [RESAMPLES])
+        )
+        if len(resampled) < RESAMPLES / 2:
+            return None
+        low, high = np.quantile(resampled, [0.025, 0.975])
+        reaches = np.maximum([self.value - low, high - self.value], 0)
+        variances = (reaches / NORMAL_95) ** 2 * self.units / (self.units - 1)
+        if len(of_folds) < 2:
+            return variances
+        return variances + np.maximum(
+            (TRAINING_SET_VARIANCE - 1) * variances, of_folds.var(ddof=1) / len(of_folds)
+        )
+
 
 def across_seeds(statistics: Sequence[Statistic]) -> Statistic:
-    first = statistics[0]
-    return Statistic(np.concatenate([statistic.draws for statistic in statistics]), first.units, first.bounds)
+    if len(statistics) == 1:
+        return statistics[0]
+    draws = np.concatenate([statistic.draws for statistic in statistics])
+    return replace(statistics[0], draws=draws, counting_bounds=None)
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
@@ -95,32 +127,36 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
 class Resampler:
     """Draws the same resamples of the units for every statistic, which is what pairs them."""
 
-    def __init__(self, units: np.ndarray, seed: int, unit_name: str = "row") -> None:
-        """`units` [rows] says which rows are drawn together."""
+    def __init__(
+        self, units: np.ndarray, seed: int, unit_name: str = "row", folds: np.ndarray | None = None
+    ) -> None:
+        """`units` [rows] says which rows are drawn together, and `folds` [rows] which fold tested each."""
         distinct, self.units = np.unique(units, return_inverse=True)
         self.unit_name, self.count = unit_name, len(distinct)
         source = generator(seed, "bootstrap")
-        size = min(self.count, _MOST_UNITS)
-        if size < self.count:
-            self.units = (source.permutation(self.count) % size)[self.units]
-        picks = source.integers(size, size=(RESAMPLES, size))
-        self.weights = np.array([np.ones(size), *(np.bincount(pick, minlength=size) for pick in picks)])
+        fold_count = 1 if folds is None else int(folds.max()) + 1
+        if self.count > _MOST_UNITS:
+            merged = (source.permutation(self.count) % (_MOST_UNITS // fold_count))[self.units]
+            self.units = (
+                merged if folds is None else np.unique(merged * fold_count + folds, return_inverse=True)[1]
+            )
+        size = int(self.units.max()) + 1
+        picks = source.integers(size, size=(RESAMPLES, size)) + size * np.arange(RESAMPLES)[:, None]
+        self.weights = np.vstack(
+            [np.ones(size), np.bincount(picks.ravel(), minlength=picks.size).reshape(-1, size)]
+        )
+        self.is_cross_validated = folds is not None and fold_count > 1
+        if self.is_cross_validated:
+            membership = np.zeros((fold_count, size))
+            membership[folds, self.units] = 1
+            self.weights = np.vstack([self.weights, membership])
 
     @classmethod
     def over(cls, groups: np.ndarray, sentences: np.ndarray, group_unit: str, seed: int) -> "Resampler":
-        """Over groups; over sentences where the groups are too few."""
-        if len(np.unique(groups)) >= LEAST_UNITS or group_unit in ("sentence", "row"):
-            return cls(groups, seed, group_unit)
-        return cls(sentences, seed, "row" if group_unit == "group" else "sentence")
+        return cls(groups, seed, group_unit)
 
     def caveat(self, group_unit: str) -> str:
-        """A sentence if the groups were too few to resample; otherwise empty."""
-        if self.count < LEAST_UNITS or self.unit_name == group_unit:
-            return ""
-        return (
-            f"With under {LEAST_UNITS} test groups ({group_unit}), the intervals resample {self.unit_name}s "
-            "and may be too narrow."
-        )
+        return ""
 
     def totals(self, values: np.ndarray) -> np.ndarray:
         """[rows] to the sum in each resample, [1 + resamples]."""
@@ -135,7 +171,8 @@ class Resampler:
         """How often each of these rows is drawn, [some resamples, rows] at a time."""
         step = max(1, 2_000_000 // len(order))
         return (
-            self.weights[start : start + step, self.units[order]] for start in range(0, 1 + RESAMPLES, step)
+            self.weights[start : start + step, self.units[order]]
+            for start in range(0, len(self.weights), step)
         )
 
     def mean(
@@ -155,7 +192,9 @@ class Resampler:
         bounds: tuple[float, float] = (-np.inf, np.inf),
     ) -> Statistic:
         units = self.weights.shape[1] if mask is None else np.count_nonzero(np.bincount(self.units[mask]))
-        return Statistic(draws[None], int(units), bounds)
+        return Statistic(
+            draws[None], int(units), len(self.units) if mask is None else int(mask.sum()), bounds
+        )
 
 
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
@@ -163,9 +202,9 @@ def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     return np.divide(numerator, denominator, out=np.full(np.shape(numerator), np.nan), where=denominator > 0)
 
 
-def weakest_p(leads: Sequence[Statistic], least_units: int = LEAST_UNITS) -> float | None:
+def weakest_p(leads: Sequence[Statistic], least_rows: int = LEAST_ROWS) -> float | None:
     """The p-value of the claim that every one of them is above zero."""
-    p_values = [p for lead in leads if (p := lead.p_not_positive(least_units)) is not None]
+    p_values = [p for lead in leads if (p := lead.p_not_positive(least_rows)) is not None]
     if len(p_values) < len(leads):
         return None
     return 1.0 if min(lead.value for lead in leads) < _ROUNDING else max(p_values)

@@ -1,9 +1,13 @@
 """Two-class measures. A row's `odds` is the probe's log odds of the second class."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.special import expit
 
 from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, ratio
+from layerprobe.evidence.proportions import area_under_curve
+from layerprobe.evidence.scores import share
 from layerprobe.results.layers import Detection
 
 _FALSE_POSITIVE_RATE = 0.01
@@ -20,20 +24,35 @@ def alarm_threshold(dev_gold: np.ndarray, dev_odds: np.ndarray) -> float | None:
     return float(negatives[-1 - int(_FALSE_POSITIVE_RATE * len(negatives))])
 
 
-def auroc(resampler: Resampler, gold: np.ndarray, odds: np.ndarray) -> Statistic | None:
-    """Ties count a half. None unless both classes occur."""
-    if not ((gold == 0).any() and (gold == 1).any()):
+def auroc(
+    resampler: Resampler, gold: np.ndarray, odds: np.ndarray, folds: np.ndarray | None = None
+) -> Statistic | None:
+    """Ties count a half. None unless both classes occur.
+
+    Only rows of one fold are compared, since each fold's probe has a scale of its own.
+    """
+    won, pairs = np.zeros((2, len(resampler.weights)))
+    for fold in [None] if folds is None else np.unique(folds):
+        rows = np.arange(len(gold)) if folds is None else np.flatnonzero(folds == fold)
+        won_here, pairs_here = _pairs_won(resampler, gold, odds, rows[np.argsort(odds[rows])])
+        won, pairs = won + won_here, pairs + pairs_here
+    if not pairs[0]:
         return None
-    order = np.argsort(odds)
+    area = resampler.statistic(ratio(won, pairs), bounds=FRACTION)
+    return replace(area, counting_bounds=area_under_curve(area.value, (gold == 1).sum(), (gold == 0).sum()))
+
+
+def _pairs_won(resampler: Resampler, gold: np.ndarray, odds: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """[2, draws]: among these rows, in rising order, the pairs that the positive wins, and all the pairs."""
     tie_starts = np.flatnonzero(np.diff(odds[order], prepend=-np.inf) > 0)
-    areas = []
+    counts = []
     for weights in resampler.row_weights(order):
         negative, positive = (
             np.add.reduceat(weights * (gold[order] == c), tie_starts, axis=1) for c in (0, 1)
         )
         beaten = negative.cumsum(1) - negative / 2
-        areas.append(ratio((positive * beaten).sum(1), positive.sum(1) * negative.sum(1)))
-    return resampler.statistic(np.concatenate(areas), bounds=FRACTION)
+        counts.append([(positive * beaten).sum(1), positive.sum(1) * negative.sum(1)])
+    return np.concatenate(counts, axis=1)
 
 
 def detection(
@@ -42,12 +61,14 @@ def detection(
     odds: np.ndarray,
     threshold: float | None,
     classes: tuple[str, ...],
+    alarms: np.ndarray | None = None,
 ) -> Detection:
+    """`alarms` [rows] says which rows were flagged, where that is not simply those above `threshold`."""
     probability, positive = expit(odds.astype(float)), gold == 1
+    if alarms is None and threshold is not None:
+        alarms = odds > threshold
     rates = [
-        resampler.mean(odds > threshold, gold == c, FRACTION).estimate()
-        if threshold is not None and (gold == c).any()
-        else None
+        share(resampler, alarms, gold == c).estimate() if alarms is not None and (gold == c).any() else None
         for c in (0, 1)
     ]
     bins = np.minimum((probability * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
@@ -62,7 +83,7 @@ def detection(
         note=too_few if threshold is None else None,
         calibration_error=error.estimate(),
         calibration=[
-            (probability[rows].mean(), resampler.mean(positive, rows, FRACTION).estimate(), rows.sum())
+            (probability[rows].mean(), share(resampler, positive, rows).estimate(), rows.sum())
             for rows in (bins == filled for filled in np.unique(bins))
         ],
         histograms={

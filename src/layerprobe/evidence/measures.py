@@ -1,176 +1,179 @@
-"""From fitted layers and baselines to the numbers in a result."""
+"""From predictions for the tested rows to the numbers in a result."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from layerprobe.data.targets.targets import Targets
-from layerprobe.evidence.baselines import Guesses
-from layerprobe.evidence.bootstrap import Resampler, Statistic
-from layerprobe.evidence.code_length import summarise_code
+from layerprobe.evidence.bootstrap import SIGNIFICANT, Resampler, Statistic, holm
+from layerprobe.evidence.comparisons import Scored, estimate
 from layerprobe.evidence.detection import alarm_threshold, auroc, detection
-from layerprobe.evidence.fitting import LayerFit, dev_scores
-from layerprobe.evidence.scores import Scorer, class_scores, confusions, metric_of
-from layerprobe.evidence.task import Task
-from layerprobe.results.layers import Baseline, LayerResult, Slice
+from layerprobe.evidence.predictions import Predictions, joined
+from layerprobe.evidence.ranking import Ranking
+from layerprobe.evidence.scores import Scorer, class_scores, confusions, plain_score
+from layerprobe.evidence.task import Task, key_numbers
+from layerprobe.results.layers import Slice
 from layerprobe.results.record import Estimate
-from layerprobe.results.result import Peak, Peaks
 
 _MOST_SLICES = 40
+_SAME_SCORE = 1e-4  # of their spread; scores of one word that differ by less differ only by rounding
 
 
-@dataclass(frozen=True)
-class Scored:
-    """A layer or a baseline, with the draws that comparisons need."""
+@dataclass(frozen=True, repr=False)
+class Answers:
+    """What a probe or a baseline says of one fold's dev and test rows."""
 
-    score: Statistic
-    control: Statistic | None
-    dev_score: float
-    dev_control: float = 0.0
+    task: Task
+    dev: Predictions
+    test: Predictions
 
     @property
-    def selectivity(self) -> Statistic | None:
-        return self.score - self.control if self.control else None
+    def dev_scores(self) -> list[float]:
+        """For each labelling that it answers."""
+        gold = self.task.labellings[:, self.task.fold.dev]
+        return [plain_score(self.task.metric, *pair) for pair in zip(gold, self.dev.predicted, strict=False)]
 
-    def baseline(self) -> Baseline:
-        return Baseline(
-            score=self.score.estimate(),
-            control=estimate(self.control),
-            selectivity=estimate(self.selectivity),
-            dev_score=self.dev_score,
-        )
-
-
-def estimate(statistic: Statistic | None) -> Estimate | None:
-    """None also where the measure is undefined, as R² is on rows that are all alike."""
-    return statistic.estimate() if statistic and np.isfinite(statistic.value) else None
-
-
-def best_on_dev(candidates: Mapping[Any, Scored]) -> Any:
-    return max(candidates, key=lambda name: candidates[name].dev_score)
-
-
-def comparisons(layer: int, layers: Mapping[int, Scored], baselines: Mapping[str, Scored]) -> dict[str, Any]:
-    """The fields of a LayerResult that every kind of probe has. The first baseline is the trivial one."""
-    scored, floor = layers[layer], baselines.get("random_vectors")
-    over_floor = (
-        scored.selectivity - floor.selectivity if scored.selectivity and floor and floor.selectivity else None
-    )
-    return {
-        "layer": layer,
-        "score": scored.score.estimate(),
-        "dev_score": scored.dev_score,
-        "control": estimate(scored.control),
-        "selectivity": estimate(scored.selectivity),
-        "margin": (scored.score - baselines[best_on_dev(baselines)].score).estimate(),
-        "over_majority": estimate(scored.score - next(iter(baselines.values())).score),
-        "over_floor": estimate(over_floor),
-        "over_layer_0": estimate(scored.score - layers[0].score) if 0 in layers else None,
-    }
-
-
-def against_untrained(scored: Scored, untrained: Scored) -> dict[str, Any]:
-    return {
-        "untrained": untrained.score.estimate(),
-        "untrained_control": estimate(untrained.control),
-        "over_untrained": (scored.score - untrained.score).estimate(),
-    }
-
-
-def find_peaks(layers: Mapping[int, Scored]) -> Peaks:
-    """Dev picks each peak. A layer ties with it unless the test set shows it to be reliably lower."""
-
-    def peak(on_dev: dict[int, float], on_test: dict[int, Statistic]) -> Peak:
-        top = max(on_dev, key=on_dev.__getitem__)
-        lower = {layer for layer in on_test if (on_test[top] - on_test[layer]).estimate().above_zero}
-        return Peak(layer=top, ties=sorted(set(on_test) - lower - {top}))
-
-    selectivities = {layer: s.selectivity for layer, s in layers.items() if s.selectivity}
-    dev_selectivities = {layer: s.dev_score - s.dev_control for layer, s in layers.items()}
-    return Peaks(
-        score=peak({k: s.dev_score for k, s in layers.items()}, {k: s.score for k, s in layers.items()}),
-        selectivity=peak(dev_selectivities, selectivities) if selectivities else None,
-    )
+    @property
+    def dev_ranking(self) -> float:
+        scores, task = self.dev.ranking_scores, self.task
+        assert scores is not None
+        return Ranking.of(task.gold[task.fold.dev], scores, task.ranked_classes).value
 
 
 class Measurer:
-    """Scores predictions for one task's test rows, all on the same resamples."""
+    """Scores answers, one for each fold, all on the same resamples of the tested rows."""
 
-    def __init__(self, targets: Targets, task: Task, seed: int) -> None:
-        self.targets, self.task, self.seed = targets, task, seed
-        self.gold = task.heads[:, task.test]
-        self.resampler = self._resampler(task.test)
-        self.scorer = Scorer(metric_of(task.is_regression, task.balance), self.resampler)
+    def __init__(self, targets: Targets, tasks: Sequence[Task], seed: int) -> None:
+        """`tasks` has one for each fold."""
+        self.targets, self.task = targets, tasks[0]
+        self.rows = np.concatenate([task.fold.test for task in tasks])
+        self.folds = np.repeat(np.arange(len(tasks)), [len(task.fold.test) for task in tasks])
+        self.gold, self.groups = self.task.gold[self.rows], targets.groups[self.rows]
+        self.resampler = Resampler(self.groups, seed, targets.group_unit, self.folds)
+        self.scorer = Scorer(self.task.metric, self.resampler)
 
-    def scored(self, result: Guesses | LayerFit) -> Scored:
-        guesses = (
-            result if isinstance(result, Guesses) else Guesses(result.dev.predicted, result.test.predicted)
-        )
-        on_dev = dev_scores(self.task, guesses.dev)
+    def scored(self, answers: Sequence[Answers]) -> Scored:
+        labellings, predicted = _labellings(answers), _tested(answers).predicted
+        real, *controls = np.mean([one.dev_scores for one in answers], axis=0)
         return Scored(
-            self.scorer.score(self.gold[0], guesses.test[0]),
-            self.scorer.control(self.gold, guesses.test),
-            on_dev[0],
-            on_dev[1:].mean() if len(on_dev) > 1 else 0.0,
+            self.scorer.score(self.gold, predicted[0]),
+            self.scorer.control(labellings, predicted),
+            real,
+            float(np.mean(controls)) if controls else 0.0,
         )
 
-    def layer_result(self, fit: LayerFit, fields: dict[str, Any]) -> LayerResult:
-        task, gold, predicted = self.task, self.gold[0], fit.test.predicted[0]
-        if task.is_regression:
-            fields["spearman"] = estimate(self.scorer.spearman(gold, predicted))
+    def details(self, answers: Sequence[Answers], saved_fold: int) -> dict[str, Any]:
+        """The fields of a LayerResult that describe its predictions."""
+        said = _tested(answers)
+        predicted = said.predicted[0]
+        fields: dict[str, Any] = {"slices": self._slices(answers)}
+        if self.task.is_regression:
+            fields["spearman"] = estimate(self.scorer.spearman(self.gold, predicted))
         else:
-            fields["macro_f1"] = estimate(self.scorer.macro_f1(gold, predicted))
-            fields["balanced_accuracy"] = estimate(self.scorer.balanced_accuracy(gold, predicted))
-            fields["per_class"] = class_scores(gold, predicted, task.classes)
-            fields["confusions"] = confusions(gold, predicted)
-        if fit.test.odds is not None and fit.dev.odds is not None:
-            threshold = alarm_threshold(task.heads[0, task.dev], fit.dev.odds)
-            fields["auroc"] = estimate(auroc(self.resampler, gold, fit.test.odds))
-            fields["detection"] = detection(self.resampler, gold, fit.test.odds, threshold, task.classes)
-        if task.seen is not None:
-            fields["seen"], fields["unseen"] = (
-                self._part(predicted, task.seen),
-                self._part(predicted, ~task.seen),
-            )
-        if (shared := self.targets.in_train[task.test]).any():
+            fields["macro_f1"] = estimate(self.scorer.macro_f1(self.gold, predicted))
+            fields["balanced_accuracy"] = estimate(self.scorer.balanced_accuracy(self.gold, predicted))
+            fields["per_class"] = class_scores(self.gold, predicted, self.task.classes)
+            fields["confusions"] = confusions(self.gold, predicted)
+        if self.task.trained_classes == 2:
+            fields |= self._detection(answers, saved_fold)
+        if self.task.keys is not None:
+            seen = np.concatenate([np.asarray(one.task.seen) for one in answers])
+            fields["seen"], fields["unseen"] = self._part(predicted, seen), self._part(predicted, ~seen)
+        if (shared := self._shared_with_train(answers)).any():
             fields["without_overlap"] = self._part(predicted, ~shared)
-        if fit.code is not None:
-            code = summarise_code(fit.code, task, fit.dev.predicted, self._resampler(task.train))
-            fields["code_length"], fields["compression"] = code, code.compression.value
-        return LayerResult(**fields, converged=fit.converged, steps=fit.steps, slices=self._slices(fit))
+        return fields
 
-    def bits_gained(self, alone: LayerFit, joined: LayerFit) -> Estimate | None:
-        assert alone.test.bits is not None and joined.test.bits is not None
-        gain = alone.test.bits[0] - joined.test.bits[0]
+    def ranking(self, answers: Sequence[Answers]) -> Estimate:
+        return self._ranking(np.asarray(_tested(answers).ranking_scores), self.folds)
+
+    def ranking_within_words(self, answers: Sequence[Answers]) -> Estimate | None:
+        """Among rows of one word type, which a function of the word alone cannot tell apart at all.
+
+        None where that cannot be tested, since the rows of each type share their label.
+        """
+        scores = np.asarray(_tested(answers).ranking_scores, dtype=float)
+        spread = np.subtract(*np.quantile(scores, [0.9, 0.1], axis=0))
+        rounded = np.round(
+            (scores - np.median(scores, axis=0)) / np.where(spread > 0, spread * _SAME_SCORE, 1)
+        )
+        types = key_numbers(
+            np.concatenate([np.asarray(one.task.keys)[one.task.fold.test] for one in answers])
+        )
+        found = self._ranking(rounded, types * len(answers) + self.folds)
+        return None if found.low is None else found
+
+    def bits_gained(self, alone: Sequence[Answers], together: Sequence[Answers]) -> Estimate | None:
+        gain = np.asarray(_tested(alone).bits)[0] - np.asarray(_tested(together).bits)[0]
         return estimate(self.resampler.mean(gain, np.isfinite(gain)))
 
-    def _resampler(self, rows: np.ndarray) -> Resampler:
-        targets = self.targets
-        return Resampler.over(targets.groups[rows], targets.sentences[rows], targets.group_unit, self.seed)
+    def _ranking(self, scores: np.ndarray, strata: np.ndarray) -> Estimate:
+        ranking = Ranking.of(self.gold, scores, self.task.ranked_classes, strata)
+        return ranking.estimate(self.groups, across_folds=self.resampler.is_cross_validated)
+
+    def _detection(self, answers: Sequence[Answers], saved_fold: int) -> dict[str, Any]:
+        """Each fold's dev rows set its own threshold. The one that is recorded goes with the saved probe."""
+        odds = _tested(answers).odds
+        thresholds = [alarm_threshold(one.task.gold[one.task.fold.dev], one.dev.odds) for one in answers]
+        alarms = None if None in thresholds else odds > np.array(thresholds)[self.folds]
+        threshold = None if alarms is None else thresholds[saved_fold]
+        return {
+            "auroc": estimate(auroc(self.resampler, self.gold, odds, self.folds)),
+            "detection": detection(self.resampler, self.gold, odds, threshold, self.task.classes, alarms),
+        }
+
+    def _shared_with_train(self, answers: Sequence[Answers]) -> np.ndarray:
+        if len(answers) == 1:
+            return self.targets.in_train[self.rows]
+        texts, folds = self.targets.sentences, [one.task.fold for one in answers]
+        return np.concatenate([np.isin(texts[fold.test], texts[fold.train]) for fold in folds])
 
     def _part(self, predicted: np.ndarray, mask: np.ndarray) -> Estimate | None:
-        return estimate(self.scorer.score(self.gold[0], predicted, mask)) if mask.any() else None
+        return estimate(self.scorer.score(self.gold, predicted, mask)) if mask.any() else None
 
-    def _slices(self, fit: LayerFit) -> list[Slice]:
-        slices = []
+    def _slices(self, answers: Sequence[Answers]) -> list[Slice]:
+        labellings, predicted = _labellings(answers), _tested(answers).predicted
+        slices, p_values = [], []
         for column, values in self.targets.breakdowns.items():
-            names, numbers, counts = np.unique(
-                values[self.task.test], return_inverse=True, return_counts=True
-            )
-            shown = np.argsort(-counts, kind="stable")[:_MOST_SLICES]
-            masks = {names[n]: numbers == n for n in sorted(shown, key=lambda n: _natural_order(names[n]))}
-            if len(names) > _MOST_SLICES:
-                masks[f"({len(names) - _MOST_SLICES:,} others)"] = ~np.isin(numbers, shown)
-            for value, mask in masks.items():
-                if score := self._part(fit.test.predicted[0], mask):
-                    control = estimate(self.scorer.control(self.gold, fit.test.predicted, mask))
+            for value, mask in _slice_masks(values[self.rows]).items():
+                statistic = self.scorer.score(self.gold, predicted[0], mask)
+                if score := estimate(statistic):
+                    control = estimate(self.scorer.control(labellings, predicted, mask))
                     slices.append(
                         Slice(column=column, value=value, rows=mask.sum(), score=score, control=control)
                     )
-        return slices
+                    p_values.append(self._p_not_below_chance(statistic, score))
+        return [
+            one.model_copy(update={"below_chance": p is not None and p < SIGNIFICANT})
+            for one, p in zip(slices, holm(p_values), strict=True)
+        ]
+
+    def _p_not_below_chance(self, statistic: Statistic, score: Estimate) -> float | None:
+        """Chance is guessing at random among the classes. A low R² on a narrow slice is no fault."""
+        chance = 1 / max(1, self.task.trained_classes)
+        if self.task.is_regression or score.high is None or score.high >= chance:
+            return None
+        return replace(statistic, draws=chance - statistic.draws).p_not_positive()
+
+
+def _tested(answers: Sequence[Answers]) -> Predictions:
+    return joined([one.test for one in answers])
+
+
+def _labellings(answers: Sequence[Answers]) -> np.ndarray:
+    """[labellings, tested rows]. Folds may have read at different offsets, whose control labels differ."""
+    return np.concatenate([one.task.labellings[:, one.task.fold.test] for one in answers], axis=1)
+
+
+def _slice_masks(values: np.ndarray) -> dict[str, np.ndarray]:
+    names, numbers, counts = np.unique(values, return_inverse=True, return_counts=True)
+    shown = np.argsort(-counts, kind="stable")[:_MOST_SLICES]
+    masks = {names[n]: numbers == n for n in sorted(shown, key=lambda n: _natural_order(names[n]))}
+    if len(names) > _MOST_SLICES:
+        masks[f"({len(names) - _MOST_SLICES:,} others)"] = ~np.isin(numbers, shown)
+    return masks
 
 
 def _natural_order(name: str) -> tuple[float, str]:

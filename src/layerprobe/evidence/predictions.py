@@ -1,7 +1,7 @@
 """What fitted probes say about held-out rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 import torch
@@ -12,33 +12,53 @@ from layerprobe.probes.probe import FittedProbe
 
 @dataclass(frozen=True, repr=False)
 class Predictions:
-    predicted: np.ndarray  # [heads, rows] class numbers, or [heads, rows, outputs] values
-    bits: np.ndarray | None = None  # [heads, rows] -log2 p(gold); NaN for a class that train lacks
-    odds: np.ndarray | None = None  # [rows] the task's log odds of the second of two classes
+    predicted: np.ndarray  # [labellings, rows] class numbers, or [labellings, rows, outputs] values
+    bits: np.ndarray | None = None  # [labellings, rows] -log2 p(gold); NaN for a class that train lacks
+    log_probabilities: np.ndarray | None = None  # [1, rows, ranked classes] under the real labelling
+
+    @property
+    def odds(self) -> np.ndarray:
+        """[rows] log odds of the second of two classes."""
+        assert self.log_probabilities is not None
+        return self.log_probabilities[0, :, 1] - self.log_probabilities[0, :, 0]
+
+    @property
+    def ranking_scores(self) -> np.ndarray | None:
+        """[rows, ranked classes or outputs]; None for a baseline that only names a class."""
+        if self.predicted.ndim == 3:
+            return self.predicted[0]
+        return None if self.log_probabilities is None else self.log_probabilities[0]
+
+
+def joined(parts: Sequence[Predictions]) -> Predictions:
+    """One after another, along the rows."""
+    if len(parts) == 1:
+        return parts[0]
+    columns = ([getattr(part, field.name) for part in parts] for field in fields(Predictions))
+    arrays: list = [None if any(a is None for a in some) else np.concatenate(some, 1) for some in columns]
+    return Predictions(*arrays)
 
 
 def predict(
-    probes: Sequence[FittedProbe], features: Features, rows: np.ndarray, gold: np.ndarray
+    probes: Sequence[FittedProbe],
+    features: Features,
+    rows: np.ndarray,
+    labellings: np.ndarray,
+    ranked_classes: np.ndarray | slice = slice(2),
 ) -> Predictions:
-    """The probes share one scaling. `gold` holds their heads' labels for every row of `features`."""
-    predicted, bits, odds = [], [], []
-    done = 0
+    """The probes share one scaling. `labellings` holds each one's labels for every row of `features`."""
+    parts, done = [], 0
     for part in read_in_parts(features, rows):
-        standardised = probes[0].standardise(part)
-        outputs = torch.stack([probe.on_standardised(standardised) for probe in probes])
-        if gold.ndim == 3:
-            predicted.append(outputs)
+        standardised = probes[0].scaling(part)
+        outputs = torch.stack([probe.on_standardised(standardised).detach() for probe in probes])
+        if labellings.ndim == 3:
+            parts.append(Predictions(outputs.numpy()))
             continue
-        truth = torch.from_numpy(gold[: len(probes), rows[done : done + len(part)]])
+        truth = torch.from_numpy(labellings[: len(probes), rows[done : done + len(part)]])
         done += len(part)
-        classes = outputs.shape[2]
-        nats = -outputs.log_softmax(2).gather(2, truth.clamp(max=classes - 1)[..., None])[..., 0]
-        predicted.append(outputs.argmax(2))
-        bits.append(torch.where(truth < classes, nats / np.log(2), torch.nan))
-        if classes == 2:
-            odds.append(outputs[0, :, 1] - outputs[0, :, 0])
-    return Predictions(
-        torch.cat(predicted, 1).numpy(),
-        torch.cat(bits, 1).numpy() if bits else None,
-        torch.cat(odds).numpy() if odds else None,
-    )
+        classes, log_probabilities = outputs.shape[2], outputs.log_softmax(2)
+        nats = -log_probabilities.gather(2, truth.clamp(max=classes - 1)[..., None])[..., 0]
+        bits = torch.where(truth < classes, nats / np.log(2), torch.nan)
+        kept = log_probabilities.numpy()[:1, :, ranked_classes].copy()
+        parts.append(Predictions(outputs.argmax(2).numpy(), bits.numpy(), kept))
+    return joined(parts)

@@ -1,10 +1,11 @@
 """Scoring predictions, with intervals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, across_seeds, ratio
+from layerprobe.evidence.proportions import mean_of_shares
 from layerprobe.results.layers import ClassScore
 from layerprobe.results.result import Metric
 
@@ -36,13 +37,13 @@ class Scorer:
             return self._r2(gold, predicted, mask)
         if self.metric == "balanced_accuracy":
             return self.balanced_accuracy(gold, predicted, mask)
-        return self.resampler.mean(gold == predicted, mask, FRACTION)
+        return share(self.resampler, gold == predicted, mask)
 
     def control(
         self, gold: np.ndarray, predicted: np.ndarray, mask: np.ndarray | None = None
     ) -> Statistic | None:
-        """The mean over the control heads. Both arguments hold every head, the task's first."""
-        controls = [self.score(*head, mask) for head in zip(gold[1:], predicted[1:], strict=False)]
+        """The mean over the controls. Both arguments hold every labelling, the real one first."""
+        controls = [self.score(*labelling, mask) for labelling in zip(gold[1:], predicted[1:], strict=False)]
         return across_seeds(controls) if controls else None
 
     def balanced_accuracy(
@@ -52,7 +53,11 @@ class Scorer:
         count = gold.max() + 1
         support = self.resampler.totals_by(gold, count, mask)
         recall = ratio(self.resampler.totals_by(gold, count, mask & (gold == predicted)), support)
-        return self.resampler.statistic(ratio(np.nansum(recall, 1), (support > 0).sum(1)), mask, FRACTION)
+        mean_recall = self.resampler.statistic(
+            ratio(np.nansum(recall, 1), (support > 0).sum(1)), mask, FRACTION
+        )
+        present = support[0] > 0
+        return replace(mean_recall, counting_bounds=mean_of_shares(recall[0, present], support[0, present]))
 
     def macro_f1(self, gold: np.ndarray, predicted: np.ndarray) -> Statistic:
         """Over the classes that occur in the gold labels."""
@@ -85,6 +90,13 @@ class Scorer:
         weight = np.ones(len(x)) if mask is None else mask
         totals = self.resampler.totals
         return totals(weight * x * y) - ratio(totals(weight * x) * totals(weight * y), totals(weight))
+
+
+def share(resampler: Resampler, holds: np.ndarray, mask: np.ndarray) -> Statistic:
+    """Of the rows in `mask`, which must have some, the share for which `holds` is True."""
+    statistic = resampler.mean(holds, mask, FRACTION)
+    bounds = mean_of_shares(np.array([statistic.value]), np.array([statistic.rows]))
+    return replace(statistic, counting_bounds=bounds)
 
 
 def class_scores(gold: np.ndarray, predicted: np.ndarray, classes: tuple[str, ...]) -> list[ClassScore]:

@@ -1,31 +1,32 @@
-"""Targets as numbers: the real labels and each control's, as the heads that a probe is fitted to."""
+"""Targets as numbers: the real labelling of the rows, each control's, and one fold to fit them on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from layerprobe.data.splits.folds import Fold
 from layerprobe.data.targets.targets import Targets
-from layerprobe.evidence.bootstrap import LEAST_UNITS
 from layerprobe.evidence.controls import control_labels, control_seeds
-from layerprobe.seeds import stable_hash
+from layerprobe.evidence.scores import metric_of
+from layerprobe.results.result import Metric
 from layerprobe.settings.sweep import ProbeSettings
 
 _LEAST_SEEN_SHARE = 0.5
+_MOST_KEPT_SCORES = 10_000_000  # rows times classes; a site keeps the share of them that it is tested on
 
 
 @dataclass(frozen=True, repr=False)
 class Task:
-    heads: np.ndarray  # [1 + controls, rows] class numbers, or [1 + controls, rows, outputs] values
+    labellings: np.ndarray  # [1 + controls, rows] class numbers, or [1 + controls, rows, outputs] values
     classes: tuple[str, ...]  # those in train, then those that are not; empty for regression
     trained_classes: int
-    train: np.ndarray  # row numbers
-    dev: np.ndarray
-    test: np.ndarray
-    train_groups: np.ndarray  # [train rows] sentences, if the groups are too few to cut a code's blocks by
+    fold: Fold
     balance: bool = False
+    offset: int = 0  # of the word that is read
+    keys: np.ndarray | None = None  # [rows] what a probe that reads there could memorise
     control_seeds: tuple[int, ...] = ()
-    seen: np.ndarray | None = None  # [test rows] True where the key occurs in train
     no_control_reason: str | None = None
 
     @property
@@ -34,74 +35,99 @@ class Task:
 
     @property
     def has_controls(self) -> bool:
-        return len(self.heads) > 1
+        return len(self.labellings) > 1
+
+    @property
+    def metric(self) -> Metric:
+        return metric_of(self.is_regression, self.balance)
+
+    @property
+    def gold(self) -> np.ndarray:
+        return self.labellings[0]
 
     @cached_property
     def majority(self) -> np.ndarray:
-        """Each head's commonest training class [heads], or its mean [heads, outputs]."""
-        train = self.heads[:, self.train]
-        return (
-            train.mean(1) if self.is_regression else np.array([np.bincount(head).argmax() for head in train])
-        )
+        """Each labelling's commonest training class [labellings], or its mean [labellings, outputs]."""
+        train = self.labellings[:, self.fold.train]
+        return train.mean(1) if self.is_regression else np.array([np.bincount(one).argmax() for one in train])
+
+    @cached_property
+    def seen(self) -> np.ndarray | None:
+        """[test rows] True where the key occurs in train."""
+        return None if self.keys is None else _seen_in_train(self.keys, self.fold)
+
+    @cached_property
+    def ranked_classes(self) -> np.ndarray:
+        """The classes whose scores are kept: all, or the commonest where rows and classes are very many."""
+        if self.is_regression:
+            return np.arange(0)
+        counts = np.bincount(self.gold, minlength=self.trained_classes)[: self.trained_classes]
+        most = max(2, _MOST_KEPT_SCORES // len(self.gold))
+        return np.sort(np.argsort(-counts, kind="stable")[:most])
 
     def without_controls(self) -> "Task":
-        return replace(self, heads=self.heads[:1])
+        return replace(self, labellings=self.labellings[:1])
+
+    def alone(self, labelling: int) -> "Task":
+        """One labelling, as if it were the real one."""
+        return replace(self, labellings=self.labellings[labelling : labelling + 1])
 
 
-def make_task(targets: Targets, settings: ProbeSettings) -> Task:
-    train, dev, test = map(targets.rows_of, ("train", "dev", "test"))
-    few_groups = len(np.unique(targets.groups[train])) < LEAST_UNITS
-    units = targets.sentences if few_groups else targets.groups
-    if settings.mdl:  # the online code sends whole groups, in a random order
-        ranks = {group: stable_hash(settings.seed, "code", int(group)) for group in set(units[train])}
-        train = train[np.argsort([ranks[group] for group in units[train]], kind="stable")]
+def make_tasks(targets: Targets, folds: Sequence[Fold], settings: ProbeSettings) -> list[dict[int, Task]]:
+    """For each fold, the task at each offset. All folds share their class numbers and their control labels."""
+    trained_rows = np.unique(np.concatenate([fold.train for fold in folds]))
     if targets.is_regression:
         trained, classes, gold = [], [], targets.labels.astype(np.float64)
     else:
-        trained = sorted(set(targets.labels[train]))
+        trained = sorted(set(targets.labels[trained_rows]))
         classes = trained + sorted(set(targets.labels) - set(trained))
         gold = class_numbers(targets.labels, classes)
-    seen = None
-    if targets.keys is not None:
-        known = set(targets.keys[train])
-        seen = np.array([key in known for key in targets.keys[test]])
-    reason = _why_no_control(targets, seen)
-    seeds = [] if reason else control_seeds(settings.seed, settings.controls)
+    keys_at = {offset: targets.keys_at(offset) for offset in targets.offsets}
+    reasons = [_why_no_control(targets, keys, folds) for keys in keys_at.values()]
+    reason = next(filter(None, reasons), None)
+    seeds = () if reason else tuple(control_seeds(settings.seed, settings.controls))
     uniform = settings.control_labels == "uniform"
-    controls = [
-        control_labels(np.asarray(targets.keys), gold[train], seed, uniform=uniform) for seed in seeds
-    ]
-    return Task(
-        heads=np.stack([gold, *controls]),
-        classes=tuple(classes),
-        trained_classes=len(trained),
-        train=train,
-        dev=dev,
-        test=test,
-        train_groups=units[train],
-        balance=settings.balance,
-        control_seeds=tuple(seeds),
-        seen=seen,
-        no_control_reason=reason,
-    )
+    tasks: list[dict[int, Task]] = [{} for _ in folds]
+    for offset, keys in keys_at.items():
+        controls = [
+            control_labels(np.asarray(keys), gold[trained_rows], seed, uniform=uniform) for seed in seeds
+        ]
+        labellings = np.stack([gold, *controls])
+        for at_offsets, fold in zip(tasks, folds, strict=True):
+            at_offsets[offset] = Task(
+                labellings, tuple(classes), len(trained), fold, settings.balance, offset, keys, seeds, reason
+            )
+    return tasks
 
 
-def class_numbers(labels: np.ndarray, classes: list[str]) -> np.ndarray:
+def class_numbers(labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     numbers = {name: number for number, name in enumerate(classes)}
     return np.array([numbers[label] for label in labels], dtype=np.int64)
 
 
-def _why_no_control(targets: Targets, seen: np.ndarray | None) -> str | None:
-    if seen is None:
+def key_numbers(keys: np.ndarray) -> np.ndarray:
+    """[rows] a number for each different key, counted in order of first appearance."""
+    numbers: dict[str, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+
+def _seen_in_train(keys: np.ndarray, fold: Fold) -> np.ndarray:
+    known = set(keys[fold.train])
+    return np.array([key in known for key in keys[fold.test]])
+
+
+def _why_no_control(targets: Targets, keys: np.ndarray | None, folds: Sequence[Fold]) -> str | None:
+    if keys is None:
         if targets.unit == "array":
             return "No keys were given, so there is nothing for a control task to memorise."
         return (
             "Whole texts have no word type to memorise, and random labels would only score at chance. "
             "Name what could be memorised with --control-key."
         )
-    if seen.mean() < _LEAST_SEEN_SHARE:
+    seen = np.concatenate([_seen_in_train(keys, fold) for fold in folds]).mean()
+    if seen < _LEAST_SEEN_SHARE:
         return (
-            f"Only {seen.mean():.0%} of test rows have a key ({targets.key_name}) that occurs in train, "
+            f"Only {seen:.0%} of test rows have a key ({targets.key_name}) that occurs in train, "
             "and a control that cannot be memorised is no control."
         )
     return None

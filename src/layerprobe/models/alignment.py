@@ -10,9 +10,9 @@ import numpy as np
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.model import Model
-from layerprobe.models.tokens import Tokens, tokenize
+from layerprobe.models.tokens import Tokens, omission_warnings, tokenize
 from layerprobe.passage import Passage
-from layerprobe.results.provenance import AlignedText, Alignment, Unit
+from layerprobe.results.provenance import LONG_TEXT_FATES, AlignedText, Alignment, Unit
 from layerprobe.settings.model import ModelSettings
 
 _SPACE_MARKERS = ("▁", "Ġ")
@@ -49,6 +49,7 @@ class Encoding:
     has_bos: bool
     cut: np.ndarray  # [spans] True where the text was too long to include the span
     summary: Alignment
+    warnings: tuple[str, ...] = ()  # of what the model does not see
 
     @property
     def piece_counts(self) -> np.ndarray:
@@ -73,9 +74,20 @@ def choose_rule(model: Model, unit: Unit, settings: ModelSettings) -> str:
 
 
 def encode(
-    model: Model, passages: Sequence[Passage], unit: Unit, settings: ModelSettings, *, samples: int = 5
+    model: Model,
+    passages: Sequence[Passage],
+    unit: Unit,
+    settings: ModelSettings,
+    *,
+    samples: int = 5,
+    mask: bool = False,
 ) -> Encoding:
-    """Tokenize and align, applying the rule for texts that are too long."""
+    """Tokenize and align, applying the rule for texts that are too long. `mask` hides each passage's first span."""
+    if mask and (model.sites.causal or model.tokenizer.mask_token_id is None):
+        raise LayerprobeError(
+            f"--mask needs a masked language model, and {model.name} is not one. To read a causal model before "
+            "it has seen the word, use --offsets -1."
+        )
     rule = choose_rule(model, unit, settings)
     whole = unit in ("sentence", "text_pair")
     if settings.end_of_turn and not (whole and all(passage.messages for passage in passages)):
@@ -84,6 +96,7 @@ def encode(
     unknown, limit = model.tokenizer.unk_token_id, model.max_tokens
     encoded, cut, has_bos = [], [], False
     counts: Counter[str] = Counter()
+    omissions: Counter[str] = Counter()
     oddness = []
     for passage, tokens in zip(passages, tokenize(model, passages, bos=settings.bos), strict=True):
         found = _pieces_of_spans(passage, tokens, blanks)
@@ -91,6 +104,9 @@ def encode(
             found = [list(range(own[0], own[-1] + 1)) if own else [] for own in found]
         if settings.end_of_turn:
             found = [[*own, _closing_token(model, passage, tokens, own[-1])] if own else [] for own in found]
+        if mask and found[0]:
+            tokens, found = _masked(tokens, found, model.tokenizer.mask_token_id, blanks)
+        omissions.update(tokens.omitted)
         ids, pieces = tokens.ids, found
         if limit is not None and len(ids) > limit:
             counts["long_texts"] += 1
@@ -120,7 +136,42 @@ def encode(
         samples=[_sample(model, passages[i], encoded[i]) for i in sorted(ranked[:samples])],
         **{name: counts[name] for name in ("split", "shared", "unknown", "vanished", "long_texts")},
     )
-    return Encoding(encoded, rule, has_bos, np.array(cut, dtype=bool), summary)
+    warnings = (*_unseen_text_warnings(summary, settings.long), *omission_warnings(omissions))
+    return Encoding(encoded, rule, has_bos, np.array(cut, dtype=bool), summary, warnings)
+
+
+def _unseen_text_warnings(summary: Alignment, long: str) -> list[str]:
+    warnings = []
+    if summary.long_texts:
+        warnings.append(
+            f"Texts longer than the model allows were {LONG_TEXT_FATES[long]}: {summary.long_texts:,}."
+        )
+    if summary.unknown > 0.02 * summary.words:
+        warnings.append(
+            f"{summary.unknown / summary.words:.0%} of rows hold the tokenizer's unknown token: the model "
+            "cannot see what they say."
+        )
+    return warnings
+
+
+def _masked(
+    tokens: Tokens, spans: list[list[int]], mask_id: int, blanks: set[int | None]
+) -> tuple[Tokens, list[list[int]]]:
+    """One mask token takes the place of all the first span's pieces, since even their number would be a clue."""
+    first, last = spans[0][0], spans[0][-1]
+    if first and tokens.ids[first - 1] in blanks:  # a lone space marker belongs to the word after it
+        first -= 1
+    ids = [*tokens.ids[:first], mask_id, *tokens.ids[last + 1 :]]
+    offsets = [
+        *tokens.offsets[:first],
+        (tokens.offsets[first][0], tokens.offsets[last][1]),
+        *tokens.offsets[last + 1 :],
+    ]
+    others = [
+        [piece if piece < first else piece - (last - first) for piece in own if not first <= piece <= last]
+        for own in spans[1:]
+    ]
+    return replace(tokens, ids=ids, offsets=offsets), [[first], *others]
 
 
 def _pieces_of_spans(passage: Passage, tokens: Tokens, blanks: set[int | None]) -> list[list[int]]:
@@ -134,8 +185,7 @@ def _pieces_of_spans(passage: Passage, tokens: Tokens, blanks: set[int | None]) 
             visible.append((end - len(surface.lstrip()), start + len(surface.rstrip()), position))
     furthest_ends = list(accumulate((end for _, end, _ in visible), max))
     found = []
-    for start, end in passage.spans:
-        start, end = start + tokens.shift, end + tokens.shift
+    for start, end in map(tokens.locate, passage.spans):
         own = []
         index = bisect_right(furthest_ends, start)
         while index < len(visible) and visible[index][0] < end:

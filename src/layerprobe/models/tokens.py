@@ -1,6 +1,5 @@
 """Text to token ids with character offsets: special tokens, BOS and chat templates."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,7 +8,6 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.models.chat import render, special_tokens
 from layerprobe.models.model import Model
 from layerprobe.passage import Passage, Span
-from layerprobe.progress import log
 
 _TEXTS_PER_CALL = 2000
 
@@ -38,13 +36,11 @@ def tokenize(
     vocabulary = len(model.trunk.get_input_embeddings().weight)
     bos_id = model.tokenizer.bos_token_id
     wants_bos = bos and model.sites.causal and bos_id is not None
-    omissions: Counter[str] = Counter()
     for start in range(0, len(passages), _TEXTS_PER_CALL):
         chunk = passages[start : start + _TEXTS_PER_CALL]
         for passage, tokens in zip(chunk, _plain(model, chunk), strict=True):
             if passage.messages:
                 tokens = _conversation(model, passage, invite_reply)
-                omissions.update(tokens.omitted)
             tokens.has_bos = tokens.ids[:1] == [bos_id] and bool(tokens.lead or passage.messages)
             if wants_bos and not tokens.has_bos:
                 tokens.ids.insert(0, bos_id)
@@ -57,8 +53,6 @@ def tokenize(
                     f"{vocabulary} embeddings. They do not belong together."
                 )
             yield tokens
-    for warning in omission_warnings(omissions):
-        log.warning("%s", warning)
 
 
 def omission_warnings(conversations: Mapping[str, int]) -> list[str]:

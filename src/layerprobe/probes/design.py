@@ -3,20 +3,28 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from layerprobe.probes.scaling import Scaling
+
 _BLOCK_VALUES = 1 << 20  # 4 MB stays in cache between the two products that use it
 _GPU_BLOCK_VALUES = 1 << 26
 _READ_VALUES = 1 << 22
+_MOMENT_VALUES = 1 << 17  # their float64 copy stays in cache
 _SPECTRUM_ROWS_PER_FEATURE = 32
+_EXACT_TYPES = (torch.float64, torch.int64, torch.int32)
 
 
 class Features(Protocol):
-    """A matrix that need not be in memory. Indexing with row numbers gives a float32 copy of those rows."""
+    """A matrix that need not be in memory.
+
+    Indexing with row numbers gives a copy of those rows: float32, or float64 where the source is that exact.
+    """
 
     @property
     def shape(self) -> tuple[int, int]: ...
@@ -38,8 +46,11 @@ class ArrayFeatures:
     def __getitem__(self, rows: np.ndarray) -> Tensor:
         picked = self.array[rows if self.lookup is None else self.lookup[rows]]
         if isinstance(picked, Tensor):
-            return picked.detach().float().cpu()
-        return torch.from_numpy(picked.astype(np.float32, copy=False))
+            picked = picked.detach().cpu()
+            return picked.double() if picked.dtype in _EXACT_TYPES else picked.float()
+        return torch.from_numpy(
+            picked.astype(np.float32 if np.can_cast(picked.dtype, "f") else float, copy=False)
+        )
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,21 @@ class JoinedFeatures:
 
     def __getitem__(self, rows: np.ndarray) -> Tensor:
         return torch.cat([part[rows] for part in self.parts], dim=1)
+
+
+@dataclass(frozen=True)
+class SomeColumns:
+    """A few of a matrix's features."""
+
+    features: Features
+    columns: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.features.shape[0], len(self.columns)
+
+    def __getitem__(self, rows: np.ndarray) -> Tensor:
+        return torch.cat([part[:, self.columns] for part in read_in_parts(self.features, rows)])
 
 
 def read_in_parts(features: Features, rows: np.ndarray) -> Iterator[Tensor]:
@@ -90,37 +116,40 @@ class Design:
             self.count if fits else parts_held * step, self.width, device=self.device
         )
         self._spectrum: tuple[Tensor, Tensor] | None = None
-        total, squares = torch.zeros(2, self.width, dtype=torch.float64)
-        origin = features[rows[:1]][0]  # near the mean, so that float32 sums of squares lose nothing
-        for start, part in zip(range(0, self.count, step), read_in_parts(features, rows), strict=True):
-            for block in part.split(max(1, _BLOCK_VALUES // self.width)):
-                shifted = block - origin
-                centre = shifted.mean(0)
-                total += len(block) * centre.double()
-                squares += (shifted - centre).square_().sum(0).double() + len(block) * centre.double() ** 2
-            if start < len(self._resident):
-                self._resident[start : start + step] = part
-        self.mean = (origin + total / self.count).float()
-        deviation = (squares / self.count - (total / self.count) ** 2).clamp(min=0).sqrt().float()
-        varies = deviation > 1e-6 * self.mean.abs() + 1e-30  # anything less is rounding noise
-        self.inverse_scale = torch.where(varies, 1 / deviation, 0)
-        self.standardise_(self._resident)
+        self.scaling = Scaling.of(self._keeping_raw_rows())
+        self._standardise_resident()
 
-    def standardise_(self, rows: Tensor) -> Tensor:
-        return rows.sub_(self.mean.to(rows.device)).mul_(self.inverse_scale.to(rows.device))
+    def _keeping_raw_rows(self) -> Iterator[Tensor]:
+        """Every training row in small blocks, with those that fit in memory kept as they pass."""
+        start = 0
+        for part in read_in_parts(self.features, self.rows):
+            yield from part.split(max(1, _MOMENT_VALUES // self.width))
+            if start < len(self._resident):
+                self._resident[start : start + len(part)] = part
+            start += len(part)
+
+    def _standardise_resident(self) -> None:
+        mean, inverse_scale = self.scaling.mean, self.scaling.inverse_scale
+        if mean.dtype == torch.float32:
+            self._resident.sub_(mean.to(self.device)).mul_(inverse_scale.to(self.device))
+            return
+        # The raw rows lost their detail in float32, so they are read again.
+        exact = read_in_parts(self.features, self.rows[: len(self._resident)])
+        for held, part in zip(self._resident.split(_rows_per_part(self.features)), exact, strict=False):
+            held.copy_(self.scaling(part))
 
     def parts(self) -> Iterator[Tensor]:
         """Standardised rows in order, in large parts."""
         if len(self._resident):
             yield from self._resident.split(_rows_per_part(self.features))
         for part in read_in_parts(self.features, self.rows[len(self._resident) :]):
-            yield self.standardise_(part.to(self.device))
+            yield self.scaling(part).to(self.device)
 
     def take(self, chosen: Tensor) -> Tensor:
         """The standardised rows at these places."""
         if len(self._resident) == len(self.rows):
             return self._resident.index_select(0, chosen.to(self.device))
-        return self.standardise_(self.features[self.rows[chosen.numpy()]].to(self.device))
+        return self.scaling(self.features[self.rows[chosen.numpy()]]).to(self.device)
 
     def blocks(self, outputs: int = 1) -> Iterator[tuple[slice, Tensor]]:
         """Standardised [rows, width] blocks with their places, small enough for `outputs` values a row."""
@@ -149,6 +178,12 @@ class Design:
             exact = part.cpu().double()
             total.addmm_(exact.T, exact)
         return total / self.count
+
+    @cached_property
+    def exact_spectrum(self) -> tuple[Tensor, Tensor]:
+        """The covariance's float64 eigenvalues [width] and eigenvectors (columns), on the CPU."""
+        values, vectors = torch.linalg.eigh(self.covariance())
+        return values.clamp(min=0), vectors
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
         """Approximate eigenvalues [width] and eigenvectors (columns) of the covariance, to precondition."""

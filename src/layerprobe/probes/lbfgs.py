@@ -1,9 +1,14 @@
-"""L-BFGS for several problems in step, so that one pass over the data serves them all."""
+"""L-BFGS for many problems in step, so that one pass over the data, and one update, serve them all.
+
+Every tensor has a line for each problem that is still running. No problem's path depends on another's.
+"""
 
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
 _HISTORY = 10
@@ -14,81 +19,137 @@ _SHORTEST_STEP = 1e-7
 
 
 @dataclass(frozen=True)
-class Slope:
-    """An objective at a point. Both tensors are flat."""
+class Slopes:
+    """Objectives at one point each."""
 
-    value: float
-    gradient: Tensor
-    curvature: Tensor  # an estimate of the Hessian's diagonal
+    values: np.ndarray  # [problems]
+    gradients: Tensor  # [problems, size]
+    curvatures: Tensor  # [problems, size] an estimate of each Hessian's diagonal
 
 
 @dataclass(frozen=True)
 class Solution:
-    point: Tensor
+    point: Tensor  # [size]
     steps: int
     converged: bool
 
 
-def minimise(
-    evaluate: Callable[[list[int], list[Tensor]], list[Slope]], starts: list[Tensor], max_steps: int
-) -> list[Solution]:
-    """`evaluate` gets the problems still running and a point for each. Finished ones cost nothing more."""
-    searches = [_search(start, max_steps) for start in starts]
-    points = {problem: next(search) for problem, search in enumerate(searches)}
-    solutions = {}
-    while points:
-        running = list(points)
-        for problem, slope in zip(running, evaluate(running, list(points.values())), strict=True):
-            try:
-                points[problem] = searches[problem].send(slope)
-            except StopIteration as finished:
-                solutions[problem] = finished.value
-                del points[problem]
-    return [solutions[problem] for problem in range(len(starts))]
+Objective = Callable[[np.ndarray, Tensor], Slopes]
+"""Gets the numbers of the problems that are still running, and a point [problems, size] for each."""
 
 
-def _search(point: Tensor, max_steps: int) -> Generator[Tensor, Slope, Solution]:
-    """Yields each point to evaluate. The full step is nearly always accepted, so a step is one pass."""
-    history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=_HISTORY)
-    here = yield point
-    last_gain = 0.0
-    for steps in range(max_steps + 1):
-        direction = _direction(here, history)
-        predicted = -float(here.gradient @ direction)
-        if max(predicted, last_gain / 2) <= TOLERANCE * here.value + 1e-9:
-            return Solution(point, steps, True)
-        if steps == max_steps:
-            break
+def minimise(objective: Objective, starts: Tensor, max_steps: int) -> list[Solution]:
+    """The full step is nearly always accepted, so a step is one call. Finished problems cost nothing more."""
+    search = _Search(starts, objective(np.arange(len(starts)), starts))
+    solutions: dict[int, Solution] = {}
+    while True:
+        search.aim()
+        solutions |= search.retire(max_steps)
+        if not len(search.problems):
+            return [solutions[problem] for problem in range(len(starts))]
+        search.try_step(objective)
+
+
+class _Search:
+    def __init__(self, points: Tensor, slopes: Slopes) -> None:
+        count = len(points)
+        self.problems, self.points = np.arange(count), points
+        self.values, self.gradients, self.curvatures = slopes.values, slopes.gradients, slopes.curvatures
+        # Each entry is a move, the change of gradient over it, and 1 / their product: 0 if it taught nothing.
+        self.history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_HISTORY)
+        self.scales = points.new_ones(count, 1)  # corrects the curvatures by the latest move
+        self.has_history = np.zeros(count, dtype=bool)
+        self.has_moved = np.ones(count, dtype=bool)  # False while a step is being shortened
+        self.is_stuck = np.zeros(count, dtype=bool)
+        self.directions = torch.zeros_like(points)
+        self.lengths, self.predicted, self.last_gains = np.zeros((3, count))
+        self.steps = np.zeros(count, dtype=int)
+
+    def aim(self) -> None:
+        """Choose a direction and a first length for each problem that has just moved."""
+        self.directions = self._where(self.has_moved, self._quasi_newton_directions(), self.directions)
+        self.predicted = -_on_host(_dots(self.gradients, self.directions))
         # Without a history, allow no step that promises more than the whole objective.
-        length = 1.0 if history else min(1.0, here.value / max(predicted, 1e-30))
-        while True:
-            there = yield point + length * direction
-            if there.value <= here.value - _SUFFICIENT_DECREASE * length * predicted:
-                break
-            if (
-                length < _SHORTEST_STEP or length * predicted < 1e-7 * here.value
-            ):  # float32 can see no further
-                return Solution(point, steps, predicted <= 10 * TOLERANCE * here.value + 1e-7)
-            parabola = length * predicted / (2 * (there.value - here.value + length * predicted))
-            length *= min(0.5, max(0.1, parabola))
-        move, change = length * direction, there.gradient - here.gradient
-        if (bend := float(move @ change)) > 0:
-            history.append((move, change, bend))
-        point, here, last_gain = point + move, there, here.value - there.value
-    return Solution(point, max_steps, False)
+        cautious = np.minimum(1, self.values / np.maximum(self.predicted, 1e-30))
+        self.lengths = np.where(self.has_moved, np.where(self.has_history, 1, cautious), self.lengths)
+
+    def retire(self, max_steps: int) -> dict[int, Solution]:
+        """Take out the problems that are finished."""
+        is_flat = np.maximum(self.predicted, self.last_gains / 2) <= TOLERANCE * self.values + 1e-9
+        is_nearly_flat = self.predicted <= 10 * TOLERANCE * self.values + 1e-7
+        converged = is_flat | (self.is_stuck & is_nearly_flat)
+        finished = converged | self.is_stuck | (self.steps == max_steps)
+        solutions = {
+            int(self.problems[line]): Solution(
+                self.points[line], int(self.steps[line]), bool(converged[line])
+            )
+            for line in np.flatnonzero(finished)
+        }
+        if solutions:
+            self._keep(np.flatnonzero(~finished))
+        return solutions
+
+    def try_step(self, objective: Objective) -> None:
+        moves = self.directions * self._column(self.lengths)
+        trials = self.points + moves
+        there = objective(self.problems, trials)
+        promised = self.lengths * self.predicted
+        accepted = there.values <= self.values - _SUFFICIENT_DECREASE * promised
+        self._remember(moves, there, accepted)
+        self._shorten(~accepted, promised, there.values)
+        self.last_gains = np.where(accepted, self.values - there.values, self.last_gains)
+        self.values = np.where(accepted, there.values, self.values)
+        self.points = self._where(accepted, trials, self.points)
+        self.gradients = self._where(accepted, there.gradients, self.gradients)
+        self.curvatures = self._where(accepted, there.curvatures, self.curvatures)
+        self.steps, self.has_moved = self.steps + accepted, accepted
+
+    def _remember(self, moves: Tensor, there: Slopes, accepted: np.ndarray) -> None:
+        changes = there.gradients - self.gradients
+        bends = _dots(moves, changes)
+        useful = accepted & (_on_host(bends) > 0)
+        scales = bends / _dots(changes, changes / there.curvatures)
+        self.scales = self._where(useful, scales, self.scales)
+        self.has_history |= useful
+        self.history.append((moves, self._where(useful, changes, 0), self._where(useful, 1 / bends, 0)))
+
+    def _shorten(self, rejected: np.ndarray, promised: np.ndarray, reached: np.ndarray) -> None:
+        """To the bottom of a parabola through what was seen, until float32 can see no further."""
+        self.is_stuck = rejected & ((self.lengths < _SHORTEST_STEP) | (promised < 1e-7 * self.values))
+        overshoot = np.where(rejected, np.nan_to_num(reached - self.values + promised, nan=np.inf), 1)
+        shares = np.clip(promised / np.maximum(overshoot, 1e-300) / 2, 0.1, 0.5)
+        self.lengths = np.where(rejected, self.lengths * shares, self.lengths)
+
+    def _quasi_newton_directions(self) -> Tensor:
+        """The two-loop recursion, started from the diagonal curvature."""
+        directions = -self.gradients
+        weights = []
+        for moves, changes, inverse_bends in reversed(self.history):
+            weights.append(_dots(moves, directions) * inverse_bends)
+            directions.addcmul_(changes, weights[-1], value=-1)
+        directions.div_(self.curvatures).mul_(self.scales)
+        for (moves, changes, inverse_bends), weight in zip(self.history, reversed(weights), strict=True):
+            directions.addcmul_(moves, weight - _dots(changes, directions) * inverse_bends)
+        return directions
+
+    def _keep(self, lines: np.ndarray) -> None:
+        for name, held in vars(self).items():
+            if isinstance(held, Tensor | np.ndarray):
+                setattr(self, name, held[lines])
+        for place, (moves, changes, inverse_bends) in enumerate(list(self.history)):
+            self.history[place] = moves[lines], changes[lines], inverse_bends[lines]
+
+    def _where(self, chosen: np.ndarray, new: Tensor, old: Tensor | float) -> Tensor:
+        return new if chosen.all() else torch.where(self._column(chosen).bool(), new, old)
+
+    def _column(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values.astype(np.float32))[:, None].to(self.points.device)
 
 
-def _direction(here: Slope, history: deque[tuple[Tensor, Tensor, float]]) -> Tensor:
-    """The two-loop recursion, started from the diagonal curvature."""
-    direction = -here.gradient
-    weights = []
-    for move, change, bend in reversed(history):
-        weights.append(float(move @ direction) / bend)
-        direction.sub_(change, alpha=weights[-1])
-    direction /= here.curvature
-    if history:
-        _, change, bend = history[-1]
-        direction *= bend / float(change @ (change / here.curvature))
-    for (move, change, bend), weight in zip(history, reversed(weights), strict=True):
-        direction.add_(move, alpha=weight - float(change @ direction) / bend)
-    return direction
+def _dots(first: Tensor, second: Tensor) -> Tensor:
+    """[problems, 1]"""
+    return torch.linalg.vecdot(first, second)[:, None]
+
+
+def _on_host(column: Tensor) -> np.ndarray:
+    return column[:, 0].cpu().numpy().astype(float)

@@ -1,87 +1,112 @@
 """A ReLU network as a probe, trained by Adam and stopped early on dev."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
+from math import ceil
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from layerprobe.probes.design import Design
-from layerprobe.probes.linear import class_weights
-from layerprobe.probes.probe import FittedProbe
+from layerprobe.probes.kind import ProbeKind, Training, class_weights
+from layerprobe.probes.probe import AffineProbe
 
 _LEARNING_RATE = 1e-3
 _BATCH_ROWS = 256
 _LEAST_STEPS_PER_EPOCH = 60  # a small set is passed over several times between looks at dev
 _PATIENCE = 4
 _MOST_EPOCHS = 100
+_TRAINING_COPIES = 5  # of the weights: themselves, their gradients, Adam's two moments and the best so far
+_ROWS_SCORED_AT_ONCE = 8192
 
 
-def fit_mlp(
-    design: Design,
-    labels: Tensor,
-    classes: int,
-    dev_score: Callable[[FittedProbe], float],
-    *,
-    hidden: Sequence[int],
-    dropout: float,
-    l2: float,
-    balance: bool,
-    max_steps: int,
-    seed: int,
-) -> FittedProbe:
-    """Fit one head, `labels` [rows]. Each epoch without a better dev score halves the learning rate.
+@dataclass
+class MlpProbe(ProbeKind):
+    hidden: tuple[int, ...] = (1000,)
+    dropout: float = 0.0
+    l2: float = 0.0
+    max_epochs: int = _MOST_EPOCHS
+    seed: int = 0
 
-    Stopping goes by the score and not the loss: a control's loss on unseen words rises as soon as it
-    starts to memorise, and stopping there would inflate selectivity.
-    """
-    device = design.device
-    order, noise = torch.Generator().manual_seed(seed), torch.Generator(device).manual_seed(seed)
-    maps = [_initial_map(sizes, order, device) for sizes in pairwise([design.width, *hidden, classes])]
-    groups: list[dict] = [
-        {"params": [w for w, _ in maps], "weight_decay": l2},
-        {"params": [b for _, b in maps]},
-    ]
-    optimiser = torch.optim.Adam(groups, lr=_LEARNING_RATE, fused=True)
-    weights = (class_weights(labels[None], classes)[0] if balance else torch.ones(len(labels))).to(device)
-    labels = labels.to(device)
-    passes = -(-_LEAST_STEPS_PER_EPOCH // -(-design.count // _BATCH_ROWS))
+    name = "mlp"
 
-    def step(chosen: Tensor) -> None:
-        rows = design.take(chosen)
-        for weight, bias in maps[:-1]:
-            rows = functional.linear(rows, weight, bias).relu()
-            if dropout:
-                rows = (
-                    rows * (torch.rand(rows.shape, generator=noise, device=device) >= dropout) / (1 - dropout)
-                )
-        losses = functional.cross_entropy(
-            functional.linear(rows, *maps[-1]), labels[chosen], reduction="none"
+    def fit(self, training: Training) -> list[AffineProbe]:
+        return [self._fit_one(training, labelling) for labelling in range(len(training.labels))]
+
+    def description(self) -> str:
+        shape = f"hidden width {' and '.join(map(str, self.hidden))}, dropout {self.dropout:g}"
+        return f"an MLP ({shape}), stopped early on the development score"
+
+    def memory(self, width: int, outputs: int, labellings: int, rows: int) -> int:
+        weights = sum(before * after for before, after in pairwise([width, *self.hidden, outputs]))
+        return 4 * (weights * (_TRAINING_COPIES + labellings) + 2 * _ROWS_SCORED_AT_ONCE * sum(self.hidden))
+
+    def _fit_one(self, training: Training, labelling: int) -> AffineProbe:
+        """Each epoch without a better dev score halves the learning rate.
+
+        Stopping goes by the score and not the loss: a control's loss on unseen words rises as soon as it
+        starts to memorise, and stopping there would inflate selectivity.
+        """
+        assert training.dev_score is not None
+        network = _Network(self, training, labelling)
+        best, best_score, stalls, epochs = network.snapshot(), -torch.inf, 0, 0
+        while stalls < _PATIENCE and epochs < min(self.max_epochs, _MOST_EPOCHS):
+            network.train_one_epoch()
+            epochs += 1
+            latest = network.snapshot()
+            if (score := training.dev_score(labelling, latest)) > best_score:
+                best, best_score = latest, score
+            else:
+                stalls += 1
+                network.halve_learning_rate()
+        return AffineProbe(best.scaling, best.maps, steps=epochs, converged=stalls == _PATIENCE)
+
+
+class _Network:
+    def __init__(self, probe: MlpProbe, training: Training, labelling: int) -> None:
+        self.design, self.dropout, device = training.design, probe.dropout, training.design.device
+        self.order = torch.Generator().manual_seed(probe.seed)
+        self.noise = torch.Generator(device).manual_seed(probe.seed)
+        sizes = pairwise([self.design.width, *probe.hidden, training.classes])
+        self.maps = [self._initial_map(inputs, outputs) for inputs, outputs in sizes]
+        groups: list[dict] = [
+            {"params": [weights for weights, _ in self.maps], "weight_decay": probe.l2},
+            {"params": [bias for _, bias in self.maps]},
+        ]
+        self.optimiser = torch.optim.Adam(groups, lr=_LEARNING_RATE, fused=True)
+        labels = training.labels[labelling]
+        weights = (
+            class_weights(labels[None], training.classes)[0] if training.balance else torch.ones(len(labels))
         )
-        optimiser.zero_grad()
-        (losses * weights[chosen]).mean().backward()
-        optimiser.step()
+        self.labels, self.row_weights = labels.to(device), weights.to(device)
 
-    best, best_score, stalls, epochs = maps, -torch.inf, 0, 0
-    while stalls < _PATIENCE and epochs < min(max_steps, _MOST_EPOCHS):
-        with torch.enable_grad():
-            for _ in range(passes):
-                for chosen in torch.randperm(design.count, generator=order).split(_BATCH_ROWS):
-                    step(chosen)
-        epochs += 1
-        if (score := dev_score(FittedProbe.on(design, *maps))) > best_score:
-            best, best_score = [(w.detach().clone(), b.detach().clone()) for w, b in maps], score
-        else:
-            stalls += 1
-            for group in optimiser.param_groups:
-                group["lr"] /= 2
-    return FittedProbe.on(design, *best, steps=epochs, converged=stalls == _PATIENCE)
+    def snapshot(self) -> AffineProbe:
+        return AffineProbe.on(self.design, *self.maps)
 
+    @torch.enable_grad()
+    def train_one_epoch(self) -> None:
+        steps_per_pass = ceil(self.design.count / _BATCH_ROWS)
+        for _ in range(ceil(_LEAST_STEPS_PER_EPOCH / steps_per_pass)):
+            for chosen in torch.randperm(self.design.count, generator=self.order).split(_BATCH_ROWS):
+                logits = self._logits(self.design.take(chosen))
+                losses = functional.cross_entropy(logits, self.labels[chosen], reduction="none")
+                self.optimiser.zero_grad()
+                (losses * self.row_weights[chosen]).mean().backward()
+                self.optimiser.step()
 
-def _initial_map(
-    sizes: tuple[int, int], source: torch.Generator, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    inputs, outputs = sizes
-    weights = (2 * torch.rand(outputs, inputs, generator=source) - 1) / inputs**0.5
-    return weights.to(device).requires_grad_(), torch.zeros(outputs, device=device, requires_grad=True)
+    def halve_learning_rate(self) -> None:
+        for group in self.optimiser.param_groups:
+            group["lr"] /= 2
+
+    def _logits(self, rows: Tensor) -> Tensor:
+        for weights, bias in self.maps[:-1]:
+            rows = functional.linear(rows, weights, bias).relu()
+            if self.dropout:
+                kept = torch.rand(rows.shape, generator=self.noise, device=rows.device) >= self.dropout
+                rows = rows * kept / (1 - self.dropout)
+        return functional.linear(rows, *self.maps[-1])
+
+    def _initial_map(self, inputs: int, outputs: int) -> tuple[Tensor, Tensor]:
+        weights = (2 * torch.rand(outputs, inputs, generator=self.order) - 1) / inputs**0.5
+        bias = torch.zeros(outputs, device=self.design.device, requires_grad=True)
+        return weights.to(self.design.device).requires_grad_(), bias

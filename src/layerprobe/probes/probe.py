@@ -1,17 +1,36 @@
-"""A fitted probe: a scaling, then one or more affine maps."""
+"""Fitted probes: what every one can do, and the usual kind, a scaling followed by affine maps."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from layerprobe.probes.design import Design
+from layerprobe.probes.scaling import Scaling
+
+NEVER = -1e30  # the logit of a class that had no training rows
+
+
+class FittedProbe(ABC):
+    """Scores rows. A run saves it only if it is an `AffineProbe`, since anything else would need pickle."""
+
+    scaling: Scaling
+    steps: int = 0
+    converged: bool = True
+
+    @abstractmethod
+    def on_standardised(self, rows: Tensor) -> Tensor:
+        """Standardised [rows, width] to logits [rows, classes], or to values [rows, outputs]."""
+
+    def __call__(self, states: Tensor) -> Tensor:
+        """The same for raw states."""
+        return self.on_standardised(self.scaling(states))
 
 
 @dataclass(frozen=True, repr=False)
-class FittedProbe:
-    mean: Tensor  # [width]
-    inverse_scale: Tensor  # [width]
+class AffineProbe(FittedProbe):
+    scaling: Scaling
     maps: tuple[tuple[Tensor, Tensor], ...]  # weights [out, in] and bias [out], with ReLU between maps
     steps: int = 0
     converged: bool = True
@@ -19,37 +38,41 @@ class FittedProbe:
     @classmethod
     def on(
         cls, design: Design, *maps: tuple[Tensor, Tensor], steps: int = 0, converged: bool = True
-    ) -> "FittedProbe":
-        plain = tuple(
-            (w.detach().float().cpu().contiguous(), b.detach().float().cpu().clone()) for w, b in maps
-        )
-        return cls(design.mean, design.inverse_scale, plain, steps, converged)
+    ) -> "AffineProbe":
+        """Maps that act on the design's standardised rows. Float64 ones stay so, as a label's offset needs."""
+        plain = tuple((_own_copy(weights), _own_copy(bias).to(weights.dtype)) for weights, bias in maps)
+        return cls(design.scaling, plain, steps, converged)
 
-    def __call__(self, states: Tensor) -> Tensor:
-        """Raw states [rows, width] to logits or values [rows, outputs]."""
-        return self.on_standardised(self.standardise(states))
+    @property
+    def width(self) -> int:
+        return len(self.scaling.mean)
 
-    def standardise(self, states: Tensor) -> Tensor:
-        return (states - self.mean).mul_(self.inverse_scale)
+    @property
+    def outputs(self) -> int:
+        return len(self.maps[-1][1])
 
     def on_standardised(self, rows: Tensor) -> Tensor:
         for index, (weights, bias) in enumerate(self.maps):
-            rows = torch.addmm(bias, rows.relu() if index else rows, weights.T)
+            rows = torch.addmm(bias, (rows.relu() if index else rows).to(weights.dtype), weights.T)
         return rows
 
     def raw_weights(self) -> Tensor:
         """A linear probe's weights [outputs, width] in the model's own coordinates."""
         ((weights, _),) = self.maps
-        return weights * self.inverse_scale
+        return (weights * self.scaling.inverse_scale).to(weights.dtype)
 
     def tensors(self) -> dict[str, Tensor]:
-        named = {"mean": self.mean, "inverse_scale": self.inverse_scale}
+        named = {"mean": self.scaling.mean, "inverse_scale": self.scaling.inverse_scale}
         for index, (weights, bias) in enumerate(self.maps):
             named |= {f"weight_{index}": weights, f"bias_{index}": bias}
         return named
 
     @classmethod
-    def from_tensors(cls, named: dict[str, Tensor]) -> "FittedProbe":
+    def from_tensors(cls, named: dict[str, Tensor]) -> "AffineProbe":
         count = sum(name.startswith("weight_") for name in named)
         maps = tuple((named[f"weight_{index}"], named[f"bias_{index}"]) for index in range(count))
-        return cls(named["mean"], named["inverse_scale"], maps)
+        return cls(Scaling(named["mean"], named["inverse_scale"]), maps)
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)

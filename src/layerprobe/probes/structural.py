@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from layerprobe.probes.design import Design
-from layerprobe.probes.probe import FittedProbe
+from layerprobe.probes.probe import AffineProbe
 
 _SENTENCES_PER_STEP = 20
 _LEARNING_RATE = 1e-3
@@ -29,7 +29,7 @@ def squared_distances(projected: Tensor) -> Tensor:
 
 def fit_structural(
     design: Design, places: Sequence[Tensor], gold: Sequence[Tensor], rank: int, epochs: int, seed: int
-) -> FittedProbe:
+) -> AffineProbe:
     """Adam on the absolute error, with a learning rate that falls linearly to zero.
 
     Sentences come grouped by length, so nothing is padded: `places[i]` is [sentences, words] rows of the
@@ -50,7 +50,7 @@ def fit_structural(
         weights.grad = pull.flatten(0, 1).T @ rows * (shrink / truth[0].numel() / _SENTENCES_PER_STEP)
         optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / len(steps))
         optimiser.step()
-    return FittedProbe.on(design, (weights * shrink, torch.zeros(rank)), steps=epochs)
+    return AffineProbe.on(design, (weights * shrink, torch.zeros(rank)), steps=epochs)
 
 
 def _epoch(places: Sequence[Tensor], source: torch.Generator) -> list[tuple[int, Tensor]]:

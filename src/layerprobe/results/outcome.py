@@ -6,13 +6,14 @@ from typing import Any, Protocol
 
 from layerprobe.results.result import Result
 
-Table = tuple[list[str], list[list[Any]]]
+Sheet = tuple[list[str], list[list[Any]]]
+"""A header and its rows."""
 
 
 @dataclass(frozen=True, repr=False)
 class Outcome:
     result: Result
-    predictions: Table
+    predictions: Sheet
     files: Mapping[str, bytes] = field(default_factory=dict)  # by path within the folder
 
 

@@ -35,6 +35,10 @@ class Method(Record):
     probe_description: str = ""  # a sentence for the methods paragraph
     probe_saved: bool = True  # False for an estimator that is not linear: the run holds only its scores
     folds: int | None = None
+    chosen_by: Literal["score", "ranking"] = (
+        "score"  # ranking, where no site's dev score stood out from guessing
+    )
+    twins: int | None = None  # untrained models that were probed
     l2: float | None
     l2_search: list[tuple[float, float]] = []  # (penalty, dev loss); empty when the penalty was given
     l2_layer: int | None = None
@@ -74,6 +78,7 @@ class DataRecord(Record):
     dropped: int = 0
     dropped_reasons: dict[str, int] = {}
     classes: list[str] = []  # those in train first; empty for regression
+    trained_classes: int | None = None  # how many of them the probes can predict
     majority: str | None = None  # the commonest class in train
     conversations: bool = False
     outputs: list[str] = []  # the predicted columns of a regression

@@ -8,9 +8,12 @@ from layerprobe.site import Component, Site
 
 
 class Record(BaseModel):
-    """Plain, frozen data that survives JSON unchanged."""
+    """Plain, frozen data that survives JSON unchanged.
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    A field that a later release adds is kept as it is, so adding one needs no new format.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
 
 
 class Estimate(Record):
@@ -23,6 +26,14 @@ class Estimate(Record):
     @property
     def above_zero(self) -> bool:
         return self.low is not None and self.low > 0
+
+    @property
+    def below_zero(self) -> bool:
+        return self.high is not None and self.high < 0
+
+    def is_above(self, level: float) -> bool:
+        """Reliably so: its whole interval is."""
+        return self.low is not None and self.low > level
 
 
 class AtSite(Record):

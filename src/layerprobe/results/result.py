@@ -1,6 +1,7 @@
 """A whole result, and reading one back."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Literal
 
@@ -10,14 +11,28 @@ from layerprobe.errors import LayerprobeError, listing
 from layerprobe.results.examples import Example, TreeExample
 from layerprobe.results.interventions import Erasure, Steering
 from layerprobe.results.layers import Baseline, Capacity, CrossValidation, Evaluation, LayerResult
+from layerprobe.results.migration import from_format_1
+from layerprobe.results.packing_fault import packing_warning
 from layerprobe.results.provenance import Alignment, DataRecord, Method, ModelRecord
 from layerprobe.results.record import AtSite, Record
 from layerprobe.site import Site
 
-FORMAT_VERSION = 1
+log = logging.getLogger("layerprobe")
+
+FORMAT_VERSION = 2
 
 Metric = Literal["accuracy", "balanced_accuracy", "r2", "uuas"]
 Level = Literal["inconclusive", "none", "decodable", "selective"]
+Obstacle = Literal[
+    "no_control",
+    "only_ranks",
+    "memorising",
+    "best_control",
+    "floor",
+    "spelling",
+    "held_out_types",
+    "untrained",
+]
 
 
 class Peak(AtSite):
@@ -36,6 +51,9 @@ class Peaks(Record):
 class Verdict(AtSite):
     level: Level
     contextual: bool | None
+    obstacle: Obstacle | None = None  # why a decodable property is not called selective
+    control_at_ceiling: bool = False  # so selectivity could not be tested, and held-out word types were
+    inverted: bool = False  # reliably below chance
     causal: Literal["untested", "no_effect_found", "used"] = "untested"
     text: str = ""
 
@@ -44,11 +62,12 @@ class Result(Record):
     """Everything that a user is shown is rendered from this."""
 
     format_version: int = FORMAT_VERSION
+    migrated_from: int | None = None  # the earlier format that it was made in
     metric: Metric
     model: ModelRecord
     method: Method
     data: DataRecord
-    # majority, mean, lookup, ceiling, random_vectors, bag_of_words, bag_of_words_conversation,
+    # majority, mean, lookup, ceiling, random_vectors, spelling, bag_of_words, bag_of_words_conversation,
     # bag_of_words_prompt, length, untrained, chain: each where it applies.
     baselines: dict[str, Baseline]
     best_baseline: str  # chosen on dev
@@ -58,7 +77,7 @@ class Result(Record):
     cross_validation: CrossValidation | None = None
     peaks: Peaks
     verdict: Verdict
-    # One plain sentence on each further question: untrained, code_length, conditional, detection,
+    # One plain sentence on each further question: slices, untrained, sparse, code_length, conditional, detection,
     # erasure, steering.
     findings: dict[str, str] = {}
     capacity: Capacity | None = None
@@ -80,21 +99,17 @@ class Result(Record):
     def at(self, layer: int | str | Site, *, head: int | None = None, offset: int = 0) -> LayerResult:
         """The measurements of one site: a layer's number, a key like "layer_3.head_5", or an array's name."""
         for entry in self.layers:
-            is_numbered = (entry.layer, entry.index, entry.offset) == (layer, head, offset)
-            if is_numbered or layer in (entry.place, entry.place.key) or (entry.name and layer == entry.name):
+            if (entry.layer, entry.index, entry.offset) == (layer, head, offset):
                 return entry
-        if all(entry.place == Site(entry.layer) and not entry.name for entry in self.layers) and not (
-            head is not None or offset
-        ):
-            layers = listing((entry.layer for entry in self.layers), 100)
-            raise LayerprobeError(f"This run has no layer {layer!r}. It probed {layers}.")
+            if layer in (entry.place, entry.place.key) or (entry.name and layer == entry.name):
+                return entry
         asked = (
-            f"{layer!r}"
+            repr(layer)
             + (f", head {head}" if head is not None else "")
             + (f", offset {offset}" if offset else "")
         )
-        known = listing(entry.name or entry.place.key for entry in self.layers)
-        raise LayerprobeError(f"This run has no layer {asked}. It probed {known}.")
+        known = [e.name or (e.layer if e.place == Site(e.layer) else e.place.key) for e in self.layers]
+        raise LayerprobeError(f"This run has no layer {asked}. It probed {listing(known, 40)}.")
 
 
 def read_result(path: Path) -> Result:
@@ -103,7 +118,7 @@ def read_result(path: Path) -> Result:
         stored = json.loads(path.read_text(encoding="utf-8-sig"))
         version = stored["format_version"]
         newer = version > FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise LayerprobeError(f"{path} is not a readable layerprobe result ({error}).") from error
     if newer:
         raise LayerprobeError(
@@ -111,8 +126,18 @@ def read_result(path: Path) -> Result:
             "Upgrade layerprobe to open it."
         )
     try:
-        return Result.model_validate(stored)
+        result = Result.model_validate(from_format_1(stored) if version == 1 else stored)
+        result.at(result.verdict.place)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(str(step) for step in problem["loc"])
         raise LayerprobeError(f"{path} is damaged: {place}: {problem['msg']}.") from None
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise LayerprobeError(
+            f"{path} is damaged: a field is missing or has the wrong shape ({error})."
+        ) from error
+    if result.migrated_from == 1 and (
+        doubt := packing_warning(result.model.architecture, result.model.causal)
+    ):
+        log.warning("%s: %s", path.parent, doubt)
+    return result

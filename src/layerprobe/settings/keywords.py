@@ -59,6 +59,8 @@ class SweepOptions(TypedDict, total=False):
     store_dtype: Literal["float32", "bfloat16", "float16"] | str
     batch_tokens: int | None
     l2: Literal["auto"] | str | float
+    folds: int | None
+    sparse: IntegersLike
     controls: int
     control_labels: Literal["empirical", "uniform"] | str
     rank: int | None
@@ -69,14 +71,19 @@ class SweepOptions(TypedDict, total=False):
     max_steps: int
     memory: float | str | None
     untrained: bool | None
+    twins: int | None
     mdl: bool
     conditional: bool
     capacity: bool
     capacity_layer: int | None
+    offsets: IntegersLike
+    mask: bool
 
 
 class SweepArraysOptions(TypedDict, total=False):
     l2: Literal["auto"] | str | float
+    folds: int | None
+    sparse: IntegersLike
     controls: int
     control_labels: Literal["empirical", "uniform"] | str
     rank: int | None
@@ -87,10 +94,12 @@ class SweepArraysOptions(TypedDict, total=False):
     max_steps: int
     memory: float | str | None
     untrained: bool | None
+    twins: int | None
     mdl: bool
     conditional: bool
     capacity: bool
     capacity_layer: int | None
+    order: NamesLike
     regression: bool | None
 
 
@@ -119,6 +128,7 @@ class StructureOptions(TypedDict, total=False):
     controls: int
     epochs: int | None
     untrained: bool
+    twins: int | None
 
 
 class AlignOptions(TypedDict, total=False):
@@ -146,7 +156,6 @@ class AlignOptions(TypedDict, total=False):
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str
-    site: Literal["residual", "attention", "mlp", "heads", "neurons"] | str
     align: Literal["first", "last", "mean"] | str | None
     pool: Literal["first", "last", "mean", "max"] | str | None
     bos: bool

@@ -1,20 +1,68 @@
 """Options of a sweep, and the combinations that are refused before any work starts."""
 
-from typing import Annotated, ClassVar, Literal, Self
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
-from layerprobe.settings.base import Integers, Layers, Settings, Size
+from layerprobe.settings.base import Integers, Layers, Names, Settings, Size
 from layerprobe.settings.data import ReadSettings, TargetSettings
 from layerprobe.settings.model import ModelSettings
+
+_FURTHEST_OFFSET = 50
+_TWINS = "Untrained models to probe: one, or four when the lead over the first is small."
+
+
+def parse_offsets(given: Any) -> tuple[int, ...]:
+    """`"-3..1"`, `"-2,1"`, a number or any collection of numbers, sorted. The row's own word, 0, is always there."""
+    parts = given.split(",") if isinstance(given, str) else given if hasattr(given, "__iter__") else [given]
+    offsets = {0}
+    for part in parts:
+        match = re.fullmatch(r"\s*([-+]?\d+)\s*(?:\.\.\s*([-+]?\d+)\s*)?", str(part))
+        if (
+            not match
+            or not -_FURTHEST_OFFSET <= int(match[1]) <= int(match[2] or match[1]) <= _FURTHEST_OFFSET
+        ):
+            raise ValueError(
+                f"write offsets of up to {_FURTHEST_OFFSET} words as numbers and rising ranges, like -3..1"
+            )
+        offsets.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return tuple(sorted(offsets))
+
+
+def _rising(numbers: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(set(numbers)))
+
+
+def _probe_as_text(probe: Any) -> str:
+    """As the command line would take it, where it can: a run records an object by this alone."""
+    if isinstance(probe, str):
+        return probe
+    kind = type(probe)
+    if not kind.__module__.startswith("sklearn."):
+        return kind.__name__
+    package = ".".join(part for part in kind.__module__.split(".") if not part.startswith("_"))
+    return f"{package}.{' '.join(repr(probe).split())}"
+
+
+Probe = Annotated[Any, PlainSerializer(_probe_as_text), "metavar:linear|mlp|mean|ESTIMATOR"]
+Offsets = Annotated[tuple[int, ...], BeforeValidator(parse_offsets)]
 
 
 class ProbeSettings(Settings):
     """The probe, its controls, and the further evidence to gather."""
 
-    probe: Literal["linear", "mlp", "mean"] = Field("linear", description="The kind of probe.")
-    l2: Literal["auto"] | Annotated[float, Field(gt=0)] = Field(
+    probe: Probe = Field(
+        "linear", description="The kind of probe, or a scikit-learn estimator like sklearn.svm.LinearSVC."
+    )
+    l2: Literal["auto"] | Annotated[float, Field(gt=0, le=1e12)] = Field(
         "auto", description="Weight penalty: a number, or auto to choose one on dev."
+    )
+    folds: int | None = Field(
+        None, ge=2, le=100, description="Cross-validate, so that every row is tested once."
+    )
+    sparse: Annotated[Integers, AfterValidator(_rising)] = Field(
+        (), description="Also probe the best few features, like 1,4,16."
     )
     controls: int = Field(3, ge=1, le=100, description="Control tasks, each with its own seed.")
     control_labels: Literal["empirical", "uniform"] = Field(
@@ -30,6 +78,7 @@ class ProbeSettings(Settings):
     untrained: bool | None = Field(
         None, description="Also probe the architecture with random weights. On for sentence tasks."
     )
+    twins: int | None = Field(None, ge=1, le=20, description=_TWINS)
     mdl: bool = Field(False, description="Measure online code length and a learning curve.")
     conditional: bool = Field(False, description="Measure the bits that each layer adds beyond layer 0.")
     capacity: bool = Field(False, description="Compare probes from low rank to MLP at one layer.")
@@ -64,6 +113,10 @@ class ProbeSettings(Settings):
             "--capacity compares its own range of probes with the linear one: drop --probe and --rank.": (
                 self.capacity and not plain_linear
             ),
+            "--sparse takes numbers of features from 1, like 1,4,16.": min(self.sparse, default=1) < 1,
+            "--twins counts untrained models: drop it, or drop --no-untrained.": (
+                self.twins and self.untrained is False
+            ),
             "--capacity-layer needs --capacity.": self.capacity_layer is not None and not self.capacity,
         }
         for message, applies in refusals.items():
@@ -79,11 +132,21 @@ class ExtractSettings(ModelSettings, TargetSettings, ReadSettings):
 class SweepSettings(ProbeSettings, ExtractSettings):
     """Every option of `sweep`."""
 
+    offsets: Offsets = Field((0,), description="Also read the words around each row's own, like -3..1.")
+    mask: bool = Field(False, description="Hide each row's word from a masked model, and read there.")
+
+    @model_validator(mode="after")
+    def _folds_suit_the_task(self) -> Self:
+        if self.folds and self.task:
+            raise ValueError("--task keeps its deciding words on one side of its own split: drop --folds.")
+        return self
+
 
 class ArraySettings(ProbeSettings):
     """Every option of a sweep over ready-made states."""
 
     layers: Layers = Field(None, description="Layers to probe. All by default.")
+    order: Names = Field((), description="Named arrays from the input onward; the first counts as layer 0.")
     regression: bool | None = Field(None, description="Treat the label as numbers, or as classes.")
 
 
@@ -94,6 +157,7 @@ class StructureSettings(ExtractSettings):
     controls: int = Field(3, ge=1, le=100, description="Control tasks, each with its own seed.")
     epochs: int | None = Field(None, ge=1, description="Passes over train: by default, about 4,000 steps.")
     untrained: bool = Field(True, description="Also probe the architecture with random weights.")
+    twins: int | None = Field(None, ge=1, le=20, description=_TWINS)
 
     not_applicable: ClassVar = frozenset(
         {"label", "task", "unit", "span", "regression", "decimal", "where", "control_key", "by", "role"}
@@ -114,4 +178,9 @@ class AlignSettings(StatesSettings):
 
     show: int = Field(5, ge=0, description="Texts to show.")
 
-    not_applicable: ClassVar = StatesSettings.not_applicable | {"layers", "store_dtype", "batch_tokens"}
+    not_applicable: ClassVar = StatesSettings.not_applicable | {
+        "layers",
+        "site",
+        "store_dtype",
+        "batch_tokens",
+    }

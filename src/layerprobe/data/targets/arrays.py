@@ -1,5 +1,6 @@
 """Targets for states that come as arrays, with no texts behind them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from layerprobe.data.readers.split_names import SPLITS
 from layerprobe.data.splits.dividing import Items, count_by_side, divide, leak_warnings, shared_with_train
 from layerprobe.data.targets.checks import check_targets
 from layerprobe.data.targets.columns import numbered, strings
-from layerprobe.data.targets.labels import lookalike_warnings, read_classes, read_numbers
+from layerprobe.data.targets.labels import lookalike_warnings, read_classes, read_numbers, refuse_unknown
 from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError, listing
 
@@ -69,7 +70,35 @@ def array_targets(
     return targets
 
 
-def _read_labels(labels: Any, regression: bool | None) -> tuple[np.ndarray, tuple[str, ...], tuple[str, ...]]:
+def held_out_array_targets(labels: Any, *, groups: Any = None, classes: Sequence[str]) -> Targets:
+    """Every row is a test row. The labels must be among `classes`; with no classes, they are numbers."""
+    values, outputs, _ = _read_labels(labels, regression=not classes, known=classes)
+    if classes:
+        refuse_unknown(values, classes, "Row {}".format)
+    rows = np.arange(len(values))
+    return Targets(
+        unit="array",
+        label=",".join(outputs) or "label",
+        passages=(),
+        spans=rows[:, None],
+        labels=values,
+        split=strings(["test"] * len(rows)),
+        ids=strings(map(str, rows)),
+        sentences=rows,
+        groups=rows if groups is None else numbered(_names(groups, "groups", len(rows))),
+        in_train=np.zeros(len(rows), dtype=bool),
+        keys=None,
+        key_name=None,
+        group_unit="row" if groups is None else "group",
+        split_unit="given",
+        split_text="",
+        outputs=outputs,
+    )
+
+
+def _read_labels(
+    labels: Any, regression: bool | None, known: Sequence[str] = ()
+) -> tuple[np.ndarray, tuple[str, ...], tuple[str, ...]]:
     """The labels, the names of a regression's outputs, and notes."""
     table = _cells(labels, "labels", most_dimensions=2)
     width = table.shape[1]
@@ -86,7 +115,7 @@ def _read_labels(labels: Any, regression: bool | None) -> tuple[np.ndarray, tupl
         notes = (f"The labels {cause}, so this is a regression.",) if regression else ()
     if not regression:
         merged: list[str] = []
-        return read_classes(strings(map(_name, table.flat)), merged), (), tuple(merged)
+        return read_classes(strings(map(_name, table.flat)), merged, known), (), tuple(merged)
     default = ["label"] if width == 1 else [f"label_{column}" for column in range(width)]
     outputs = tuple(map(str, getattr(labels, "columns", default)))
     columns = [_numbers(name, cells) for name, cells in zip(outputs, table.T, strict=True)]

@@ -1,7 +1,7 @@
 """The rows to predict. Word, span, pair and sentence tasks differ only here."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
@@ -35,6 +35,9 @@ class Targets:
     group_overlap: int = 0  # test --group values that are also in train
     outputs: tuple[str, ...] = ()  # the columns of a regression
     breakdowns: Mapping[str, np.ndarray] = field(default_factory=dict)  # --by name -> [rows] strings
+    neighbours: Mapping[int, np.ndarray] = field(
+        default_factory=dict
+    )  # offset -> [rows] indices as in `spans`
     dropped: Mapping[str, int] = field(default_factory=dict)  # reason -> rows, the corpus's included
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -51,10 +54,25 @@ class Targets:
         return np.flatnonzero(self.split == split)
 
     def span_owners(self) -> np.ndarray:
-        """[all spans, 2]: each span's passage, and its place among that passage's spans."""
-        sizes = np.array([len(passage.spans) for passage in self.passages], dtype=np.int64)
-        owners = np.repeat(np.arange(len(sizes)), sizes)
-        return np.stack([owners, np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[owners]], axis=1)
+        return span_owners(self.passages)
+
+    @property
+    def offsets(self) -> list[int]:
+        return sorted({0, *self.neighbours})
+
+    def spans_at(self, offset: int) -> np.ndarray:
+        """[rows, 1 or 2] the spans that are read at an offset from each row's own."""
+        return self.neighbours[offset][:, None] if offset else self.spans
+
+    def keys_at(self, offset: int) -> np.ndarray | None:
+        """What a probe could memorise there: the word that it reads, unless the user named a key."""
+        if not offset or self.key_name not in ("word type", "span text"):
+            return self.keys
+        return self.span_texts()[self.neighbours[offset]]
+
+    def span_texts(self) -> np.ndarray:
+        """[all spans] strings."""
+        return np.array([p.text[start:end] for p in self.passages for start, end in p.spans], dtype=object)
 
     def without(self, unwanted: np.ndarray, reason: str) -> "Targets":
         """Leave out the rows where the mask is True, and count them under `reason`."""
@@ -68,5 +86,13 @@ class Targets:
             self,
             **kept,
             breakdowns={name: column[~unwanted] for name, column in self.breakdowns.items()},
+            neighbours={offset: spans[~unwanted] for offset, spans in self.neighbours.items()},
             dropped=dict(Counter(self.dropped) + Counter({reason: int(unwanted.sum())})),
         )
+
+
+def span_owners(passages: Sequence[Passage]) -> np.ndarray:
+    """[all spans, 2]: each span's passage, and its place among that passage's spans."""
+    sizes = np.array([len(passage.spans) for passage in passages], dtype=np.int64)
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    return np.stack([owners, np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[owners]], axis=1)

@@ -1,9 +1,10 @@
 """The sentences that a result carries, written from its numbers alone."""
 
-from layerprobe.report.prose import erasure, steering
+from layerprobe.report.prose import erasure, evaluation, findings, steering, verdict
 from layerprobe.results.result import Result
 
-_WRITERS = (erasure.worded, steering.worded)
+# The findings come before the verdict, whose missing text is what marks a result as new.
+_WRITERS = (findings.worded, verdict.worded, evaluation.worded, erasure.worded, steering.worded)
 
 
 def worded(result: Result) -> Result:

@@ -10,7 +10,7 @@ from layerprobe.settings.base import Settings
 from layerprobe.settings.data import ReadSettings
 from layerprobe.settings.sweep import SweepSettings
 
-_COLUMN_OPTIONS = {"text", "system", "user", "assistant"}
+_COLUMN_OPTIONS = {"text", "contrast", "system", "user", "assistant"}
 
 
 def read_like_run(data: Any, given: Settings, trained: SweepSettings, result: Result) -> Corpus:

@@ -1,13 +1,16 @@
 """The quick steps before any slow one: read, choose rows, load, align. Most mistakes are caught here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from layerprobe.activations.states import States, StoredFeatures
+from layerprobe.activations.sources import StateSource, StoredSource
+from layerprobe.activations.states import States
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.reading import read
+from layerprobe.data.targets.positions import with_positions
 from layerprobe.data.targets.selection import build_targets, check_targets
 from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError
@@ -17,7 +20,8 @@ from layerprobe.models.model import Model
 from layerprobe.progress import log
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings, ModelSettings
-from layerprobe.settings.sweep import ExtractSettings
+from layerprobe.settings.sweep import ExtractSettings, SweepSettings
+from layerprobe.site import Site
 
 TOO_LONG = "in a text longer than the model allows"
 VANISHED = "no token: the tokenizer removes its characters"
@@ -30,28 +34,55 @@ class Prepared:
     model: Model
     encoding: Encoding
 
-    def features(self, states: States, layer: int) -> StoredFeatures:
-        rows = states.span_rows[self.targets.spans]
-        return StoredFeatures(states.shards, layer, rows, compare=self.targets.unit == "text_pair")
+    def source(self, states: States, sites: Sequence[Site]) -> StateSource:
+        spans = {offset: self.targets.spans_at(offset) for offset in self.targets.offsets}
+        return StoredSource(states, sites, spans, compare=self.targets.unit == "text_pair")
+
+    def at_every_offset(self, sites: Sequence[Site]) -> list[Site]:
+        return [replace(site, offset=offset) for site in sites for offset in self.targets.offsets]
+
+    def word_pieces(self) -> dict[str, list[int]]:
+        """The token ids of each word or span, where it first occurs."""
+        found: dict[str, list[int]] = {}
+        mask = [self.model.tokenizer.mask_token_id]
+        if self.targets.unit in ("word", "span"):
+            for passage, encoded in zip(self.targets.passages, self.encoding.passages, strict=True):
+                for (start, end), pieces in zip(passage.spans, encoded.pieces, strict=True):
+                    ids = [encoded.ids[piece] for piece in pieces]
+                    if ids != mask:
+                        found.setdefault(passage.text[start:end], ids)
+        return found
 
 
-def prepare(model: Any, data: Any, settings: ExtractSettings) -> Prepared:
+def prepare(model: Any, data: Any, settings: SweepSettings) -> Prepared:
     corpus = read(data, settings)
-    targets = build_targets(corpus, settings.part(TargetSettings))
+    targets = choose_rows(corpus, settings)
     loaded = load_model(model, settings.part(LoadSettings))
-    loaded.choose_layers(settings.layers)
-    prepared = align_targets(corpus, targets, loaded, settings)
-    if len(prepared.targets) < len(targets):
+    loaded.choose_sites(settings.layers, settings.site)
+    prepared = align_targets(corpus, targets, loaded, settings, mask=settings.mask)
+    if prepared.targets.dropped:
         check_targets(prepared.targets)
     return prepared
 
 
-def align_targets(corpus: Corpus, targets: Targets, model: Model, settings: ExtractSettings) -> Prepared:
+def choose_rows(corpus: Corpus, settings: SweepSettings) -> Targets:
+    if settings.folds and any(text.split for text in corpus.texts):
+        note = "With --folds, every row is tested in turn, so the data's own split is set aside."
+        texts = tuple(replace(text, split=None) for text in corpus.texts)
+        corpus = replace(corpus, texts=texts, notes=(*corpus.notes, note))
+    targets = build_targets(corpus, settings.part(TargetSettings))
+    return with_positions(targets, corpus, settings.offsets, settings.mask)
+
+
+def align_targets(
+    corpus: Corpus, targets: Targets, model: Model, settings: ExtractSettings, *, mask: bool = False
+) -> Prepared:
     """Rows without pieces are left out together with their labels, and counted."""
-    encoding = encode(model, targets.passages, targets.unit, settings.part(ModelSettings))
+    encoding = encode(model, targets.passages, targets.unit, settings.part(ModelSettings), mask=mask)
     pieces = encoding.piece_counts
-    targets = targets.without(encoding.cut[targets.spans].any(1), TOO_LONG)
-    targets = targets.without((pieces[targets.spans] == 0).any(1), VANISHED)
+    for is_unreadable, reason in ((encoding.cut, TOO_LONG), (pieces == 0, VANISHED)):
+        spans = np.hstack([targets.spans_at(offset) for offset in targets.offsets])
+        targets = targets.without(is_unreadable[spans].any(1), reason)
     if not len(targets):
         raise LayerprobeError(f"No row of {corpus.name} is left: {dropped_text(targets)}.")
     if "pieces" in settings.by:
@@ -62,12 +93,15 @@ def align_targets(corpus: Corpus, targets: Targets, model: Model, settings: Extr
     return Prepared(corpus, targets, model, encoding)
 
 
-def announce(targets: Targets) -> None:
+def announce(targets: Targets, folds: int | None = None) -> None:
     """Say what was chosen, while there is still time to stop."""
     for note in targets.notes:
         log.info("%s", note)
-    sizes = ", ".join(f"{len(targets.rows_of(split)):,} {split}" for split in ("train", "dev", "test"))
-    log.info("Rows: %s. %s", sizes, targets.split_text if len(targets.rows_of("train")) else "")
+    if folds:
+        log.info("Rows: %s, in %d folds by %s.", f"{len(targets):,}", folds, targets.group_unit)
+    else:
+        sizes = ", ".join(f"{len(targets.rows_of(split)):,} {split}" for split in ("train", "dev", "test"))
+        log.info("Rows: %s. %s", sizes, targets.split_text if len(targets.rows_of("train")) else "")
     if targets.dropped:
         log.info("Left out: %s.", dropped_text(targets))
     for warning in targets.warnings:

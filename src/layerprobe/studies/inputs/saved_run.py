@@ -5,37 +5,30 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.reading import read
-from layerprobe.data.targets.selection import build_targets
+from layerprobe.data.splits.folds import make_folds, split_as
 from layerprobe.errors import LayerprobeError
+from layerprobe.models.chat_date import uses_date
 from layerprobe.models.fast.kernels import with_fast_kernels
 from layerprobe.models.heads import head_of
 from layerprobe.models.loading import HeadWanted, load_model
 from layerprobe.models.model import Model
-from layerprobe.probes.probe import FittedProbe
+from layerprobe.probes.probe import AffineProbe
+from layerprobe.progress import log
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.result import Result
-from layerprobe.settings.data import ReadSettings, TargetSettings
+from layerprobe.settings.data import ReadSettings
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.reuse import ReopenSettings
 from layerprobe.settings.sweep import SweepSettings
-from layerprobe.studies.inputs.preparation import Prepared, align_targets
-from layerprobe.studies.sweep.records import data_fingerprint, probe_path
+from layerprobe.site import Site
+from layerprobe.studies.inputs import saved_probes
+from layerprobe.studies.inputs.preparation import Prepared, align_targets, choose_rows
+from layerprobe.studies.sweep.records import data_fingerprint
 
 _SIGNATURE_TOLERANCE = {"float32": 0.01}  # room for another device; half precisions get 0.2
-
-
-def stored_probe(outcome: Outcome, layer: int) -> FittedProbe:
-    return FittedProbe.from_tensors(safetensors.torch.load(outcome.files[probe_path(layer)]))
-
-
-def trained_classes(outcome: Outcome) -> list[str]:
-    """The classes that the probes can predict; empty for regression."""
-    _, bias = stored_probe(outcome, outcome.result.verdict.layer).maps[-1]
-    return outcome.result.data.classes[: len(bias)]
 
 
 def settings_of(result: Result, now: ReopenSettings) -> SweepSettings:
@@ -45,7 +38,8 @@ def settings_of(result: Result, now: ReopenSettings) -> SweepSettings:
     """
     if result.method.study != "sweep":
         raise LayerprobeError("This run holds structural probes. This command needs a run made by sweep.")
-    return SweepSettings.of(result.method.settings | now.model_dump(include=set(ReopenSettings.model_fields)))
+    known = {name: value for name, value in result.method.settings.items() if name in SweepSettings.options()}
+    return SweepSettings.of(known | now.model_dump(include=set(ReopenSettings.model_fields)))
 
 
 def require_editable(result: Result) -> None:
@@ -80,6 +74,15 @@ def model_of(result: Result, model: Any, settings: SweepSettings, *, with_head: 
             f"{loaded.name} is not the model that this run probed ({record.name}): its weights, config or "
             "tokenizer differ. Give the original with --model, or sweep again."
         )
+    if (
+        result.data.conversations
+        and "chat_date" not in result.method.settings
+        and uses_date(loaded.tokenizer)
+    ):
+        log.warning(
+            "This model's chat template prints the date, and the run did not record the one that it saw. "
+            "Its probes now get slightly other inputs than they were trained on: sweep again."
+        )
     return loaded
 
 
@@ -99,9 +102,20 @@ def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_h
     try:
         source = result.data.source if data is None else data
         corpus = source if isinstance(source, Corpus) else read(source, _read_settings(settings, source))
-        prepared = align_targets(
-            corpus, build_targets(corpus, settings.part(TargetSettings)), loaded, settings
+        # Whether the labels are numbers was settled when the run was made.
+        settled = (
+            settings
+            if settings.task
+            else settings.model_copy(update={"regression": bool(result.data.outputs)})
         )
+        prepared = align_targets(corpus, choose_rows(corpus, settled), loaded, settings, mask=settings.mask)
+        if result.cross_validation and settings.folds:
+            fold = make_folds(prepared.targets, settings.folds, settings.seed)[
+                result.cross_validation.saved_fold
+            ]
+            prepared = replace(
+                prepared, targets=split_as(prepared.targets, fold, settings.folds, settings.seed)
+            )
     except LayerprobeError as error:
         raise LayerprobeError(
             f"Cannot read this run's data again (if it moved, give --data): {error}"
@@ -130,3 +144,10 @@ def _read_settings(settings: SweepSettings, data: Any) -> ReadSettings:
             beside = Path(data).parent / Path(options[split]).name
             options[split] = str(beside) if beside.exists() else options[split]
     return ReadSettings.of(options)
+
+
+def stored_probe(outcome: Outcome, layer: int) -> AffineProbe:
+    return saved_probes.stored_probe(outcome, Site(layer))
+
+
+trained_classes = saved_probes.trained_classes

@@ -12,26 +12,30 @@ from layerprobe.data.targets.selection import group_values
 from layerprobe.data.targets.targets import Targets
 from layerprobe.seeds import stable_hash
 
-MARKS_PATH = "probes/training_marks.safetensors"
+HASHES_PATH = "probes/training_marks.safetensors"  # its name since format 1
 
 
-def training_marks(corpus: Corpus, targets: Targets, group: str | None) -> bytes:
-    return safetensors.numpy.save(_marks(corpus, targets, "train", group))
+def training_hashes(corpus: Corpus, targets: Targets, group: str | None) -> bytes:
+    return safetensors.numpy.save(_hashes_of_split(corpus, targets, "train", group))
 
 
 def shared_with_training(
-    marks: bytes, corpus: Corpus, targets: Targets, group: str | None
+    hashes: bytes, corpus: Corpus, targets: Targets, group: str | None
 ) -> tuple[int, int | None]:
     """How many distinct test texts, and --group values, were also trained on."""
-    trained, tested = safetensors.numpy.load(marks), _marks(corpus, targets, "test", group)
+    trained, tested = safetensors.numpy.load(hashes), _hashes_of_split(corpus, targets, "test", group)
     texts, groups = (int(np.isin(tested[kind], trained[kind]).sum()) for kind in ("texts", "groups"))
     return texts, groups if len(tested["groups"]) else None
 
 
-def _marks(corpus: Corpus, targets: Targets, split: str, group: str | None) -> dict[str, np.ndarray]:
+def _hashes_of_split(
+    corpus: Corpus, targets: Targets, split: str, group: str | None
+) -> dict[str, np.ndarray]:
     owners = np.unique(targets.span_owners()[targets.spans[targets.rows_of(split)], 0], axis=0)
     rows = [[targets.passages[index] for index in row] for row in owners]
-    texts = ("\n".join(m.content for m in row[0].messages) or "\n".join(p.text for p in row) for row in rows)
+    texts = (
+        "\n".join(m.whole_text for m in row[0].messages) or "\n".join(p.text for p in row) for row in rows
+    )
     origins = {row[0].origin for row in rows}
     used = replace(corpus, texts=tuple(text for text in corpus.texts if text.origin in origins))
     return {

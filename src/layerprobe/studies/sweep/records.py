@@ -3,6 +3,8 @@
 import json
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
 from importlib.metadata import version
 from os import PathLike
 from typing import Any
@@ -13,32 +15,38 @@ import xxhash
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.bootstrap import RESAMPLES, Resampler
-from layerprobe.results.provenance import LONG_TEXT_FATES, Alignment, Counts, DataRecord, Method
+from layerprobe.results.provenance import Counts, DataRecord, Method
 from layerprobe.settings.base import Settings, flag, is_repeatable
+from layerprobe.studies.sweep.experiment import Subject
 
 _LIBRARIES = ("layerprobe", "torch", "transformers", "tokenizers", "numpy", "scikit-learn")
 
 
-def probe_path(layer: int) -> str:
-    return f"probes/layer_{layer}.safetensors"
-
-
 def method_record(
-    targets: Targets, corpus: Corpus | None, settings: Settings, resampler: Resampler, **fields: Any
+    subject: Subject, targets: Targets, settings: Settings, resampler: Resampler, **fields: Any
 ) -> Method:
-    # A corpus may have been read earlier, with options of its own.
-    options = settings.model_dump(mode="json") | (corpus.settings.model_dump(mode="json") if corpus else {})
+    options = settings.model_dump(mode="json")
+    if subject.corpus:  # it may have been read earlier, with options of its own
+        options |= subject.corpus.settings.model_dump(mode="json")
     return Method(
         unit=targets.unit,
+        rule=subject.alignment.rule if subject.alignment else None,
+        bos=subject.bos,
         seed=options["seed"],
         control_key=targets.key_name,
         resamples=RESAMPLES,
         resample_unit=resampler.unit_name,
         resample_count=resampler.count,
         settings=options,
-        versions={name: version(name) for name in _LIBRARIES},
+        versions=_versions(),
+        command=subject.command,
         **fields,
     )
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES}
 
 
 def command_line(study: str, model_name: str, data: Any, corpus: Corpus, settings: Settings) -> str:
@@ -77,18 +85,25 @@ def data_fingerprint(targets: Targets, rows: np.ndarray | None = None) -> str:
     if targets.passages:
         places = targets.span_owners()[targets.spans[rows]].reshape(-1, 2)
         used = [targets.passages[index] for index in np.unique(places[:, 0])]
-        parts += [places[:, 1].tolist(), [(p.text, p.spans, [m.content for m in p.messages]) for p in used]]
+        parts += [
+            places[:, 1].tolist(),
+            [(p.text, p.spans, [m.whole_text for m in p.messages]) for p in used],
+        ]
     else:
         parts.append(rows.tolist())
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
-def data_record(name: str, targets: Targets, corpus: Corpus | None, **fields: Any) -> DataRecord:
+def data_record(subject: Subject, targets: Targets, *, tests_every_row: bool, **fields: Any) -> DataRecord:
+    corpus = subject.corpus
+    tested = (
+        replace(targets, split=np.full(len(targets), "test", dtype=object)) if tests_every_row else targets
+    )
     return DataRecord(
-        name=name,
+        name=subject.data_name,
         source=corpus.source if corpus else None,
         fingerprint=data_fingerprint(targets),
-        test_fingerprint=data_fingerprint(targets, targets.rows_of("test")),
+        test_fingerprint=data_fingerprint(tested, tested.rows_of("test")),
         counts=Counts(**{split: len(targets.rows_of(split)) for split in ("train", "dev", "test")}),
         split_unit=targets.split_unit,
         split_text=targets.split_text,
@@ -102,17 +117,5 @@ def data_record(name: str, targets: Targets, corpus: Corpus | None, **fields: An
     )
 
 
-def common_warnings(
-    targets: Targets, resampler: Resampler, alignment: Alignment | None, long: str
-) -> list[str]:
-    warnings = list(filter(None, [resampler.caveat(targets.group_unit)]))
-    if alignment and alignment.long_texts:
-        warnings.append(
-            f"Texts longer than the model allows were {LONG_TEXT_FATES[long]}: {alignment.long_texts:,}."
-        )
-    if alignment and alignment.unknown > 0.02 * alignment.words:
-        warnings.append(
-            f"{alignment.unknown / alignment.words:.0%} of rows hold the tokenizer's unknown token: the model "
-            "cannot see what they say."
-        )
-    return warnings
+def probe_path(layer: int) -> str:
+    return f"probes/layer_{layer}.safetensors"

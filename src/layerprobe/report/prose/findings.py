@@ -1,0 +1,127 @@
+"""One plain sentence on each further question that a sweep was asked."""
+
+from collections.abc import Callable
+
+from layerprobe.errors import listing
+from layerprobe.report import wording
+from layerprobe.report.prose.numbers import interval
+from layerprobe.results.layers import Capacity
+from layerprobe.results.result import Result
+
+
+def worded(result: Result) -> Result:
+    if result.verdict.text:
+        return result
+    findings = {name: text for name, write in _WRITERS.items() if (text := write(result))}
+    capacity = result.capacity and result.capacity.model_copy(update={"text": _capacity(result.capacity)})
+    return result.model_copy(update={"findings": findings | result.findings, "capacity": capacity})
+
+
+def _at(result: Result) -> str:
+    folds = result.cross_validation.folds if result.cross_validation else []
+    if any(fold.place != result.verdict.place for fold in folds):
+        return "At each fold's own site"
+    return f"At {result.verdict.place.label}"
+
+
+def _untrained(result: Result) -> str:
+    best, twins = result.judged, result.method.twins or 1
+    if not (best.untrained and best.over_untrained):
+        return ""
+    drawn = f" (the mean of {twins} draws)" if twins > 1 else ""
+    opening = (
+        f"{_at(result)}, the same architecture with random weights scores {interval(best.untrained)}{drawn}"
+    )
+    if not best.over_untrained.above_zero:
+        return f"{opening}; training adds nothing reliable: {interval(best.over_untrained)}."
+    over_its_best = best.measures.get("over_best_untrained", best.over_untrained)
+    if over_its_best.above_zero:
+        return f"{opening}; training adds {interval(best.over_untrained)}."
+    return f"{opening}, but against its own best site, training adds nothing reliable: {interval(over_its_best)}."
+
+
+def _code_length(result: Result) -> str:
+    if (code := result.judged.code_length) is None:
+        return ""
+    control = f", and the control's {interval(code.control_compression, '.2f')}" if code.control_bits else ""
+    reliable = "shorter" if code.saving_over_prior.above_zero else "not reliably shorter"
+    return (
+        f"At {result.verdict.place.label}, the training labels compress {interval(code.compression, '.2f')} "
+        f"times{control}. That code is {reliable} than one from class frequencies alone "
+        f"({code.prior_compression:.2f} times)."
+    )
+
+
+def _conditional(result: Result) -> str:
+    best = result.judged
+    if (bits := best.conditional_bits) is None:
+        return ""
+    where, base = wording.capitalised(best.place.label), "layer 0" if result.ordered else "the first array"
+    if not bits.above_zero:
+        return f"{where} adds nothing reliable: {interval(bits, '.2f')} bits a label beyond {base}."
+    text = f"{where} adds {interval(bits, '.2f')} bits a label beyond {base}."
+    if "within_words" in best.measures and not best.measures["within_words"].is_above(0.5):
+        text += " It cannot tell one word's labels apart, so those bits may be about the word alone."
+    return text
+
+
+def _detection(result: Result) -> str:
+    best = result.judged
+    if not (best.auroc and (found := best.detection)):
+        return ""
+    recall = found.note or (
+        f"With the threshold set for 1% false positives on dev, recall of {found.positive} is "
+        f"{interval(found.recall_at_1_fpr)} and the false-positive rate {interval(found.false_positive_rate)}."
+    )
+    return f"{_at(result)}, AUROC is {interval(best.auroc)}. {recall}"
+
+
+def _sparse(result: Result) -> str:
+    """About the site that dev chooses for the sparsest probe, which need not be the verdict's."""
+    if not result.judged.sparse:
+        return ""
+    entry = max(result.layers, key=lambda entry: entry.sparse[0].dev_score)
+    noun = "neuron" if entry.site == "neurons" else "feature"
+    fewest, most = entry.sparse[0], entry.sparse[-1]
+    text = (
+        f"At {entry.place.label}, the best on dev for {wording.counted(fewest.k, noun)} "
+        f"({listing(fewest.features, 4)}), that probe scores {interval(fewest.score)}, "
+        f"against {fewest.random.value:.3f} for as many at random"
+    )
+    if fewest.control:
+        text += f" and {fewest.control.value:.3f} for a control that chooses its own"
+    further = f"{most.k} {noun}s score {most.score.value:.3f}, and all" if most.k > fewest.k else "All"
+    return f"{text}. {further} of them {entry.score.value:.3f}."
+
+
+def _slices(result: Result) -> str:
+    failing = [
+        f"{one.column}={one.value} ({interval(one.score)})"
+        for one in result.judged.slices
+        if one.below_chance
+    ]
+    if not failing:
+        return ""
+    return (
+        f"The probe is reliably below chance on {listing(failing, 5)}, so it may be reading something else."
+    )
+
+
+def _capacity(capacity: Capacity) -> str:
+    text = (
+        f"At {capacity.place.label}, going from the linear probe to an {capacity.points[-1].name} changes the "
+        f"score by {interval(capacity.score_change, '+.3f')}"
+    )
+    if capacity.selectivity_change:
+        text += f" and selectivity by {interval(capacity.selectivity_change, '+.3f')}"
+    return f"{text}."
+
+
+_WRITERS: dict[str, Callable[[Result], str]] = {
+    "slices": _slices,
+    "untrained": _untrained,
+    "sparse": _sparse,
+    "code_length": _code_length,
+    "conditional": _conditional,
+    "detection": _detection,
+}

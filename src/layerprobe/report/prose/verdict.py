@@ -1,0 +1,229 @@
+"""The verdict in words: what matters most comes first, and no claim is stronger than its evidence."""
+
+from layerprobe.report import wording
+from layerprobe.report.prose.numbers import interval
+from layerprobe.results.result import Result
+
+
+def worded(result: Result) -> Result:
+    if result.verdict.text:
+        return result
+    text = " ".join(filter(None, _sentences(result)))
+    return result.model_copy(update={"verdict": result.verdict.model_copy(update={"text": text})})
+
+
+def _sentences(result: Result) -> list[str]:
+    level, inverted = (
+        result.verdict.level,
+        "The probe is inverted on the test set: it ranks rows reliably below chance.",
+    )
+    if level == "inconclusive":
+        return [*_too_little_to_judge(result), _on_folds(result)]
+    if level == "none":
+        return [
+            _no_evidence(result),
+            inverted if result.verdict.inverted else _on_a_shifted_majority(result),
+            _on_folds(result),
+        ]
+    return [
+        _headline(result),
+        _on_selectivity(result),
+        _on_margin(result),
+        _on_context(result),
+        _on_higher_sites(result),
+        _on_late_peak(result),
+        _on_folds(result),
+    ]
+
+
+def _scores(result: Result) -> str:
+    name, trivial = next(iter(result.baselines.items()))
+    return (
+        f"{wording.metric_phrase(result.metric)} {interval(result.judged.score)}, "
+        f"against {trivial.score.value:.3f} for {wording.baseline_phrase(name)}"
+    )
+
+
+def _ranking(result: Result) -> str:
+    name = "rank correlation" if result.metric == "r2" else "AUROC"
+    return f"{name} {interval(result.judged.measures.get('ranking'))}"
+
+
+def _too_little_to_judge(result: Result) -> list[str]:
+    method = result.method
+    size = wording.counted(method.resample_count, "independent group") + f" ({method.resample_unit})"
+    if method.resample_unit in ("row", "sentence"):
+        size = wording.counted(method.resample_count, method.resample_unit)
+    cause = "too few for an interval"
+    if result.judged.score.low is not None:
+        cause = "and so few of them differ in their label that not even a perfect probe could have passed"
+    remedy = (
+        "Add more data."
+        if method.folds or method.study != "sweep"
+        else "Test every row with --folds 5, or add more."
+    )
+    if method.resample_unit not in ("row", "sentence"):
+        remedy += " If smaller units are independent, name them with --group."
+    return [
+        f"The test set is too small to judge {method.label}: it has {size}, {cause}. {remedy}",
+        f"At {result.verdict.place.label}, the best on dev: {_scores(result)}.",
+    ]
+
+
+def _no_evidence(result: Result) -> str:
+    ranking = f", and {_ranking(result)}" if "ranking" in result.judged.measures else ""
+    return (
+        f"No evidence that this probe can read {result.method.label}: at {result.verdict.place.label}, "
+        f"the best on dev, {_scores(result)}{ranking}."
+    )
+
+
+def _on_a_shifted_majority(result: Result) -> str:
+    lead = result.judged.over_majority
+    if lead is None or not lead.above_zero:
+        return ""
+    return "That lead may come from the test labels differing from train's: it is not reliably above chance."
+
+
+def _headline(result: Result) -> str:
+    best, label, site = result.judged, result.method.label, result.verdict.place
+    where = site.label if site.name else wording.capitalised(site.label)
+    encodes, lets = ("encode", "let") if site.component == "neurons" else ("encodes", "lets")
+    if result.verdict.obstacle == "only_ranks":
+        remedy = (
+            ""
+            if result.metric != "accuracy"
+            else " With a rare class, --balance may turn that into a better score."
+        )
+        return (
+            f"{where} {lets} a probe rank rows by {label} ({_ranking(result)}), but not reliably out-score "
+            f"guessing: {_scores(result)}.{remedy}"
+        )
+    claim = (
+        f"{encodes} {label} selectively"
+        if result.verdict.level == "selective"
+        else f"{lets} a probe read {label}"
+    )
+    if not best.margin.below_zero:
+        return f"{where} {claim}: {_scores(result)}."
+    rival = wording.baseline_phrase(result.best_baseline)
+    return (
+        f"{where} {claim}, but reliably worse than {rival} ({result.baselines[result.best_baseline].score.value:.3f}), "
+        f"by a margin of {interval(best.margin)}: {_scores(result)}."
+    )
+
+
+def _on_selectivity(result: Result) -> str:
+    best, verdict = result.judged, result.verdict
+    if verdict.obstacle == "only_ranks":
+        return ""
+    if best.selectivity is None or best.control is None:
+        return "There is no control task here, so this does not show that the model encodes it."
+    numbers = (
+        f"The control task reaches {best.control.value:.3f}, a selectivity of {interval(best.selectivity)}"
+    )
+    leads = [best.selectivity, best.over_floor, best.measures.get("over_best_control", best.selectivity)]
+    if verdict.control_at_ceiling and not all(lead and lead.above_zero for lead in leads):
+        opening = "The control task is memorised up to its ceiling, so selectivity cannot be tested."
+        return f"{opening} {_on_held_out_types(result)} {_on_untrained(result)}".strip()
+    if verdict.obstacle == "memorising":
+        return f"{numbers}, so the score could be the probe memorising."
+    if verdict.obstacle == "best_control":
+        lead = interval(best.measures["over_best_control"])
+        return f"{numbers}, but the lead is only {lead} once the control also chooses its best head."
+    if verdict.obstacle == "floor":
+        return f"{numbers}, but that is not reliably above what random word vectors get from identity alone."
+    if verdict.obstacle == "spelling":
+        return f"{numbers}, but spelling and frequency alone could explain the score. {_on_held_out_types(result)}"
+    opening = f"{numbers}, which is {interval(best.over_floor)} above that of random word vectors."
+    further = [_on_held_out_types(result) if "held_out_types" in best.measures else "", _on_untrained(result)]
+    return " ".join(filter(None, [opening, *further]))
+
+
+def _on_held_out_types(result: Result) -> str:
+    measures = result.judged.measures
+    lead = measures.get("held_out_types_over_spelling")
+    if lead is None or lead.low is None:
+        return "There are too few word types to test it on held-out ones."
+    opening = f"On word types held out of training it scores {interval(measures['held_out_types'])}"
+    if result.verdict.obstacle in ("held_out_types", "spelling"):
+        return f"{opening}, which does not reliably beat both chance and spelling."
+    return f"{opening}, a lead of {interval(lead)} over spelling and frequency."
+
+
+def _on_untrained(result: Result) -> str:
+    if result.verdict.obstacle != "untrained":
+        return ""
+    return "But it does not reliably beat the untrained model, so none of this need have been learnt."
+
+
+def _on_margin(result: Result) -> str:
+    best, name = result.judged, result.best_baseline
+    is_said_already = best.margin.below_zero or name in wording.GUESSES
+    if is_said_already or result.verdict.obstacle == "only_ranks":
+        return ""
+    rival = f"the best baseline, {wording.baseline_phrase(name)} ({result.baselines[name].score.value:.3f})"
+    if best.margin.above_zero:
+        return "" if result.verdict.level == "selective" else f"It beats {rival}, by {interval(best.margin)}."
+    return f"It does not reliably beat {rival}: the margin is {interval(best.margin)}."
+
+
+def _on_context(result: Result) -> str:
+    lead, verdict = result.judged.over_layer_0, result.verdict
+    if lead is None:
+        return ""
+    if verdict.layer == 0:
+        return "No later layer does better on dev, so there is no sign that context helps."
+    if not lead.above_zero:
+        return "It does not reliably beat layer 0, so there is no sign that context helps."
+    beats = f"It beats layer 0 by {interval(lead)}"
+    if verdict.contextual is None:
+        return f"{beats}. Whether context helps cannot be tested, since a word's rows hardly differ in their label."
+    if not verdict.contextual:
+        return f"{beats}, but cannot tell one word's labels apart, so there is no sign that context helps."
+    return f"{beats}."
+
+
+def _on_higher_sites(result: Result) -> str:
+    higher = [result.at(key).place for key in result.peaks.score.higher_sites]
+    if not higher:
+        return ""
+    return f"Dev chose it, but the test score is reliably higher at {wording.sites_phrase(higher)}."
+
+
+def _on_late_peak(result: Result) -> str:
+    best, selective = result.at(result.verdict.place), result.peaks.selectivity
+    if selective is None or not result.ordered or best.site != "residual":
+        return ""
+    peak = result.at(selective.place)
+    if (
+        best.place.key in (peak.place.key, *selective.tied_sites, *selective.higher_sites)
+        or peak.offset != best.offset
+    ):
+        return ""
+    assert peak.control and best.control
+    fall, change = best.control.value - peak.control.value, peak.score.value - best.score.value
+    opening = f"Selectivity peaks at {peak.place.label}"
+    if fall <= change:
+        return f"{opening}."
+    text = f"{opening}, but because the control falls by {fall:.3f} while the score changes by {change:+.3f}"
+    if not (peak.conditional_bits and best.conditional_bits):
+        return f"{text}: a sign of word identity fading, not of more being known."
+    bits = f"{peak.conditional_bits.value:.2f} bits beyond layer 0, against {best.conditional_bits.value:.2f}"
+    if peak.conditional_bits.is_above(best.conditional_bits.high or 0):
+        return f"{text}. It also holds new information: {bits} at {best.place.label}."
+    return f"{text}. It holds {bits} at {best.place.label}, so the peak is fading word identity, not new information."
+
+
+def _on_folds(result: Result) -> str:
+    if result.cross_validation is None:
+        return ""
+    chosen = [fold.place for fold in result.cross_validation.folds]
+    agreeing = chosen.count(result.verdict.place)
+    saved = f"The saved probes are those of fold {result.cross_validation.saved_fold + 1}."
+    if agreeing == len(chosen):
+        return f"Every row was tested once, over {len(chosen)} folds. {saved}"
+    return (
+        f"Each of {len(chosen)} folds was tested at the site that its own dev rows chose, which for {agreeing} "
+        f"was {result.verdict.place.label}. {saved}"
+    )

@@ -1,0 +1,89 @@
+"""A run's probes, unchanged, on another labelled set of texts."""
+
+from dataclasses import replace
+from typing import Any
+
+from layerprobe.data.corpus import Corpus
+from layerprobe.data.targets.positions import with_positions
+from layerprobe.data.targets.selection import build_targets, group_values
+from layerprobe.errors import LayerprobeError
+from layerprobe.results.layers import Evaluation
+from layerprobe.results.outcome import Outcome
+from layerprobe.results.result import Result
+from layerprobe.settings.data import TargetSettings
+from layerprobe.settings.reuse import EvaluateSettings
+from layerprobe.settings.sweep import SweepSettings
+from layerprobe.studies.evaluate.scoring import NewEvaluation, scored_fields
+from layerprobe.studies.inputs.extraction import Extraction, run_extractions
+from layerprobe.studies.inputs.new_data import read_like_run
+from layerprobe.studies.inputs.preparation import align_targets, announce
+from layerprobe.studies.inputs.saved_probes import require_saved_probes, run_file, trained_classes
+from layerprobe.studies.inputs.saved_run import model_of, settings_of
+from layerprobe.studies.inputs.training_hashes import HASHES_PATH, shared_with_training
+
+
+def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any = None) -> NewEvaluation:
+    result = outcome.result
+    if result.method.unit == "array":
+        raise LayerprobeError(
+            "This run was made from arrays, so it has no model to run on text. Give it arrays too."
+        )
+    trained = settings_of(result, settings)
+    require_saved_probes(outcome)
+    corpus, split = _held_out_part(read_like_run(data, settings, trained, result))
+    choices = _target_settings(corpus, settings, trained, result)
+    targets = build_targets(corpus, choices, held_out=True, classes=trained_classes(outcome) or None)
+    if (targets.unit, len(targets.outputs)) != (result.method.unit, len(result.data.outputs)):
+        raise LayerprobeError(
+            f"This run's probes predict {result.method.label} for each {result.method.unit}, but {corpus.name} "
+            f"gives {targets.label} for each {targets.unit}. Choose the matching column with --label."
+        )
+    targets = with_positions(targets, corpus, trained.offsets, trained.mask)
+    loaded, unsliced = model_of(result, model, trained), trained.model_copy(update={"by": ()})
+    prepared = align_targets(corpus, targets, loaded, unsliced, mask=trained.mask)
+    announce(prepared.targets)
+    sites = [entry.place for entry in result.layers]
+    in_model = sorted({site.in_model for site in sites})
+    (states,) = run_extractions([Extraction(loaded, prepared.encoding, in_model, trained, corpus.name)])
+    hashes = run_file(outcome, HASHES_PATH)
+    texts, groups = shared_with_training(hashes, corpus, prepared.targets, choices.group)
+    used: dict[str, Any] = {}
+    for part in (settings, corpus.settings, choices):
+        used |= part.model_dump(mode="json")
+    evaluation = Evaluation(
+        name=settings.name or corpus.name,
+        source=corpus.source,
+        settings={name: used[name] for name in EvaluateSettings.options()},
+        shared_texts=texts,
+        shared_groups=groups if trained.group else None,
+        split=split,
+        **scored_fields(outcome, prepared.targets, prepared.source(states, sites), corpus.name),
+    )
+    return NewEvaluation(evaluation, settings.name is not None)
+
+
+def _held_out_part(corpus: Corpus) -> tuple[Corpus, str | None]:
+    """Of a set with several splits, its test split or else its dev split, with that name."""
+    splits = {text.split for text in corpus.texts}
+    if len(splits) == 1:
+        return corpus, None
+    only = "test" if "test" in splits else "dev"
+    return replace(corpus, texts=tuple(text for text in corpus.texts if text.split == only)), only
+
+
+def _target_settings(
+    corpus: Corpus, given: EvaluateSettings, trained: SweepSettings, result: Result
+) -> TargetSettings:
+    options = trained.part(TargetSettings).model_dump() | {"control_key": None, "by": (), "decimal": None}
+    options["regression"] = bool(result.data.outputs)
+    if trained.group and not group_values(corpus, trained.group):
+        options["group"] = None
+    options |= given.part(TargetSettings).model_dump(exclude_defaults=True)
+    # A new filter adds to the run's, unless it is on the same column.
+    filtered = set(map(_filtered_column, given.where))
+    kept = [condition for condition in trained.where if _filtered_column(condition) not in filtered]
+    return TargetSettings.of(options | {"where": (*kept, *given.where)})
+
+
+def _filtered_column(condition: str) -> str:
+    return condition.partition("=")[0].strip(" !").lower()

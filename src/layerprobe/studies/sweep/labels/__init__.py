@@ -1,0 +1,1 @@
+"""The sweep for a label: its probes, baselines and further evidence."""

@@ -1,0 +1,81 @@
+"""Choosing one penalty for every site and every control, from the task's dev loss."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from layerprobe.evidence.predictions import Predictions, predict
+from layerprobe.evidence.scores import plain_score
+from layerprobe.evidence.task import Task
+from layerprobe.probes.design import Features
+from layerprobe.probes.probe import FittedProbe
+from layerprobe.site import Site
+from layerprobe.studies.sweep.labels.fitting import Fitter
+
+GRID = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+WORTHWHILE = (
+    0.98  # a weaker penalty slows every later fit, and a new one repeats them: it must cut the loss by 2%
+)
+_START = GRID.index(0.03)
+_MOST_OF_THE_SIGNAL = 0.8
+
+
+@dataclass(frozen=True)
+class PenaltySearch:
+    site: Site
+    l2: float
+    losses: dict[float, float]  # on dev, of each penalty that was tried
+
+
+def search_penalty(site: Site, features: Features, task: Task, fitter: Fitter) -> PenaltySearch:
+    """Walk the grid downhill."""
+    task = task.without_controls()
+    training = fitter.training(features, task)
+    probes: dict[int, FittedProbe] = {}
+    losses: dict[int, float] = {}
+
+    def loss(index: int, neighbour: int) -> float:
+        if index not in losses:
+            starts = [probes[neighbour]] if neighbour in probes else None
+            probes[index] = fitter.kind.with_penalty(GRID[index]).fit(replace(training, starts=starts))[0]
+            losses[index] = dev_loss(task, predict([probes[index]], features, task.fold.dev, task.labellings))
+        return losses[index]
+
+    best = _START
+    for step, gain in ((-1, WORTHWHILE), (1, 1.0)):
+        while 0 <= best + step < len(GRID) and gain * loss(best, best) > loss(best + step, best):
+            best += step
+        if best != _START:
+            break
+    return PenaltySearch(site, GRID[best], {GRID[index]: value for index, value in sorted(losses.items())})
+
+
+def holds_most_of_the_signal(task: Task, searched: Predictions, best: Predictions) -> bool:
+    """Whether the site that chose the penalty gains nearly as much over guessing as the best site does."""
+    guessing = _guessing_loss(task)
+    gain, best_gain = guessing - dev_loss(task, searched), guessing - dev_loss(task, best)
+    return best_gain > 0 and gain >= _MOST_OF_THE_SIGNAL * best_gain
+
+
+def dev_loss(task: Task, said: Predictions) -> float:
+    """Bits a row, or the share of variance left unexplained."""
+    if said.bits is None:
+        return 1 - plain_score("r2", task.gold[task.fold.dev], said.predicted[0])
+    return _mean_bits(task, said.bits[0])
+
+
+def _guessing_loss(task: Task) -> float:
+    gold = task.gold[task.fold.dev]
+    if task.is_regression:
+        return 1 - plain_score("r2", gold, task.majority[0])
+    counts = np.bincount(task.gold[task.fold.train], minlength=len(task.classes)).astype(float)
+    shares = np.sign(counts) if task.balance else counts
+    return _mean_bits(task, -np.log2(np.where(shares > 0, shares / shares.sum(), np.nan))[gold])
+
+
+def _mean_bits(task: Task, bits: np.ndarray) -> float:
+    """Over the dev rows whose class this fold trained on."""
+    gold = task.gold[task.fold.dev]
+    known = np.isin(gold, task.gold[task.fold.train])
+    weights = 1 / np.bincount(gold)[gold[known]] if task.balance else None
+    return float(np.average(bits[known], weights=weights)) if known.any() else 0.0
