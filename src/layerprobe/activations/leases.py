@@ -24,16 +24,18 @@ _SECONDS_UNTIL_ABANDONED = 3600.0  # room for clocks that disagree, and for a pr
 def take(folder: Path) -> Callable[[], None]:
     """Lease the folder, and return the function that ends the lease."""
     path = folder / f"{uuid.uuid4().hex}.{_this_machine()}.lease"
-    lock, ended = FileLock(path, thread_local=False), threading.Event()
+    lock = FileLock(path, thread_local=False)
     lock.acquire()
+    running = threading.Lock()  # not an Event, whose `set` can deadlock when the garbage collector calls it
+    running.acquire()
 
     def keep_fresh() -> None:
-        while not ended.wait(_SECONDS_BETWEEN_TOUCHES):
+        while not running.acquire(timeout=_SECONDS_BETWEEN_TOUCHES):
             with suppress(OSError):
                 os.utime(path)
 
     def end() -> None:
-        ended.set()
+        running.release()
         lock.release()
         with suppress(OSError):
             path.unlink()
