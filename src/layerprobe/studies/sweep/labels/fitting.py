@@ -33,8 +33,13 @@ class Fitter:
     device: str = "auto"
     memory: int | None = None  # bytes for the rows; what does not fit is streamed
 
-    def fit(self, sites: Sequence[Features], task: Task) -> list[ProbeFit]:
-        """Several sites must be equally wide, and are solved together."""
+    def fit(
+        self, sites: Sequence[Features], task: Task, previous: Sequence[ProbeFit] | None = None
+    ) -> list[ProbeFit]:
+        """Several sites must be equally wide, and are solved together.
+
+        `previous` is the very list that the call before returned for this task. The search may start from it.
+        """
         return self.solve(
             [self.training(features, task, len(sites)) for features in sites], [task] * len(sites)
         )
