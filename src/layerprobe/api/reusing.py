@@ -1,16 +1,23 @@
 """The functions that add to a finished run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
 from typing import Any, Unpack
 
+from layerprobe.activations.states import States
+from layerprobe.errors import LayerprobeError
 from layerprobe.run.run import Run, load
 from layerprobe.settings.accepted import ConditionsLike, IntegersLike, ModelSource, NameLike, PathArgument
+from layerprobe.settings.base import flag
 from layerprobe.settings.describing import lists_options
 from layerprobe.settings.keywords import EraseOptions, EvaluateOptions, SteerOptions
 from layerprobe.settings.reuse import EraseSettings, EvaluateSettings, SteerSettings
 from layerprobe.studies.erase import erasure
-from layerprobe.studies.evaluate import evaluation
+from layerprobe.studies.evaluate import arrays, evaluation
 from layerprobe.studies.steer import steering
+
+_STATE_FILES = (".safetensors", ".npz")
 
 
 @lists_options(EraseSettings)
@@ -71,19 +78,52 @@ def evaluate(
     group: NameLike | None = None,
     where: ConditionsLike = (),
     model: ModelSource | None = None,
+    labels: Any = None,
+    groups: Any = None,
+    table: PathArgument | None = None,
     **options: Unpack[EvaluateOptions],
 ) -> Run:
     """Score the run's probes on another labelled set, without refitting. Adds to the run and returns it.
 
     Args:
-        data: Anything that `read` takes. Its columns are by default those of the run.
+        data: Anything that `read` takes, whose columns are by default those of the run. Or states, as
+            {layer: [rows, width]} or in a .safetensors or .npz file, with an array for each of the run's sites.
         model: The run's own, where it cannot load it again by name.
+        labels, groups: For states in a mapping, one entry for each row.
+        table: For states in a file, a CSV or TSV file with one line for each row. `label` and `group` name
+            its columns, or else arrays of the file.
     """
     settings = EvaluateSettings.of_call(options, name=name, label=label, group=group, where=where)
     run = _ready_for_addition(run)
-    model, _ = run.inputs(model)
-    run.add(evaluation.evaluate(run.outcome, data, settings, model))
+    if isinstance(data, str | PathLike) and Path(data).suffix.lower() in _STATE_FILES:
+        _refuse_unused("a file of states, whose labels go by name", model=model, labels=labels, groups=groups)
+        addition = arrays.evaluate_array_file(
+            run.outcome, Path(data), Path(table) if table else None, settings
+        )
+    elif _are_states(data, labels, run):
+        _refuse_unused("states in a mapping", model=model, table=table)
+        if labels is None:
+            raise LayerprobeError("States need their labels. Give --labels, with one entry for each row.")
+        addition = arrays.evaluate_arrays(run.outcome, data, labels, groups, settings)
+    else:
+        _refuse_unused("texts", labels=labels, groups=groups, table=table)
+        model, _ = run.inputs(model)
+        addition = evaluation.evaluate(run.outcome, data, settings, model)
+    run.add(addition)
     return run
+
+
+def _are_states(data: Any, labels: Any, run: Run) -> bool:
+    """A mapping may also be a table of texts, column by column."""
+    if not isinstance(data, Mapping):
+        return False
+    return labels is not None or isinstance(data, States) or run.result.method.unit == "array"
+
+
+def _refuse_unused(kind: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise LayerprobeError(f"{flag(name)} does not apply to {kind}. Leave it out.")
 
 
 def _ready_for_addition(run: Run | PathArgument) -> Run:

@@ -15,11 +15,21 @@ if TYPE_CHECKING:
 
 
 class StderrHandler(logging.Handler):
+    """Shows each warning once, though a command may open its run several times."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            warn([record.getMessage()])
-        else:
-            say(record.getMessage(), "dim")
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            say(message, "dim")
+        elif not any(
+            earlier.endswith(message) for earlier in self._warned
+        ):  # it may have named its run first
+            self._warned.add(message)
+            say(f"Warning: {message}", "yellow")
 
 
 def say(message: str, style: str = "") -> None:
@@ -30,7 +40,7 @@ def say(message: str, style: str = "") -> None:
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        say(f"Warning: {warning}", "yellow")
+        logging.getLogger("layerprobe").warning("%s", warning)
 
 
 def show(*parts: "RenderableType") -> None:

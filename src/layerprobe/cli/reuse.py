@@ -10,7 +10,6 @@ import typer
 import layerprobe as lp
 from layerprobe.cli.options import (
     AsJson,
-    DataArgument,
     Overwrite,
     RunArgument,
     SameModel,
@@ -27,12 +26,22 @@ _DATA_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".conllu", ".conll"
 
 @flags_of(EvaluateSettings)
 def evaluate(
-    run: RunArgument, data: DataArgument, model: SameModel = None, as_json: AsJson = False, **options: Any
+    run: RunArgument,
+    data: Annotated[
+        str,
+        typer.Argument(metavar="DATA", help="Data as for sweep, or states in a .safetensors or .npz file."),
+    ],
+    table: Annotated[
+        Path | None, typer.Option(help="For states: CSV or TSV with a header and one line for each row.")
+    ] = None,
+    model: SameModel = None,
+    as_json: AsJson = False,
+    **options: Any,
 ) -> None:
     """Score the run's probes on another labelled set, without refitting."""
     from layerprobe.report.terminal import evaluation_table
 
-    evaluated = lp.evaluate(run, data, model=model, **options)
+    evaluated = lp.evaluate(run, data, model=model, table=table, **options)
     show_run(evaluated, as_json, evaluation_table(evaluated.result, evaluated.result.evaluations[-1]))
 
 

@@ -121,8 +121,7 @@ class Run:
         return Direction.from_bytes(self._saved("direction", self.result.steering, layer, wanted))
 
     def __repr__(self) -> str:
-        result = self.result
-        site = result.at(result.verdict.place).place  # the verdicts of format 1 lack an array's name
+        result, site = self.result, self.result.verdict.place
         return f"<Run: {result.method.label} in {result.model.name}, {result.verdict.level} at {site.label}>"
 
     def _repr_html_(self) -> str:
