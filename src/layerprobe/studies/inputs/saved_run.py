@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from layerprobe.data.corpus import Corpus
+from layerprobe.data.readers.surface_text import with_single_spaces
 from layerprobe.data.reading import read
 from layerprobe.data.splits.folds import make_folds, split_as
 from layerprobe.errors import LayerprobeError
@@ -102,20 +103,9 @@ def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_h
     try:
         source = result.data.source if data is None else data
         corpus = source if isinstance(source, Corpus) else read(source, _read_settings(settings, source))
-        # Whether the labels are numbers was settled when the run was made.
-        settled = (
-            settings
-            if settings.task
-            else settings.model_copy(update={"regression": bool(result.data.outputs)})
-        )
-        prepared = align_targets(corpus, choose_rows(corpus, settled), loaded, settings, mask=settings.mask)
-        if result.cross_validation and settings.folds:
-            fold = make_folds(prepared.targets, settings.folds, settings.seed)[
-                result.cross_validation.saved_fold
-            ]
-            prepared = replace(
-                prepared, targets=split_as(prepared.targets, fold, settings.folds, settings.seed)
-            )
+        prepared = _prepared_again(result, corpus, loaded, settings)
+        if result.migrated_from == 1 and data_fingerprint(prepared.targets) != result.data.fingerprint:
+            prepared = _prepared_again(result, with_single_spaces(corpus), loaded, settings)
     except LayerprobeError as error:
         raise LayerprobeError(
             f"Cannot read this run's data again (if it moved, give --data): {error}"
@@ -126,6 +116,18 @@ def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_h
             "Give the original with --data, or sweep again."
         )
     return prepared
+
+
+def _prepared_again(result: Result, corpus: Corpus, model: Model, settings: SweepSettings) -> Prepared:
+    """With the split that the run's saved probes were trained on, so that its test rows are new to them."""
+    if not settings.task:  # whether the labels are numbers was settled when the run was made
+        settings = settings.model_copy(update={"regression": bool(result.data.outputs)})
+    prepared = align_targets(corpus, choose_rows(corpus, settings), model, settings, mask=settings.mask)
+    if result.cross_validation is None or settings.folds is None:
+        return prepared
+    folds = make_folds(prepared.targets, settings.folds, settings.seed)
+    saved = folds[result.cross_validation.saved_fold]
+    return replace(prepared, targets=split_as(prepared.targets, saved, settings.folds, settings.seed))
 
 
 def _behaves_alike(loaded: Model, result: Result) -> bool:
