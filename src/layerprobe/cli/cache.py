@@ -28,7 +28,8 @@ def list_entries(as_json: AsJson = False) -> None:
     for entry in entries:
         used = "in use" if entry.in_use else f"{datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}"
         table.add_row(plain(entry.model), plain(entry.data), size_text(entry.bytes), used)
-    show(*[table] * bool(entries))
+    if entries:
+        show(table)
     total = size_text(sum(entry.bytes for entry in entries))
     show_line(f"{total} of {size_text(store.size_limit())} in {store.store_folder()}")
     if kept := len(list(rescue_folder().glob("*/results.json"))):

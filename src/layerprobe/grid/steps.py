@@ -52,7 +52,8 @@ def run_step(
 def _wanted_steps(cell: Cell) -> list[Step]:
     wanted: list[Step] = []
     for options in cell.erase:
-        wanted.append(["erase", options, _content_hash(Path(options["on"])) if "on" in options else None])
+        pairs = options.get("on")  # or the rows themselves, which the options hold
+        wanted.append(["erase", options, _content_hash(Path(pairs)) if isinstance(pairs, str) else None])
     for options in cell.steer:
         prompts = stable_hash(repr(read_prompts(options["prompts"]))) if "prompts" in options else None
         wanted.append(["steer", options, prompts])

@@ -2,8 +2,9 @@
 
 import json
 import tomllib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -58,45 +59,44 @@ def _cells(study: dict[str, Any], base: Path) -> list[Cell]:
     shared = {key: value for key, value in study.items() if key not in _AXES}
     axes = [_entries(study, axis, shorthand) for axis, shorthand in _AXES.items()]
     cells: list[Cell] = []
-    for parts in product(*axes):
-        merged = shared | {key: value for part in parts for key, value in part.items()}
-        revisions = _as_list(merged.get("revisions") or [merged.get("revision")])
-        for revision in revisions:
-            names = [
-                part["name"]
-                for part, axis in zip(parts, axes, strict=True)
-                if len(axis) > 1 or axis is axes[0]
-            ]
-            names[0] += f"@{revision}" if revision is not None else ""
-            try:
-                cell = _cell(
-                    len(cells),
-                    " / ".join(names),
-                    merged | ({} if revision is None else {"revision": revision}),
-                    base,
-                )
-            except LayerprobeError as error:
-                raise LayerprobeError(f"in the cell {' / '.join(names)}: {error}") from None
-            if any(cell.name == other.name for other in cells):
-                raise LayerprobeError(
-                    f"two cells are both called {cell.name!r}. Give their entries a name each."
-                )
-            if twins := [other.name for other in cells if other.folder_name == cell.folder_name]:
-                raise LayerprobeError(
-                    f"the cells {twins[0]!r} and {cell.name!r} are the same sweep. Remove one."
-                )
-            cells.append(cell)
-    used = {
-        key
-        for cell in cells
-        for key in (*cell.options, *["erase"] * bool(cell.erase), *["steer"] * bool(cell.steer))
-    }
-    for table in (shared, *(entry for axis in axes for entry in axis)):
-        if idle := {
-            key for key in table if key in {*_OPTIONS, "erase", "steer"} - used and table[key] is not False
-        }:
-            raise LayerprobeError(f"{min(idle)!r} applies to none of the cells. Remove it.")
+    for name, merged in _combinations(shared, axes):
+        try:
+            cell = _cell(len(cells), name, merged, base)
+        except LayerprobeError as error:
+            raise LayerprobeError(f"in the cell {name}: {error}") from None
+        _check_distinct(cell, cells)
+        cells.append(cell)
+    _check_all_used([shared, *chain.from_iterable(axes)], cells)
     return cells
+
+
+def _combinations(
+    shared: dict[str, Any], axes: list[list[dict[str, Any]]]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each cell's name and keys. It is named after its model, and its entry on each axis that has several."""
+    for model, *others in product(*axes):
+        merged = shared | {key: value for entry in (model, *others) for key, value in entry.items()}
+        names = [entry["name"] for entry, axis in zip(others, axes[1:], strict=True) if len(axis) > 1]
+        for revision in _as_list(merged.get("revisions") or [merged.get("revision")]):
+            if revision is None:
+                yield " / ".join([model["name"], *names]), merged
+            else:
+                yield " / ".join([f"{model['name']}@{revision}", *names]), merged | {"revision": revision}
+
+
+def _check_distinct(cell: Cell, earlier: list[Cell]) -> None:
+    if any(cell.name == other.name for other in earlier):
+        raise LayerprobeError(f"two cells are both called {cell.name!r}. Give their entries a name each.")
+    if twins := [other.name for other in earlier if other.folder_name == cell.folder_name]:
+        raise LayerprobeError(f"the cells {twins[0]!r} and {cell.name!r} are the same sweep. Remove one.")
+
+
+def _check_all_used(tables: list[dict[str, Any]], cells: list[Cell]) -> None:
+    unused = _OPTIONS - {key for cell in cells for key in cell.options}
+    unused |= {step for step in ("erase", "steer") if not any(getattr(cell, step) for cell in cells)}
+    for table in tables:
+        if idle := {key for key in table if key in unused and table[key] is not False}:
+            raise LayerprobeError(f"{min(idle)!r} applies to none of the cells. Remove it.")
 
 
 def _entries(study: dict[str, Any], axis: str, shorthand: str) -> list[dict[str, Any]]:
@@ -107,9 +107,8 @@ def _entries(study: dict[str, Any], axis: str, shorthand: str) -> list[dict[str,
     for number, entry in enumerate(given, 1):
         entry = {shorthand: entry} if isinstance(entry, str) and shorthand else entry
         if not isinstance(entry, dict):
-            raise LayerprobeError(
-                f"entry {number} of {axis} must be a table{' or a string' * bool(shorthand)}."
-            )
+            kinds = "a table or a string" if shorthand else "a table"
+            raise LayerprobeError(f"entry {number} of {axis} must be {kinds}.")
         _check_keys(entry, {shorthand, *_CELL_KEYS, *_OPTIONS}, f"in entry {number} of {axis}")
         if axis == "models":
             entry = {"model": entry.get("name")} | entry
