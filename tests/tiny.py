@@ -60,6 +60,12 @@ BIDIRECTIONAL = {
 }
 
 
+SEES_PADDING = {  # bidirectional too
+    "convbert": _BERT | {"embedding_size": WIDTH},
+    "fnet": {"hidden_size": WIDTH, "num_hidden_layers": DEPTH, "intermediate_size": 48},
+}
+
+
 def tokenizer(kind="bpe"):
     return copy.deepcopy(_trained(kind))
 
@@ -99,12 +105,14 @@ def _trained(kind):
 
 def model(architecture="gpt2", *, head=None, seed=0, chat=False, **config):
     """A (model, tokenizer) pair. `head` is the end of an Auto class's name, such as "CausalLM"."""
-    sizes = (CAUSAL | HYBRID | BIDIRECTIONAL)[architecture] | {"initializer_range": 0.2} | config
+    sizes = (
+        (CAUSAL | HYBRID | BIDIRECTIONAL | SEES_PADDING)[architecture] | {"initializer_range": 0.2} | config
+    )
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
     torch.manual_seed(seed)
     loader = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
     network = loader.from_config(transformers.AutoConfig.for_model(architecture, **tokens, **sizes)).eval()
-    own = tokenizer("wordpiece" if architecture in BIDIRECTIONAL else "bpe")
+    own = tokenizer("bpe" if architecture in CAUSAL | HYBRID else "wordpiece")
     own.chat_template = CHAT_TEMPLATE if chat else None
     return network, own
 

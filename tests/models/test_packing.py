@@ -1,4 +1,4 @@
-"""Texts share a row only in a model where that changes no state, whatever the texts and the precision."""
+"""Texts share a row, or are padded, only in a model where that changes no state, whatever the texts and the precision."""
 
 import numpy as np
 import pytest
@@ -56,3 +56,22 @@ def test_plain_attention_is_packed_at_every_precision(architecture, config, dtyp
 
 def test_a_model_shorter_than_a_row_is_not_packed():
     assert not packs(tiny.model(n_positions=PACKED_ROW - 1), "float32")
+
+
+@pytest.mark.parametrize("architecture", tiny.SEES_PADDING)
+def test_a_model_that_sees_padding_gets_none(architecture):
+    network, tokenizer = pair = tiny.model(architecture)
+    texts = ["The dog barks at the cat.", "The dog", "Why not?", "The cat"]
+    with torch.no_grad():
+        alone = [
+            network(torch.tensor([tokenizer(text).input_ids])).last_hidden_state[0, -2] for text in texts
+        ]
+    assert oracles.relative_error(lp.extract(pair, texts, pool="last")[tiny.DEPTH], np.stack(alone)) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize("architecture", ["gpt2", "bert", "t5"])
+def test_other_models_are_padded(architecture, dtype):
+    model = load_model(tiny.model(architecture), LoadSettings(dtype=dtype))
+    (batch,) = model.batches([[5, 6, 7], [5]], [0, 1], 100, packs=False)
+    assert batch.ids.shape == (2, 3)

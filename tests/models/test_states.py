@@ -109,19 +109,19 @@ def test_packed_weights_serve_any_number_of_rows(kind):
 
 @pytest.mark.skipif(not all(PACKINGS.values()), reason="this build of torch lacks MKL or oneDNN")
 @pytest.mark.parametrize(
-    "shares, winner",
+    "mkl, onednn, winner",
     [
-        ((1.1, 1.1), torch.nn.Linear),
-        ((0.9, 0.95), products.MklLinear),
-        ((0.9, 0.7), products.OneDnnLinear),
-        ((1.1, 0.7), products.OneDnnLinear),
+        (1.1, 1.1, torch.nn.Linear),
+        (0.9, 0.85, products.MklLinear),  # too close a race for a change of rounding
+        (0.9, 0.7, products.OneDnnLinear),
+        (1.1, 0.7, products.OneDnnLinear),
     ],
 )
-def test_weights_are_packed_only_by_the_winner_of_the_race(monkeypatch, shares, winner):
+def test_weights_are_packed_only_by_the_winner_of_the_race(monkeypatch, mkl, onednn, winner):
     model = load_model(tiny.model(head="CausalLM"), LoadSettings())
     monkeypatch.setattr(kernels, "_WORTH_SWAPPING", 0)
-    times = iter(shares)
-    monkeypatch.setattr(products, "_share_of_time", lambda *_: next(times))
+    seconds = {Conv1D: 1.0, products.MklLinear: mkl, products.OneDnnLinear: onednn}
+    monkeypatch.setattr(products, "timeit", lambda product, number: seconds[type(product.func)])
     assert type(kernels.with_fast_kernels(model).network.lm_head) is winner
 
 

@@ -42,17 +42,22 @@ def padded_batch(sequences: Sequence[list[int]], members: list[int], pad_id: int
 
 
 def padded_batches(
-    sequences: Sequence[list[int]], members: list[int], batch_tokens: int, pad_id: int
+    sequences: Sequence[list[int]], members: list[int], batch_tokens: int, pad_id: int, may_pad: bool = True
 ) -> Iterator[Batch]:
     """Longest first, so that running out of memory happens at once."""
+
+    def has_room(batch: list[int], member: int) -> bool:
+        width, length = len(sequences[batch[0]]), len(sequences[member])
+        if length < width and not may_pad:
+            return False
+        is_wasteful = length < (1 - _PADDING_SHARE) * width
+        return (len(batch) + 1) * width <= (batch_tokens // 3 if is_wasteful else batch_tokens)
+
     batch: list[int] = []
     for member in sorted(members, key=lambda member: -len(sequences[member])):
-        if batch:
-            width = len(sequences[batch[0]])
-            wasteful = len(sequences[member]) < (1 - _PADDING_SHARE) * width
-            if (len(batch) + 1) * width > (batch_tokens // 3 if wasteful else batch_tokens):
-                yield padded_batch(sequences, batch, pad_id)
-                batch = []
+        if batch and not has_room(batch, member):
+            yield padded_batch(sequences, batch, pad_id)
+            batch = []
         batch.append(member)
     if batch:
         yield padded_batch(sequences, batch, pad_id)

@@ -12,13 +12,18 @@ _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 
 
 def share_weights(model: nn.Module, *, keep_hooks: bool = True) -> Any:
-    """A copy of the module tree in eval mode. The weights are the same tensors, so it costs no memory."""
-    shared: dict[int, Any] = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+    """A copy of the module tree in eval mode. The weights are the same tensors, so it costs no memory.
+
+    The exception is a model that has yet to rewrite its weights (see `settled`), which gets its own.
+    """
+    shared: dict[int, Any] = {}
+    if not _unsettled(model):
+        shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
     for module in model.modules():
         shared.update({id(hook): hook for hook in _hooks_of(module)})
         if hasattr(module, "_hf_hook"):  # accelerate's device placement may hold offloaded weights
             shared[id(module._hf_hook)] = module._hf_hook
-    clone = copy.deepcopy(model, shared).eval()
+    clone = settled(copy.deepcopy(model, shared))
     if not keep_hooks:
         for module in clone.modules():
             for table in _HOOK_TABLES:
@@ -26,6 +31,20 @@ def share_weights(model: nn.Module, *, keep_hooks: bool = True) -> Any:
                     if _is_users(hook):
                         del getattr(module, table)[key]
     return clone
+
+
+def settled(model: nn.Module) -> Any:
+    """The model itself, in eval mode, with weights that no forward pass will change.
+
+    RWKV divides its weights in place on its first pass. Each clone that shared them would divide them again.
+    """
+    for module in _unsettled(model.eval()):
+        module._rescale_layers()
+    return model
+
+
+def _unsettled(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if vars(module).get("layers_are_rescaled") is False]
 
 
 def has_user_hooks(model: nn.Module) -> bool:

@@ -13,10 +13,12 @@ import transformers
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
-from layerprobe.devices import choose_device
+from layerprobe.devices import choose_device, is_out_of_memory
 from layerprobe.errors import LayerprobeError, listing
-from layerprobe.models.clone import share_weights
+from layerprobe.models.casting import converted
+from layerprobe.models.clone import settled, share_weights
 from layerprobe.models.layout import Layout
+from layerprobe.models.load_failures import explain_failure
 from layerprobe.models.model import Model
 from layerprobe.models.sites import find_sites, trunk_of
 from layerprobe.seeds import stable_hash
@@ -45,7 +47,11 @@ def untrained_twin(model: Model, seed: int) -> Model:
     base = model.network.base_model
     with torch.random.fork_rng(devices=[]), quiet_transformers():
         torch.default_generator.manual_seed(stable_hash(seed, "untrained"))
-        network = type(base)(copy.deepcopy(base.config)).eval().to(model.device, model.trunk.dtype)
+        network = type(base)(copy.deepcopy(base.config))
+        with _needing_memory(
+            f"An untrained copy of {model.name}", "Add --no-untrained, or try --device cpu."
+        ):
+            network = converted(network, model.trunk.dtype, model.device)
         sites = find_sites(network)
     return replace(model, name=f"{model.name} (untrained, seed {seed})", network=network, sites=sites)
 
@@ -64,6 +70,16 @@ def quiet_transformers() -> Iterator[None]:
             transformers_logging.set_tqdm_hook(hook)
 
 
+@contextmanager
+def _needing_memory(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise LayerprobeError(f"{what} does not fit in the device's memory. {remedy}") from error
+
+
 def _only_download_bars(factory: Any, args: tuple, kwargs: dict) -> Any:
     """Downloads are drawn by the hub client, so they never pass through here."""
     return factory(*args, **{**kwargs, "disable": True})
@@ -77,6 +93,7 @@ def _load_checkpoint(name: str, settings: LoadSettings, with_head: HeadWanted) -
         raise LayerprobeError(f"There is no model folder at {name}. Give a folder or a Hugging Face name.")
     device = choose_device(settings.device)
     origin = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+    config = None
     try:
         config = transformers.AutoConfig.from_pretrained(name, **origin)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **origin)
@@ -91,8 +108,9 @@ def _load_checkpoint(name: str, settings: LoadSettings, with_head: HeadWanted) -
         if settings.device_map is None:
             network.to(device)
     except Exception as error:  # every backend, from the hub to a weights parser, has its own types
-        raise LayerprobeError(f"Cannot load the model {name!r}: {_cause(error)}") from error
-    sites = find_sites(network)
+        cause = explain_failure(error, name, config, settings)
+        raise LayerprobeError(f"Cannot load the model {name!r}: {cause}") from error
+    sites = find_sites(settled(network))
     if not _has_whole_head(name, network, sites, set(report["missing_keys"])):
         if with_head != "if_saved":
             raise LayerprobeError(
@@ -101,16 +119,7 @@ def _load_checkpoint(name: str, settings: LoadSettings, with_head: HeadWanted) -
             )
         network = network.base_model
     revision = None if folder.is_dir() else _commit(name, settings.revision)
-    return Model(name, sites, network.eval(), tokenizer, revision, reloadable=True)
-
-
-def _cause(error: Exception) -> str:
-    if "trust_remote_code" in str(error):
-        return "it needs to run its own code. If you trust its authors, add --trust-remote-code."
-    if "accelerate" in str(error):
-        return "--device-map needs the accelerate package: install layerprobe[multi-gpu]."
-    first_line = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-    return f"{first_line}. Check the name or folder, --revision, and your connection."
+    return Model(name, sites, network, tokenizer, revision, reloadable=True)
 
 
 def _commit(name: str, revision: str | None) -> str | None:
@@ -158,12 +167,17 @@ def _wrap_objects(source: Any, settings: LoadSettings) -> Model:
     if settings.revision or settings.device_map:
         raise LayerprobeError("--revision and --device-map apply when loading; this model is already loaded.")
     original, tokenizer = pair
-    network = share_weights(original)
-    dtype = getattr(torch, settings.dtype) if settings.dtype else original.dtype
-    device = original.device if settings.device == "auto" else choose_device(settings.device)
-    if dtype != original.dtype or torch.empty(0, device=device).device != original.device:
-        network = copy.deepcopy(network).to(device, dtype)
     name = original.name_or_path or type(original).__name__
+    dtype = getattr(torch, settings.dtype) if settings.dtype else original.dtype
+    device = None if settings.device == "auto" else choose_device(settings.device)
+    if device is not None and torch.empty(0, device=device).device == original.device:
+        device = None
+    if dtype == original.dtype and device is None:
+        network = share_weights(original)
+    else:
+        remedy = "Load it in that precision and on that device yourself, and drop --dtype and --device."
+        with _needing_memory(f"A converted copy of {name}", remedy):
+            network = converted(original, dtype, device)
     # Encoding changes a tokenizer's padding and special-token state.
     return Model(name, find_sites(network), network, copy.deepcopy(tokenizer))
 

@@ -15,16 +15,26 @@ from torch import Tensor, nn
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.backbone import Backbone
-from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_batches
+from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_batch, padded_batches
 from layerprobe.models.clone import has_patched_forward, has_user_hooks, share_weights, watch_user_hooks
+from layerprobe.models.fast.proof import agree_in_float32
 from layerprobe.models.sites import trial_ids, trunk_of
 from layerprobe.results.provenance import ModelRecord
 from layerprobe.settings.model import CHAT_DATE
 
+_LENGTH_LIMITS = (
+    "max_position_embeddings",
+    "max_encoder_position_embeddings",
+    "max_seq_len",
+    "max_seq_length",
+    "max_sequence_length",
+    "max_target_positions",
+)
 _PLACEHOLDER_LENGTH = 10**6
 _SIGNATURE_TEXT = "The Café sold 12 PIES, didn't it?"
 _SIGNATURE_SIZE = 16
 _QUOTED_CHARACTERS = 80
+_PADDING_TOLERANCE = 1e-3  # in float32, a batch's shape alone moves the states of Pythia by 6e-4
 _CONFIG_WITHOUT_EFFECT = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 
 
@@ -53,7 +63,8 @@ class Model(Backbone):
     @cached_property
     def max_tokens(self) -> int | None:
         """The longest input, special tokens included; None when there is no limit."""
-        positions = getattr(self.trunk.config.get_text_config(), "max_position_embeddings", None)
+        config = self.trunk.config.get_text_config()
+        positions = next(filter(None, (getattr(config, name, None) for name in _LENGTH_LIMITS)), None)
         if not positions or positions < 0:
             stated = self.tokenizer.model_max_length
             return int(stated) if stated < _PLACEHOLDER_LENGTH else None
@@ -109,7 +120,8 @@ class Model(Backbone):
         room = PACKED_ROW if packs else 0
         long = [member for member in members if len(sequences[member]) > room]
         short = [member for member in members if len(sequences[member]) <= room]
-        yield from padded_batches(sequences, long, batch_tokens, self.pad_id)
+        if long:
+            yield from padded_batches(sequences, long, batch_tokens, self.pad_id, self._ignores_padding)
         yield from packed_batches(sequences, short, batch_tokens, self.pad_id)
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
@@ -135,6 +147,19 @@ class Model(Backbone):
             signature=self.signature,
             chat_template=self.template_checksum,
         )
+
+    @cached_property
+    def _ignores_padding(self) -> bool:
+        """False where padding reaches the text beside it, as through ConvBERT's convolutions."""
+        longer = trial_ids(self.trunk)[0].tolist()
+        trunk, texts = share_weights(self.trunk, keep_hooks=False), [longer[:3], longer]
+
+        def first_text(members: list[int]) -> Tensor:
+            output = trunk(**self.arguments(padded_batch(texts, members, self.pad_id)))
+            return output.last_hidden_state[0, : len(texts[0])]
+
+        with torch.inference_mode():
+            return agree_in_float32(lambda: first_text([0]), lambda: first_text([0, 1]), _PADDING_TOLERANCE)
 
     @cached_property
     def _weight_digests(self) -> list[str]:

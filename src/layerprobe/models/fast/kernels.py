@@ -15,7 +15,7 @@ from transformers.activations import (
 
 from layerprobe.models.clone import has_patched_forward, has_user_hooks, share_weights
 from layerprobe.models.fast.packed_weights import fastest_packing, with_packed_weights
-from layerprobe.models.fast.proof import agree, agree_in_float32
+from layerprobe.models.fast.proof import ROUNDING, agree, agree_in_float32
 from layerprobe.models.model import Model
 from layerprobe.models.sites import trial_ids
 
@@ -79,7 +79,7 @@ def with_sound_kernels(model: Model, network: Any, rows: int) -> Any:
     if packing := fastest_packing(model, rows):
         # Laid out within the check, since that can fail too, and checked in the precision that it keeps.
         packed = cache(partial(with_packed_weights, network, packing))
-        if agree(partial(outputs, network), lambda: outputs(packed()), model.dtype):
+        if agree(partial(outputs, network), lambda: outputs(packed()), ROUNDING.get(model.dtype, 0)):
             network = packed()
     return network
 
