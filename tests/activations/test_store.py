@@ -15,8 +15,8 @@ import torch
 
 import layerprobe as lp
 from layerprobe.activations import extraction, store
-from layerprobe.evidence import fitting
 from layerprobe.models.runner import Runner
+from layerprobe.studies.sweep.labels import fitting
 from tests import tiny
 
 SHARD_TOKENS = 1500

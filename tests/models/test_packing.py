@@ -1,4 +1,4 @@
-"""Texts share a row, or are padded, only in a model where that changes no state, whatever the texts and the precision."""
+"""Texts share a row, or are padded, only where that changes no state, whatever the texts and precision."""
 
 import numpy as np
 import pytest

@@ -16,7 +16,7 @@ from layerprobe.activations.store import Lease
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoded, Encoding
 from layerprobe.models.backbone import Backbone
-from layerprobe.models.layout import as_site, label_of, whole_of
+from layerprobe.models.layout import label_of, whole_of
 from layerprobe.models.runner import Runner
 from layerprobe.site import Component, Site
 
@@ -129,11 +129,11 @@ def open_entry(
     return lease, Shards(lease.folder, plan.sizes, widths, store_dtype, heads)
 
 
-def check_range(states: torch.Tensor, site: Site | int, model: Backbone, store_dtype: str) -> None:
+def check_range(states: torch.Tensor, site: Site, model: Backbone, store_dtype: str) -> None:
     """Refuse states that would not be finite once stored."""
     largest = float(torch.stack(states.aminmax()).abs().max())
     if not largest <= torch.finfo(getattr(torch, store_dtype)).max:
         raise LayerprobeError(
-            f"The states of {model.name} at {label_of(as_site(site))} reach {largest:,.0f}, which overflows "
+            f"The states of {model.name} at {label_of(site)} reach {largest:,.0f}, which overflows "
             f"{store_dtype}. Use --store-dtype bfloat16 or float32."
         )

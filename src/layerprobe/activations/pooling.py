@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoded
 from layerprobe.models.backbone import Backbone
-from layerprobe.models.layout import as_site, label_of
+from layerprobe.models.layout import label_of
 from layerprobe.models.runner import Runner
 from layerprobe.models.windows import windows_of
 from layerprobe.site import Site
@@ -55,20 +54,19 @@ def pooled_states(
     runner: Runner,
     passages: Sequence[Encoded],
     rule: str,
-    sites: Sequence[Site] | Sequence[int],
+    sites: Sequence[Site],
     advance: Callable[[float], None] = lambda _: None,
-) -> dict[Any, Tensor]:
+) -> dict[Site, Tensor]:
     """For each site, finite float32 [spans that have pieces, width], in the passages' order."""
     reading = _plan_reading(runner.model, passages)
-    places = list(map(as_site, sites))
-    pooled = _run(runner, reading, rule, places, advance)
+    pooled = _run(runner, reading, rule, sites, advance)
     broken = _first_non_finite(pooled)
     if broken and runner.packs:  # a NaN spreads through its packed row, and would be blamed on a neighbour
-        pooled = _run(replace(runner, packs=False), reading, rule, places, lambda _: None)
+        pooled = _run(replace(runner, packs=False), reading, rule, sites, lambda _: None)
         broken = _first_non_finite(pooled)
     if broken:
         raise _non_finite_error(runner.model, reading, broken, pooled[broken])
-    return {given: pooled[site] for given, site in zip(sites, places, strict=True)}
+    return pooled
 
 
 def _plan_reading(model: Backbone, passages: Sequence[Encoded]) -> _Reading:

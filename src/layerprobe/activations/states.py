@@ -17,7 +17,6 @@ from layerprobe.activations.shards import Shards
 from layerprobe.activations.store import Lease
 from layerprobe.errors import listing
 from layerprobe.folders import output_file
-from layerprobe.models.layout import as_site
 from layerprobe.site import Site
 
 _ROWS_PER_WRITE = 16_384
@@ -106,16 +105,16 @@ class StoredFeatures:
     """A probe's input rows at one site. Indexing with row numbers reads float32 [rows, width]."""
 
     shards: Shards
-    site: Site | int
+    site: Site
     rows: np.ndarray  # [rows, 1 or 2] rows of `shards`
     compare: bool = False
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.rows), self.shards.width(as_site(self.site)) * self.rows.shape[1]
+        return len(self.rows), self.shards.width(self.site) * self.rows.shape[1]
 
     def __getitem__(self, chosen: np.ndarray) -> Tensor:
-        spans = [self.shards.read(as_site(self.site), rows) for rows in self.rows[chosen].T]
+        spans = [self.shards.read(self.site, rows) for rows in self.rows[chosen].T]
         return join_spans(spans, self.compare)
 
 

@@ -11,7 +11,6 @@ from layerprobe.activations.store import make_room
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import size_text
 from layerprobe.models.alignment import Encoding
-from layerprobe.models.layout import as_site
 from layerprobe.models.loading import load_model, untrained_twin
 from layerprobe.models.model import Model
 from layerprobe.models.runner import fastest_runner
@@ -38,14 +37,14 @@ class Extraction:
         self,
         model: Model,
         encoding: Encoding,
-        sites: Sequence[Site] | Sequence[int],
+        sites: Sequence[Site],
         settings: ModelSettings,
         data_name: str,
         untrained_seed: int | None = None,
     ) -> None:
         self._source, self._seed, self._settings = model, untrained_seed, settings
         self._model = model if untrained_seed is None else untrained_twin(model, untrained_seed)
-        wanted = tuple(dict.fromkeys(map(as_site, sites)))
+        wanted = tuple(dict.fromkeys(sites))
         plan = plan_extraction(self._model, encoding, wanted, settings.store_dtype)
         lease, shards = open_entry(plan, self._model, wanted, data_name, settings.store_dtype)
         self._states = States(lease, shards, wanted, plan.rows)
