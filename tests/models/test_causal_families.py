@@ -112,5 +112,6 @@ def test_an_old_run_is_doubted_unless_its_architecture_is_known_to_be_safe():
     assert set(PROBED) > KNOWN_SAFE
     for architecture in ("lfm2", "qwen3_5_text", "granitemoehybrid", "rwkv", "mpt", "someones_own", None):
         assert "Sweep again" in packing_warning(architecture, True)
+    assert "padding" in packing_warning("convbert", False)
     for architecture, causal in (("gpt2", True), ("bloom", True), ("deberta", False), (None, None)):
         assert packing_warning(architecture, causal) is None

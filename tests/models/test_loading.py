@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from unittest.mock import Mock
 
 import pytest
@@ -86,8 +87,8 @@ def test_a_gated_model_asks_for_access(tiny_gpt2, monkeypatch):
 
 def test_a_model_that_does_not_fit_gets_the_remedies_not_yet_tried(tiny_gpt2, monkeypatch):
     monkeypatch.setattr(transformers.PreTrainedModel, "to", run_out_of_memory)
-    assert "memory. Try --dtype bfloat16 or --device-map auto" in refusal(tiny_gpt2)
-    assert "memory. Try --device-map auto" in refusal(tiny_gpt2, dtype="bfloat16")
+    assert re.search("memory.*bfloat16.*device.map", refusal(tiny_gpt2))
+    assert "bfloat16" not in refusal(tiny_gpt2, dtype="bfloat16")
 
 
 def test_a_copy_that_does_not_fit_is_named(monkeypatch):

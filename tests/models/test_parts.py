@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+import transformers
 
 import layerprobe as lp
 from layerprobe.activations.pooling import pooled_states
@@ -196,8 +197,14 @@ def test_a_mixtures_output_is_that_of_all_its_experts():
     ],
 )
 def test_a_part_that_is_not_there_is_refused_with_the_reason(architecture, options, message):
-    with pytest.raises(lp.LayerprobeError, match=message.replace("--", "(--)?").replace(" from", "=? from")):
+    with pytest.raises(lp.LayerprobeError, match=message):
         lp.extract(tiny.model(architecture), TEXTS, **options)
+
+
+def test_a_bottlenecks_projection_is_not_taken_for_neurons():
+    config = transformers.MobileBertConfig(vocab_size=tiny.VOCABULARY, num_hidden_layers=1)
+    with pytest.raises(lp.LayerprobeError, match="has no neurons"):
+        lp.extract((transformers.MobileBertModel(config), tiny.tokenizer("wordpiece")), TEXTS, site="neurons")
 
 
 def test_a_reader_sees_what_a_users_hook_did_at_its_own_site():

@@ -1,7 +1,8 @@
 """Which runs of format 1 may rest on states that mixed one text with another.
 
 The release that wrote them packed several texts into a row whenever a sample of the user's texts came out
-unchanged, even if no two of the sample had shared a row. Only causal models were packed.
+unchanged, even if no two of the sample had shared a row. Only causal models were packed. It also padded
+texts without checking that the model ignores padding.
 """
 
 # Packing gives these the right states, so the weak check did no harm.
@@ -23,9 +24,16 @@ _NEVER_PACKED = "bloom falcon_mamba mamba openai-gpt"
 
 KNOWN_SAFE = frozenset(_PACKED_RIGHTLY.split() + _NEVER_PACKED.split())
 
+_SEE_PADDING = ("convbert", "fnet", "nystromformer", "yoso")  # among the bidirectional families
+
 
 def packing_warning(architecture: str | None, causal: bool | None) -> str | None:
     """For a run of format 1, from its record of the model. A run on arrays has no architecture."""
+    if architecture in _SEE_PADDING:
+        return (
+            f"This run was made by a version of layerprobe that let padding change the states of {architecture} "
+            "models. Its scores, probes and directions may be wrong. Sweep again to replace them."
+        )
     ran_no_model = architecture is None and causal is None
     if ran_no_model or causal is False or architecture in KNOWN_SAFE:
         return None

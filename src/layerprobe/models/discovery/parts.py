@@ -23,7 +23,7 @@ _CLEARLY = 100  # times smaller, the error of a sum is with a term that belongs 
 
 _NO_ATTENTION = Absent("its block has no single attention module that ends in a projection")
 _NO_SOFTMAX = Absent("its attention is linear, or does not hand its heads' outputs to one projection")
-_NO_MLP = Absent("its block has no MLP that ends in a projection")
+_NO_MLP = Absent("its block has no single MLP that ends in a projection")
 _NO_NEURONS = Absent("its block is a mixture of experts, in which each token meets different neurons")
 _NOT_ADDED = Absent("its block does not simply add one such module's output to the residual stream")
 _REPEATED = Absent("the module that holds it runs more than once in its block")
@@ -68,7 +68,8 @@ class _Block:
             down = None
             candidates = [self._after_norms(mixture) for mixture in mixtures]
         else:
-            down = self._down_projection()
+            # Beside attention that was not understood, as in MobileBERT's bottleneck, an MLP would be a guess.
+            down = self._down_projection() if projection or not self._attentions else None
             candidates = [self._after_norms(down)] if down else []
         mlp = next((call for call in candidates if self._is_added(call, beside=attention)), None)
 
