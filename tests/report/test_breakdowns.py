@@ -48,12 +48,11 @@ def test_with_folds_the_verdicts_numbers_are_the_cross_validated_ones():
 
 def test_a_slice_below_chance_is_pointed_out_however_many_there_are():
     result = synthetic_sites.sliced([f"genre {at}" for at in range(50)])
-    alert = "The probe is reliably below chance where genre is genre 49."
     output = printed(terminal.summary(result))
     assert cells(output, "genre 49")[2:4] == ["40", "0.050"]
-    assert alert in output
+    assert cells(output, "genre 49")[-2:] == ["below", "chance"]
     assert "20 of 50 values" in output
-    assert alert in render_report(result)
+    assert render_report(result).count("<bdi>below chance</bdi>") == 1
     (panel,) = available(result)["slices"]
     ((row, score),) = next(line.points for line in panel.curves if "below chance" in line.label)
     assert (panel.ticks[row], score.value) == ("genre 49 (n = 40)", 0.05)
@@ -63,13 +62,14 @@ def test_a_slice_below_chance_is_pointed_out_however_many_there_are():
 
 def test_sparse_probes_stand_beside_the_dense_probe_and_both_controls():
     result = synthetic_sites.sparse()
-    against_k, _, other_sets = map(plotted, draw(result, "sparse").axes)
+    against_k, sparsest, _, other_sets = map(plotted, draw(result, "sparse").axes)
     assert against_k["Best k features"] == pytest.approx([0.45, 0.63, 0.81])
     assert against_k["k random features"] == pytest.approx([0.2, 0.28, 0.36])
     assert against_k["Control task, its own best k"] == pytest.approx([0.15, 0.21, 0.27])
     assert against_k["Dense probe"] == [0.9, 0.9]
+    assert sparsest["Dense probe"] == [0.95, 0.95]  # the last layer, whose single neuron is best on dev
     assert other_sets["tweets"] == pytest.approx([0.32, 0.38, 0.62])
-    assert [row["k"] for row in tables.sparse(result)] == ["1", "4", "16", "All (dense)"]
+    assert [row["k"] for row in tables.sparse(result, result.judged)] == ["1", "4", "16", "All (dense)"]
     (row,) = (row for row in sparse_rows(result) if (row["layer"], row["k"]) == (4, 4))
     assert (row["features"], row["dense"], row["site"]) == ("700 701 702 703", 0.9, "neurons")
     assert "k = 16" in printed(terminal.evaluation_table(result, result.evaluations[0]))
@@ -118,6 +118,12 @@ def test_a_probe_describes_itself_and_an_unsaved_one_is_said_to_be_so():
     for text in (paragraph, printed(terminal.summary(result))):
         assert "scores but not the probe" in text
     assert "not the probe" not in methods_paragraph(synthetic.sweep())
+
+
+def test_a_control_at_its_ceiling_is_not_called_a_failed_test():
+    verdict = {"level": "decodable", "obstacle": "held_out_types", "control_at_ceiling": True}
+    result = synthetic.revised(synthetic.sweep(), verdict=verdict)
+    assert "Selective? cannot be tested" in printed(terminal.summary(result))
 
 
 def test_the_methods_paragraph_says_when_the_word_was_masked():

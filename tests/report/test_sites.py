@@ -162,6 +162,11 @@ def test_a_site_that_is_higher_on_test_is_not_called_a_tie():
     ]
 
 
+def test_the_one_sided_ties_of_an_older_run_are_not_called_indistinguishable():
+    line = wording.peak_lines(synthetic.sweep(migrated_from=1))[0]
+    assert line.endswith("the test set cannot show it to be higher than layers 5, 7.")
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "statistic", "message"),
     [

@@ -134,6 +134,17 @@ def judged_with(result: Result, field: str) -> tuple[LayerResult, str]:
     return result.at(result.verdict.place), result.verdict.place.label
 
 
+def sparse_sites(result: Result) -> list[tuple[LayerResult, str]]:
+    """The verdict's sparse probes, and those of the site that is best on dev with the fewest features."""
+    judged, label = judged_with(result, "sparse")
+    if not judged.sparse:
+        return []
+    sparsest = max(result.layers, key=lambda entry: entry.sparse[0].dev_score)
+    if sparsest.place.label == label:
+        return [(judged, label)]
+    return [(judged, label), (sparsest, sparsest.place.label)]
+
+
 def best_by_layer(result: Result, offset: int) -> list[LayerResult]:
     """The best site of each layer among those read at one position."""
     best: dict[int, LayerResult] = {}

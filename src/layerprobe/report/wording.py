@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from layerprobe.errors import listing
 from layerprobe.results.interventions import Erasure, Steering
-from layerprobe.results.layers import Slice
 from layerprobe.results.provenance import AlignedText
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Peak, Result
@@ -55,7 +54,6 @@ _MEASURE_NOTES = {
     "unseen": "the score on test rows whose {key} does not occur in train",
     "without_overlap": "the score on test rows that share no text or group with train",
     "ranking": "how well the probe orders the test rows, whatever its threshold (chance is {chance})",
-    "over_spelling": "the lead over a model of the word's identity, pieces, letters and frequency",
     "within_words": "how well the probe orders the rows of one word type, which takes context (chance is {chance})",
     "held_out_types": "that of a probe whose training rows held none of the tested word types",
 }
@@ -227,19 +225,16 @@ def peak_lines(result: Result) -> list[str]:
 
 
 def _peak_line(result: Result, measure: str, peak: Peak) -> str:
-    others = [entry.place for entry in result.layers if entry.place != peak.place]
+    best_first = sorted(result.layers, key=lambda entry: -entry.dev_score)
+    others = [entry.place for entry in best_first if entry.place != peak.place]
     line = f"{measure} peaks on dev at {peak.place.label}"
     if tied := [place for place in others if place.key in peak.tied_sites]:
-        line += f"; the test set cannot tell it from {sites_phrase(tied)}"
+        # Format 1 tested in one direction only, so its ties may be higher than the peak.
+        doubt = "show it to be higher than" if result.migrated_from == 1 else "tell it from"
+        line += f"; the test set cannot {doubt} {sites_phrase(tied)}"
     if higher := [place for place in others if place.key in peak.higher_sites]:
         line += f". On the test set it is reliably higher at {sites_phrase(higher)}"
     return f"{line}."
-
-
-def below_chance_line(parts: Iterable[Slice]) -> str:
-    """Points out the slices on which the probe does worse than a guess; empty when there are none."""
-    names = [f"{part.column} is {part.value}" for part in parts if part.below_chance]
-    return f"The probe is reliably below chance where {listing(names, 8)}." if names else ""
 
 
 def marked_pieces(sample: AlignedText, rule: str, word: int | None = None) -> list[tuple[str, bool]]:
@@ -264,6 +259,8 @@ def answers(result: Result) -> list[Answer]:
     selective = {"inconclusive": "inconclusive", "selective": "yes"}.get(level, "not shown")
     if selective != "yes" and result.judged.selectivity is None:
         selective = "not tested"
+    if result.verdict.obstacle == "held_out_types":
+        selective = "cannot be tested"
     used = {"untested": "not tested", "no_effect_found": "no effect found", "used": "yes"}
     return [
         Answer("Decodable?", decodable, "Can a probe read it better than a guess that ignores the states?"),

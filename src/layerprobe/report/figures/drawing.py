@@ -87,9 +87,7 @@ def _draw_panel(axes: Axes, panel: Panel, plot_height: float) -> None:
 
 def _draw_along_x(axes: Axes, panel: Panel) -> list[Any]:
     curves = [line for line in panel.curves if line.points]
-    # Where each curve is a single point, set them side by side so that their bars do not hide each other.
-    are_lone = bool(panel.ticks) and all(len(line.points) == 1 for line in curves)
-    shifts = _side_by_side(len(curves), 0.12 if are_lone else 0)
+    shifts = _side_by_side(len(curves), _gap(panel, curves))
     handles = [_draw_curve(axes, line, shift) for line, shift in zip(curves, shifts, strict=True)]
     handles += [axes.axhline(level.value, linewidth=1.2, **_pen(level.style)) for level in panel.levels]
     if panel.chosen is not None:
@@ -139,6 +137,17 @@ def _draw_by_name(axes: Axes, panel: Panel) -> list[Any]:
     axes.grid(visible=False, axis="y")
     axes.grid(visible=True, axis="x")
     return handles
+
+
+def _gap(panel: Panel, curves: list[Curve]) -> float:
+    """How far apart to set the points of one tick, so that their error bars do not hide each other."""
+    if not panel.ticks:
+        return 0
+    if all(len(line.points) == 1 for line in curves):
+        return 0.12
+    if all(line.bars for line in curves):
+        return 0.015 * (max(panel.ticks) - min(panel.ticks))
+    return 0
 
 
 def _side_by_side(count: int, gap: float) -> list[float]:

@@ -15,6 +15,7 @@ BLACK, GREY = "#222222", "#777777"
 _COLOURS = (BLUE, ORANGE, GREEN, PINK, AMBER, SKY, BLACK)
 _MARKERS = "os^DvPX<>"
 _DASHES = ((), (4, 2), (6, 2, 1, 2), (1, 1.5), (8, 3))
+_MOST_BANDS = 3
 MOST_NAMES = 30  # in a panel that is drawn by name
 
 
@@ -80,6 +81,13 @@ def curve(
     """A curve through the points that were measured, from left to right."""
     known = [(x, y if isinstance(y, Estimate) else Estimate(value=y)) for x, y in points if y is not None]
     return Curve(label, sorted(known, key=lambda point: point[0]), style, bars, steps)
+
+
+def legible(curves: Sequence[Curve]) -> list[Curve]:
+    """The curves, without their bands if so many would run together."""
+    if len(curves) <= _MOST_BANDS:
+        return list(curves)
+    return [curve(line.label, ((x, y.value) for x, y in line.points), line.style) for line in curves]
 
 
 def _site_axis(result: Result) -> tuple[dict[Site, float], bool]:

@@ -9,6 +9,7 @@ from layerprobe.report.figures.panels import (
     Panel,
     Style,
     curve,
+    legible,
     nth_style,
     site_curve,
     site_panel,
@@ -65,4 +66,4 @@ def _across_sites(result: Result, column: str, parts: list[Slice]) -> list[Panel
         ]
         curves.append(site_curve(result, value, scores, nth_style(index)))
     metric = wording.METRICS[result.metric]
-    return site_panel(result, f"{metric} by {column}", metric, curves)
+    return site_panel(result, f"{metric} by {column}", metric, legible(curves))

@@ -15,21 +15,28 @@ from layerprobe.report.figures.panels import (
     Style,
     by_site,
     curve,
+    legible,
     nth_style,
     site_curve,
     site_panel,
 )
 from layerprobe.report.figures.sweep import baseline_level
+from layerprobe.results.layers import LayerResult
 from layerprobe.results.result import Result
 
 _MOST_CURVES = 6
 
 
 def sparse(result: Result) -> list[Panel]:
-    entry, where = sites.judged_with(result, "sparse")
-    if not entry.sparse:
+    shown = sites.sparse_sites(result)
+    if not shown:
         return []
-    sizes = sorted(probe.k for probe in entry.sparse)
+    sizes = sorted(probe.k for probe in result.at(result.verdict.place).sparse)
+    panels = [_at_site(result, entry, where, sizes) for entry, where in shown]
+    return [*panels, *_across_sites(result, sizes), *_on_other_sets(result, sizes)]
+
+
+def _at_site(result: Result, entry: LayerResult, where: str, sizes: list[int]) -> Panel:
     probes = [(math.log2(probe.k), probe) for probe in entry.sparse]
     curves = [
         curve("Best k features", ((x, probe.score) for x, probe in probes), bars=True),
@@ -44,8 +51,7 @@ def sparse(result: Result) -> list[Panel]:
         for key, baseline in result.baselines.items()
         if key in wording.GUESSES
     ]
-    at_verdict = _against_k(result, f"Sparse probes at {where}", sizes, curves, levels)
-    return [at_verdict, *_across_sites(result, sizes), *_on_other_sets(result, sizes)]
+    return _against_k(result, f"Sparse probes at {where}", sizes, curves, levels)
 
 
 def _against_k(
@@ -65,7 +71,7 @@ def _across_sites(result: Result, sizes: list[int]) -> list[Panel]:
         ]
         curves.append(site_curve(result, f"k = {k}", scores, nth_style(index)))
     curves.append(by_site(result, "score", "Dense probe", Style(BLACK, "*")))
-    return site_panel(result, "Sparse and dense probes", wording.METRICS[result.metric], curves)
+    return site_panel(result, "Sparse and dense probes", wording.METRICS[result.metric], legible(curves))
 
 
 def _on_other_sets(result: Result, sizes: list[int]) -> list[Panel]:

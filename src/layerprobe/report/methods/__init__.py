@@ -3,6 +3,7 @@
 from layerprobe.errors import listing
 from layerprobe.report import sites, wording
 from layerprobe.report.methods.interventions import erasure, steering
+from layerprobe.report.methods.statistics import statistics
 from layerprobe.results.provenance import LONG_TEXT_FATES
 from layerprobe.results.result import Result
 from layerprobe.site import position_name
@@ -45,7 +46,8 @@ def methods_paragraph(result: Result) -> str:
         _probe,
         _sparse,
         _control,
-        _statistics,
+        _baselines,
+        statistics,
         erasure,
         steering,
         _software,
@@ -175,12 +177,10 @@ def _sparse(result: Result) -> list[str]:
 
 def _control(result: Result) -> list[str]:
     method = result.method
-    names = [wording.in_sentence(wording.baseline_name(key)) for key in result.baselines if key != "ceiling"]
-    baselines = f"The baselines were: {'; '.join(names)}."
     if result.peaks.selectivity is None:
-        return ["We report the margin over the baseline that was best on dev, and no selectivity.", baselines]
+        return ["We report the margin over the baseline that was best on dev, and no selectivity."]
     source = "uniform" if method.settings.get("control_labels") == "uniform" else "training"
-    key, metric = method.control_key or "word type", wording.in_sentence(wording.METRICS[result.metric])
+    key, metric = method.control_key or "word type", wording.metric_phrase(result.metric)
     task = {
         "uuas": "trees depend on word types alone",
         "r2": f"each {key} has one random value, the same in every split",
@@ -190,35 +190,25 @@ def _control(result: Result) -> list[str]:
         f"Selectivity is the task's {metric} minus the control's, "
         f"averaged over {wording.counted(len(method.control_seeds), 'control seed')} "
         f"({listing(method.control_seeds)}), under the same probe settings.",
-        baselines,
     ]
 
 
-def _statistics(result: Result) -> list[str]:
-    method = result.method
-    if result.judged.score.low is None:
-        return [*_choice(result), "The test set was too small for confidence intervals."]
-    widened = result.peaks.selectivity is not None and len(method.control_seeds) > 1
-    return [
-        *_choice(result),
-        f"Intervals are 95%, from {method.resamples:,} paired bootstrap resamples of the test set by "
-        f"{method.resample_unit} ({method.resample_count:,} in all)"
-        f"{', widened for the spread between control seeds' if widened else ''}; "
-        f"they {wording.interval_scope(result)}.",
-    ]
-
-
-def _choice(result: Result) -> list[str]:
-    """How the site that the verdict judges was chosen."""
-    has_choice, validation = len(result.layers) > 1, result.cross_validation
-    if validation is None:
-        among = f"Of {sites.extent(result)}, we chose {result.verdict.place.label} on the development set."
-        return [among] if has_choice else []
-    sentences = [f"We used {len(validation.folds)}-fold cross-validation, so that every row was tested once."]
-    if has_choice:
-        sentences.append(f"Each fold chose its {sites.noun(result)} on its own development rows.")
-    if result.method.probe_saved:
-        sentences.append(f"The saved probes are those of fold {validation.saved_fold + 1}.")
+def _baselines(result: Result) -> list[str]:
+    phrases = [wording.baseline_phrase(key) for key in result.baselines if key != "ceiling"]
+    opening = "The baselines were:" if len(phrases) > 1 else "The baseline was"
+    sentences = [f"{opening} {'; '.join(phrases)}."]
+    if "spelling" in result.baselines:
+        sentences.append(
+            "The spelling baseline predicts from a word's identity, pieces, letters and frequency."
+        )
+    if (result.method.twins or 0) > 1:
+        sentences.append(
+            f"The untrained model's score is the mean over {result.method.twins} random initialisations."
+        )
+    if "held_out_types" in result.judged.measures:
+        sentences.append(
+            "We also refitted the probe with word types held out of training, and scored it on those."
+        )
     return sentences
 
 

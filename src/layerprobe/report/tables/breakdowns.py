@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from layerprobe.errors import listing
 from layerprobe.report import sites, wording
 from layerprobe.report.tables.cells import Row, filled
-from layerprobe.results.layers import Slice
+from layerprobe.results.layers import LayerResult, Slice
 from layerprobe.results.result import Result
 
 _MOST_NAMED_FEATURES = 8
@@ -53,11 +53,8 @@ def positions(result: Result) -> list[Row]:
     return list(rows.values())
 
 
-def sparse(result: Result) -> list[Row]:
-    """Each k where the verdict reads, and then the dense probe."""
-    entry, _ = sites.judged_with(result, "sparse")
-    if not entry.sparse:
-        return []
+def sparse(result: Result, entry: LayerResult) -> list[Row]:
+    """Each k at one site, and then the dense probe."""
     metric = wording.METRICS[result.metric]
     rows: list[Row] = [
         {

@@ -39,7 +39,7 @@ def peaks(comparison: Comparison) -> list[Row]:
 
 def _is_plain(result: Result) -> bool:
     """Whether a layer's number says all about where the run was read."""
-    return result.ordered and not sites.profile_note(result) and result.cross_validation is None
+    return not (result.verdict.name or sites.profile_note(result) or result.cross_validation)
 
 
 def differences(comparison: Comparison) -> list[Row]:

@@ -75,12 +75,13 @@ def leads(result: Result) -> list[Row]:
     metric = wording.METRICS[result.metric]
     guess = {"r2": "the training mean", "uuas": "the chain"}.get(result.metric, "the majority class")
     best = wording.in_sentence(wording.baseline_name(result.best_baseline))
+    first = result.layers[0].name or "layer 0"
     differences = {
         f"{metric} over {guess}": entry.over_majority,
         f"{metric} over the best baseline ({best})": entry.margin,
         f"{metric} over the control (selectivity)": entry.selectivity,
         "Selectivity over that of random word vectors": entry.over_floor,
-        f"{metric} over layer 0": entry.over_layer_0,
+        f"{metric} over {first}": entry.over_layer_0,
         f"{metric} over the untrained model": entry.over_untrained,
     }
     differences |= {f"{metric} over {rival}": entry.measures.get(key) for key, rival in _RIVALS.items()}

@@ -37,7 +37,12 @@ def summary(result: Result, *, full: bool = False) -> RenderableType:
             table(tables.leads(result), {"Difference"}),
             table(tables.verdict_measures(result), {"Value"}),
             table(tables.folds(result)),
-            table(tables.sparse(result), {metric}),
+            *(
+                Group(
+                    table(tables.sparse(result, entry), {metric}), plain(f"Sparse probes at {where}.", "dim")
+                )
+                for entry, where in sites.sparse_sites(result)
+            ),
             table(tables.capacity(result), {"Selectivity"}),
             lines([*wording.peak_lines(result), result.no_selectivity_reason]),
         ]
@@ -136,8 +141,6 @@ def _slice_tables(result: Result, full: bool) -> list[RenderableType]:
         key = f"At {where}."
         if len(shown) < len(parts):
             key += f" These are {len(shown)} of {len(parts):,} values."
-        group = [table(tables.slices(result, shown), {wording.METRICS[result.metric]}), plain(key, "dim")]
-        if alert := wording.below_chance_line(parts):
-            group.append(plain(alert, "yellow"))
-        drawn.append(Group(*group))
+        rows = tables.slices(result, shown)
+        drawn.append(Group(table(rows, {wording.METRICS[result.metric]}), plain(key, "dim")))
     return drawn
