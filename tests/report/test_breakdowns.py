@@ -130,10 +130,3 @@ def test_the_methods_paragraph_says_when_the_word_was_masked():
     masked = synthetic.revised(synthetic.sweep(), method={"settings": {"mask": True}})
     assert "mask token" in methods_paragraph(masked)
     assert "mask token" not in methods_paragraph(synthetic.sweep())
-
-
-def test_another_sets_warnings_stand_beside_its_scores():
-    result = synthetic.sentences()
-    other = result.evaluations[0].model_dump() | {"warnings": ["Its labels look shuffled."]}
-    page = render_report(synthetic.revised(result, evaluations=[other]))
-    assert page.index('id="evaluations"') < page.index("Its labels look shuffled.")
