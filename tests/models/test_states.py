@@ -138,6 +138,24 @@ def test_a_wrong_or_failing_fast_path_is_dropped_and_the_others_kept(monkeypatch
     assert kernels.with_fast_kernels(model).network is model.network
 
 
+def test_a_gelu_that_errs_by_less_than_bfloat16s_rounding_is_dropped(monkeypatch):
+    model = load_model(tiny.model(), LoadSettings(dtype="bfloat16"))
+    monkeypatch.setattr(kernels, "fastest_packing", lambda *_: None)
+    assert runners.tuned_runner(model).trunk is not model.trunk
+    monkeypatch.setattr(kernels, "_TanhGelu", torch.nn.GELU)  # the exact one, where GPT-2 uses an estimate
+    assert runners.tuned_runner(model).trunk is model.trunk
+
+
+def test_blocks_are_not_skipped_if_a_middle_one_needs_more_than_its_input():
+    model = load_model(tiny.model(), LoadSettings())
+    first, second, _ = model.trunk.h
+    handed_on = []
+    model.trunk.drop.register_forward_hook(lambda *_: handed_on.clear())
+    first.attn.c_proj.register_forward_hook(lambda _, __, output: handed_on.append(output))
+    second.attn.c_proj.register_forward_hook(lambda _, __, output: output + sum(handed_on))
+    assert not can_skip_blocks(model)
+
+
 def test_the_users_objects_are_left_as_found(few_sentences, empty_cache, monkeypatch):
     monkeypatch.setattr(runners, "_WORTH_TUNING", 0)
     network, tokenizer = tiny.model(head="CausalLM")

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerprobe.errors import LayerprobeError
 from layerprobe.models.clone import share_weights
 from layerprobe.models.discovery.layers import find_layers
-from layerprobe.models.discovery.watching import input_of, state_of
+from layerprobe.models.discovery.watching import input_of, searching_for, state_of
 from layerprobe.models.layout import Layout, as_site, whole_of
 from layerprobe.site import Site
 
@@ -43,15 +42,9 @@ def trunk_of(model: Any) -> Any:
 def find_sites(model: Any) -> Layout:
     """Locate the layers, and confirm them against what transformers itself calls `hidden_states`."""
     trunk = share_weights(trunk_of(model), keep_hooks=False)
-    try:
-        with torch.inference_mode():
-            return find_layers(trunk, trial_ids(trunk))
-    except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise LayerprobeError(
-            f"Cannot find the layers of {type(model).__name__}: {cause} "
-            "Record its modules by name with layerprobe.capture and probe them with sweep_arrays."
-        ) from error
+    remedy = "Record its modules by name with layerprobe.capture and probe them with sweep_arrays."
+    with searching_for(f"the layers of {type(model).__name__}", remedy):
+        return find_layers(trunk, trial_ids(trunk))
 
 
 def trial_ids(trunk: Any, length: int = 7) -> Tensor:

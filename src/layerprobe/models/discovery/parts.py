@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerprobe.errors import LayerprobeError
-from layerprobe.models.discovery.watching import Call, Recording, same_values, watch
+from layerprobe.models.discovery.watching import Call, Recording, same_values, searching_for, watch
 from layerprobe.models.layout import Absent, BlockParts, Part
 from layerprobe.models.precision import InFloat32
 
@@ -31,20 +30,13 @@ _REPEATED = Absent("the module that holds it runs more than once in its block")
 
 def find_parts(trunk: Any, ids: Tensor, blocks: Sequence[str]) -> list[BlockParts]:
     """For each block, in calling order. `trunk` is a private clone."""
-    try:
+    remedy = "Use --site residual, or record its modules by name with layerprobe.capture."
+    with searching_for(f"the parts of the blocks of {type(trunk).__name__}", remedy):
         if trunk.config._attn_implementation not in ("eager", "sdpa"):  # other kernels cannot be watched
             trunk.set_attn_implementation("eager")
-        with torch.inference_mode():
-            with InFloat32():
-                recording = watch(trunk, ids)
-            calls = [call for call in recording.calls if call.name in blocks]
-            return [_Block(call, recording, trunk).parts() for call in calls]
-    except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise LayerprobeError(
-            f"Cannot find the parts of the blocks of {type(trunk).__name__} ({cause}). Use --site residual, or "
-            "record its modules by name with layerprobe.capture."
-        ) from error
+        with InFloat32():
+            recording = watch(trunk, ids)
+        return [_Block(call, recording, trunk).parts() for call in recording.calls if call.name in blocks]
 
 
 class _Block:

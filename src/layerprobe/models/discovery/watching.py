@@ -1,7 +1,7 @@
 """A record of one forward pass: every module's call, and every product of attention weights with values."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from layerprobe.errors import LayerprobeError
 
 _PRODUCTS = ("matmul", "__matmul__", "bmm", "einsum")
 
@@ -80,6 +82,17 @@ def watch(trunk: Any, ids: Tensor, **options: Any) -> Recording:
             hooks.enter_context(module.register_forward_hook(partial(leave, name)))
         output = trunk(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
     return Recording(calls, attention.mixings, output)
+
+
+@contextmanager
+def searching_for(what: str, remedy: str) -> Iterator[None]:
+    """An unknown architecture can fail in many ways, and each becomes a refusal that quotes the cause."""
+    try:
+        with torch.inference_mode():
+            yield
+    except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise LayerprobeError(f"Cannot find {what}: {cause}. {remedy}") from error
 
 
 def _copy(value: Any) -> Any:

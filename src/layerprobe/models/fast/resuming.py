@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -82,11 +83,19 @@ class Resumable:
 
 
 def can_skip_blocks(model: Model) -> bool:
-    """False for an architecture whose blocks pass each other more than their outputs."""
-    ids, last, below = trial_ids(model.trunk), Site(model.sites.depth), Site(model.sites.depth - 1)
+    """False for an architecture in which any block gets more from those below it than their outputs."""
+    ids, layers = trial_ids(model.trunk), [Site(layer) for layer in range(model.sites.depth + 1)]
     trial = Resumable(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
-    expected, known = trial.states_at(last), (below, trial.states_at(below))
+    unbroken: dict[Site, Tensor] = {}
+
+    def keep(layer: Site, states: Tensor) -> None:
+        unbroken[layer] = states.clone()
+
+    trial.run(model.trunk, {layer: partial(keep, layer) for layer in layers})
     try:
-        return torch.equal(trial.states_at(last, known), expected)
+        return all(
+            torch.equal(trial.states_at(above, (below, unbroken[below])), unbroken[above])
+            for below, above in pairwise(layers)
+        )
     except (KeyError, TypeError, AttributeError, IndexError, RuntimeError):
         return False
