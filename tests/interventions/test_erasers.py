@@ -5,7 +5,8 @@ from concept_erasure import LeaceEraser
 from sklearn.linear_model import LogisticRegression
 
 import layerprobe as lp
-from layerprobe.interventions.erase.erasers import EraserFitter, rms_length, scaled_to
+from layerprobe.interventions.erase.erasers import EraserFitter, ScaledErasure, rms_length
+from layerprobe.site import Site
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +16,7 @@ def data():
     states = (torch.randn(3000, 24) + torch.randn(4, 24)[labels]) @ (
         torch.eye(24) + torch.randn(24, 24) / 6
     ) + 5
-    return states, labels, EraserFitter(states, layer=1, norm_limit=1000.0)
+    return states, labels, EraserFitter(states, Site(1), norm_limit=1000.0)
 
 
 @pytest.mark.parametrize("kind", ["classes", "numbers"])
@@ -34,7 +35,7 @@ def test_leace_matches_the_concept_erasure_package(data, kind):
 @pytest.mark.parametrize("method", ["leace", "mean_projection", "inlp"])
 def test_an_independent_classifier_learns_before_erasure_and_not_after(data, method):
     states, labels, _ = data
-    fitter = EraserFitter(states[:2000], layer=1, norm_limit=1000.0)
+    fitter = EraserFitter(states[:2000], Site(1), norm_limit=1000.0)
     if method == "inlp":
         eraser, rounds = fitter.inlp(labels[:2000], np.arange(2000) % 5 == 0, 0.01)
         assert rounds[0] > 0.95 and rounds[-1] < 0.56 and eraser.rank == 3 * (len(rounds) - 1)
@@ -54,13 +55,13 @@ def test_an_independent_classifier_learns_before_erasure_and_not_after(data, met
     assert score(states) > 0.95 and score(eraser(states)) < 0.58
 
 
-def test_a_control_is_scaled_to_the_real_edit_and_outliers_are_left_alone(data):
+def test_a_control_is_ScaledErasure_the_real_edit_and_outliers_are_left_alone(data):
     states, _, fitter = data
     random = fitter.random_subspace(3, np.random.default_rng(0))
-    shifts = scaled_to(random, 7.0)(torch.cat([states, 1e4 * states[:1]]))
+    shifts = ScaledErasure(random, 7.0).shift(torch.cat([states, 1e4 * states[:1]]))
     assert rms_length(shifts[:-1]) == pytest.approx(7.0, rel=1e-4) and not shifts[-1].any()
     real = fitter.leace(data[1])
-    assert rms_length(scaled_to(random, real)(3 * states)) == pytest.approx(
+    assert rms_length(ScaledErasure(random, real).shift(3 * states)) == pytest.approx(
         rms_length(real.shift(3 * states)), rel=1e-4
     )
     assert shifts[:-1].mean(0).norm() < 1e-3  # a projection about the mean

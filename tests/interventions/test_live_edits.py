@@ -5,11 +5,12 @@ import torch
 
 import layerprobe as lp
 from layerprobe.interventions.erase.erasers import EraserFitter
-from layerprobe.interventions.trials import Trial, prediction_quality, run_trials
-from layerprobe.models.live import editing
+from layerprobe.interventions.measures import PredictionQuality
+from layerprobe.interventions.trials import Trial, run_trials
 from layerprobe.models.loading import load_model
-from layerprobe.models.places import Positions
+from layerprobe.models.sites import visiting
 from layerprobe.settings.model import LoadSettings
+from layerprobe.site import Site
 from tests import tiny
 
 PROMPTS = ["The dog", "A much longer prompt than that one"]
@@ -55,9 +56,9 @@ def test_an_edit_lands_exactly_where_states_are_read(architecture, layer):
     before = trunk(input_ids=ids, output_hidden_states=True).hidden_states
     push, seen = direction(layer), {}
     model = load_model((network, tiny.tokenizer()), LoadSettings())
-    watch = {layer: lambda states: seen.setdefault("states", states) * 0}
+    watch = {Site(layer): lambda states: seen.update(states=states[0])}
     with (
-        editing(network, model.sites, watch, Positions("all", spares_first=False)),
+        visiting(trunk, model.sites, watch, first=False),
         push.applied(network, dose=2, positions="all"),
     ):
         after = trunk(input_ids=ids).last_hidden_state
@@ -79,7 +80,7 @@ def test_an_edit_at_the_last_layer_comes_after_the_final_norm():
 def test_dose_0_and_an_empty_eraser_change_nothing():
     network, _ = pair = tiny.model(head="CausalLM")
     plain = generate(*pair, PROMPTS)
-    empty = EraserFitter(torch.randn(50, tiny.WIDTH), layer=1, norm_limit=1e9).empty
+    empty = EraserFitter(torch.randn(50, tiny.WIDTH), Site(1), norm_limit=1e9).empty
     with direction(0).applied(network, dose=0, positions="all"), empty.applied(network):
         assert torch.equal(generate(*pair, PROMPTS), plain)
 
@@ -107,16 +108,16 @@ def test_resuming_from_a_layer_equals_a_whole_pass_without_running_the_blocks_be
     network, _ = pair = tiny.model(architecture, head=head)
     model = load_model(pair, LoadSettings())
     trials = [Trial(list(range(10, 10 + n)), list(range(1, n)), list(range(n))) for n in (4, 9, 8)]
-    edits = {layer: {layer: direction(layer).at_dose(1)} for layer in range(tiny.DEPTH + 1)}
+    edits = {layer: [direction(layer).at_dose(1)] for layer in range(tiny.DEPTH + 1)}
     monkeypatch.setattr("layerprobe.interventions.trials.can_skip_blocks", lambda _: True)
     work = []
     first_block = model.trunk.get_submodule(model.sites.blocks[0])
     next(m for m in first_block.modules() if isinstance(m, torch.nn.LayerNorm)).register_forward_hook(
         lambda *_: work.append(1)
     )
-    _, measured = run_trials(model, trials, edits, prediction_quality(None), "")
+    measured = run_trials(model, trials, edits, PredictionQuality(), "").edited
     resumed = len(work)
-    run_trials(model, trials, edits, prediction_quality(None), "", resume=False)
+    run_trials(model, trials, edits, PredictionQuality(), "", resume=False)
     assert resumed < len(work) - resumed
     for layer in edits:
         expected = []

@@ -185,7 +185,6 @@ def test_the_edited_layer_shows_its_edit(architecture, layer):
         assert torch.equal(states[layer][0, :-1], plain[0, :-1])
 
 
-@pytest.mark.xfail(reason="readers still run before a live edit")
 @pytest.mark.parametrize("layer", [0, 2, tiny.DEPTH])
 def test_extract_shows_the_edit(layer):
     pair, texts = (network_of("llama"), tiny.tokenizer()), ["The dog barks.", "A much longer text than that."]

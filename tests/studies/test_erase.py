@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.studies.erase import findings as erasure_findings
+from layerprobe.report.prose import erasure as erasure_findings
 from tests import tiny, wired
 
 
@@ -64,7 +64,7 @@ def test_the_check_uses_rows_that_the_eraser_never_saw():
 def test_the_base_loss_is_the_models_own():
     network, tokenizer = wired.network()
     run = lp.erase(swept("read"), layers=2, measure_tokens=10**6)
-    rows, (header, predictions) = wired.sentences(), run._outcome.predictions
+    rows, (header, predictions) = wired.sentences(), run.outcome.predictions
     tested = np.array([row[header.index("text")] for row in predictions]).reshape(-1, len(rows[0]["words"]))
     ids = torch.tensor([[wired.WORDS, *tokenizer.convert_tokens_to_ids(list(words))] for words in tested])
     assert run.result.erasure[0].base == pytest.approx(network(ids, labels=ids).loss.item(), abs=1e-4)

@@ -127,7 +127,7 @@ def test_each_entry_keeps_its_own_direction_and_a_replaced_one_leaves_no_generat
         found = run.direction(id=entry.id)
         assert (found.positions, found.method) == (entry.positions, entry.direction)
     lp.steer(run, **quick, generations=0)
-    assert not any(path.startswith("generations") for path in run._outcome.files)
+    assert not any(path.startswith("generations") for path in run.outcome.files)
 
 
 def test_the_positions_of_a_continued_prompt():

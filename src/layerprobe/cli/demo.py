@@ -14,9 +14,9 @@ def demo(out: Out = Path("layerprobe-demo"), overwrite: Overwrite = False, as_js
     check_destination(out.expanduser(), overwrite)
     say("1/3 Probing gpt2 for part of speech.", "bold")
     run = lp.sweep("gpt2", "sample:", label="upos")
-    say(f"2/3 Erasing it at layer {run.result.verdict.layer}, the best on dev.", "bold")
+    run.save(out, overwrite=overwrite)  # the later steps add to the folder, and cannot lose the sweep
+    say(f"2/3 Erasing and swapping it at layer {run.result.verdict.layer}, the best on dev.", "bold")
     lp.erase(run, layers=run.result.verdict.layer)
     say("3/3 Steering nouns toward verbs.", "bold")
     lp.steer(run, source="NOUN", target="VERB", doses=[-1, 1], fit_words=2000, generations=2, new_tokens=8)
-    run.save(out, overwrite=overwrite)
     show_run(run, as_json)

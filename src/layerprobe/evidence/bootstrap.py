@@ -151,13 +151,6 @@ class Resampler:
             membership[folds, self.units] = 1
             self.weights = np.vstack([self.weights, membership])
 
-    @classmethod
-    def over(cls, groups: np.ndarray, sentences: np.ndarray, group_unit: str, seed: int) -> "Resampler":
-        return cls(groups, seed, group_unit)
-
-    def caveat(self, group_unit: str) -> str:
-        return ""
-
     def totals(self, values: np.ndarray) -> np.ndarray:
         """[rows] to the sum in each resample, [1 + resamples]."""
         return self.weights @ np.bincount(self.units, values, minlength=self.weights.shape[1])

@@ -115,11 +115,3 @@ def _is_contextual(best: LayerResult, metric: Metric, level: Level) -> bool | No
 
 def _is_positive(lead: Estimate | None) -> bool:
     return lead is not None and lead.above_zero
-
-
-def interval(estimate: Estimate | None, spec: str = ".3f") -> str:
-    """A value with its bounds."""
-    if estimate is None:
-        return "undefined"
-    bounds = "" if estimate.low is None else f" [{estimate.low:{spec}}, {estimate.high:{spec}}]"
-    return f"{estimate.value:{spec}}{bounds}"

@@ -46,8 +46,7 @@ def _differences(outcomes: Mapping[str, Outcome]) -> list[Difference]:
     groupings = {name: _grouping(outcome) for name, outcome in outcomes.items()}
     # As each run did, and warned if it had to.
     resamplers = {
-        grouping: Resampler.over(np.array(grouping[0]), np.array(grouping[1]), "group", 0)
-        for grouping in set(groupings.values())
+        grouping: Resampler(np.array(grouping[0]), 0, "group") for grouping in set(groupings.values())
     }
 
     @cache

@@ -13,7 +13,7 @@ from layerprobe.grid.study_file import Cell
 from layerprobe.interventions.steer.prompts import read_prompts
 from layerprobe.results.interventions import Erasure, Steering
 from layerprobe.results.outcome import Addition, Outcome
-from layerprobe.results.saved_edits import edit_path, generations_path
+from layerprobe.results.saved_edits import paths_of
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.base import Settings
 from layerprobe.settings.reuse import EraseSettings, ReopenSettings, SteerSettings
@@ -72,8 +72,7 @@ class WithoutInterventions:
     def added_to(self, outcome: Outcome) -> Outcome:
         result = outcome.result
         entries: list[Erasure | Steering] = [*result.erasure, *result.steering]
-        theirs = {edit_path(entry, layer) for entry in entries for layer in entry.layers}
-        theirs |= set(map(generations_path, result.steering))
+        theirs = {path for entry in entries for path in paths_of(entry)}
         update = {
             "erasure": [],
             "steering": [],

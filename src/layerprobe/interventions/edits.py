@@ -1,4 +1,4 @@
-"""Erasers and directions: small saved objects that edit one layer of a live model."""
+"""Erasers and directions: small saved objects that edit one site of a live model."""
 
 import json
 from contextlib import AbstractContextManager
@@ -13,20 +13,28 @@ from torch import Tensor
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import output_file
-from layerprobe.models.live import Shift, editing
+from layerprobe.models.edit import Edit, Origins
+from layerprobe.models.live import editing
 from layerprobe.models.places import Positions
 from layerprobe.models.sites import find_sites
+from layerprobe.site import Component, Site
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # format 1 knows only the residual stream, and is still written for it
 _HEADER = "header"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class _Edit:
+class _SavedEdit:
     kind: ClassVar[str]
 
     layer: int
+    component: Component = "residual"
+    index: int | None = None  # a head's number
     norm_limit: float  # longer states are attention sinks, and are left alone
+
+    @property
+    def site(self) -> Site:
+        return Site(self.layer, self.component, self.index)
 
     def save(self, path: str | PathLike) -> None:
         """Write a safetensors file."""
@@ -47,15 +55,17 @@ class _Edit:
             name: value.contiguous().clone() for name, value in values.items() if isinstance(value, Tensor)
         }
         header = {"kind": self.kind, "format_version": _FORMAT_VERSION}
+        if self.component == "residual":
+            header["format_version"] = 1
+            del values["component"], values["index"]
         header |= {name: value for name, value in values.items() if name not in tensors}
         return safetensors.torch.save(tensors, {_HEADER: json.dumps(header)})
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         tensors = safetensors.torch.load(content)
-        layout = json.loads(
-            content[8 : 8 + int.from_bytes(content[:8], "little")]
-        )  # `load` drops the metadata
+        layout_size = int.from_bytes(content[:8], "little")  # `load` drops the metadata
+        layout = json.loads(content[8 : 8 + layout_size])
         header = json.loads(layout["__metadata__"][_HEADER])
         if (kind := header.pop("kind")) != cls.kind:
             raise LayerprobeError(f"This file holds a saved {kind}, not the {cls.kind} that was asked for.")
@@ -63,26 +73,27 @@ class _Edit:
             raise LayerprobeError(f"This {kind} has format {version}. Upgrade layerprobe to open it.")
         return cls(**(header | tensors))
 
-    def _editable(self, states: Tensor) -> Tensor:
+    def editable(self, states: Tensor) -> Tensor:
+        """[..., 1] False for the states that it leaves alone."""
         return states.norm(dim=-1, keepdim=True) <= self.norm_limit
 
-    def _live(
-        self, model: Any, width: int, shift: Shift, positions: Positions
-    ) -> AbstractContextManager[None]:
+    def _live(self, model: Any, width: int, edit: Edit, positions: Positions) -> AbstractContextManager[None]:
         if not hasattr(model, "base_model"):
             raise LayerprobeError("Give the loaded transformers model itself, without its tokenizer.")
         sites = find_sites(model)
-        if self.layer > sites.depth or sites.widths[self.layer] != width:
-            raise LayerprobeError(
-                f"This {self.kind} is for layer {self.layer} of a model {width} wide; this one has layers 0 to "
-                f"{sites.depth} and is {sites.widths[0]} wide."
-            )
-        return editing(model, sites, {self.layer: shift}, positions)
+        purpose = f"This {self.kind} is for {self.site.label} of a model that is {width} wide there"
+        try:
+            found = sites.width(self.site)
+        except LayerprobeError as error:
+            raise LayerprobeError(f"{purpose}. {error}") from None
+        if found != width:
+            raise LayerprobeError(f"{purpose}, and this one is {found} wide.")
+        return editing(model, sites, [edit], positions)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Eraser(_Edit):
-    """x -> x - write @ read @ (x - mean), at one layer."""
+class Eraser(_SavedEdit):
+    """x -> x - write @ read @ (x - mean), at one site."""
 
     kind: ClassVar[str] = "eraser"
 
@@ -101,24 +112,30 @@ class Eraser(_Edit):
         states = torch.as_tensor(states)
         return states + self.shift(states.float()).to(states.dtype)
 
+    def edited(self, states: Tensor, origins: Origins) -> Tensor:
+        return states + self.shift(states)
+
+    def components(self, states: Tensor) -> Tensor:
+        """[..., rank] how much of each erased direction the states hold; none, for those it leaves alone."""
+        mean, read = self.mean.to(states.device), self.read.to(states.device)
+        return (states - mean) @ read.T * self.editable(states)
+
     def shift(self, states: Tensor) -> Tensor:
-        mean, read, write = (tensor.to(states.device) for tensor in (self.mean, self.read, self.write))
-        return ((mean - states) @ read.T * self._editable(states)) @ write.T
+        """What erasing adds to float32 states [..., width]."""
+        return -self.components(states) @ self.write.to(states.device).T
 
     def applied(
         self, model: Any, *, positions: str = "all", prompt_length: int | None = None
     ) -> AbstractContextManager[None]:
         """Erase in every forward pass and `generate` call of `model`, within a `with` block."""
-        return self._live(
-            model, len(self.mean), self.shift, Positions(positions, self.spares_first, prompt_length)
-        )
+        return self._live(model, len(self.mean), self, Positions(positions, self.spares_first, prompt_length))
 
     def __repr__(self) -> str:
-        return f"<Eraser: {self.method} of rank {self.rank} at layer {self.layer}>"
+        return f"<Eraser: {self.method} of rank {self.rank} at {self.site.label}>"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Direction(_Edit):
+class Direction(_SavedEdit):
     """`vector` is dose 1: the gap between the two class means along the direction."""
 
     kind: ClassVar[str] = "direction"
@@ -129,8 +146,8 @@ class Direction(_Edit):
     vector: Tensor  # [width]
     positions: str = "last"
 
-    def at_dose(self, dose: float) -> Shift:
-        return lambda states: dose * self.vector.to(states.device) * self._editable(states)
+    def at_dose(self, dose: float) -> "Push":
+        return Push(self, dose)
 
     def applied(
         self, model: Any, *, dose: float = 1.0, positions: str | None = None, prompt_length: int | None = None
@@ -145,4 +162,23 @@ class Direction(_Edit):
         return self._live(model, len(self.vector), self.at_dose(dose), chosen)
 
     def __repr__(self) -> str:
-        return f"<Direction: {self.source} to {self.target} ({self.method}) at layer {self.layer}>"
+        return f"<Direction: {self.source} to {self.target} ({self.method}) at {self.site.label}>"
+
+
+@dataclass(frozen=True)
+class Push:
+    """A direction at a dose, as an edit."""
+
+    direction: Direction
+    dose: float
+
+    @property
+    def site(self) -> Site:
+        return self.direction.site
+
+    def edited(self, states: Tensor, origins: Origins) -> Tensor:
+        return states + self(states)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        """What it adds to float32 states [..., width]."""
+        return self.dose * self.direction.vector.to(states.device) * self.direction.editable(states)

@@ -1,29 +1,26 @@
-"""Running the same texts under many edits, each picking up from the layer that it changes."""
+"""Running the same texts under many interventions, each picking up from the layer that it changes."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.batches import padded_batches
-from layerprobe.models.fast.resuming import Resumable, can_skip_blocks
+from layerprobe.interventions.measures import Measure
+from layerprobe.models.batches import Batch
+from layerprobe.models.edit import ChosenTokens, Intervention, visitors_for
+from layerprobe.models.fast.resuming import Resumable, can_skip_blocks, resumed_from
 from layerprobe.models.heads import head_of, logits_at
-from layerprobe.models.live import Shift, shifted
 from layerprobe.models.model import Model
-from layerprobe.models.runner import default_batch_tokens, pad_id
-from layerprobe.models.sites import Visitor
+from layerprobe.models.runner import default_batch_tokens
 from layerprobe.progress import progress
-from layerprobe.seeds import stable_hash
+from layerprobe.site import Site
 
 Key = TypeVar("Key", bound=Hashable)
-Edit = Mapping[int, Shift]
-Measure = Callable[[Tensor, np.ndarray], Callable[[Tensor], Tensor]]
-"""Given a batch's unedited logits [n, V] and which predictions they are, a function from logits to [n, k]."""
 
 _MOST_LOGITS = 1 << 25
 
@@ -35,114 +32,97 @@ class Overflow(LayerprobeError):
 @dataclass(frozen=True)
 class Trial:
     ids: list[int]
-    edited: list[int]  # positions
+    edited: list[int]  # positions; a causal model's first token is spared even if it is among them
     scored: list[int]  # positions whose predictions are measured; a classifier has just one, whichever
+    row: int | None = None  # what edits know this text by: its number among the trials by default
 
     def until(self, last: int) -> "Trial":
-        return Trial(self.ids[: last + 1], [place for place in self.edited if place <= last], self.scored)
+        return replace(self, ids=self.ids[: last + 1], edited=[at for at in self.edited if at <= last])
 
 
-def layer_groups(layers: tuple[int, ...], *, together: bool) -> list[tuple[int, ...]]:
-    """The layers that each edit changes at once."""
-    return [layers] if together else [(layer,) for layer in layers]
+@dataclass(frozen=True, repr=False)
+class Measured(Generic[Key]):
+    """The same values with no edit, and under each intervention."""
+
+    base: np.ndarray
+    edited: dict[Key, np.ndarray]
 
 
 @torch.inference_mode()
 def run_trials(
     model: Model,
     trials: Sequence[Trial],
-    edits: Mapping[Key, Edit],
+    interventions: Mapping[Key, Intervention],
     measure: Measure,
     description: str,
     *,
     resume: bool = True,
-) -> tuple[np.ndarray, dict[Key, np.ndarray]]:
-    """The measures [predictions, k] with no edit, and under each. Predictions follow the trials' order."""
-    is_classifier, skip = head_of(model) == "task", resume and can_skip_blocks(model)
-    firsts = np.cumsum([0, *(len(trial.scored) for trial in trials)])
-    budget = min(default_batch_tokens(model), _MOST_LOGITS // len(model.trunk.get_input_embeddings().weight))
-    if is_classifier and model.sites.causal and model.network.config.pad_token_id is None:
-        budget = 1  # it could not tell where a padded text ends
-    order, unedited = [], []
-    edited: dict[Key, list[Tensor]] = {key: [] for key in edits}
+) -> Measured[Key]:
+    """Each array is [predictions, the measure's columns], with predictions in the trials' order."""
+    skip = resume and can_skip_blocks(model)
     if head_of(model) == "next_token":  # what follows the last prediction cannot affect it
         trials = [trial.until(max(trial.scored, default=0)) for trial in trials]
+    firsts = np.cumsum([0, *(len(trial.scored) for trial in trials)])
+    starts = {
+        key: min(resumed_from(edit.site).layer for edit in edits) for key, edits in interventions.items()
+    }
     sequences = [trial.ids for trial in trials]
-    with progress(description, sum(map(len, sequences)) * len(edits)) as advance:
-        for batch in padded_batches(sequences, list(range(len(trials))), budget, pad_id(model)):
-            members = [
-                (trials[member], place) for member, place in zip(batch.members, batch.places, strict=True)
-            ]
-            chosen = torch.zeros(batch.ids.numel(), dtype=torch.bool)
-            chosen[np.concatenate([place[np.array(trial.edited, dtype=int)] for trial, place in members])] = (
-                True
-            )
-            chosen = chosen.view_as(batch.ids)
-            if model.sites.causal:
-                chosen[:, 0] = False
-            scored = torch.from_numpy(
-                np.concatenate([place[np.array(trial.scored, dtype=int)] for trial, place in members])
-            )
-            logits = partial(
-                logits_at,
-                Resumable(model, batch.inputs(model.device, model.trunk.dtype), skip),
-                None if is_classifier else scored,
-            )
-            states: dict[int, Tensor] = {}
-            base = logits({min(edit): partial(_keep, states, min(edit)) for edit in edits.values()})
+    order, base = [], []
+    edited: dict[Key, list[Tensor]] = {key: [] for key in interventions}
+    with progress(description, sum(map(len, sequences)) * len(interventions)) as advance:
+        for batch in model.batches(sequences, list(range(len(trials))), _batch_tokens(model), packs=False):
+            passes = _Passes(model, batch, trials, skip)
             order.append(np.concatenate([np.arange(firsts[m], firsts[m + 1]) for m in batch.members]))
-            measured = measure(base, order[-1])
-            unedited.append(measured(base).cpu())
-            for key, edit in edits.items():
-                visitors: dict[int, Visitor] = {
-                    layer: partial(_edit, states.get(layer) if layer == min(edit) else None, chosen, shift)
-                    for layer, shift in edit.items()
-                }
-                edited[key].append(measured(logits(visitors, min(edit))).cpu())
-                advance(sum(len(trial.ids) for trial, _ in members))
+            logits = passes.unedited(set(starts.values()))
+            measure.begin_batch(logits, order[-1])
+            base.append(measure(logits).cpu())
+            for key, edits in interventions.items():
+                edited[key].append(measure(passes.under(edits, starts[key])).cpu())
+                advance(sum(len(sequences[member]) for member in batch.members))
     restore = np.argsort(np.concatenate(order))
+    measured = Measured(
+        torch.cat(base).double().numpy()[restore],
+        {key: torch.cat(parts).double().numpy()[restore] for key, parts in edited.items()},
+    )
+    _require_finite(measured, model)
+    return measured
 
-    base_values = torch.cat(unedited).double().numpy()[restore]
-    values = {key: torch.cat(parts).double().numpy()[restore] for key, parts in edited.items()}
+
+class _Passes:
+    """One batch's logits: unedited first, and then under any intervention."""
+
+    def __init__(self, model: Model, batch: Batch, trials: Sequence[Trial], skip: bool) -> None:
+        own = [trials[member] for member in batch.members]
+        rows = [m if trial.row is None else trial.row for m, trial in zip(batch.members, own, strict=True)]
+        self._chosen = ChosenTokens.of(batch, rows, [t.edited for t in own], spare_first=model.sites.causal)
+        scored = [at[np.array(t.scored, dtype=int)] for t, at in zip(own, batch.places, strict=True)]
+        self._scored = None if head_of(model) == "task" else torch.from_numpy(np.concatenate(scored))
+        self._passes = Resumable(model, batch.inputs(model.device, model.trunk.dtype), skip)
+        self._known: dict[int, Tensor] = {}
+
+    def unedited(self, layers_to_keep: set[int]) -> Tensor:
+        visitors = {Site(layer): partial(self._keep, layer) for layer in layers_to_keep}
+        return logits_at(self._passes, self._scored, visitors)
+
+    def under(self, intervention: Intervention, start: int) -> Tensor:
+        visitors = visitors_for(intervention, self._chosen, (start, self._known[start]))
+        return logits_at(self._passes, self._scored, visitors, start)
+
+    def _keep(self, layer: int, states: Tensor) -> None:
+        self._known[layer] = states.clone()
+
+
+def _batch_tokens(model: Model) -> int:
+    if head_of(model) == "task" and model.sites.causal and model.network.config.pad_token_id is None:
+        return 1  # the classifier could not tell where a padded text ends
+    return min(default_batch_tokens(model), _MOST_LOGITS // len(model.trunk.get_input_embeddings().weight))
+
+
+def _require_finite(measured: Measured, model: Model) -> None:
     wider = "" if model.dtype == "float32" else "Sweep it with --dtype float32."
-    if not np.isfinite(base_values).all():
+    if not np.isfinite(measured.base).all():
         raise LayerprobeError(
             f"{model.name} gives non-finite predictions with no edit. {wider or 'Check its weights.'}"
         )
-    if not all(np.isfinite(some).all() for some in values.values()):
+    if not all(np.isfinite(values).all() for values in measured.edited.values()):
         raise Overflow(f"An edit makes the predictions of {model.name} non-finite. {wider}".strip())
-    return base_values, values
-
-
-def prediction_quality(gold: np.ndarray | None) -> Measure:
-    """Loss, top-1 accuracy and KL from the unedited model. Without `gold`, its own answers are the truth."""
-
-    def for_batch(base: Tensor, which: np.ndarray) -> Callable[[Tensor], Tensor]:
-        truth = base.argmax(1) if gold is None else torch.from_numpy(gold[which]).to(base.device)
-        before = base.log_softmax(1)
-        weights = before.exp()
-        entropy = -torch.linalg.vecdot(weights, before)
-
-        def quality(logits: Tensor) -> Tensor:
-            after = torch.log_softmax(logits, 1, out=logits)  # fresh memory this large is slow to come by
-            loss = -after.gather(1, truth[:, None])[:, 0]
-            cross_entropy = -(weights[:, None] @ after[:, :, None]).flatten()
-            return torch.stack([loss, -loss >= after.amax(1), (cross_entropy - entropy).clamp(min=0)], dim=1)
-
-        return quality
-
-    return for_batch
-
-
-def _keep(kept: dict[int, Tensor], layer: int, states: Tensor) -> None:
-    kept[layer] = states.clone()
-
-
-def _edit(known: Tensor | None, chosen: Tensor, shift: Shift, states: Tensor) -> Tensor:
-    return shifted(states if known is None else known, chosen, shift)
-
-
-def group_name(layers: tuple[int, ...]) -> str:
-    """For an id, which also names files and so must stay short."""
-    name = "_".join(map(str, layers))
-    return name if len(layers) <= 8 else f"{layers[0]}_to_{layers[-1]}_{stable_hash(name) % 16**6:06x}"

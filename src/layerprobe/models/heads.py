@@ -1,6 +1,6 @@
 """What a model's head predicts, and getting only the logits that are wanted."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, Literal
 
@@ -11,8 +11,8 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.models.fast.resuming import Resumable
 from layerprobe.models.loading import quiet_transformers
 from layerprobe.models.model import Model
-from layerprobe.models.runner import pad_id
 from layerprobe.models.sites import Visitor
+from layerprobe.site import Site
 
 Head = Literal["next_token", "masked_token", "task"]
 
@@ -34,7 +34,7 @@ def head_of(model: Model) -> Head:
 
 
 def logits_at(
-    batch: Resumable, places: Tensor | None, visitors: Mapping[int, Visitor], start: int = 0
+    batch: Resumable, places: Tensor | None, visitors: Mapping[Site, Visitor], start: int = 0
 ) -> Tensor:
     """Float32 [places, vocabulary] at flat token indices; a classifier's [texts, classes] for None."""
     network = batch.model.network
@@ -56,31 +56,26 @@ def logits_at(
     return (logits[0] if was_narrowed else logits.flatten(0, 1)[places.to(logits.device)]).float()
 
 
-def left_padded(model: Model, rows: list[list[int]], filler: int) -> Tensor:
+def continue_greedily(model: Model, prompts: list[list[int]], new_tokens: int) -> list[str]:
+    """Under whatever edits are live."""
+    ids = _left_padded(model, prompts, model.pad_id)
+    room = min(new_tokens, (model.max_tokens or ids.shape[1] + new_tokens) - ids.shape[1])
+    if room < 1:
+        return [""] * len(prompts)
+    stop = model.network.generation_config.eos_token_id
+    stop = stop[0] if isinstance(stop, list) else stop
+    with quiet_transformers():
+        output = model.network.generate(
+            input_ids=ids,
+            attention_mask=_left_padded(model, [[1] * len(prompt) for prompt in prompts], 0),
+            max_new_tokens=room,
+            do_sample=False,
+            num_beams=1,
+            pad_token_id=model.pad_id if stop is None else stop,
+        )
+    return model.tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
+
+
+def _left_padded(model: Model, rows: list[list[int]], filler: int) -> Tensor:
     length = max(map(len, rows))
     return torch.tensor([[filler] * (length - len(row)) + row for row in rows], device=model.device)
-
-
-def greedy_generator(model: Model, prompts: list[list[int]], new_tokens: int) -> Callable[[], list[str]]:
-    """A function that continues the prompts, under whatever edits are live when it is called."""
-    ids = left_padded(model, prompts, pad_id(model))
-    mask = left_padded(model, [[1] * len(prompt) for prompt in prompts], 0)
-    room = min(new_tokens, (model.max_tokens or ids.shape[1] + new_tokens) - ids.shape[1])
-    stop = model.network.generation_config.eos_token_id
-    filler = stop[0] if isinstance(stop, list) else pad_id(model) if stop is None else stop
-
-    def generate() -> list[str]:
-        if room < 1:
-            return [""] * len(prompts)
-        with quiet_transformers():
-            output = model.network.generate(
-                input_ids=ids,
-                attention_mask=mask,
-                max_new_tokens=room,
-                do_sample=False,
-                num_beams=1,
-                pad_token_id=filler,
-            )
-        return model.tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
-
-    return generate

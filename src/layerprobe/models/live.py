@@ -10,26 +10,19 @@ from torch import Tensor, nn
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.clone import replaced_method
-from layerprobe.models.places import Located, Positions, Tracker
-from layerprobe.models.sites import Sites, trunk_of, visiting
-
-Shift = Callable[[Tensor], Tensor]
-"""Float32 states [tokens, width] to what is added to them."""
-
-
-def shifted(states: Tensor, chosen: Tensor, shift: Shift) -> Tensor:
-    """A copy of `states` [batch, tokens, width] with `shift` added where `chosen` [batch, tokens] holds."""
-    chosen = chosen.to(states.device)
-    edited, rows = states.clone(), states[chosen].float()
-    edited[chosen] = (rows + shift(rows)).to(states.dtype)
-    return edited
+from layerprobe.models.edit import ChosenTokens, Intervention, by_site
+from layerprobe.models.layout import Layout
+from layerprobe.models.places import Positions, Tracker
+from layerprobe.models.sites import trunk_of, visiting
+from layerprobe.site import Site
 
 
 @contextmanager
-def editing(network: Any, sites: Sites, shifts: Mapping[int, Shift], positions: Positions) -> Iterator[None]:
+def editing(network: Any, sites: Layout, intervention: Intervention, positions: Positions) -> Iterator[None]:
     """Edit these positions in every forward pass and `generate` call, or refuse the call."""
-    trunk, tracker = trunk_of(network), Tracker(positions, repr(sorted(shifts)))
-    located: Located | None = None
+    trunk, edits = trunk_of(network), by_site(intervention)
+    tracker = Tracker(positions, " ".join(site.key for site in edits))
+    located: ChosenTokens | None = None
     replacements: list[tuple[Tensor, Tensor]] = []  # of this pass: the states as they came, and as they left
 
     # These are functions and not methods, so that a copy of the model shares them.
@@ -38,12 +31,12 @@ def editing(network: Any, sites: Sites, shifts: Mapping[int, Shift], positions: 
         located = tracker.locate(_named(module.forward, args, kwargs))
         replacements.clear()
 
-    def visit(shift: Shift, states: Tensor) -> Tensor:
+    def visit(site: Site, states: Tensor) -> Tensor:
         if located is None:
             raise LayerprobeError(
                 "An edit cannot tell which tokens these are. Call the model, not its parts."
             )
-        replacements.append((states, shifted(states, located.chosen, shift)))
+        replacements.append((states, located.apply(edits[site], states)))
         return replacements[-1][1]
 
     def after_pass(module: nn.Module, args: tuple, kwargs: dict, output: Any) -> Any:
@@ -82,8 +75,8 @@ def editing(network: Any, sites: Sites, shifts: Mapping[int, Shift], positions: 
                 replaced["generate"] = partial(generate, network.generate)
             for name, method in replaced.items():
                 undo.enter_context(replaced_method(network, name, method))
-        visitors = {layer: partial(visit, shift) for layer, shift in shifts.items()}
-        undo.enter_context(visiting(trunk, sites, visitors))
+        visitors = {site: partial(visit, site) for site in edits}
+        undo.enter_context(visiting(trunk, sites, visitors, first=True))
         yield
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.models.edit import ChosenTokens, Origins
 
 POSITIONS = ("all", "prompt", "last", "generated")
 
@@ -40,13 +41,6 @@ class Positions:
         return past_the_end == 0 if self.name == "last" else past_the_end >= 0
 
 
-class Located(NamedTuple):
-    """The tokens of one forward call. Each tensor is [batch, tokens]."""
-
-    chosen: Tensor
-    positions: Tensor  # in the whole sequence, counted from its first real token
-
-
 class _Note(NamedTuple):
     """What a cache holds: its first `length` tokens were edited as if the prompt ended here."""
 
@@ -62,6 +56,7 @@ class Tracker:
         self._key = f"{edit_name} {positions}"
         self._prompt_mask: Tensor | None = None  # [prompts, tokens], while `generate` runs
         self._note: _Note | None = None
+        self._rows, self._rows_seen = range(0), 0  # the numbers of the texts in hand, and of those done
 
     @property
     def is_generating(self) -> bool:
@@ -84,7 +79,7 @@ class Tracker:
     def end_generation(self) -> None:
         self._prompt_mask = None
 
-    def locate(self, arguments: Mapping[str, Any]) -> Located:
+    def locate(self, arguments: Mapping[str, Any]) -> ChosenTokens:
         """Refuses a call whose cache was not edited as these positions ask."""
         tokens = arguments.get("input_ids")
         tokens = arguments["inputs_embeds"] if tokens is None else tokens
@@ -99,10 +94,14 @@ class Tracker:
             chosen &= positions > 0
         for row, allowed in enumerate(self.positions.only or ()):
             chosen[row] &= torch.isin(positions[row], positions.new_tensor(allowed))
-        return Located(chosen, positions)
+        if not cached:
+            self._rows = range(self._rows_seen, self._rows_seen + len(tokens))
+        rows = self._rows.start + chosen.nonzero()[:, 0]
+        return ChosenTokens(chosen, Origins(rows.cpu(), positions[chosen].cpu()))
 
     def mark(self, arguments: Mapping[str, Any], output: Any) -> None:
         """Leave a note on the cache that the call just located has filled."""
+        self._rows_seen = self._rows.stop
         cache = _cache_in(arguments)
         if isinstance(output, Mapping):
             cache = _cache_in({**arguments, **output})

@@ -202,17 +202,41 @@ def properties(results: Iterable[Result]) -> str:
     return listing(dict.fromkeys(map(property_name, results)), 3)
 
 
+def erasure_measure(entry: Erasure) -> str:
+    """In a sentence: "next-token loss", "the margin on agreement.jsonl"."""
+    if entry.pairs:
+        return f"the margin on {entry.pairs}"
+    return behaviour_name(entry.metric).replace("_", " ")
+
+
+def damage_heading(entry: Erasure) -> str:
+    if entry.pairs:
+        return f"Fall in {erasure_measure(entry)} from {number(-entry.base)}"
+    return f"Increase in {erasure_measure(entry)} from {number(entry.base)}"
+
+
+def unusual_positions(entry: Erasure) -> str:
+    """The tokens that were edited, unless they are the measure's default."""
+    if entry.positions == "all":
+        return "all tokens" if entry.kl else ""
+    return {"prompt": "the prompt", "last": "the predicting token"}.get(entry.positions or "", "")
+
+
 def erasure_name(entry: Erasure) -> str:
-    return f"{ERASERS[entry.method]} {'scrub of' if entry.scrub else 'at'} {site(entry.layers)}"
+    name = f"{ERASERS[entry.method]} {'scrub of' if entry.scrub else 'at'} {sites_phrase(entry.places)}"
+    return f"{name}, on {positions}" if (positions := unusual_positions(entry)) else name
 
 
 def steering_name(entry: Steering) -> str:
-    return f"{entry.source} → {entry.target} at {site(entry.layers)}, {DIRECTIONS[entry.direction]} direction"
+    where = sites_phrase(entry.places)
+    return f"{entry.source} → {entry.target} at {where}, {DIRECTIONS[entry.direction]} direction"
 
 
 def steering_outcome(entry: Steering) -> str:
     if all(dose.effect.low is None for dose in entry.doses):
         return "too few prompts to judge"
+    if entry.beats_random and entry.beats_random_heads is not None:
+        return f"beats random directions {'and' if entry.beats_random_heads else 'but not'} random heads"
     return "beats random directions" if entry.beats_random else "no effect found"
 
 

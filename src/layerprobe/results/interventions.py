@@ -1,15 +1,44 @@
 """What erasure and steering measured."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from layerprobe.results.record import Estimate, Record
+from layerprobe.site import Component, Site
 
 ErasureMethod = Literal["leace", "inlp", "mean"]
 DirectionKind = Literal["probe", "mean_difference"]
 
+PAIR_METRIC = "negative_margin"  # log p(bad) - log p(good): a loss, like the other metrics
+LEAST_PROMPTS = (
+    8  # steering's effects are continuous and its prompts independent, so a t interval holds this low
+)
+
+
+class AtSites(Record):
+    """A record of an edit at one or several sites of one kind."""
+
+    id: str
+    settings: dict[str, Any]  # entries of one command share them
+    layers: list[int]  # one layer, or all that were edited at once
+    site: Component = "residual"
+    heads: list[tuple[int, int]] = []  # each one's layer and number
+
+    @property
+    def places(self) -> list[Site]:
+        if self.site == "head":
+            return [Site(layer, "head", index) for layer, index in self.heads]
+        return [Site(layer, self.site) for layer in self.layers]
+
+
+def fields_for_sites(sites: Sequence[Site]) -> dict[str, Any]:
+    """The keywords that put an `AtSites` record there."""
+    heads = [(site.layer, site.index) for site in sites if site.component == "head"]
+    return {"layers": sorted({site.layer for site in sites}), "site": sites[0].component, "heads": heads}
+
 
 class ClassDamage(Record):
-    """The effect on predictions made at positions of one class."""
+    """The effect on the predictions made at positions of one class, or in one slice of a --by column."""
 
     name: str
     rows: int
@@ -18,6 +47,12 @@ class ClassDamage(Record):
     control_increase: float
     accuracy_change: float | None
     kl: float | None
+    base: float | None = None
+    base_accuracy: float | None = None
+    swap_increase: Estimate | None = None
+    swap_control_increase: Estimate | None = None
+    swap_accuracy_change: Estimate | None = None
+    swap_control_accuracy_change: Estimate | None = None
 
 
 def rounded_base(base: float) -> str:
@@ -25,12 +60,9 @@ def rounded_base(base: float) -> str:
     return f"{base:.4g}"
 
 
-class Erasure(Record):
-    """One edit beside its two controls. Entries of one command share `settings`."""
+class Erasure(AtSites):
+    """A swap beside its control, and a removal beside its two. Entries of format 1 have no swap."""
 
-    id: str
-    settings: dict[str, Any]
-    layers: list[int]  # one layer, or all the scrubbed ones
     scrub: bool
     method: ErasureMethod
     rank: int  # for a scrub, this and the probe scores are those of the layer where most survives
@@ -40,41 +72,59 @@ class Erasure(Record):
     probe_after_pooled: float | None = None  # words and spans: the same on pooled pieces, not on each piece
     probe_chance: float
     surviving_share: float | None  # of the probe's lead over chance
-    metric: str  # next_token_loss, masked_token_loss, task_loss, or the name of the user's function
+    metric: (
+        str  # next_token_loss, masked_token_loss, task_loss, negative_margin, or the user's function's name
+    )
+    pairs: str | None = None  # the name of the minimal pairs that it was measured on
+    positions: str | None = None  # labelled, all, prompt or last
     base: float
-    increase: Estimate
+    base_margin: Estimate | None = None  # on pairs: the good side's unedited lead, which is -base
+    swap_increase: Estimate | None = None
+    swap_control_increase: Estimate | None = None  # the same swap for control labels, not rescaled
+    swap_over_control: Estimate | None = None  # widened for the spread of single draws
+    fills_site: bool = False  # the eraser takes all that varies there, so no control can differ from it
+    increase: Estimate  # this and the next five are the removal's
     random_increase: Estimate
     control_increase: Estimate
     over_random: Estimate  # widened for the spread of single draws
     over_control: Estimate
-    uncorrected_p: float | None = None  # one-sided: the weakest of the increase and its two leads
+    removal_p: float | None = None  # one-sided and uncorrected: the weakest of the increase and its two leads
+    uncorrected_p: float | None = (
+        None  # one-sided, of the judged test: the swap's, or without one the removal's
+    )
     p_value: float | None  # Holm-corrected over all of the run's erasures
     beats_controls: bool
-    base_accuracy: float | None  # top-1; this and the next two are None for a user's metric
+    base_accuracy: float | None  # top-1, or the share of pairs that are right; None for a user's metric
     accuracy_change: Estimate | None
-    kl: Estimate | None  # nats, from the unedited model
+    kl: Estimate | None  # nats, from the unedited model; None on pairs too
     random_accuracy_change: Estimate | None = None
     control_accuracy_change: Estimate | None = None
     random_kl: Estimate | None = None
     control_kl: Estimate | None = None
-    caveat: str = ""  # on its intervals
+    swap_accuracy_change: Estimate | None = None
+    swap_control_accuracy_change: Estimate | None = None
+    swap_kl: Estimate | None = None
+    swap_control_kl: Estimate | None = None
+    caveat: str = ""  # format 1 only: that its intervals resampled rows, for want of groups
     by_class: list[ClassDamage] = []
-    edit_size: float  # RMS length of the edit, which the controls are scaled to
+    by: dict[str, list[ClassDamage]] = {}  # for each --by column
+    edit_size: float  # RMS length of the edit, which the removal's controls are scaled to
     fitted_rows: int
     measured_rows: int
     outliers: int  # tokens of outlying norm, kept out of the fit and the edit
-    text: str
+    text: str = ""
 
     @property
     def yardstick(self) -> tuple[str, str]:
-        """What the damage is measured by. A user's functions may share a name, and differ in their base."""
-        return self.metric, "" if self.kl else rounded_base(self.base)
+        """What the damage is measured by. Functions or sets of pairs may share a name, but not a base."""
+        return self.pairs or self.metric, "" if self.kl else rounded_base(self.base)
 
 
 class Dose(Record):
     dose: float
     effect: Estimate  # change from dose 0
     random_effect: Estimate
+    random_heads_effect: Estimate | None = None  # of as many other heads, each along its own direction
     wrong_way: float  # share of prompts that moved against the dose
     loss_increase: Estimate | None  # language-model loss on held-out text, in nats
 
@@ -85,12 +135,9 @@ class Generation(Record):
     text: str
 
 
-class Steering(Record):
-    """One direction at one layer, or at a band of layers at once."""
+class Steering(AtSites):
+    """One kind of direction at one site, or at a band of layers or several heads at once."""
 
-    id: str
-    settings: dict[str, Any]
-    layers: list[int]
     source: str
     target: str
     direction: DirectionKind
@@ -100,9 +147,11 @@ class Steering(Record):
     prompts: int
     uncorrected_p: float | None = None  # one-sided, for the trend over doses
     beats_random: bool  # Holm-corrected over all of the run's steering
+    random_heads_p: float | None = None  # the same two, against random heads
+    beats_random_heads: bool | None = None
     doses: list[Dose]
     rising: list[tuple[str, float]] = []  # tokens, with their mean change of log probability at dose 1
     falling: list[tuple[str, float]] = []
     generations: list[Generation] = []  # a few; all are in generations/<id>.jsonl
     outliers: int = 0
-    text: str
+    text: str = ""

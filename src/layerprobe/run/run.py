@@ -1,21 +1,19 @@
 """What the API returns."""
 
 import os
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from layerprobe.errors import LayerprobeError, listing
+from layerprobe.errors import LayerprobeError
 from layerprobe.folders import user_path
 from layerprobe.report.figures import draw
 from layerprobe.report.page import notebook_html
 from layerprobe.report.prose import worded
-from layerprobe.results.interventions import Erasure, Steering
 from layerprobe.results.outcome import Addition, Outcome
 from layerprobe.results.result import Result
-from layerprobe.results.saved_edits import edit_path
+from layerprobe.results.saved_edits import saved_edit
 from layerprobe.run import rescue
 from layerprobe.run.folder import changing, check_writable, read_outcome, save_outcome, write_outcome
 from layerprobe.site import Site
@@ -93,18 +91,28 @@ class Run:
         return Probe(self._outcome, site, self._model if model is None else model)
 
     def eraser(
-        self, layer: int | None = None, *, method: str = "leace", scrub: bool = False, id: str | None = None
+        self,
+        layer: int | str | None = None,
+        *,
+        head: int | None = None,
+        method: str = "leace",
+        scrub: bool = False,
+        id: str | None = None,
     ) -> "Eraser":
-        """An eraser that `erase` fitted. An entry's `id` chooses in place of `method` and `scrub`."""
+        """An eraser that `erase` fitted, at a layer or at a site's key, such as "layer_3.mlp".
+
+        An entry's `id` chooses in place of `method` and `scrub`.
+        """
         from layerprobe.interventions.edits import Eraser
 
         wanted = {"method": method, "scrub": scrub} if id is None else {"id": id}
-        return Eraser.from_bytes(self._saved("eraser", self.result.erasure, layer, wanted))
+        return Eraser.from_bytes(saved_edit(self._outcome, "eraser", layer, head, wanted))
 
     def direction(
         self,
-        layer: int | None = None,
+        layer: int | str | None = None,
         *,
+        head: int | None = None,
         source: str | None = None,
         target: str | None = None,
         kind: str = "mean_difference",
@@ -118,7 +126,7 @@ class Run:
 
         given = {"source": source, "target": target, "direction": kind} if id is None else {"id": id}
         wanted = {name: str(value) for name, value in given.items() if value is not None}
-        return Direction.from_bytes(self._saved("direction", self.result.steering, layer, wanted))
+        return Direction.from_bytes(saved_edit(self._outcome, "direction", layer, head, wanted))
 
     def __repr__(self) -> str:
         result, site = self.result, self.result.verdict.place
@@ -157,31 +165,6 @@ class Run:
             for addition in self._unsaved:
                 stored = addition.added_to(stored)
             self._outcome = write_outcome(_worded(stored), folder)
-
-    def _layer(self, layer: int | None) -> int:
-        return self.result.verdict.layer if layer is None else layer
-
-    def _saved(
-        self,
-        noun: str,
-        entries: Sequence[Erasure | Steering],
-        layer: int | None,
-        wanted: Mapping[str, object],
-    ) -> bytes:
-        """The one edit that fits. Where several differ, any default could be the wrong one."""
-        matching = [e for e in entries if all(getattr(e, name) == value for name, value in wanted.items())]
-        if layer is None and "id" in wanted and matching and len(matching[0].layers) == 1:
-            layer = matching[0].layers[0]
-        layer = self._layer(layer)
-        found = {e.id: self._outcome.files[edit_path(e, layer)] for e in matching if layer in e.layers}
-        asked = f"at layer {layer} with {listing(f'{name} {value!r}' for name, value in wanted.items())}"
-        if not found:
-            command = "erase" if noun == "eraser" else "steer"
-            hint = f"It has {listing(e.id for e in entries)}." if entries else f"Run {command} first."
-            raise LayerprobeError(f"This run has no {noun} {asked}. {hint}")
-        if len(set(found.values())) > 1:
-            raise LayerprobeError(f"This run has several {noun}s {asked}. Choose with id=: {listing(found)}.")
-        return next(iter(found.values()))
 
 
 def _identity(result: Result) -> tuple[object, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import date
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from layerprobe.settings.accepted import IntegersLike, NameLike, NamesLike, NumbersLike
 
@@ -199,9 +199,16 @@ class ExtractOptions(TypedDict, total=False):
 class EraseOptions(TypedDict, total=False):
     device: str
     trust_remote_code: bool
+    site: Literal["residual", "attention", "mlp", "heads", "neurons"] | str | None
+    heads: int | None
+    head: Any
     fit_words: int
     seed: int
     scrub: bool
+    on: Any
+    limit: int | None
+    positions: Literal["labelled", "all", "prompt", "last"] | str | None
+    by: NamesLike
     measure_tokens: int
     draws: int | None
 
@@ -209,6 +216,9 @@ class EraseOptions(TypedDict, total=False):
 class SteerOptions(TypedDict, total=False):
     device: str
     trust_remote_code: bool
+    site: Literal["residual", "attention", "mlp", "heads", "neurons"] | str | None
+    heads: int | None
+    head: Any
     fit_words: int
     seed: int
     band: IntegersLike | None

@@ -1,10 +1,12 @@
 """Options of the commands that start from a finished run."""
 
-from typing import Annotated, ClassVar, Literal, Self
+import os
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, field_serializer, model_validator
 
-from layerprobe.settings.base import Layers, Name, Numbers, Settings
+from layerprobe.settings.base import Layers, Name, Names, Numbers, Settings
 from layerprobe.settings.data import ReadSettings, TargetSettings
 
 
@@ -31,9 +33,50 @@ class PredictSettings(ReopenSettings, ReadSettings):
     not_applicable: ClassVar = frozenset({"dev", "test", "split"})
 
 
+def _parse_heads(given: Any) -> Any:
+    """`"5.3,6.0"`, or a list of such names or of (layer, head) pairs. As a number, 5.10 would be 5.1."""
+    if given is None:
+        return None
+    heads = set()
+    for part in (
+        given.split(",") if isinstance(given, str) else given if hasattr(given, "__iter__") else [given]
+    ):
+        name = ".".join(map(str, part)) if isinstance(part, list | tuple) else part
+        match = re.fullmatch(r"\s*(\d+)\.(\d+)\s*", name) if isinstance(name, str) else None
+        if not match:
+            raise ValueError("write each head as text: its layer, a dot and its number, like '5.3,6.0'")
+        heads.add((int(match[1]), int(match[2])))
+    return tuple(sorted(heads))
+
+
+def _path_or_rows(given: Any) -> Any:
+    if isinstance(given, os.PathLike):
+        return os.fspath(given)
+    return given.to_dict("records") if hasattr(given, "iterrows") else given
+
+
 class InterventionSettings(ReopenSettings):
+    site: Literal["residual", "attention", "mlp", "heads", "neurons"] | None = Field(
+        None, description="What to edit at each layer. The run's site by default."
+    )
+    heads: int | None = Field(
+        None, ge=1, description="How many heads to edit, the best on dev: 4 by default."
+    )
+    head: Annotated[tuple[tuple[int, int], ...] | None, BeforeValidator(_parse_heads)] = Field(
+        None, description="The heads to edit, like 5.3,6.0: head 3 of layer 5, and head 0 of layer 6."
+    )
     fit_words: int = Field(25_000, ge=50, description="Most words of training text to fit on.")
     seed: int = Field(0, ge=0, description="Seed for the samples of text, the controls and the intervals.")
+
+    @model_validator(mode="after")
+    def _heads_agree(self) -> Self:
+        if self.head and (self.heads or getattr(self, "layers", None) or getattr(self, "band", None)):
+            raise ValueError(
+                "--head names the heads and their layers, so leave out --heads, --layers and --band."
+            )
+        if (self.head or self.heads) and self.site not in (None, "heads"):
+            raise ValueError(f"--head and --heads choose attention heads, so leave out --site {self.site}.")
+        return self
 
 
 class EraseSettings(InterventionSettings):
@@ -41,11 +84,31 @@ class EraseSettings(InterventionSettings):
 
     layers: Layers = Field(None, description="Layers to erase at, one at a time. The run's by default.")
     method: Literal["leace", "inlp", "mean"] = Field("leace", description="The eraser.")
-    scrub: bool = Field(False, description="Erase at all the layers at once.")
-    measure_tokens: int = Field(2500, ge=20, description="About how many test tokens to measure on.")
+    scrub: bool = Field(False, description="Erase at all the layers, or heads, at once.")
+    on: Annotated[str | list[Any] | None, BeforeValidator(_path_or_rows)] = Field(
+        None, description="Minimal pairs to measure on: BLiMP's files, or rows of prompt, good and bad."
+    )
+    limit: int | None = Field(None, ge=1, description="Most pairs of --on to use, drawn at random.")
+    positions: Literal["labelled", "all", "prompt", "last"] | None = Field(
+        None, description="Tokens to edit: the labelled ones by default, and all with --on."
+    )
+    by: Names = Field((), description="Columns to break the damage down by: the pairs', else the data's.")
+    measure_tokens: int = Field(
+        2500, ge=20, description="About how many test tokens to measure on, without --on."
+    )
     draws: int | None = Field(
         None, ge=2, le=100, description="Control-label erasers at each layer: 8, or 5 for over four layers."
     )
+
+    @model_validator(mode="after")
+    def _limit_has_pairs(self) -> Self:
+        if self.limit and self.on is None:
+            raise ValueError("--limit counts the pairs of --on. Without them, use --measure-tokens.")
+        return self
+
+    @field_serializer("on", when_used="json")
+    def _without_the_rows(self, on: str | list[Any] | None) -> str | None:
+        return f"{len(on)} pairs" if isinstance(on, list) else on
 
 
 class SteerSettings(InterventionSettings):
@@ -62,7 +125,7 @@ class SteerSettings(InterventionSettings):
         None, description="Tokens to edit: by default, where the probe was trained to read."
     )
     doses: Numbers = Field((-2, -1, 1, 2), description="Multiples of the gap between the class means.")
-    draws: int = Field(8, ge=2, le=100, description="Random directions to compare with.")
+    draws: int = Field(8, ge=2, le=100, description="Random directions, and sets of heads, to compare with.")
     generations: int = Field(4, ge=0, description="Prompts to generate from at each dose.")
     new_tokens: int = Field(16, ge=1, description="Length of each generation.")
 

@@ -1,6 +1,6 @@
 """Fitting erasers to token states: LEACE, mean projection and INLP, and the controls for each."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from layerprobe.interventions.edits import Eraser
-from layerprobe.models.live import Shift
+from layerprobe.models.edit import Origins
 from layerprobe.probes.design import ArrayFeatures, Design
-from layerprobe.probes.linear import fit_linear
+from layerprobe.probes.kind import Training
+from layerprobe.probes.linear import LinearProbe
+from layerprobe.site import Site
 
 _ROWS_AT_ONCE = 4096
 _FLAT_VARIANCE = 1e-12  # relative to the largest: below float32's rounding of the states
@@ -24,13 +26,14 @@ class EraserFitter:
     Labels are class numbers [tokens], or for LEACE also values [tokens, outputs].
     """
 
-    def __init__(self, states: Tensor, layer: int, norm_limit: float, spares_first: bool = True) -> None:
+    def __init__(self, states: Tensor, site: Site, norm_limit: float, spares_first: bool = True) -> None:
         self.states, self.width = states, states.shape[1]
-        self.mean = sum(part.double().sum(0) for part in states.split(_ROWS_AT_ONCE)) / torch.tensor(
-            len(states)
-        )
+        sums = [part.double().sum(0) for part in states.split(_ROWS_AT_ONCE)]
+        self.mean = torch.stack(sums).sum(0) / len(states)
         self.empty = Eraser(
-            layer=layer,
+            layer=site.layer,
+            component=site.component,
+            index=site.index,
             norm_limit=norm_limit,
             spares_first=spares_first,
             method="none",
@@ -67,7 +70,8 @@ class EraserFitter:
         removed, scores = torch.zeros(0, self.width, dtype=torch.float64), []
         while rank is None or len(removed) < rank:
             rest = replace(self._projection("inlp", removed), norm_limit=torch.inf)(self.states)
-            (probe,) = fit_linear(Design(ArrayFeatures(rest), train), labels[None, train], len(classes), l2)
+            training = Training(Design(ArrayFeatures(rest), train), labels[None, train], len(classes))
+            (probe,) = LinearProbe(l2).fit(training)
             scores.append(float((probe(rest[check]).argmax(1) == labels[check]).float().mean()))
             if (rank is None and scores[-1] <= majority + _INLP_SLACK) or len(scores) > _INLP_MOST_ROUNDS:
                 break
@@ -82,6 +86,10 @@ class EraserFitter:
     def random_subspace(self, rank: int, source: np.random.Generator) -> Eraser:
         basis = torch.linalg.qr(torch.from_numpy(source.standard_normal((self.width, rank)))).Q
         return self._projection("random", basis.T)
+
+    def is_filled_by(self, eraser: Eraser) -> bool:
+        """Whether it erases every direction in which the states vary, as any other of its rank then would."""
+        return 0 < len(self._whitening[1]) <= eraser.rank
 
     @cached_property
     def _whitening(self) -> tuple[Tensor, Tensor]:
@@ -116,20 +124,30 @@ def rms_length(shifts: Tensor) -> float:
     return float(shifts.square().sum(1).mean().sqrt()) if len(shifts) else 0.0
 
 
-def scaled_to(eraser: Eraser, size: float | Eraser) -> Shift:
-    """The eraser's edit at an RMS length, or at another's on the same states.
+@dataclass(frozen=True, repr=False)
+class ScaledErasure:
+    """An eraser's edit at an RMS length, or at another eraser's on the same states.
 
-    Unscaled, the real edit could win by size alone. Each batch is scaled afresh: a fixed factor above 2
+    Unscaled, the real removal could win by size alone. Each batch is scaled afresh: a fixed factor above 2
     would grow from layer to layer in a scrub.
     """
 
-    def shift(states: Tensor) -> Tensor:
-        shifts = eraser.shift(states)
-        edited = shifts.any(1)
-        wanted = rms_length(size.shift(states[edited])) if isinstance(size, Eraser) else size
-        return shifts * (wanted / rms_length(shifts[edited])) if edited.any() else shifts
+    eraser: Eraser
+    size: float | Eraser
 
-    return shift
+    @property
+    def site(self) -> Site:
+        return self.eraser.site
+
+    def edited(self, states: Tensor, origins: Origins) -> Tensor:
+        return states + self.shift(states)
+
+    def shift(self, states: Tensor) -> Tensor:
+        shifts = self.eraser.shift(states)
+        moved = shifts.any(1)
+        wanted = rms_length(self.size.shift(states[moved])) if isinstance(self.size, Eraser) else self.size
+        length = rms_length(shifts[moved])
+        return shifts * (wanted / length) if length else shifts
 
 
 def _row_space(matrix: Tensor, scale: float | None = None) -> Tensor:

@@ -11,6 +11,7 @@ from layerprobe.report.figures.panels import (
     CONTROL,
     FLOOR,
     GREY,
+    MOST_NAMES,
     TASK,
     THIRD,
     Curve,
@@ -25,12 +26,16 @@ from layerprobe.results.interventions import Dose, Erasure, Steering
 from layerprobe.results.result import Result
 
 Entry = TypeVar("Entry", bound=Erasure | Steering)
+_Series = list[tuple[str, str, Style]]  # each curve's label, the field that it shows, and its style
 
 # Commands that differ only in these belong on one chart.
-_PLACEMENT_OPTIONS = {"layers", "band", "device"}
-_MOST_SITES_WITH_COST = (
-    4  # beyond this the tables alone give each site's cost, or the figure would be endless
-)
+_PLACEMENT_OPTIONS = {"layers", "band", "site", "head", "heads", "device"}
+_MOST_SITES_WITH_COST = 4  # beyond this only the tables give it, or the figure would be endless
+_SWAPS: _Series = [
+    ("Swap", "swap_increase", TASK),
+    ("Swap of control labels", "swap_control_increase", CONTROL),
+]
+_PARTS = {"attention": "attention output", "mlp": "MLP output", "neurons": "neurons"}
 _COST = "Increase in loss (nats)"
 
 
@@ -46,53 +51,102 @@ def grouped(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> list[
 
 def erasure_groups(result: Result) -> list[list[Erasure]]:
     """Each damage curve, and then each scrub."""
-    entries = sorted(result.erasure, key=attrgetter("scrub", "layers"))
-    return grouped(entries, lambda entry: (entry.method, entry.yardstick, entry.scrub and entry.id))
+    entries = sorted(result.erasure, key=attrgetter("scrub", "layers", "heads"))
+    return grouped(
+        entries, lambda entry: (entry.method, entry.site, entry.yardstick, entry.scrub and entry.id)
+    )
 
 
 def steering_groups(result: Result) -> list[list[Steering]]:
     """The directions tried for each class pair and site."""
-    return grouped(result.steering, lambda entry: (_trial(entry), *entry.layers))
+    return grouped(result.steering, lambda entry: (_trial(entry), *entry.places))
 
 
 def _trial(entry: Steering) -> Hashable:
     """Prompts are not among the settings, but other prompts give another value at dose 0."""
-    return entry.source, entry.target, entry.measure, entry.prompts, entry.base
+    return entry.source, entry.target, entry.measure, entry.prompts, entry.base, entry.site
 
 
 def erasure_pair(result: Result, entries: list[Erasure]) -> list[Panel]:
-    """What a fresh probe still finds, and the damage beside both controls."""
-    first = entries[0]
-    method = wording.ERASERS[first.method]
+    """What a fresh probe still finds, and the damage that was judged."""
+    return _survival(result, entries) + (_swap(result, entries) or _removal(result, entries))
 
-    def points(measure: str) -> list[tuple[float, float]]:
-        return [(0 if entry.scrub else entry.layers[0], getattr(entry, measure)) for entry in entries]
 
-    found = [
-        curve("Before erasure", points("probe_before")),
-        curve("After erasure", points("probe_after"), CONTROL),
-    ]
-    damage = [
-        curve(method, points("increase"), TASK),
-        curve("Eraser of control labels", points("control_increase"), CONTROL),
-        curve("Random subspace", points("random_increase"), THIRD),
-    ]
-    chance = [Level("Chance", first.probe_chance)]
+def _survival(result: Result, entries: list[Erasure]) -> list[Panel]:
     metric = wording.METRICS["r2" if result.metric == "r2" else "accuracy"]
-    harm = f"Increase in {wording.behaviour_name(first.metric)}"
-    if first.scrub:
-        ticks: dict[float, str] = {0: wording.ranges(first.layers)}
-        name, x_label = f"{method} scrub", "Layers erased at once"
-        return [
-            Panel(f"What survives the {name}", x_label, f"{metric} of a fresh probe", found, chance, ticks),
-            Panel(f"Damage from the {name}", x_label, harm, damage, ticks=ticks, zero=True),
-        ]
-    return [
-        *layer_panel(result, f"What survives {method}", f"{metric} of a fresh probe", found, chance),
-        *map(
-            _taming_outliers, layer_panel(result, f"Damage from erasure ({method})", harm, damage, zero=True)
-        ),
+    series = [("Before erasure", "probe_before", TASK), ("After erasure", "probe_after", CONTROL)]
+    panels = _over_sites(
+        result, entries, f"What survives {_method(entries)}", f"{metric} of a fresh probe", series
+    )
+    return [replace(panel, levels=[Level("Chance", entries[0].probe_chance)]) for panel in panels]
+
+
+def _swap(result: Result, entries: list[Erasure]) -> list[Panel]:
+    if entries[0].swap_increase is None:
+        return []
+    title = f"Damage from swapping ({_method(entries)})"
+    return _over_sites(result, entries, title, _harm(entries[0]), _SWAPS, zero=True)
+
+
+def _removal(result: Result, entries: list[Erasure]) -> list[Panel]:
+    series = [
+        (wording.ERASERS[entries[0].method], "increase", TASK),
+        ("Eraser of control labels", "control_increase", CONTROL),
+        ("Random subspace", "random_increase", THIRD),
     ]
+    title = f"Damage from erasure ({_method(entries)})"
+    panels = _over_sites(result, entries, title, _harm(entries[0]), series, zero=True)
+    return panels if entries[0].scrub or entries[0].site == "head" else list(map(_taming_outliers, panels))
+
+
+def _slices(entries: list[Erasure]) -> list[Panel]:
+    """For each --by column, at the site where the swap does most damage."""
+    entry = max(entries, key=lambda entry: (entry.swap_increase or entry.increase).value)
+    panels = []
+    for column, parts in entry.by.items():
+        shown = sorted(parts, key=lambda part: -part.rows)[:MOST_NAMES]
+        curves = [
+            curve(label, enumerate(getattr(p, field) for p in shown), style) for label, field, style in _SWAPS
+        ]
+        ticks: dict[float, str] = {row: part.name for row, part in enumerate(shown)}
+        title = f"Swapping at {wording.sites_phrase(entry.places)}, by {column}"
+        panels.append(Panel(title, column, _harm(entry), curves, ticks=ticks, zero=True, by_name=True))
+    return [panel for panel in panels if panel.ticks]
+
+
+def _over_sites(
+    result: Result, entries: list[Erasure], title: str, y_label: str, series: _Series, *, zero: bool = False
+) -> list[Panel]:
+    """Layers have an order and get a curve. Heads, and a scrub, go by name."""
+    first = entries[0]
+    is_layered = not first.scrub and first.site != "head"
+    places = [entry.layers[0] if is_layered else row for row, entry in enumerate(entries)]
+    curves = [
+        curve(label, zip(places, (getattr(entry, field) for entry in entries), strict=True), style)
+        for label, field, style in series
+    ]
+    if is_layered:
+        x_label = "Layer" if first.site == "residual" else f"Layer ({_PARTS[first.site]})"
+        return [
+            replace(panel, x_label=x_label)
+            for panel in layer_panel(result, title, y_label, curves, zero=zero)
+        ]
+    if first.scrub:
+        name = f"{len(first.heads)} heads" if first.heads else wording.ranges(first.layers)
+        x_label = "Erased at once" if first.heads else "Layers erased at once"
+        return [Panel(title, x_label, y_label, curves, ticks={0: name}, zero=zero)]
+    ticks: dict[float, str] = {row: wording.capitalised(e.places[0].label) for row, e in enumerate(entries)}
+    return [Panel(title, "Head", y_label, curves, ticks=ticks, zero=zero, by_name=True)]
+
+
+def _method(entries: list[Erasure]) -> str:
+    method = wording.ERASERS[entries[0].method]
+    return f"the {method} scrub" if entries[0].scrub else method
+
+
+def _harm(entry: Erasure) -> str:
+    harm = "Fall in the pairs' margin" if entry.pairs else f"Increase in {wording.erasure_measure(entry)}"
+    return f"{harm}, editing {positions}" if (positions := wording.unusual_positions(entry)) else harm
 
 
 def _taming_outliers(panel: Panel) -> Panel:
@@ -105,10 +159,16 @@ def _taming_outliers(panel: Panel) -> Panel:
 
 
 def erasure(result: Result) -> list[Panel]:
-    panels = [panel for group in erasure_groups(result) for panel in erasure_pair(result, group)]
+    panels = []
+    for group in erasure_groups(result):
+        panels += _survival(result, group) + _swap(result, group) + _removal(result, group) + _slices(group)
     if iterated := [entry for entry in result.erasure if entry.rounds]:
         curves = [
-            curve(wording.site(entry.layers).capitalize(), enumerate(entry.rounds), nth_style(index))
+            curve(
+                wording.capitalised(wording.sites_phrase(entry.places)),
+                enumerate(entry.rounds),
+                nth_style(index),
+            )
             for index, entry in enumerate(iterated)
         ]
         ticks: dict[float, str] = {done: str(done) for done in range(max(len(e.rounds) for e in iterated))}
@@ -120,18 +180,22 @@ def erasure(result: Result) -> list[Panel]:
 
 def steering(result: Result) -> list[Panel]:
     """The effect across layers where several were tried; then each site's dose-response and its cost."""
-    single = [entry for entry in result.steering if len(entry.layers) == 1]
+    single = [entry for entry in result.steering if len(entry.layers) == 1 and not entry.heads]
     pairs = grouped(single, _trial)
     panels = [panel for entries in pairs for panel in _across_layers(result, entries)]
     sites, x_label = steering_groups(result), "Dose (gaps between the class means)"
     for group in sites:
         effects, costs = _responses((entry, dose.dose, dose) for entry in group for dose in entry.doses)
-        first, where = group[0], wording.site(group[0].layers)
+        first, where = group[0], _short_place(group[0])
         title = f"{first.source} → {first.target} at {where}"
         panels.append(Panel(title, x_label, f"Change in {first.measure}", effects, zero=True))
         if costs and len(sites) <= _MOST_SITES_WITH_COST:
             panels.append(Panel(f"Cost at {where}", x_label, _COST, costs, zero=True))
     return panels
+
+
+def _short_place(entry: Steering) -> str:
+    return f"{len(entry.heads)} heads" if len(entry.heads) > 1 else wording.sites_phrase(entry.places)
 
 
 def _across_layers(result: Result, entries: list[Steering]) -> list[Panel]:
@@ -167,5 +231,10 @@ def _responses(points: Iterable[tuple[Steering, float, Dose]]) -> tuple[list[Cur
                 Style(GREY, marker, style.dashes),
             ),
         ]
+        at_heads = [(x, dose.random_heads_effect) for x, dose in doses if dose.random_heads_effect]
+        if at_heads:
+            effects.append(
+                curve(f"Random heads, {name.lower()}", at_heads, Style(THIRD.colour, marker, style.dashes))
+            )
         costs.append(curve(name, ((x, dose.loss_increase) for x, dose in doses), style))
     return effects, [line for line in costs if line.points]

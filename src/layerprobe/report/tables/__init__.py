@@ -3,7 +3,16 @@
 from layerprobe.report.tables.breakdowns import folds, positions, slices, sparse
 from layerprobe.report.tables.cells import Row, TableValue, cell_text, textual
 from layerprobe.report.tables.comparison import differences, peaks
-from layerprobe.report.tables.interventions import class_damage, damage, doses, other_damage, survival
+from layerprobe.report.tables.interventions import (
+    class_damage,
+    damage,
+    doses,
+    other_damage,
+    pair_accuracy,
+    slice_damage,
+    survival,
+    swap_damage,
+)
 from layerprobe.report.tables.sweep import (
     alignment_counts,
     baselines,
@@ -42,13 +51,16 @@ __all__ = [
     "layers",
     "leads",
     "other_damage",
+    "pair_accuracy",
     "peaks",
     "positions",
     "predictions",
     "settings",
+    "slice_damage",
     "slices",
     "sparse",
     "survival",
+    "swap_damage",
     "textual",
     "verdict_measures",
 ]

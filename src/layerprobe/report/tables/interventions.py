@@ -7,17 +7,68 @@ from layerprobe.report.tables.cells import Row, filled
 from layerprobe.results.interventions import Erasure, Steering
 
 
-def damage(entries: Sequence[Erasure]) -> list[Row]:
+def swap_damage(entries: Sequence[Erasure]) -> list[Row]:
     return filled(
         {
             "Edit": wording.erasure_name(entry),
-            "Increase": entry.increase,
-            "Random": entry.random_increase,
-            "Control labels": entry.control_increase,
-            "p (Holm)": "< 0.001" if entry.p_value is not None and entry.p_value < 0.001 else entry.p_value,
-            "Beats both": entry.beats_controls,
+            "Swap": entry.swap_increase,
+            "Control labels": entry.swap_control_increase,
+            "p (Holm)": _p_value(entry),
+            "Beats control": entry.beats_controls,
+            "Top-1 change": None if entry.pairs else entry.swap_accuracy_change,
+            "KL (nats)": entry.swap_kl,
         }
         for entry in entries
+        if entry.swap_increase
+    )
+
+
+def damage(entries: Sequence[Erasure]) -> list[Row]:
+    """The removal's, which is judged only where there is no swap."""
+    return filled(
+        {
+            "Edit": wording.erasure_name(entry),
+            "Fall" if entry.pairs else "Increase": entry.increase,
+            "Random": entry.random_increase,
+            "Control labels": entry.control_increase,
+            "p (Holm)": None if entry.swap_increase else _p_value(entry),
+            "Beats both": None if entry.swap_increase else entry.beats_controls,
+        }
+        for entry in entries
+    )
+
+
+def _p_value(entry: Erasure) -> str | float | None:
+    return "< 0.001" if entry.p_value is not None and entry.p_value < 0.001 else entry.p_value
+
+
+def pair_accuracy(entries: Sequence[Erasure]) -> list[Row]:
+    return filled(
+        {
+            "Edit": wording.erasure_name(entry),
+            "Swap": entry.swap_accuracy_change,
+            "Control swap": entry.swap_control_accuracy_change,
+            "Removal": entry.accuracy_change,
+            "Control removal": entry.control_accuracy_change,
+        }
+        for entry in entries
+    )
+
+
+def slice_damage(entry: Erasure, column: str) -> list[Row]:
+    return filled(
+        {
+            column: part.name,
+            "Rows": part.rows,
+            "Unedited": -part.base if entry.pairs and part.base else part.base,
+            "Swap": part.swap_increase,
+            "Control labels": part.swap_control_increase,
+            "Removal": part.increase,
+            "Control removal": part.control_increase,
+            "Accuracy": part.base_accuracy,
+            "Accuracy change, swap": part.swap_accuracy_change,
+        }
+        for part in entry.by[column]
     )
 
 
@@ -57,13 +108,15 @@ def class_damage(entry: Erasure) -> list[Row]:
         {
             "Class": group.name,
             "Rows": group.rows,
-            "Increase": group.increase,
+            "Swap": group.swap_increase,
+            "Control swap": group.swap_control_increase,
+            "Removal": group.increase,
             "Random": group.random_increase,
             "Control labels": group.control_increase,
             "Top-1 change": group.accuracy_change,
             "KL (nats)": group.kl,
         }
-        for group in sorted(entry.by_class, key=lambda group: -group.increase.value)
+        for group in sorted(entry.by_class, key=lambda group: -(group.swap_increase or group.increase).value)
     )
 
 
@@ -73,6 +126,7 @@ def doses(entry: Steering) -> list[Row]:
             "Dose": f"{dose.dose:g}",
             "Effect": dose.effect,
             "Random": dose.random_effect,
+            "Random heads": dose.random_heads_effect,
             "Wrong way": f"{dose.wrong_way:.0%}" if dose.dose else None,
             "Loss cost": dose.loss_increase,
         }

@@ -9,22 +9,46 @@ from layerprobe.report.terminal.layout import only, plain, spaced, table
 from layerprobe.results.interventions import Erasure, Steering
 
 _SURVIVAL_COLUMNS = ["Edit", "Rank", "Probe before", "Probe after", "Chance", "Lead that survives"]
-_DAMAGE_COLUMNS = ["Edit", "Increase", "Random", "Control labels", "Beats both"]
+_SWAP_COLUMNS = ["Edit", "Swap", "Control labels", "Beats control"]
+_DAMAGE_COLUMNS = ["Edit", "Increase", "Fall", "Random", "Control labels", "Beats both"]
 
 
 def erasure_table(entries: Sequence[Erasure]) -> RenderableType:
-    """How much of the property each edit removes, and its damage beside both controls."""
-    parts = [table(only(tables.survival(entries), _SURVIVAL_COLUMNS))]
+    """How much of the property each eraser removes; then, for each measure, the swap and the removal."""
+    parts: list[RenderableType | None] = [table(only(tables.survival(entries), _SURVIVAL_COLUMNS))]
     for yardstick in dict.fromkeys(entry.yardstick for entry in entries):
-        group = [entry for entry in entries if entry.yardstick == yardstick]
-        measure = f"{wording.behaviour_name(group[0].metric)} from {wording.number(group[0].base)}"
-        parts.append(
-            Group(
-                plain(f"Increase in {measure}, beside edits of the same size", "bold"),
-                table(only(tables.damage(group), _DAMAGE_COLUMNS), {"Increase"}),
-            )
-        )
+        parts += _damage([entry for entry in entries if entry.yardstick == yardstick])
     return spaced(*parts)
+
+
+def _damage(group: list[Erasure]) -> list[RenderableType | None]:
+    heading = wording.damage_heading(group[0])
+    swaps, removals = (
+        only(tables.swap_damage(group), _SWAP_COLUMNS),
+        only(tables.damage(group), _DAMAGE_COLUMNS),
+    )
+    parts = [
+        _titled(f"{heading}, when tokens swap the property", swaps, {"Swap"}),
+        _titled(
+            f"{heading}, when it is removed, beside edits of the same size", removals, {"Increase", "Fall"}
+        ),
+    ]
+    if group[0].pairs:
+        title = (
+            f"Change in the share of pairs that are right, from {wording.number(group[0].base_accuracy or 0)}"
+        )
+        parts.append(_titled(title, tables.pair_accuracy(group), {"Swap"}))
+    for entry in group:
+        for column in entry.by:
+            rows = only(
+                tables.slice_damage(entry, column), [column, "Rows", "Swap", "Control labels", "Removal"]
+            )
+            parts.append(_titled(f"{wording.erasure_name(entry)}: damage by {column}", rows, {"Swap"}))
+    return parts
+
+
+def _titled(title: str, rows: list[tables.Row], intervals: set[str]) -> RenderableType | None:
+    return Group(plain(title, "bold"), table(rows, intervals)) if rows else None
 
 
 def steering_table(entries: Sequence[Steering]) -> RenderableType:

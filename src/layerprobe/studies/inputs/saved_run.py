@@ -16,16 +16,12 @@ from layerprobe.models.fast.kernels import with_fast_kernels
 from layerprobe.models.heads import head_of
 from layerprobe.models.loading import HeadWanted, load_model
 from layerprobe.models.model import Model
-from layerprobe.probes.probe import AffineProbe
 from layerprobe.progress import log
-from layerprobe.results.outcome import Outcome
 from layerprobe.results.result import Result
 from layerprobe.settings.data import ReadSettings
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.reuse import ReopenSettings
 from layerprobe.settings.sweep import SweepSettings
-from layerprobe.site import Site
-from layerprobe.studies.inputs import saved_probes
 from layerprobe.studies.inputs.preparation import Prepared, align_targets, choose_rows
 from layerprobe.studies.sweep.records import data_fingerprint
 
@@ -146,10 +142,3 @@ def _read_settings(settings: SweepSettings, data: Any) -> ReadSettings:
             beside = Path(data).parent / Path(options[split]).name
             options[split] = str(beside) if beside.exists() else options[split]
     return ReadSettings.of(options)
-
-
-def stored_probe(outcome: Outcome, layer: int) -> AffineProbe:
-    return saved_probes.stored_probe(outcome, Site(layer))
-
-
-trained_classes = saved_probes.trained_classes

@@ -1,57 +1,88 @@
 """Steering: push the live model from one class toward another, beside random pushes of the same size."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, get_args
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 
 from layerprobe.errors import LayerprobeError, listing, suggestion
-from layerprobe.evidence.bootstrap import Resampler, across_seeds, weakest_p
+from layerprobe.evidence.bootstrap import Resampler, Statistic, across_seeds, weakest_p
 from layerprobe.folders import file_name
-from layerprobe.interventions.erase.behaviour import LOSS
-from layerprobe.interventions.samples import LabelledText, Walk, labelled_texts, within
-from layerprobe.interventions.steer import readouts
-from layerprobe.interventions.steer.prompts import encode_prompts, example_prompts, read_prompts, with_readout
-from layerprobe.interventions.trials import (
-    Edit,
-    Overflow,
-    Trial,
-    group_name,
-    layer_groups,
-    prediction_quality,
-    run_trials,
-)
+from layerprobe.interventions.steer.prompts import read_prompts
+from layerprobe.interventions.trials import Measured, Overflow
+from layerprobe.models.edit import Intervention
 from layerprobe.models.heads import head_of
-from layerprobe.progress import progress
-from layerprobe.results.interventions import DirectionKind, Dose, Generation, Steering
+from layerprobe.models.model import Model
+from layerprobe.results.interventions import LEAST_PROMPTS, Dose, Generation, Steering, fields_for_sites
 from layerprobe.results.outcome import Outcome
+from layerprobe.results.record import Estimate
+from layerprobe.results.result import Result
 from layerprobe.results.saved_edits import edit_path, generations_path
-from layerprobe.seeds import generator, stable_hash
+from layerprobe.seeds import generator
 from layerprobe.settings.reuse import SteerSettings
-from layerprobe.studies.inputs.saved_run import (
-    reopen_for_passes,
-    require_editable,
-    settings_of,
-    trained_classes,
-)
-from layerprobe.studies.steer.directions import find_directions
-from layerprobe.studies.steer.findings import LEAST_PROMPTS, NewSteering
+from layerprobe.studies.editing import sites as editing
+from layerprobe.studies.editing.pieces import LabelledWalk
+from layerprobe.studies.editing.sites import Sites
+from layerprobe.studies.erase.judging import is_significant
+from layerprobe.studies.inputs.saved_probes import trained_classes
+from layerprobe.studies.inputs.saved_run import reopen_for_passes, require_editable, settings_of
+from layerprobe.studies.steer.bench import Bench
+from layerprobe.studies.steer.directions import Aim, Directions, find_directions
+from layerprobe.studies.steer.judging import NewSteering
 
-_EXAMPLE_PROMPTS = 30
-_CONTRAST_PROMPTS = 100
-_LOSS_TOKENS = 500
 _GENERATIONS_SHOWN = 4
 
-Cell = tuple[tuple[int, ...], DirectionKind]  # the layers edited together, and the kind of direction
+Role = Literal["real", "random_direction", "random_heads"]
+
+
+class _Try(NamedTuple):
+    aim: Aim
+    dose: float
+    role: Role = "real"
+    draw: int = 0
 
 
 def steer(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, data: Any) -> NewSteering:
     """Do the work, and return it ready to be added to the run."""
+    result = outcome.result
+    _check_request(outcome, settings)
+    given = None if prompts is None else read_prompts(prompts)
+    prepared = reopen_for_passes(result, model, data, settings)
+    if head_of(prepared.model) != "next_token":
+        raise LayerprobeError(
+            f"Steering measures the next token, which {prepared.model.name} does not predict. Use erase."
+        )
+    groups = _site_groups(prepared.model, result, settings)
+    rivals = _random_heads(prepared.model, result, settings, groups[0])
+    bench = Bench(prepared, result, settings, given)
+
+    sites = sorted({site for group in groups + rivals for site in group})
+    texts = bench.texts("train", settings.source, settings.target)
+    walk = LabelledWalk(prepared.model, texts, settings.fit_words, sites)
+    directions = find_directions(walk, prepared, outcome, settings, bench.positions)
+    rival_sites = tuple(site for group in rivals for site in group)
+    aims = [Aim(group, kind) for group in groups for kind in directions.kinds_at(group + rival_sites)]
+    try:
+        responses = _respond(bench, directions, aims, rivals)
+    except Overflow as error:
+        raise LayerprobeError(
+            f"A dose of {max(settings.doses, key=abs):g} is more than the model's numbers can hold. Use smaller "
+            "--doses: 1 is the whole gap between the two classes."
+        ) from error
+    entries = [responses.entry(aim) for aim in aims]
+    files: dict[str, bytes] = {}
+    for aim, entry in zip(aims, entries, strict=True):
+        files |= {edit_path(entry, site): directions.found[site, aim.kind].to_bytes() for site in aim.sites}
+        if lines := [json.dumps(text.model_dump(), ensure_ascii=False) for text in responses.generated(aim)]:
+            files[generations_path(entry)] = ("\n".join(lines) + "\n").encode()
+    return NewSteering(entries, files)
+
+
+def _check_request(outcome: Outcome, settings: SteerSettings) -> None:
     require_editable(outcome.result)
     settings_of(outcome.result, settings)
+    editing.require_unmasked(outcome.result)
     classes = trained_classes(outcome)
     if not classes:
         raise LayerprobeError("Steering goes from one class to another, and this run predicts numbers.")
@@ -60,210 +91,127 @@ def steer(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, d
             raise LayerprobeError(
                 f"There is no class {name!r}.{suggestion(name, classes)} The run has: {listing(classes)}."
             )
-    try:
-        return NewSteering(*_Steering(outcome, settings, prompts, model, data).run())
-    except Overflow as error:
-        raise LayerprobeError(
-            f"A dose of {max(settings.doses, key=abs):g} is more than the model's numbers can hold. Use smaller "
-            "--doses: 1 is the whole gap between the two classes."
-        ) from error
 
 
-class _Steering:
-    def __init__(
-        self, outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, data: Any
-    ) -> None:
-        self.outcome, self.settings, result = outcome, settings, outcome.result
-        given = None if prompts is None else read_prompts(prompts)
-        self.prepared = reopen_for_passes(result, model, data, settings)
-        self.model = self.prepared.model
-        if head_of(self.model) != "next_token":
-            raise LayerprobeError(
-                f"Steering measures the next token, which {self.model.name} does not predict. Use erase."
-            )
-        layers = self.model.choose_layers(settings.band or settings.layers or [result.verdict.layer])
-        self.groups = layer_groups(layers, together=bool(settings.band))
-        self.doses = sorted({0.0, *settings.doses})
-        reads_all = result.method.unit == "sentence" and result.method.rule != "last"
-        self.positions = settings.positions or (
-            "turn" if result.data.conversations else "all" if reads_all else "last"
-        )
-        if given:
-            trained = settings_of(result, settings)
-            self.prompts = encode_prompts(
-                self.model, given, settings.readout, trained, trained.role, result.data.conversations
-            )
-        else:
-            examples = example_prompts(self.model, self._texts("test", settings.source), _EXAMPLE_PROMPTS)
-            self.prompts = [
-                with_readout(self.model, prompt, settings.readout, "--readout") for prompt in examples
-            ]
-        if not self.prompts:
-            raise LayerprobeError(
-                f"The test set has no example of {settings.source!r} to steer. Give --prompts."
-            )
-        if self.positions == "last" and any(len(prompt.ids) == 1 for prompt in self.prompts):
-            raise LayerprobeError(
-                "A prompt has just one token, and a first token is never edited. Make it longer."
-            )
-        sized = ((text, text.words) for text in self._texts("train", settings.source, settings.target))
-        walk = Walk(self.model, within(settings.fit_words, sized))
-        self.directions, self.outliers = find_directions(
-            walk, self.prepared, outcome, settings, layers, self.positions
-        )
+def _site_groups(model: Model, result: Result, settings: SteerSettings) -> list[Sites]:
+    """Heads are always pushed together."""
+    layers, site = settings.band or settings.layers, editing.site_option(result, settings)
+    if not layers and site != "heads":
+        layers = (editing.probed_layers(result, site)[0],)
+    sites = editing.chosen_sites(model, result, settings, layers)
+    return editing.site_groups(sites, together=bool(settings.band) or site == "heads")
 
-    def run(self) -> tuple[list[Steering], dict[str, bytes]]:
-        kinds: tuple[DirectionKind, ...] = get_args(DirectionKind)
-        cells = [
-            (g, kind) for g in self.groups for kind in kinds if all((k, kind) in self.directions for k in g)
-        ]
-        pushes = [(cell, dose) for cell in cells for dose in self.doses if dose]
-        draws = [None, *range(self.settings.draws)]
-        measure, (base, gaps) = self._gaps(
-            {(*push, draw): self._edit(*push, draw) for push in pushes for draw in draws}
-        )
-        costs = self._loss_increases({push: self._edit(*push) for push in pushes})
-        resampler = Resampler(np.arange(len(base)), self.settings.seed)
-        entries = []
-        files: dict[str, bytes] = {}
-        generated = self._generations(pushes)
-        for cell in cells:
-            # [doses, the real direction then each random one, prompts]
-            effects = np.array(
-                [[gaps[cell, dose, d] - base if dose else 0 * base for d in draws] for dose in self.doses]
-            )
-            doses = [
-                Dose(
-                    dose=dose,
-                    effect=resampler.mean(effect[0]).estimate(LEAST_PROMPTS),
-                    random_effect=across_seeds(list(map(resampler.mean, effect[1:]))).estimate(LEAST_PROMPTS),
-                    wrong_way=(effect[0] * dose < 0).mean(),
-                    loss_increase=costs.get((cell, dose)),
-                )
-                for dose, effect in zip(self.doses, effects, strict=True)
-            ]
-            real, *random = map(resampler.mean, np.tensordot(self.doses, effects, 1))  # the trend with dose
-            p_value = weakest_p([real, real.beyond(across_seeds(random))], LEAST_PROMPTS)
-            texts = [
-                Generation(prompt=p.text, dose=dose, text=text)
-                for dose in self.doses
-                for p, text in zip(
-                    self.prompts, generated[cell, dose] if dose else generated[None], strict=False
-                )
-            ]
-            entry = self._entry(cell, measure, base.mean(), doses, texts, p_value)
-            entries.append(entry)
-            files |= {
-                edit_path(entry, k): self.directions[k, entry.direction].to_bytes() for k in entry.layers
-            }
-            lines = (json.dumps(text.model_dump(), ensure_ascii=False) + "\n" for text in texts)
-            files |= {generations_path(entry): "".join(lines).encode()} if texts else {}
-        return entries, files
 
-    def _texts(self, split: str, *classes: str) -> Iterator[LabelledText]:
-        targets = self.prepared.targets
-        rows = targets.rows_of(split)
-        rows = rows[np.isin(targets.labels[rows], classes)] if classes else rows
-        source = generator(self.settings.seed, "steer", split)
-        return labelled_texts(self.model, targets, self.prepared.encoding, rows, source)
+def _random_heads(model: Model, result: Result, settings: SteerSettings, chosen: Sites) -> list[Sites]:
+    """For each draw, as many other heads as were chosen. None where too few are left to draw from."""
+    if chosen[0].component != "head":
+        return []
+    probed = editing.probed_heads(result)
+    others = sorted(set(probed or model.choose_sites(None, "heads")) - set(chosen))
+    if len(others) <= len(chosen):
+        return []
+    orders = (
+        generator(settings.seed, "heads", draw).permutation(len(others)) for draw in range(settings.draws)
+    )
+    return [tuple(others[index] for index in sorted(order[: len(chosen)])) for order in orders]
 
-    def _edit(self, cell: Cell, dose: float, draw: int | None = None) -> Edit:
-        """The cell's directions at a dose; with `draw`, one random direction at each one's length."""
-        directions = [self.directions[layer, cell[1]] for layer in cell[0]]
-        if draw is not None:  # one direction for a whole band, since the real ones also add up
-            noise = generator(self.settings.seed, "direction", cell[0][0], draw).standard_normal(
-                max(self.model.sites.widths)
-            )
-            units = [
-                torch.nn.functional.normalize(torch.from_numpy(noise[: len(d.vector)]).float(), dim=0)
-                for d in directions
-            ]
-            directions = [
-                replace(d, vector=unit * d.vector.norm()) for d, unit in zip(directions, units, strict=True)
-            ]
-        return {direction.layer: direction.at_dose(dose) for direction in directions}
 
-    def _gaps(self, edits: dict[Any, Edit]) -> tuple[str, tuple[np.ndarray, dict[Any, np.ndarray]]]:
-        settings, shared = self.settings, (self.model, self.prompts, self.positions)
-        if self.prompts[0].readout:
-            source, target = map(repr, settings.readout) if settings.readout else ("source", "target")
-            return f"log p({target}) - log p({source})", readouts.readout_gaps(*shared, edits)
-        usual = []
-        for name in (settings.source, settings.target):
-            examples = example_prompts(self.model, self._texts("train", name), _CONTRAST_PROMPTS)
-            if not examples:
-                raise LayerprobeError(
-                    f"Train has no example of {name!r} that can be continued. Give --readout."
-                )
-            usual.append(readouts.next_token_summary(self.model, examples, "last")[0, 0])
-        measure = f"log p(what follows {settings.target}) - log p(what follows {settings.source})"
-        return measure, readouts.contrast_gaps(*shared, edits, usual[1] - usual[0])
+def _respond(bench: Bench, directions: Directions, aims: list[Aim], rivals: list[Sites]) -> "_Responses":
+    settings = bench.settings
+    doses = sorted({0.0, *settings.doses})
+    real = {_Try(aim, dose): directions.pushes(aim, dose) for aim in aims for dose in doses if dose}
+    controls: dict[_Try, Intervention] = {}
+    for aim, dose, *_ in real:
+        for draw in range(settings.draws):
+            pushes = directions.random_pushes(aim, dose, settings.seed, draw)
+            controls[_Try(aim, dose, "random_direction", draw)] = pushes
+        for draw, heads in enumerate(rivals):
+            controls[_Try(aim, dose, "random_heads", draw)] = directions.pushes(Aim(heads, aim.kind), dose)
+    gaps = bench.gaps({**real, **controls})
+    resampler = Resampler(np.arange(len(gaps.base)), settings.seed)
+    costs = bench.costs(real)
+    texts = bench.generations({None: [], **real})
+    return _Responses(bench, directions, doses, gaps, resampler, costs, texts)
 
-    def _loss_increases(self, edits: dict[Any, Edit]) -> dict[Any, Any]:
-        """With the push at every token of held-out text: the most that it could cost."""
-        texts = within(_LOSS_TOKENS, ((text, len(text.own)) for text in self._texts("test") if text.own[-1]))
-        trials = [
-            Trial(text.ids, list(text.own), [position - 1 for position in text.own if position])
-            for text in texts
-        ]
-        gold = np.array([trial.ids[position + 1] for trial in trials for position in trial.scored])
-        base, edited = run_trials(self.model, trials, edits, prediction_quality(gold), "Measuring the cost")
-        resampler = Resampler(
-            np.repeat(np.arange(len(trials)), [len(trial.scored) for trial in trials]), self.settings.seed
-        )
-        return {
-            key: resampler.mean((values - base)[:, LOSS]).estimate(LEAST_PROMPTS)
-            for key, values in edited.items()
-        }
 
-    def _generations(self, pushes: list[tuple[Cell, float]]) -> dict[Any, list[str]]:
-        prompts, texts = self.prompts[: self.settings.generations], {}
-        with progress("Generating", len(pushes) + 1) as advance:
-            for push in [None, *pushes]:
-                edit = self._edit(*push) if push else {}
-                texts[push] = readouts.generations(
-                    self.model, prompts, self.positions, edit, self.settings.new_tokens
-                )
-                advance(1)
-        return texts
+@dataclass(frozen=True, repr=False)
+class _Responses:
+    """All that was measured, to be read off aim by aim."""
 
-    def _entry(
-        self,
-        cell: Cell,
-        measure: str,
-        base: float,
-        doses: list[Dose],
-        texts: list[Generation],
-        p_value: float | None,
-    ) -> Steering:
-        settings, (layers, kind) = self.settings, cell
-        summary = readouts.next_token_summary(self.model, self.prompts, self.positions, self._edit(cell, 1.0))
-        rising, falling = readouts.moved_tokens(self.model, summary)
-        trial = (
-            stable_hash(
-                settings.seed, self.positions, repr([(prompt.ids, prompt.readout) for prompt in self.prompts])
-            )
-            % 16**6
-        )
-        shown = {prompt.text for prompt in self.prompts[:_GENERATIONS_SHOWN]}
-        place = group_name(layers)
+    bench: Bench
+    directions: Directions
+    doses: list[float]  # 0 among them
+    gaps: Measured[_Try]
+    resampler: Resampler
+    costs: dict[_Try, Estimate]
+    texts: dict[_Try | None, list[str]]
+
+    def entry(self, aim: Aim) -> Steering:
+        """Judged as if it were the run's only steering."""
+        bench, settings = self.bench, self.bench.settings
+        rising, falling = bench.moved_tokens(self.directions.pushes(aim, 1.0))
+        shown = {prompt.text for prompt in bench.prompts[:_GENERATIONS_SHOWN]}
+        directions_p, heads_p = self._p_value(aim, "random_direction"), self._p_value(aim, "random_heads")
+        classes = f"{file_name(settings.source)}-to-{file_name(settings.target)}"
         return Steering(
-            id=f"{file_name(settings.source)}-to-{file_name(settings.target)}-{kind}-layer{place}-{trial:06x}",
+            id=f"{classes}-{aim.kind}-layer{editing.group_name(aim.sites)}-{bench.checksum}",
             settings=settings.model_dump(mode="json"),
-            layers=list(layers),
+            **fields_for_sites(aim.sites),
             source=settings.source,
             target=settings.target,
-            direction=kind,
-            positions=self.positions,
-            measure=measure,
-            base=base,
-            prompts=len(self.prompts),
-            uncorrected_p=p_value,
-            beats_random=False,
-            doses=doses,
+            direction=aim.kind,
+            positions=bench.positions,
+            measure=bench.measure,
+            base=self.gaps.base.mean(),
+            prompts=len(bench.prompts),
+            uncorrected_p=directions_p,
+            beats_random=is_significant(directions_p),
+            random_heads_p=heads_p,
+            beats_random_heads=None if heads_p is None else is_significant(heads_p),
+            doses=[self._dose(aim, dose) for dose in self.doses],
             rising=rising,
             falling=falling,
-            generations=[text for text in texts if text.prompt in shown],
-            outliers=self.outliers,
-            text="",
+            generations=[text for text in self.generated(aim) if text.prompt in shown],
+            outliers=self.directions.outliers,
         )
+
+    def generated(self, aim: Aim) -> list[Generation]:
+        return [
+            Generation(prompt=prompt.text, dose=dose, text=text)
+            for dose in self.doses
+            for prompt, text in zip(
+                self.bench.prompts, self.texts[_Try(aim, dose) if dose else None], strict=False
+            )
+        ]
+
+    def _dose(self, aim: Aim, dose: float) -> Dose:
+        real, at_heads = self._effects(aim, dose, "real"), self._effects(aim, dose, "random_heads")
+        return Dose(
+            dose=dose,
+            effect=self._mean(real).estimate(LEAST_PROMPTS),
+            random_effect=self._mean(self._effects(aim, dose, "random_direction")).estimate(LEAST_PROMPTS),
+            random_heads_effect=self._mean(at_heads).estimate(LEAST_PROMPTS) if len(at_heads) else None,
+            wrong_way=(real * dose < 0).mean(),
+            loss_increase=self.costs.get(_Try(aim, dose)),
+        )
+
+    def _p_value(self, aim: Aim, control: Role) -> float | None:
+        """For the trend with dose: that it rises, and more than a further draw of the control would."""
+        real, drawn = (
+            np.sum([dose * self._effects(aim, dose, role) for dose in self.doses], axis=0)
+            for role in ("real", control)
+        )
+        if not len(drawn):
+            return None
+        trend = self._mean(real)
+        return weakest_p([trend, trend.beyond(self._mean(drawn))], LEAST_PROMPTS)
+
+    def _effects(self, aim: Aim, dose: float, role: str) -> np.ndarray:
+        """[draws, prompts] the change from dose 0."""
+        if not dose:
+            return np.zeros_like(self._effects(aim, max(self.doses, key=abs), role))
+        draws = [gaps for key, gaps in self.gaps.edited.items() if key[:3] == (aim, dose, role)]
+        return np.reshape(draws, (-1, len(self.gaps.base))) - self.gaps.base
+
+    def _mean(self, effects: np.ndarray) -> Statistic:
+        return across_seeds([self.resampler.mean(draw) for draw in effects])

@@ -115,7 +115,3 @@ def data_record(subject: Subject, targets: Targets, *, tests_every_row: bool, **
         conversations=any(passage.messages for passage in targets.passages),
         **fields,
     )
-
-
-def probe_path(layer: int) -> str:
-    return f"probes/layer_{layer}.safetensors"

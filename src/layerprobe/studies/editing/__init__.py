@@ -1,0 +1,1 @@
+"""What the commands that edit a live model share."""
