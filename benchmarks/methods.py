@@ -8,7 +8,8 @@ from benchmarks.timing import EWT, SMALL_TRAIN, cold_store, print_ratio, require
 from layerprobe.evidence import tree_task
 from layerprobe.evidence.fitting import fit_layer
 from layerprobe.evidence.task import make_task
-from layerprobe.interventions.trials import Trial, prediction_quality, run_trials
+from layerprobe.interventions.measures import PredictionQuality
+from layerprobe.interventions.trials import Trial, run_trials
 from layerprobe.models.fast.kernels import with_fast_kernels
 from layerprobe.models.loading import load_model
 from layerprobe.probes.design import Design
@@ -59,14 +60,21 @@ def damage_curve():
         for t in lp.read(SMALL_TRAIN).texts[::125]
     ]
     trials = [Trial(ids, list(range(len(ids))), list(range(len(ids) - 1))) for ids in sequences]
+    push = {
+        "norm_limit": 1e9,
+        "method": "probe",
+        "source": "a",
+        "target": "b",
+        "vector": torch.arange(768) / 768,
+    }
     edits = {
-        (layer, size): {layer: lambda states, size=size: size * states}
+        (layer, dose): [lp.Direction(layer=layer, **push).at_dose(dose)]
         for layer in range(13)
-        for size in (0.1, 0.2)
+        for dose in (1, 2)
     }
     runs = [
         [
-            timed(run_trials, model, trials, edits, prediction_quality(None), "", resume=resume)
+            timed(run_trials, model, trials, edits, PredictionQuality(), "", resume=resume)
             for resume in (True, False)
         ]
         for _ in range(2)
@@ -75,7 +83,7 @@ def damage_curve():
         "A damage curve, against a whole pass for each edit",
         *([pair[side][0] for pair in runs] for side in (0, 1)),
     )
-    resumed, whole = (answer[1] for _, answer in runs[0])
+    resumed, whole = (answer.edited for _, answer in runs[0])
     require(
         all(np.allclose(resumed[key], whole[key], atol=1e-4) for key in edits), "the measures are the same"
     )
