@@ -83,9 +83,9 @@ def test_a_neurons_examples_are_marked_and_stay_text():
 
 def test_tables_that_no_longer_apply_are_removed(tmp_path):
     (tmp_path / "sparse.csv").touch()
-    write_report(synthetic.tiny(), tmp_path)
+    write_report(synthetic.revised(synthetic.tiny(), erasure=[synthetic.erasure([3])]), tmp_path)
     written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.*")}
-    assert {name for name in written if name.endswith(".csv")} == {"layers.csv", "slices.csv"}
+    assert {name for name in written if name.endswith(".csv")} == {"layers.csv", "slices.csv", "erasure.csv"}
     assert written <= set(REPORT_FILES)
 
 

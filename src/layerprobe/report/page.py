@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from layerprobe.report import heat_maps, markup, slices, wording
+from layerprobe.report.erasure_rows import erasure_rows
 from layerprobe.report.feature_examples import feature_examples
 from layerprobe.report.figures import FIGURES, available, available_maps, check_statistic, files
 from layerprobe.report.figures.interventions import erasure_groups, steering_groups
@@ -20,6 +21,7 @@ _CSV_FILES = {
     "slices.csv": slice_rows,
     "sparse.csv": sparse_rows,
     "cross_validation.csv": cross_validation_rows,
+    "erasure.csv": erasure_rows,
 }
 _FIGURE_NAMES = (*FIGURES, *heat_maps.MAPS)
 # Whatever `write_report` may write, by its path within the folder.

@@ -285,6 +285,9 @@ def answers(result: Result) -> list[Answer]:
         selective = "not tested"
     if result.verdict.obstacle == "held_out_types":
         selective = "cannot be tested"
+    causal_test = "Does swapping it between tokens hurt more than swapping control labels does?"
+    if any(entry.swap_increase is None for entry in result.erasure):  # as in a run of format 1
+        causal_test = "Does erasing it hurt more than matched edits do?"
     used = {"untested": "not tested", "no_effect_found": "no effect found", "used": "yes"}
     return [
         Answer("Decodable?", decodable, "Can a probe read it better than a guess that ignores the states?"),
@@ -292,6 +295,6 @@ def answers(result: Result) -> list[Answer]:
         Answer(
             "Used?",
             used[result.verdict.causal],
-            "Does swapping it between tokens hurt more than swapping control labels does?",
+            causal_test,
         ),
     ]
