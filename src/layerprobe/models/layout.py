@@ -101,8 +101,3 @@ def whole_of(site: Site) -> Site:
 
 def label_of(site: Site) -> str:
     return f"the heads of layer {site.layer}" if site == Site(site.layer, "head") else site.label
-
-
-def as_site(site: Site | int) -> Site:
-    """A bare layer number is the residual stream. Only for callers that do not yet pass a Site."""
-    return site if isinstance(site, Site) else Site(int(site))

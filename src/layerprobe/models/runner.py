@@ -58,11 +58,7 @@ class Runner:
                 raise StopPass
 
         visitors = {site: partial(keep, site) for site in sites}
-        with (
-            torch.inference_mode(),
-            visiting(self.trunk, self.model.sites, visitors, first=False),
-            suppress(StopPass),
-        ):
+        with torch.inference_mode(), visiting(self.trunk, self.model.sites, visitors), suppress(StopPass):
             self.trunk(**self.model.arguments(batch))
         return captured
 
@@ -75,10 +71,6 @@ class Runner:
         self.packs &= len(batch.ids) > 1
         self.batch_tokens = max(1, batch.ids.numel() // 2)
         log.info("Out of memory: trying batches of %d tokens.", self.batch_tokens)
-
-
-def pad_id(model: Model) -> int:
-    return model.pad_id  # until its last importer uses the property
 
 
 def default_batch_tokens(model: Model) -> int:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from layerprobe.models.clone import share_weights
 from layerprobe.models.discovery.layers import find_layers
 from layerprobe.models.discovery.watching import input_of, searching_for, state_of
-from layerprobe.models.layout import Layout, as_site, whole_of
+from layerprobe.models.layout import Layout, whole_of
 from layerprobe.site import Site
 
 Visitor = Callable[[Tensor], Tensor | None]
@@ -24,10 +24,6 @@ Visitor = Callable[[Tensor], Tensor | None]
 
 It must not edit them in place, and must copy what it keeps, since the block may go on to change them.
 """
-
-Visitors = Mapping[Site, Visitor] | Mapping[int, Visitor]  # bare layer numbers: see `as_site`
-
-Sites = Layout  # the former name, until its last importer has moved
 
 
 class StopPass(Exception):
@@ -56,13 +52,15 @@ def trial_ids(trunk: Any, length: int = 7) -> Tensor:
 
 
 @contextmanager
-def visiting(trunk: nn.Module, layout: Layout, visitors: Visitors, *, first: bool = True) -> Iterator[None]:
+def visiting(
+    trunk: nn.Module, layout: Layout, visitors: Mapping[Site, Visitor], *, first: bool = False
+) -> Iterator[None]:
     """Call each site's visitor in every forward pass.
 
     Visitors run after the hooks that are already there, and see their edits. With `first` they run before
     those hooks, which then see the visitors' edits.
     """
-    joined = _joining_heads(layout, {as_site(site): visitor for site, visitor in visitors.items()})
+    joined = _joining_heads(layout, visitors)
     visit = _Visit(joined, layout.depth)
     with ExitStack() as hooks:
 

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from layerprobe.models.clone import replaced_method
 from layerprobe.models.discovery.watching import input_of
-from layerprobe.models.layout import as_site
 from layerprobe.models.model import Model
-from layerprobe.models.sites import StopPass, Visitor, Visitors, trial_ids, visiting
+from layerprobe.models.sites import StopPass, Visitor, trial_ids, visiting
 from layerprobe.site import Site
 
 
@@ -29,19 +28,18 @@ class Resumable:
         self.model, self.inputs, self.skip = model, {**inputs, **model.without_cache}, skip
         self._extras: dict[int, tuple | None] = {}  # what each block returned besides its states
 
-    def run(self, module: Any, visitors: Visitors, start: int = 0) -> Any:
+    def run(self, module: Any, visitors: Mapping[Site, Visitor], start: int = 0) -> Any:
         """Call the trunk or the whole network. If `start` > 0, that layer's visitor must supply the states."""
-        sites = list(map(as_site, visitors))
-        if start and (Site(start) not in sites or min(map(resumed_from, sites)).layer < start):
+        if start and (Site(start) not in visitors or min(map(resumed_from, visitors)).layer < start):
             raise ValueError(f"a pass from layer {start} needs a visitor there, and none below")
         with (
             torch.inference_mode(),
             self._skipping(start),
-            visiting(self.model.trunk, self.model.sites, visitors, first=False),
+            visiting(self.model.trunk, self.model.sites, visitors),
         ):
             return module(**self.inputs)
 
-    def states_at(self, site: Site | int, known: tuple[Site | int, Tensor] | None = None) -> Tensor:
+    def states_at(self, site: Site, known: tuple[Site, Tensor] | None = None) -> Tensor:
         """[batch, tokens, width] at the site, carrying on from the residual stream below it if that is known."""
         found: list[Tensor] = []
 
@@ -50,9 +48,9 @@ class Resumable:
             raise StopPass
 
         start = Site(0)
-        visitors: dict[Site, Visitor] = {as_site(site): arrive}
+        visitors: dict[Site, Visitor] = {site: arrive}
         if known:
-            start, known_states = as_site(known[0]), known[1]
+            start, known_states = known
             if start.component != "residual":
                 raise ValueError(f"a pass cannot carry on from {start.label}, only from a layer")
             if start in visitors:
