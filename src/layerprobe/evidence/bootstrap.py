@@ -18,6 +18,7 @@ NORMAL_95 = 1.959964
 # Folds train on one another's test rows, so their errors go together. On noise, that doubles the variance.
 TRAINING_SET_VARIANCE = 2
 _MOST_UNITS = 5000  # beyond this, units are merged at random: the spread stays the same and costs less
+_FEW_CATEGORIES = 32  # up to here, a dense table of categories by units is the faster
 _ROUNDING = 1e-6  # a smaller lead is float32 noise, however steady
 
 
@@ -31,6 +32,7 @@ class Statistic:
     draws: np.ndarray
     units: int  # the independent groups behind it
     rows: int
+    equal_units: float  # as many groups of equal size would tell as much
     bounds: tuple[float, float] = (-np.inf, np.inf)  # what is possible
     counting_bounds: tuple[float, float] | None = None  # what so few rows allow, whatever the resamples show
 
@@ -40,9 +42,12 @@ class Statistic:
 
     def __sub__(self, other: "Statistic") -> "Statistic":
         bounds = (self.bounds[0] - other.bounds[1], self.bounds[1] - other.bounds[0])
-        return Statistic(
-            self.draws - other.draws, min(self.units, other.units), min(self.rows, other.rows), bounds
+        sizes = (
+            min(self.units, other.units),
+            min(self.rows, other.rows),
+            min(self.equal_units, other.equal_units),
         )
+        return Statistic(self.draws - other.draws, *sizes, bounds)
 
     def averaged(self) -> "Statistic":
         """The mean over its seeds, as a single draw."""
@@ -86,8 +91,8 @@ class Statistic:
             return None
         seeds = len(self.draws)
         between = self.draws[:, 0].var(ddof=1) / seeds if seeds > 1 else 0.0
-        noise = sampling.mean() ** 2 / (self.units - 1) + between**2 / max(1, seeds - 1)
-        freedom = (sampling.mean() + between) ** 2 / noise if noise > 0 else self.units - 1
+        noise = sampling.mean() ** 2 / (self.equal_units - 1) + between**2 / max(1, seeds - 1)
+        freedom = (sampling.mean() + between) ** 2 / noise if noise > 0 else self.equal_units - 1
         below, above = np.sqrt(sampling + between)
         return below, above, freedom
 
@@ -98,9 +103,11 @@ class Statistic:
         )
         if len(resampled) < RESAMPLES / 2:
             return None
-        low, high = np.quantile(resampled, [0.025, 0.975])
+        # np.quantile gives the same, at ten times the cost, and a map of heads asks thousands of times.
+        last = len(resampled) - 1
+        low, high = np.interp([0.025 * last, 0.975 * last], np.arange(last + 1), np.sort(resampled))
         reaches = np.maximum([self.value - low, high - self.value], 0)
-        variances = (reaches / NORMAL_95) ** 2 * self.units / (self.units - 1)
+        variances = (reaches / NORMAL_95) ** 2 * self.equal_units / (self.equal_units - 1)
         if len(of_folds) < 2:
             return variances
         return variances + np.maximum(
@@ -140,7 +147,8 @@ class Resampler:
             self.units = (
                 merged if folds is None else np.unique(merged * fold_count + folds, return_inverse=True)[1]
             )
-        size = int(self.units.max()) + 1
+        self.sizes = np.bincount(self.units)
+        size = len(self.sizes)
         picks = source.integers(size, size=(RESAMPLES, size)) + size * np.arange(RESAMPLES)[:, None]
         self.weights = np.vstack(
             [np.ones(size), np.bincount(picks.ravel(), minlength=picks.size).reshape(-1, size)]
@@ -158,6 +166,9 @@ class Resampler:
     def totals_by(self, categories: np.ndarray, count: int, values: np.ndarray) -> np.ndarray:
         """[1 + resamples, count]: the sum of `values` within each category."""
         shape = (count, self.weights.shape[1])
+        if count <= _FEW_CATEGORIES:
+            cells = np.bincount(categories * shape[1] + self.units, values, minlength=count * shape[1])
+            return self.weights @ cells.reshape(shape).T
         return (sparse.csr_array((values.astype(float), (categories, self.units)), shape) @ self.weights.T).T
 
     def row_weights(self, order: np.ndarray) -> Iterator[np.ndarray]:
@@ -184,10 +195,15 @@ class Resampler:
         mask: np.ndarray | None = None,
         bounds: tuple[float, float] = (-np.inf, np.inf),
     ) -> Statistic:
-        units = self.weights.shape[1] if mask is None else np.count_nonzero(np.bincount(self.units[mask]))
+        sizes = self.sizes if mask is None else np.bincount(self.units[mask])
         return Statistic(
-            draws[None], int(units), len(self.units) if mask is None else int(mask.sum()), bounds
+            draws[None], int(np.count_nonzero(sizes)), int(sizes.sum()), equal_groups(sizes), bounds
         )
+
+
+def equal_groups(sizes: np.ndarray) -> float:
+    """Kish's effective count, at least 2. One large group among small ones is little more than one."""
+    return max(2.0, float(sizes.sum() ** 2 / max(1, (sizes**2).sum())))
 
 
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:

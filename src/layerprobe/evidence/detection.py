@@ -1,5 +1,6 @@
 """Two-class measures. A row's `odds` is the probe's log odds of the second class."""
 
+from layerprobe.evidence.proportions import independent_rows
 from dataclasses import replace
 
 import numpy as np
@@ -39,7 +40,8 @@ def auroc(
     if not pairs[0]:
         return None
     area = resampler.statistic(ratio(won, pairs), bounds=FRACTION)
-    return replace(area, counting_bounds=area_under_curve(area.value, (gold == 1).sum(), (gold == 0).sum()))
+    negatives, positives = independent_rows(np.searchsorted(np.sort(odds), odds), gold, resampler.units)[:2]
+    return replace(area, counting_bounds=area_under_curve(area.value, positives, negatives))
 
 
 def _pairs_won(resampler: Resampler, gold: np.ndarray, odds: np.ndarray, order: np.ndarray) -> np.ndarray:

@@ -7,6 +7,25 @@ from layerprobe.evidence.bootstrap import NORMAL_95
 _GRID = np.linspace(0, 1, 2001)
 
 
+def independent_rows(values: np.ndarray, classes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """[classes]: each one's rows, discounted by how alike `values` are among the rows that share a group."""
+    rows = np.bincount(classes).astype(float)
+    _, firsts, cells, sizes = np.unique(
+        groups * len(rows) + classes, return_index=True, return_inverse=True, return_counts=True
+    )
+    pairs = np.bincount(classes[firsts], sizes * (sizes - 1.0), minlength=len(rows))
+    if not pairs.any():
+        return rows
+    departures = values - (np.bincount(classes, values) / np.maximum(rows, 1))[classes]
+    # Measured within the groups, where even a few of them give many rows to go by.
+    within = ((departures - (np.bincount(cells, departures) / sizes)[cells]) ** 2).sum() / (
+        len(cells) - len(sizes)
+    )
+    total = (departures**2).sum() / max(1, len(cells) - np.count_nonzero(rows))
+    likeness = max(0.0, 1 - within / total) if total > 0 else 0.0
+    return rows**2 / np.maximum(rows + likeness * pairs, 1)
+
+
 def mean_of_shares(shares: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
     """Wilson's bounds for each share of `counts` rows, combined for their mean (Zou and Donner, 2008)."""
     pull = NORMAL_95**2 / counts

@@ -4,6 +4,7 @@ For classes the measure is the one-against-rest AUROC, averaged with each class 
 chance is 0.5. For numbers it is Spearman's correlation, and chance is 0.
 """
 
+from layerprobe.evidence.bootstrap import equal_groups
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,7 +59,11 @@ class Ranking:
         labels = self.labels * np.sqrt(self.stratum_sizes / (self.stratum_sizes - 1))[:, None]
         variance = max(self._seen_variance(labels, numbers), self._chance_variance(labels, numbers))
         variance *= TRAINING_SET_VARIANCE if across_folds else 1
-        reach = special.stdtrit(len(distinct) - 1, 0.975) * np.sqrt(variance) / (self.labels**2).sum()
+        reach = (
+            special.stdtrit(equal_groups(np.bincount(numbers)) - 1, 0.975)
+            * np.sqrt(variance)
+            / (self.labels**2).sum()
+        )
         low, high = np.clip([self.value - reach, self.value + reach], 2 * self.chance - 1, 1)
         return Estimate(value=self.value, low=low, high=high)
 

@@ -1,5 +1,6 @@
 """Scoring predictions, with intervals."""
 
+from layerprobe.evidence.proportions import independent_rows
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -57,7 +58,8 @@ class Scorer:
             ratio(np.nansum(recall, 1), (support > 0).sum(1)), mask, FRACTION
         )
         present = support[0] > 0
-        return replace(mean_recall, counting_bounds=mean_of_shares(recall[0, present], support[0, present]))
+        counts = independent_rows((gold == predicted)[mask], gold[mask], self.resampler.units[mask])
+        return replace(mean_recall, counting_bounds=mean_of_shares(recall[0, present], counts[counts > 0]))
 
     def macro_f1(self, gold: np.ndarray, predicted: np.ndarray) -> Statistic:
         """Over the classes that occur in the gold labels."""
@@ -95,8 +97,9 @@ class Scorer:
 def share(resampler: Resampler, holds: np.ndarray, mask: np.ndarray) -> Statistic:
     """Of the rows in `mask`, which must have some, the share for which `holds` is True."""
     statistic = resampler.mean(holds, mask, FRACTION)
-    bounds = mean_of_shares(np.array([statistic.value]), np.array([statistic.rows]))
-    return replace(statistic, counting_bounds=bounds)
+    groups = resampler.units[mask]
+    count = independent_rows(holds[mask], np.zeros_like(groups), groups)
+    return replace(statistic, counting_bounds=mean_of_shares(np.array([statistic.value]), count))
 
 
 def class_scores(gold: np.ndarray, predicted: np.ndarray, classes: tuple[str, ...]) -> list[ClassScore]:

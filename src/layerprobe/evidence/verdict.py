@@ -5,6 +5,7 @@ from layerprobe.results.record import Estimate, site_fields
 from layerprobe.results.result import Level, Metric, Obstacle, Verdict
 
 _LEAST_GROUPS_TO_CALL_INVERTED = 8  # with fewer, a probe that only tells groups apart is too often all wrong
+_TO_99_PERCENT = 2.576 / 1.96
 _NEARLY_MEMORISED = 0.9  # of the way from guessing to the ceiling
 
 
@@ -40,8 +41,10 @@ def is_decodable(best: LayerResult, metric: Metric) -> bool:
 
 
 def is_inverted(measure: Estimate, chance: float, groups: int) -> bool:
-    """Reliably worse than chance."""
-    return groups >= _LEAST_GROUPS_TO_CALL_INVERTED and measure.high is not None and measure.high < chance
+    """Well below chance. Every run is asked this, so the bar is that of a 99% interval."""
+    if groups < _LEAST_GROUPS_TO_CALL_INVERTED or measure.high is None:
+        return False
+    return measure.value + _TO_99_PERCENT * (measure.high - measure.value) < chance
 
 
 def is_at_ceiling(control: float, guessing: float, ceiling: float) -> bool:
