@@ -34,7 +34,7 @@ def test_the_python_examples_of_the_readme_and_the_api_page(tmp_path, monkeypatc
     assert (
         result.verdict.level == "selective"
         and result.erasure
-        and (tmp_path / "runs/pos/report.html").exists()
+        and (tmp_path / "runs/sample/report.html").exists()
     )
     assert run_all(blocks("docs/commands.md", "python"))["run"].result.at(6).selectivity.above_zero
 

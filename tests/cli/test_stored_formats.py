@@ -1,6 +1,7 @@
 """What format 1 wrote must open whole in every later version. Never regenerate the fixture."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -51,3 +52,71 @@ def test_a_probe_from_elsewhere_is_noticed(folder):
     shutil.copy(folder / "probes" / "training_marks.safetensors", folder / "probes" / "layer_1.safetensors")
     with pytest.raises(lp.LayerprobeError, match="belongs to another run"):
         lp.load(folder)
+
+
+def edit(folder, change):
+    stored = json.loads((folder / "results.json").read_text())
+    change(stored)
+    (folder / "results.json").write_text(json.dumps(stored))
+
+
+def test_a_format_1_run_is_saved_again_as_format_2(folder, tmp_path, quick_reports):
+    migrated = lp.load(folder).result
+    assert (migrated.format_version, migrated.migrated_from, migrated.verdict.place) == (2, 1, lp.Site(1))
+    assert "softmax regression" in migrated.method.probe_description
+    assert lp.load(lp.load(folder).save(tmp_path / "again")).result == migrated
+
+
+@pytest.mark.parametrize(("architecture", "warns"), [("lfm2", True), ("mpt", True), ("llama", False)])
+def test_a_run_that_may_rest_on_mixed_states_warns_whenever_it_is_opened(
+    folder, caplog, quick_reports, architecture, warns
+):
+    edit(folder, lambda stored: stored["model"].update(architecture=architecture))
+    lp.load(folder).save(folder)
+    caplog.clear()
+    result = lp.load(folder).result
+    assert len(caplog.records) == sum("weep again" in warning for warning in result.warnings) == warns
+
+
+def test_the_named_arrays_of_a_format_1_run_lose_their_order(folder):
+    edit(folder, lambda stored: [entry.update(name=f"head {entry['layer']}") for entry in stored["layers"]])
+    result = lp.load(folder).result
+    assert (result.ordered, result.verdict.name) == (False, "head 1")
+    assert "first named array for layer 0" in result.warnings[-1]
+
+
+def test_a_measure_or_field_from_a_later_release_survives(folder, cli):
+    lp.load(folder).save(folder)
+    edit(folder, lambda stored: stored["layers"][1].update(measures={"novelty": {"value": 0.25}}, extra=[1]))
+    assert cli("report", folder)[0] == 0 and "novelty" in (folder / "layers.csv").read_text()
+    assert json.loads((folder / "results.json").read_text())["layers"][1]["extra"] == [1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda stored: stored.update(files={}),
+        lambda stored: stored["data"].update(classes=["hi"]),
+        lambda stored: stored["data"].update(classes=[]),
+        lambda stored: stored["data"].update(classes=["hi", "hi"]),
+        lambda stored: stored["verdict"].update(layer=7),
+        lambda stored: stored.pop("peaks"),
+    ],
+)
+def test_an_edited_result_gets_a_message_from_predict(folder, cli, change):
+    edit(folder, change)
+    status, _, message = cli("predict", folder, "w1 w2", "--model", FIXTURE / "model")
+    assert status == 2 and ("may have been edited" in message or "is damaged" in message)
+
+
+def test_a_deeply_nested_result_gets_a_message(folder):
+    (folder / "results.json").write_text("[" * 100_000 + "]" * 100_000)
+    with pytest.raises(lp.LayerprobeError, match="not a readable layerprobe result"):
+        lp.load(folder)
+
+
+def test_an_unpickled_probe_takes_the_model_that_it_asks_for(folder):
+    probe = pickle.loads(pickle.dumps(lp.load(folder).probe(1)))
+    with pytest.raises(lp.LayerprobeError, match="model"):
+        probe.predict("w1")
+    assert probe.predict("w1", model=FIXTURE / "model")[0].label == "hi"
