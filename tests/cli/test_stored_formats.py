@@ -62,7 +62,7 @@ def edit(folder, change):
 
 def test_a_format_1_run_is_saved_again_as_format_2(folder, tmp_path, quick_reports):
     migrated = lp.load(folder).result
-    assert (migrated.format_version, migrated.migrated_from, migrated.verdict.place) == (2, 1, lp.Site(1))
+    assert (migrated.format_version, migrated.migrated_from, migrated.verdict.place) == (2, 1, lp.Site(0))
     assert "softmax regression" in migrated.method.probe_description
     assert lp.load(lp.load(folder).save(tmp_path / "again")).result == migrated
 
@@ -81,7 +81,7 @@ def test_a_run_that_may_rest_on_mixed_states_warns_whenever_it_is_opened(
 def test_the_named_arrays_of_a_format_1_run_lose_their_order(folder):
     edit(folder, lambda stored: [entry.update(name=f"head {entry['layer']}") for entry in stored["layers"]])
     result = lp.load(folder).result
-    assert (result.ordered, result.verdict.name) == (False, "head 1")
+    assert (result.ordered, result.verdict.name) == (False, "head 0")
     assert "first named array for layer 0" in result.warnings[-1]
 
 

@@ -34,7 +34,7 @@ def test_a_run_folder_from_start_to_finish(cli, tiny_gpt2, tmp_path, empty_cache
     status, printed, errors = cli(*command, "--mdl", "--out", out, "--json")
     stored = json.loads((out / "results.json").read_text())
     assert status == 0 and "--where upos=NOUN" in errors
-    assert json.loads(printed) == stored and stored["format_version"] == 1
+    assert json.loads(printed) == stored and stored["format_version"] == 2
     assert stored["data"]["dropped"] + sum(stored["data"]["counts"].values()) == len(
         lp.sample().per_word("form")
     )

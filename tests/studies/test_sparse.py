@@ -62,3 +62,10 @@ def test_saved_sparse_probes_are_evaluated_too(tmp_path, quick_reports):
 def test_more_features_than_there_are_is_refused():
     with pytest.raises(lp.LayerprobeError, match="has only 40"):
         sweep(WORDS.noise, sparse=41)
+
+
+def test_a_neuron_that_speaks_by_falling_shows_its_lowest_rows():
+    states = WORDS.noise.copy()
+    states[:, 17] = -np.exp(states[:, 17]) * WORDS.labels
+    strongest = sweep(states, sparse=1).result.judged.feature_examples[0].strongest
+    assert all(example.label == "1" and example.value < -2 for example in strongest)

@@ -1,7 +1,6 @@
 """The verdict says what the numbers show, the awkward parts first."""
 
 import numpy as np
-import pytest
 
 import layerprobe as lp
 from tests import planted, wired
@@ -20,7 +19,9 @@ def blurred(amount):
 
 def test_a_layer_that_is_reliably_higher_on_test_is_no_tie():
     is_dev = (SPLIT == "dev")[:, None]
-    result = sweep(np.where(is_dev, WORDS.context, blurred(3)), np.where(is_dev, blurred(3), WORDS.context), l2=0.1)
+    result = sweep(
+        np.where(is_dev, WORDS.context, blurred(3)), np.where(is_dev, blurred(3), WORDS.context), l2=0.1
+    )
     peak = result.peaks.score
     assert (peak.layer, peak.ties, peak.higher_sites) == (0, [], ["layer_1"])
     assert "reliably higher at layer 1" in result.verdict.text
@@ -81,5 +82,7 @@ def test_a_slice_below_chance_is_pointed_out():
 def test_one_test_positive_cannot_be_judged():
     labels = np.r_[np.arange(200) % 2, np.arange(100) == 0]
     split = np.repeat(["train", "dev", "test"], [150, 50, 100])
-    verdict = lp.sweep_arrays({0: WORDS.noise[:300] + 9 * labels[:, None]}, labels, split=split).result.verdict
+    verdict = lp.sweep_arrays(
+        {0: WORDS.noise[:300] + 9 * labels[:, None]}, labels, split=split
+    ).result.verdict
     assert verdict.level == "inconclusive" and "not even a perfect probe" in verdict.text

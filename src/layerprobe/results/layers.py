@@ -90,7 +90,7 @@ class Activation(Record):
 
 class FeatureExamples(Record):
     feature: int
-    strongest: list[Activation]  # the highest values first
+    strongest: list[Activation]  # the furthest from its median first, all on one side of it
 
 
 class LayerResult(AtSite):

@@ -73,6 +73,8 @@ def _detection(result: Result) -> str:
         f"With the threshold set for 1% false positives on dev, recall of {found.positive} is "
         f"{interval(found.recall_at_1_fpr)} and the false-positive rate {interval(found.false_positive_rate)}."
     )
+    if result.verdict.level == "none" or result.verdict.obstacle == "only_ranks":
+        return recall  # the verdict has just given the AUROC, with the more cautious interval of its test
     return f"{_at(result)}, AUROC is {interval(best.auroc)}. {recall}"
 
 

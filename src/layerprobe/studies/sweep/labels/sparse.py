@@ -36,7 +36,7 @@ class SparseFits:
     """One site on one fold."""
 
     by_size: dict[int, SparseFit]
-    strongest: dict[int, list[tuple[int, float]]]  # feature -> its highest test rows, with their values
+    strongest: dict[int, list[tuple[int, float]]]  # feature -> its strongest test rows, with their values
 
 
 def fit_sparse(features: Features, task: Task, fitter: Fitter, sizes: Sequence[int], seed: int) -> SparseFits:
@@ -107,5 +107,8 @@ def feature_examples(fits: SparseFits, targets: Targets, task: Task) -> list[Fea
 
 
 def _strongest_rows(values: np.ndarray, rows: np.ndarray) -> list[tuple[int, float]]:
-    highest = rows[np.argsort(-values[rows], kind="stable")[:_STRONGEST_ROWS]]
-    return list(zip(highest.tolist(), values[highest].tolist(), strict=True))
+    """At whichever end lies further from the median, since a neuron may speak by falling."""
+    rising = rows[np.argsort(values[rows], kind="stable")]
+    ends = rising[::-1][:_STRONGEST_ROWS], rising[:_STRONGEST_ROWS]
+    strongest = max(ends, key=lambda end: abs(values[end].mean() - np.median(values[rows])))
+    return list(zip(strongest.tolist(), values[strongest].tolist(), strict=True))
