@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
+from layerprobe.evidence.fitting import fit_layer
 
 import layerprobe as lp
 from benchmarks.timing import EWT, SMALL_TRAIN, cold_store, print_ratio, require, timed
 from layerprobe.evidence import tree_task
-from layerprobe.evidence.fitting import fit_layer
 from layerprobe.evidence.task import make_task
 from layerprobe.interventions.measures import PredictionQuality
 from layerprobe.interventions.trials import Trial, run_trials

@@ -1,13 +1,12 @@
 """Two-class measures. A row's `odds` is the probe's log odds of the second class."""
 
-from layerprobe.evidence.proportions import independent_rows
 from dataclasses import replace
 
 import numpy as np
 from scipy.special import expit
 
 from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, ratio
-from layerprobe.evidence.proportions import area_under_curve
+from layerprobe.evidence.proportions import area_under_curve, independent_rows
 from layerprobe.evidence.scores import share
 from layerprobe.results.layers import Detection
 
@@ -41,7 +40,7 @@ def auroc(
         return None
     area = resampler.statistic(ratio(won, pairs), bounds=FRACTION)
     negatives, positives = independent_rows(np.searchsorted(np.sort(odds), odds), gold, resampler.units)[:2]
-    return replace(area, counting_bounds=area_under_curve(area.value, positives, negatives))
+    return replace(area, counting_bounds=area_under_curve(area.value, positives, negatives, area.equal_units))
 
 
 def _pairs_won(resampler: Resampler, gold: np.ndarray, odds: np.ndarray, order: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Bounds from counts alone. A bootstrap sees too little spread when a class has few rows, or few errors."""
 
 import numpy as np
+from scipy import special
 
 from layerprobe.evidence.bootstrap import NORMAL_95
 
@@ -36,11 +37,16 @@ def mean_of_shares(shares: np.ndarray, counts: np.ndarray) -> tuple[float, float
     return max(0.0, float(shares.mean() - below)), min(1.0, float(shares.mean() + above))
 
 
-def area_under_curve(area: float, positives: float, negatives: float) -> tuple[float, float]:
-    """The true AUROCs that could have given this one, with Hanley and McNeil's variance (Newcombe, 2006)."""
+def area_under_curve(area: float, positives: float, negatives: float, groups: float) -> tuple[float, float]:
+    """The true AUROCs that could have given this one, with Hanley and McNeil's variance (Newcombe, 2006).
+
+    The two counts were estimated from `groups` groups, so Student's t takes the place of the normal bound.
+    """
     shape = (1 - _GRID) / (2 - _GRID) + _GRID / (1 + _GRID)
     variances = (
         _GRID * (1 - _GRID) * (1 + ((positives + negatives) / 2 - 1) * shape) / (positives * negatives)
     )
-    plausible = np.append(_GRID[(area - _GRID) ** 2 <= NORMAL_95**2 * variances], area)
+    plausible = np.append(
+        _GRID[(area - _GRID) ** 2 <= special.stdtrit(groups - 1, 0.975) ** 2 * variances], area
+    )
     return float(plausible.min()), float(plausible.max())

@@ -4,13 +4,12 @@ For classes the measure is the one-against-rest AUROC, averaged with each class 
 chance is 0.5. For numbers it is Spearman's correlation, and chance is 0.
 """
 
-from layerprobe.evidence.bootstrap import equal_groups
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse, special
 
-from layerprobe.evidence.bootstrap import LEAST_GROUPS, LEAST_ROWS, TRAINING_SET_VARIANCE
+from layerprobe.evidence.bootstrap import LEAST_GROUPS, LEAST_ROWS, TRAINING_SET_VARIANCE, equal_groups
 from layerprobe.results.record import Estimate
 
 

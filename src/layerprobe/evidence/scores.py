@@ -1,12 +1,11 @@
 """Scoring predictions, with intervals."""
 
-from layerprobe.evidence.proportions import independent_rows
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, across_seeds, ratio
-from layerprobe.evidence.proportions import mean_of_shares
+from layerprobe.evidence.proportions import independent_rows, mean_of_shares
 from layerprobe.results.layers import ClassScore
 from layerprobe.results.result import Metric
 
