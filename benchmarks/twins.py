@@ -1,17 +1,12 @@
-"""Whether trained models are selective for part of speech while their untrained twins are not.
-
-python -m benchmarks.twins TREEBANKS, a folder that holds ud-english-ewt and ud-finnish-tdt.
-"""
+"""Whether trained models are selective for part of speech while their untrained twins are not."""
 
 import logging
-import sys
-from pathlib import Path
 
 import torch
 import transformers
 
 import layerprobe as lp
-from benchmarks.timing import require
+from benchmarks.timing import DATA, require
 from layerprobe.report.prose.numbers import interval
 
 LAYERS = [0, 1, 2, 4, 6]
@@ -43,4 +38,4 @@ def main(treebanks):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(DATA)

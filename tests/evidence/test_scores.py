@@ -9,6 +9,7 @@ from layerprobe.evidence import trees
 from layerprobe.evidence.bootstrap import Resampler, across_seeds, holm
 from layerprobe.evidence.code_length import block_ends
 from layerprobe.evidence.detection import alarm_threshold, auroc, detection
+from layerprobe.evidence.matthews import matthews_correlation
 from layerprobe.evidence.scores import Scorer, class_scores, confusions
 
 
@@ -25,13 +26,14 @@ def test_class_scores_match_scikit_learn_on_the_data_and_on_a_resample(source):
     for draw in (0, 17):
         weights = {"sample_weight": resampler.weights[draw, resampler.units]}
         found = [scorer.score(gold, said), scorer.balanced_accuracy(gold, said), scorer.macro_f1(gold, said)]
-        found.append(auroc(resampler, (gold > 0).astype(int), odds))
+        found += [auroc(resampler, (gold > 0).astype(int), odds), matthews_correlation(resampler, gold, said)]
         assert [statistic.draws[0, draw] for statistic in found] == pytest.approx(
             [
                 metrics.accuracy_score(gold, said, **weights),
                 metrics.balanced_accuracy_score(gold, said, **weights),
                 metrics.f1_score(gold, said, average="macro", **weights),
                 metrics.roc_auc_score(gold > 0, odds, **weights),
+                metrics.matthews_corrcoef(gold, said, **weights),
             ]
         )
     ours = [(c.precision, c.recall, c.f1, c.support) for c in class_scores(gold, said, tuple("abcd"))]

@@ -14,6 +14,7 @@ from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 import layerprobe as lp
+from layerprobe.evidence.measures import FURTHER_MEASURES
 from tests import planted, tiny
 
 WORDS = planted.words(rows=900, types=60, width=8)
@@ -142,3 +143,17 @@ def test_that_probe_is_what_it_says_it_is():
     expected = rows[TEST] @ np.linalg.lstsq(rows[TRAIN], np.eye(4)[WORDS.labels[TRAIN]])[0]
     found = sweep(recipe()["LeastSquares"]()).probe()(STATES[TEST])
     np.testing.assert_allclose(found, torch.tensor(expected).softmax(1), atol=1e-3)
+
+
+def test_a_new_measure_reaches_the_results_and_the_report_through_one_line(tmp_path, monkeypatch):
+    def error_rate(resampler, gold, predicted):
+        return resampler.mean(gold != predicted)
+
+    monkeypatch.setitem(FURTHER_MEASURES, "error_rate", error_rate)
+    folder = sweep("linear").save(tmp_path / "run")
+    entry = lp.load(folder).result.judged
+    assert entry.measures["error_rate"].value == pytest.approx(1 - entry.score.value)
+    assert (
+        "error_rate" in (folder / "layers.csv").read_text()
+        and "Error rate" in (folder / "report.html").read_text()
+    )

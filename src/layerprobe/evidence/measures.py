@@ -11,6 +11,7 @@ from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.bootstrap import SIGNIFICANT, Resampler, Statistic, holm
 from layerprobe.evidence.comparisons import Scored, estimate
 from layerprobe.evidence.detection import alarm_threshold, auroc, detection
+from layerprobe.evidence.matthews import matthews_correlation
 from layerprobe.evidence.predictions import Predictions, joined
 from layerprobe.evidence.ranking import Ranking
 from layerprobe.evidence.scores import Scorer, class_scores, confusions, plain_score
@@ -18,6 +19,8 @@ from layerprobe.evidence.task import Task, key_numbers
 from layerprobe.results.layers import Slice
 from layerprobe.results.record import Estimate
 
+# Each takes the resampler, the true labels and the predictions, and returns None where it does not apply.
+FURTHER_MEASURES = {"matthews_correlation": matthews_correlation}
 _MOST_SLICES = 40
 _SAME_SCORE = 1e-4  # of their spread; scores of one word that differ by less differ only by rounding
 
@@ -69,7 +72,10 @@ class Measurer:
         """The fields of a LayerResult that describe its predictions."""
         said = _tested(answers)
         predicted = said.predicted[0]
-        fields: dict[str, Any] = {"slices": self._slices(answers)}
+        fields: dict[str, Any] = {
+            "slices": self._slices(answers),
+            "measures": self._further_measures(predicted),
+        }
         if self.task.is_regression:
             fields["spearman"] = estimate(self.scorer.spearman(self.gold, predicted))
         else:
@@ -108,6 +114,13 @@ class Measurer:
     def bits_gained(self, alone: Sequence[Answers], together: Sequence[Answers]) -> Estimate | None:
         gain = np.asarray(_tested(alone).bits)[0] - np.asarray(_tested(together).bits)[0]
         return estimate(self.resampler.mean(gain, np.isfinite(gain)))
+
+    def _further_measures(self, predicted: np.ndarray) -> dict[str, Estimate]:
+        found = {
+            name: estimate(measure(self.resampler, self.gold, predicted))
+            for name, measure in FURTHER_MEASURES.items()
+        }
+        return {name: value for name, value in found.items() if value is not None}
 
     def _ranking(self, scores: np.ndarray, strata: np.ndarray) -> Estimate:
         ranking = Ranking.of(self.gold, scores, self.task.ranked_classes, strata)
