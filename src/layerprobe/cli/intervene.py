@@ -15,7 +15,7 @@ from layerprobe.settings.reuse import EraseSettings, SteerSettings
 def erase(
     run: RunArgument, model: SameModel = None, data: SameData = None, as_json: AsJson = False, **options: Any
 ) -> None:
-    """Erase the property, and measure the damage against matched controls."""
+    """Swap and erase the property, and measure the damage against controls."""
     from layerprobe.report.terminal import erasure_table, plain
 
     erased = lp.erase(run, model=model, data=data, **options)

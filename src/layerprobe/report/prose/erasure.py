@@ -94,12 +94,12 @@ def _finding(label: str, entries: list[Erasure]) -> str:
     winners = [entry for entry in entries if entry.beats_controls]
     top = max(winners or entries, key=_lead)
     measure, has_swap = wording.erasure_measure(top), top.swap_increase is not None
-    act, controls = ("swapping", "swapping control labels") if has_swap else ("erasing", "both controls")
+    act, controls = ("swapping", "the control does") if has_swap else ("erasing", "both controls do")
     figures = _swap(top) if has_swap else _removal(top)
     if winners:
         opening = (
-            f"The model uses {label}, or something that goes with it in this data: {act} it harms {measure} "
-            f"more than {controls} {_places_of(winners)}."
+            f"The model uses {label}, or something that goes with it in this data: {_places_of(winners)}, "
+            f"{act} it harms {measure} more than {controls}."
         )
         return _joined(opening, figures, top.caveat)
     if all(entry.p_value is None for entry in entries):
