@@ -9,7 +9,6 @@ import torch
 
 import layerprobe as lp
 from layerprobe.data.readers.minimal_pairs import read_pairs
-from layerprobe.report.erasure_rows import erasure_rows
 from tests import tiny, wired
 
 QUICK = {"layers": 1, "fit_words": 1000, "draws": 4}
@@ -42,7 +41,7 @@ def test_only_the_property_that_is_read_moves_the_margin():
     # Removal leaves no margin. A swap reverses it for half the pairs.
     assert entry.increase.value == pytest.approx(entry.base_margin.value, rel=0.1)
     assert entry.swap_accuracy_change.low < -0.5 < entry.swap_accuracy_change.high
-    assert entry.swap_control_accuracy_change.value == 0
+    assert entry.swap_control_accuracy_change.value == 0 < entry.swap_control_accuracy_change.high
 
 
 def test_findings_keep_measures_apart():
@@ -115,9 +114,11 @@ def test_the_command_shows_slices_in_the_terminal_the_page_and_a_csv(tmp_path, c
     assert status == 0 and "Fall in the margin on pairs.csv" in printed and "damage by kind" in printed
     assert "damage by kind" in (folder / "report.html").read_text()
     run = lp.load(folder)
-    rows = erasure_rows(run.result)
-    assert [row["slice"] for row in rows] == [None, "hi", "lo"] and rows[1]["rows"] + rows[2]["rows"] == 70
-    assert all(row["swap_increase_low"] > row["swap_control_increase_high"] for row in rows)
+    rows = list(csv.DictReader((folder / "erasure.csv").read_text().splitlines()))
+    assert [row["slice"] for row in rows] == ["", "hi", "lo"] and sum(
+        int(row["rows"]) for row in rows[1:]
+    ) == 70
+    assert all(float(row["swap_increase_low"]) > float(row["swap_control_increase_high"]) for row in rows)
     assert any("by kind" in axes.get_title(loc="left") for axes in run.plot("erasure").axes)
 
 

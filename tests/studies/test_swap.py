@@ -111,3 +111,8 @@ def test_a_planted_used_property_is_found_among_13_layers(size):
 
 def test_a_planted_unread_property_is_not_called_used():
     assert not any(causal.unread_property(seed) for seed in DESIGN_SEEDS)
+
+
+def test_an_unread_property_that_goes_with_a_read_one_can_be_called_used():
+    """This is why a finding says "or something that goes with it"."""
+    assert any(causal.correlated_unread_property(seed) for seed in DESIGN_SEEDS)

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from layerprobe.evidence.bootstrap import Resampler, Statistic, across_seeds, weakest_p
+from layerprobe.evidence.bootstrap import SIGNIFICANT, Resampler, Statistic, across_seeds, weakest_p
 from layerprobe.interventions.erase.behaviour import Behaviour
 from layerprobe.interventions.erase.erasers import ScaledErasure
 from layerprobe.interventions.measures import ACCURACY, KL, LOSS
@@ -144,4 +144,11 @@ class Damage:
         return across_seeds([self._resampler.mean(change[:, column], mask) for change in self._changes[kind]])
 
     def _estimate(self, kind: Kind, column: int, mask: np.ndarray | None = None) -> Estimate | None:
-        return self._change(kind, column, mask).estimate() if self._has(column) else None
+        if not self._has(column):
+            return None
+        change = self._change(kind, column, mask)
+        estimate = change.estimate()
+        if column == ACCURACY and estimate.low == estimate.high == 0:  # no answer changed, which proves less
+            unseen = 1 - SIGNIFICANT ** (1 / change.units)  # Clopper and Pearson's bound
+            return Estimate(value=0, low=-unseen, high=unseen)
+        return estimate
