@@ -8,12 +8,14 @@ It gives the true chances of the next token, so every needless edit does some da
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from benchmarks.calibration.world import World, whether
 from layerprobe.evidence.bootstrap import Resampler, across_seeds
 from layerprobe.evidence.controls import control_labels, control_seeds
 from layerprobe.interventions.erase.erasers import EraserFitter
@@ -23,6 +25,7 @@ from layerprobe.site import Site
 from layerprobe.studies.erase.fitting import default_draws
 from layerprobe.studies.erase.judging import judged, swap_p
 
+USED = "used"
 LAYERS = 13
 WORDS, WIDTH, VOCABULARY = 300, 24, 4
 FITTED_TOKENS, TEXTS, TEXT_LENGTH = 1000, 100, 10
@@ -96,3 +99,23 @@ def _is_called_used(planted: _Planted, coordinate: int, seed: int) -> bool:
             damage.append(resampler.mean((loss - base).numpy()))
         p_values.append(swap_p(damage[0], across_seeds(damage[1:])))
     return any(passes for _, passes in judged(p_values))
+
+
+# The correlated world promises no rate, so it is counted apart.
+WORLDS = [
+    *(
+        World(
+            f"used-at-size-{size}",
+            f"A property that the output reads, stored at size {size}, in 13 layers",
+            whether(USED, partial(used_property, size=size)),
+            clear=(USED,),
+        )
+        for size in (1, 2, 4)
+    ),
+    World(
+        "unread",
+        "An equally decodable property that nothing reads",
+        whether(USED, unread_property),
+        false=(USED,),
+    ),
+]
