@@ -101,7 +101,6 @@ def _is_called_used(planted: _Planted, coordinate: int, seed: int) -> bool:
     return any(passes for _, passes in judged(p_values))
 
 
-# The correlated world promises no rate, so it is counted apart.
 WORLDS = [
     *(
         World(
@@ -117,5 +116,12 @@ WORLDS = [
         "An equally decodable property that nothing reads",
         whether(USED, unread_property),
         false=(USED,),
+    ),
+    World(
+        "unread-correlated",
+        "The same, but three words in four share its value with a property that is read",
+        whether(USED, correlated_unread_property),
+        false=(USED,),
+        unpromised=(USED,),
     ),
 ]

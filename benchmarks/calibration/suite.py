@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks.calibration import folds, many_classes, models, regression, two_classes, words
+from benchmarks.calibration import causal, folds, many_classes, models, regression, two_classes, words
 from benchmarks.calibration.world import Study
 
 WORLDS = {
@@ -18,6 +18,7 @@ WORLDS = {
         *folds.WORLDS,
         *words.WORLDS,
         *models.WORLDS,
+        *causal.WORLDS,
     )
 }
 

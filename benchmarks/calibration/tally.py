@@ -28,9 +28,11 @@ class Tally:
     @property
     def false_claims(self) -> list[Rate]:
         total, made = len(self.studies), self._claims()
-        return [
-            Rate(claim, made[claim], total, made[claim] / total <= MOST_FALSE) for claim in self.world.false
-        ]
+        rates = []
+        for claim in self.world.false:
+            holds = claim in self.world.unpromised or made[claim] / total <= MOST_FALSE
+            rates.append(Rate(claim, made[claim], total, holds))
+        return rates
 
     @property
     def misses(self) -> list[Rate]:

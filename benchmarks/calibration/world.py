@@ -30,9 +30,7 @@ class World:
     simulate: Callable[[int], Study]  # from a seed
     false: tuple[str, ...] = ()  # claims that would be wrong
     clear: tuple[str, ...] = ()  # claims that must be made
-    unpromised: tuple[
-        str, ...
-    ] = ()  # coverage that is shown, but that the product warns of and does not promise
+    unpromised: tuple[str, ...] = ()  # false claims and coverages that the product only warns of
 
     def study(self, number: int) -> Study:
         """No two worlds share their random numbers."""

@@ -69,6 +69,14 @@ def test_coverage_that_is_not_promised_is_shown_and_fails_nothing():
     assert "score 75% (not promised)" in table([tally])
 
 
+def test_a_false_claim_with_no_promised_rate_is_shown_and_excuses_no_other():
+    world = replace(WORLD, unpromised=("wrong",))
+    tally = Tally(world, studies(wrong=150))
+    assert tally.holds
+    assert "| wrong 75% (not promised) |" in table([tally])
+    assert not Tally(replace(world, false=("wrong", "right")), studies()).holds
+
+
 def test_the_table_counts_coverage_among_the_studies_with_an_interval():
     row = table([Tally(WORLD, studies(wrong=3, uncovered=15, without_interval=100))]).splitlines()[-1]
     assert row == "| `toy` | Nothing | wrong 1.5% | right 0% | **score 85% of 100** | 50% |"
