@@ -7,7 +7,7 @@ _HEADER = (
     '"""The flags that are keywords too. `make options` writes this file from the settings classes."""\n'
 )
 # Those that belong to no settings class, or to a method of Run.
-_OTHER_SWITCHES = {"overwrite", "dry_run"}
+_OTHER_SWITCHES = {"overwrite", "dry_run", "allow_other_model"}
 _OF_METHODS = {"layer", "head", "offset"}
 
 

@@ -3,6 +3,7 @@ from layerprobe.activations.capture import capture as capture
 from layerprobe.activations.states import States as States
 from layerprobe.api.comparing import compare as compare
 from layerprobe.api.comparing import study as study
+from layerprobe.api.exporting import export as export
 from layerprobe.api.inspecting import align as align
 from layerprobe.api.inspecting import control_labels as control_labels
 from layerprobe.api.inspecting import extract as extract
@@ -24,6 +25,7 @@ from layerprobe.probes.kind import Training as Training
 from layerprobe.probes.probe import AffineProbe as AffineProbe
 from layerprobe.probes.probe import FittedProbe as FittedProbe
 from layerprobe.probes.registry import register_probe as register_probe
+from layerprobe.results.alarm import Alarm as Alarm
 from layerprobe.results.comparison import CellPlan as CellPlan
 from layerprobe.results.comparison import Comparison as Comparison
 from layerprobe.results.layers import LayerResult as LayerResult
@@ -33,6 +35,8 @@ from layerprobe.results.result import Result as Result
 from layerprobe.run.run import Run as Run
 from layerprobe.run.run import load as load
 from layerprobe.site import Site as Site
+from layerprobe.studies.monitor.watch import Watch as Watch
+from layerprobe.studies.monitor.watch import WatchedToken as WatchedToken
 from layerprobe.studies.prediction import Prediction as Prediction
 from layerprobe.studies.prediction import Probe as Probe
 

@@ -15,6 +15,8 @@ from layerprobe.settings.keywords import EraseOptions, EvaluateOptions, SteerOpt
 from layerprobe.settings.reuse import EraseSettings, EvaluateSettings, SteerSettings
 from layerprobe.studies.erase import erasure
 from layerprobe.studies.evaluate import arrays, evaluation
+from layerprobe.studies.monitor.probe_file import is_probe_file
+from layerprobe.studies.prediction import Probe
 from layerprobe.studies.steer import steering
 
 _STATE_FILES = (".safetensors", ".npz")
@@ -70,7 +72,7 @@ def steer(
 
 @lists_options(EvaluateSettings)
 def evaluate(
-    run: Run | PathArgument,
+    run: Run | Probe | PathArgument,
     data: Any,
     *,
     name: NameLike | None = None,
@@ -78,6 +80,7 @@ def evaluate(
     group: NameLike | None = None,
     where: ConditionsLike = (),
     model: ModelSource | None = None,
+    allow_other_model: bool = False,
     labels: Any = None,
     groups: Any = None,
     table: PathArgument | None = None,
@@ -86,29 +89,38 @@ def evaluate(
     """Score the run's probes on another labelled set, without refitting. Adds to the run and returns it.
 
     Args:
+        run: A run, or one probe or its file. Those stay as they are, and an unsaved run is returned.
         data: Anything that `read` takes, whose columns are by default those of the run. Or states, as
             {layer: [rows, width]} or in a .safetensors or .npz file, with an array for each of the run's sites.
         model: The run's own, where it cannot load it again by name.
+        allow_other_model: Accept another model of the same shape, such as a fine-tuned copy.
         labels, groups: For states in a mapping, one entry for each row.
         table: For states in a file, a CSV or TSV file with one line for each row. `label` and `group` name
             its columns, or else arrays of the file.
     """
     settings = EvaluateSettings.of_call(options, name=name, label=label, group=group, where=where)
+    if isinstance(run, str | PathLike) and is_probe_file(run):
+        run = Probe.load(run)
+    sites = []
+    if isinstance(run, Probe):
+        own_model, allow_other_model = run.inputs(model, allow_other_model)
+        sites = [run.site]
+        run = Run(run.outcome, model=own_model)
     run = _ready_for_addition(run)
     if isinstance(data, str | PathLike) and Path(data).suffix.lower() in _STATE_FILES:
         _refuse_unused("a file of states, whose labels go by name", model=model, labels=labels, groups=groups)
         addition = arrays.evaluate_array_file(
-            run.outcome, Path(data), Path(table) if table else None, settings
+            run.outcome, Path(data), Path(table) if table else None, settings, sites
         )
     elif _are_states(data, labels, run):
         _refuse_unused("states in a mapping", model=model, table=table)
         if labels is None:
             raise LayerprobeError("States need their labels. Give --labels, with one entry for each row.")
-        addition = arrays.evaluate_arrays(run.outcome, data, labels, groups, settings)
+        addition = arrays.evaluate_arrays(run.outcome, data, labels, groups, settings, sites)
     else:
         _refuse_unused("texts", labels=labels, groups=groups, table=table)
         model, _ = run.inputs(model)
-        addition = evaluation.evaluate(run.outcome, data, settings, model)
+        addition = evaluation.evaluate(run.outcome, data, settings, model, allow_other_model, sites)
     run.add(addition)
     return run
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from layerprobe.cli import cache, demo, inspect, intervene, reuse, study, sweep
+from layerprobe.cli import cache, demo, export, inspect, intervene, reuse, study, sweep
 from layerprobe.cli.output import StderrHandler, say
 from layerprobe.cli.process import tune_process
 from layerprobe.cli.streams import SafeStream, safe_streams
@@ -27,6 +27,7 @@ for command in (
     intervene.steer,
     reuse.evaluate,
     reuse.predict,
+    export.export,
     reuse.report,
     study.run,
     study.compare,

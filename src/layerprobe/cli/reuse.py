@@ -3,7 +3,7 @@
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,12 +21,35 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.folders import check_new_file, output_file, user_path, writing_to
 from layerprobe.settings.reuse import EvaluateSettings, PredictSettings
 
+if TYPE_CHECKING:
+    from layerprobe.studies.prediction import Probe
+
 _DATA_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".conllu", ".conll", ".parquet", ".gz")
+
+RunOrProbe = Annotated[
+    Path, typer.Argument(metavar="RUN", help="A folder that sweep wrote, or a probe that export wrote.")
+]
+Layer = Annotated[
+    str | None,
+    typer.Option(metavar="N|KEY", help="A layer, or a key like layer_3.head_5. The verdict's by default."),
+]
+Head = Annotated[int | None, typer.Option(metavar="N", help="A head of that layer, from 0.")]
+Offset = Annotated[
+    int, typer.Option(metavar="N", help="Use the probe that reads this many words after each word.")
+]
+OtherModel = Annotated[
+    bool,
+    typer.Option("--allow-other-model", help="Accept a --model that differs, such as a fine-tuned copy."),
+]
+
+
+def layer_or_key(layer: str | None) -> int | str | None:
+    return int(layer) if layer and layer.isdecimal() else layer
 
 
 @flags_of(EvaluateSettings)
 def evaluate(
-    run: RunArgument,
+    run: RunOrProbe,
     data: Annotated[
         str,
         typer.Argument(metavar="DATA", help="Data as for sweep, or states in a .safetensors or .npz file."),
@@ -35,40 +58,43 @@ def evaluate(
         Path | None, typer.Option(help="For states: CSV or TSV with a header and one line for each row.")
     ] = None,
     model: SameModel = None,
+    allow_other_model: OtherModel = False,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Score the run's probes on another labelled set, without refitting."""
     from layerprobe.report.terminal import evaluation_table
 
-    evaluated = lp.evaluate(run, data, model=model, table=table, **options)
-    show_run(evaluated, as_json, evaluation_table(evaluated.result, evaluated.result.evaluations[-1]))
+    evaluated = lp.evaluate(
+        run, data, model=model, allow_other_model=allow_other_model, table=table, **options
+    )
+    scores = evaluation_table(evaluated.result, evaluated.result.evaluations[-1])
+    if evaluated.folder or as_json:
+        show_run(evaluated, as_json, scores)
+    else:
+        show(scores)
 
 
 @flags_of(PredictSettings)
 def predict(
-    run: RunArgument,
+    run: RunOrProbe,
     source: Annotated[str, typer.Argument(metavar="TEXT|FILE", help="A text, or a file of them.")],
-    layer: Annotated[
-        str | None,
-        typer.Option(
-            metavar="N|KEY", help="A layer, or a key like layer_3.head_5. The verdict's by default."
-        ),
-    ] = None,
-    head: Annotated[int | None, typer.Option(metavar="N", help="A head of that layer, from 0.")] = None,
-    offset: Annotated[
-        int, typer.Option(metavar="N", help="Use the probe that reads this many words after each word.")
-    ] = 0,
+    layer: Layer = None,
+    head: Head = None,
+    offset: Offset = 0,
     html: Annotated[
-        bool, typer.Option("--html", help="Write a page that colours each token by its score.")
+        bool,
+        typer.Option("--html", help="Write a page that colours each word, or the text so far, by its score."),
     ] = False,
     out: Annotated[
-        Path | None, typer.Option(help="Where --html writes: tokens.html in the run by default.")
+        Path | None,
+        typer.Option(help="Where --html writes: tokens.html in the run, or beside the probe, by default."),
     ] = None,
     colour_by: Annotated[
         str | None, typer.Option("--class", help="The class that --html colours by.")
     ] = None,
     model: SameModel = None,
+    allow_other_model: OtherModel = False,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     **options: Any,
@@ -82,15 +108,13 @@ def predict(
     looks_like_a_file = source.lower().endswith(_DATA_SUFFIXES) and " " not in source
     is_file = os.path.isfile(source) or (os.sep in source and os.path.isdir(source))  # noqa: PTH112, PTH113 (no error on long texts)
     data = Path(source) if looks_like_a_file or is_file else source
-    opened = lp.load(run)
-    probe = opened.probe(
-        int(layer) if layer and layer.isdecimal() else layer, head=head, offset=offset, model=model
-    )
+    probe = _probe(run, layer_or_key(layer), head, offset, model)
+    options["allow_other_model"] = allow_other_model
     if html:
-        page = out or run / "tokens.html"
+        page = out or (run / "tokens.html" if run.is_dir() else run.with_suffix(".tokens.html"))
         check_new_file(page, overwrite or out is None)
         texts, legend = probe.token_scores(data, colour_by, **options)
-        title = f"{opened.result.method.label} in {opened.result.model.name}"
+        title = f"{probe.result.method.label} in {probe.result.model.name}"
         with output_file(page) as scratch:
             scratch.write_text(render_token_scores(texts, title=title, legend=legend), encoding="utf-8")
         if as_json:
@@ -103,6 +127,23 @@ def predict(
         show_json(predictions)
     else:
         show(prediction_table(predictions))
+
+
+def _probe(path: Path, layer: int | str | None, head: int | None, offset: int, model: str | None) -> "Probe":
+    from layerprobe.studies.monitor.probe_file import is_probe_file
+
+    if not is_probe_file(path):
+        return lp.load(path).probe(layer, head=head, offset=offset, model=model)
+    probe = lp.Probe.load(path, model=model)
+    if (
+        layer not in (None, probe.layer, probe.site.key)
+        or head not in (None, probe.site.index)
+        or offset not in (0, probe.site.offset)
+    ):
+        raise LayerprobeError(
+            f"{path} holds only the probe of {probe.site.label}. Export another from the run."
+        )
+    return probe
 
 
 def report(

@@ -1,6 +1,7 @@
 """The flags that are keywords too. `make options` writes this file from the settings classes."""
 
 SWITCHES = {
+    "allow_other_model",
     "balance",
     "bos",
     "capacity",
@@ -20,6 +21,7 @@ SWITCHES = {
 }
 # Each with the words that it takes, if it takes only those.
 VALUED: dict[str, tuple[str, ...]] = {
+    "alarm_on": (),
     "align": ("first", "last", "mean"),
     "assistant": (),
     "band": (),
@@ -39,12 +41,15 @@ VALUED: dict[str, tuple[str, ...]] = {
     "dev": (),
     "device": (),
     "device_map": (),
+    "direction": (),
+    "dose": (),
     "doses": (),
     "draws": (),
     "dropout": (),
     "dtype": ("bfloat16", "float16", "float32"),
     "encoding": (),
     "epochs": (),
+    "false_alarms": (),
     "file": (),
     "fit_words": (),
     "folds": (),
@@ -55,6 +60,7 @@ VALUED: dict[str, tuple[str, ...]] = {
     "head": (),
     "heads": (),
     "hidden": (),
+    "id": (),
     "index_from": (),
     "keys": (),
     "l2": (),
@@ -79,7 +85,7 @@ VALUED: dict[str, tuple[str, ...]] = {
     "out": (),
     "pool": ("first", "last", "max", "mean"),
     "positions": ("all", "generated", "labelled", "last", "prompt", "turn"),
-    "probe": ("ESTIMATOR", "linear", "mean", "mlp"),
+    "probe": ("ESTIMATOR", "attention", "linear", "mean", "mlp", "rolling"),
     "prompts": (),
     "rank": (),
     "readout": (),
@@ -107,5 +113,7 @@ VALUED: dict[str, tuple[str, ...]] = {
     "uniform": (),
     "unit": ("pair", "sentence", "span", "word"),
     "user": (),
+    "warm_up": (),
     "where": (),
+    "window": (),
 }

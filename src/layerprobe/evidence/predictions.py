@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 import torch
 
-from layerprobe.probes.design import Features, read_in_parts
+from layerprobe.probes.design import Features
 from layerprobe.probes.probe import FittedProbe
 
 
@@ -45,20 +45,20 @@ def predict(
     rows: np.ndarray,
     labellings: np.ndarray,
     ranked_classes: np.ndarray | slice = slice(2),
+    device: torch.device | None = None,
 ) -> Predictions:
     """The probes share one scaling. `labellings` holds each one's labels for every row of `features`."""
     parts, done = [], 0
-    for part in read_in_parts(features, rows):
-        standardised = probes[0].scaling(part)
-        outputs = torch.stack([probe.on_standardised(standardised).detach() for probe in probes])
+    for outputs in probes[0].outputs_of(probes, features, rows, device):
         if labellings.ndim == 3:
-            parts.append(Predictions(outputs.numpy()))
+            parts.append(Predictions(outputs.cpu().numpy()))
             continue
-        truth = torch.from_numpy(labellings[: len(probes), rows[done : done + len(part)]])
-        done += len(part)
+        answered = rows[done : done + outputs.shape[1]]
+        truth = torch.from_numpy(labellings[: len(probes), answered]).to(outputs.device)
+        done += len(answered)
         classes, log_probabilities = outputs.shape[2], outputs.log_softmax(2)
         nats = -log_probabilities.gather(2, truth.clamp(max=classes - 1)[..., None])[..., 0]
         bits = torch.where(truth < classes, nats / np.log(2), torch.nan)
-        kept = log_probabilities.numpy()[:1, :, ranked_classes].copy()
-        parts.append(Predictions(outputs.argmax(2).numpy(), bits.numpy(), kept))
+        kept = log_probabilities[:1].cpu().numpy()[:, :, ranked_classes].copy()
+        parts.append(Predictions(outputs.argmax(2).cpu().numpy(), bits.cpu().numpy(), kept))
     return joined(parts)

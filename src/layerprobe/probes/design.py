@@ -108,7 +108,7 @@ class Design:
     ) -> None:
         self.features, self.rows, self.width = features, rows, features.shape[1]
         self.device = device or torch.device("cpu")
-        self.count = len(rows)
+        self.count, self.memory = len(rows), memory
         step = _rows_per_part(features)
         parts_held = (memory or 0) // (4 * self.width * step)
         fits = memory is None or 4 * self.width * self.count <= memory

@@ -1,19 +1,22 @@
 """Fitted probes: what every one can do, and the usual kind, a scaling followed by affine maps."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from layerprobe.probes.design import Design
+from layerprobe.probes.design import Design, Features, read_in_parts
 from layerprobe.probes.scaling import Scaling
 
 NEVER = -1e30  # the logit of a class that had no training rows
 
 
 class FittedProbe(ABC):
-    """Scores rows. A run saves it only if it is an `AffineProbe`, since anything else would need pickle."""
+    """Scores rows. A run saves only an `AffineProbe` or a built-in kind, since others would need pickle."""
 
     scaling: Scaling
     steps: int = 0
@@ -26,6 +29,15 @@ class FittedProbe(ABC):
     def __call__(self, states: Tensor) -> Tensor:
         """The same for raw states."""
         return self.on_standardised(self.scaling(states))
+
+    @classmethod
+    def outputs_of(
+        cls, probes: Sequence[Self], features: Features, rows: np.ndarray, device: torch.device | None
+    ) -> Iterator[Tensor]:
+        """[probes, rows, outputs] for the rows in order, part by part. The probes share one scaling."""
+        for part in read_in_parts(features, rows):
+            standardised = probes[0].scaling(part).to(device)
+            yield torch.stack([probe.on_standardised(standardised).detach() for probe in probes])
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,6 +9,8 @@ from layerprobe.probes.low_rank import LowRankProbe
 from layerprobe.probes.means import MeanProbe
 from layerprobe.probes.mlp import MlpProbe
 from layerprobe.probes.ridge import RidgeProbe
+from layerprobe.probes.sequence.attention import AttentionProbe
+from layerprobe.probes.sequence.rolling import RollingProbe
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.sweep import ProbeSettings
 
@@ -30,6 +32,8 @@ _MAKERS: dict[str, Maker] = {
     "linear": _linear,
     "mlp": _mlp,
     "mean": lambda settings: MeanProbe(settings.covariance),
+    "attention": lambda settings: AttentionProbe(max_steps=settings.max_steps),
+    "rolling": lambda settings: RollingProbe(max_steps=settings.max_steps, window=settings.window),
 }
 _BUILT_IN = frozenset(_MAKERS)
 

@@ -14,6 +14,7 @@ from layerprobe.report.layer_rows import cross_validation_rows, layer_rows, slic
 from layerprobe.report.methods import methods_paragraph
 from layerprobe.report.picker import picker_data
 from layerprobe.report.spreadsheet import write_csv
+from layerprobe.report.tokens import shade
 from layerprobe.results.result import Result
 
 _CSV_FILES = {
@@ -73,6 +74,7 @@ def _page(result: Result, drawn: Mapping[str, markup.Picture]) -> str:
         },
         slices=slices.by_column(result),
         feature_examples=feature_examples(result),
+        shade=shade,
         picker=picker_data(result),
         methods=methods_paragraph(result),
         erasure_groups=erasure_groups(result),

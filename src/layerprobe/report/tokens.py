@@ -9,10 +9,11 @@ _WHITE_TEXT_FROM = 0.7
 
 def render_token_scores(texts: list[list[tuple[str, float | None]]], *, title: str, legend: str) -> str:
     """A self-contained page. Each text is a list of (piece of text, score in 0..1 or None for unscored)."""
-    return markup.render("tokens.html", texts=texts, title=title, legend=legend, shade=_shade)
+    return markup.render("tokens.html", texts=texts, title=title, legend=legend, shade=shade)
 
 
-def _shade(score: float) -> str:
+def shade(score: float) -> str:
+    """The style of a token whose score is from 0 to 1."""
     score = min(1.0, max(0.0, score))
     channels = (round(low + score * (high - low)) for low, high in zip(_LOWEST, _HIGHEST, strict=True))
     return f"background:#{bytes(channels).hex()};color:{'#fff' if score >= _WHITE_TEXT_FROM else '#000'}"

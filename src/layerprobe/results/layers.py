@@ -3,6 +3,7 @@
 from typing import Any
 
 from layerprobe.results.record import AtSite, Estimate, Record
+from layerprobe.results.tokens import LengthErrors
 
 
 class Baseline(Record):
@@ -170,6 +171,7 @@ class EvaluatedLayer(AtSite):
     detection: Detection | None = None
     inverted: bool = False
     sparse: dict[int, Estimate] = {}  # by k
+    by_length: list[LengthErrors] = []  # for a probe over tokens
 
 
 class Evaluation(Record):

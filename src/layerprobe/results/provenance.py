@@ -44,7 +44,7 @@ class Method(Record):
     l2_layer: int | None = None
     l2_site: str | None = None  # the key of the site that the penalty was chosen at
     steps: int  # the most solver steps, or epochs, that any fit took
-    rule: str | None  # how pieces were pooled: first, last, mean or max
+    rule: str | None  # how pieces were pooled: first, last, mean, max, attention or rolling
     bos: bool | None  # whether sequences begin with a BOS token, whoever added it
     seed: int
     control_seeds: list[int]
@@ -81,6 +81,7 @@ class DataRecord(Record):
     trained_classes: int | None = None  # how many of them the probes can predict
     majority: str | None = None  # the commonest class in train
     conversations: bool = False
+    roles: list[str] = []  # of the turns that were read
     outputs: list[str] = []  # the predicted columns of a regression
     unseen_classes: list[str] = []  # in test only: scored as wrong
     seen_share: float | None = None  # test rows whose control key occurs in train

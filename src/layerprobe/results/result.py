@@ -3,7 +3,7 @@
 import json
 import logging
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
@@ -15,6 +15,7 @@ from layerprobe.results.migration import from_format_1
 from layerprobe.results.packing_fault import packing_warning
 from layerprobe.results.provenance import Alignment, DataRecord, Method, ModelRecord
 from layerprobe.results.record import AtSite, Record
+from layerprobe.results.tokens import TokenEvidence
 from layerprobe.site import Site
 
 log = logging.getLogger("layerprobe")
@@ -81,6 +82,7 @@ class Result(Record):
     # erasure, steering.
     findings: dict[str, str] = {}
     capacity: Capacity | None = None
+    tokens: TokenEvidence | None = None  # for a probe over tokens
     evaluations: list[Evaluation] = []
     erasure: list[Erasure] = []
     steering: list[Steering] = []
@@ -116,9 +118,17 @@ def read_result(path: Path) -> Result:
     """Read a results.json of this format or an earlier one."""
     try:
         stored = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise LayerprobeError(f"{path} is not a readable layerprobe result ({error}).") from error
+    return parse_result(stored, path, path.parent)
+
+
+def parse_result(stored: Any, path: Path, run: Path) -> Result:
+    """`stored` is the JSON that `path` holds. `run` names it in a warning."""
+    try:
         version = stored["format_version"]
         newer = version > FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (KeyError, TypeError) as error:
         raise LayerprobeError(f"{path} is not a readable layerprobe result ({error}).") from error
     if newer:
         raise LayerprobeError(
@@ -139,5 +149,5 @@ def read_result(path: Path) -> Result:
     if result.migrated_from == 1 and (
         doubt := packing_warning(result.model.architecture, result.model.causal)
     ):
-        log.warning("%s: %s", path.parent, doubt)
+        log.warning("%s: %s", run, doubt)
     return result

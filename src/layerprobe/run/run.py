@@ -79,6 +79,7 @@ class Run:
         head: int | None = None,
         offset: int = 0,
         model: Any = None,
+        data: Any = None,
     ) -> "Probe":
         """The fitted probe at a site, named as in `Result.at`; the verdict's site by default."""
         from layerprobe.studies.prediction import Probe
@@ -88,7 +89,7 @@ class Run:
             site = self.result.at(layer, head=head, offset=offset).place
         elif head is not None or offset:  # these move within the verdict's layer
             site = self.result.at(site.layer, head=site.index if head is None else head, offset=offset).place
-        return Probe(self._outcome, site, self._model if model is None else model)
+        return Probe(self._outcome, site, *self.inputs(model, data))
 
     def eraser(
         self,

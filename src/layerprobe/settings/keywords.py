@@ -67,6 +67,7 @@ class SweepOptions(TypedDict, total=False):
     hidden: IntegersLike
     dropout: float
     covariance: bool
+    window: int
     balance: bool
     max_steps: int
     memory: float | str | None
@@ -90,6 +91,7 @@ class SweepArraysOptions(TypedDict, total=False):
     hidden: IntegersLike
     dropout: float
     covariance: bool
+    window: int
     balance: bool
     max_steps: int
     memory: float | str | None

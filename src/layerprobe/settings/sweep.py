@@ -10,6 +10,8 @@ from layerprobe.settings.data import ReadSettings, TargetSettings
 from layerprobe.settings.model import ModelSettings
 
 _FURTHEST_OFFSET = 50
+TOKEN_PROBES = ("attention", "rolling")  # they read every token of a text
+_WINDOW = 16
 _TWINS = "Untrained models to probe: one, or four when the lead over the first is small."
 
 
@@ -45,7 +47,7 @@ def _probe_as_text(probe: Any) -> str:
     return f"{package}.{' '.join(repr(probe).split())}"
 
 
-Probe = Annotated[Any, PlainSerializer(_probe_as_text), "metavar:linear|mlp|mean|ESTIMATOR"]
+Probe = Annotated[Any, PlainSerializer(_probe_as_text), "metavar:linear|mlp|mean|attention|rolling|ESTIMATOR"]
 Offsets = Annotated[tuple[int, ...], BeforeValidator(parse_offsets)]
 
 
@@ -72,6 +74,7 @@ class ProbeSettings(Settings):
     hidden: Integers = Field((1000,), description="Widths of the MLP's one or two hidden layers.")
     dropout: float = Field(0.0, ge=0, lt=1, description="Dropout of the MLP.")
     covariance: bool = Field(False, description="Correct the mean probe by the within-class covariance.")
+    window: int = Field(_WINDOW, ge=1, le=10_000, description="Tokens that the rolling probe averages over.")
     balance: bool = Field(False, description="Weight classes equally, and score by balanced accuracy.")
     max_steps: int = Field(1000, ge=1, description="Most solver steps before a fit counts as unconverged.")
     memory: Size = Field(None, gt=0, description="Memory for one layer, like 2GB; larger ones are streamed.")
@@ -85,6 +88,10 @@ class ProbeSettings(Settings):
     capacity_layer: int | None = Field(None, ge=0, description="Layer for --capacity: the best by default.")
     device: str = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
     seed: int = Field(0, ge=0, description="Seed for splits, controls and intervals.")
+
+    @property
+    def reads_tokens(self) -> bool:
+        return isinstance(self.probe, str) and self.probe in TOKEN_PROBES
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
@@ -100,6 +107,12 @@ class ProbeSettings(Settings):
             "--rank limits the linear probe: drop it, or drop --probe.": self.rank and self.probe != "linear",
             "--covariance corrects the mean probe: add --probe mean.": (
                 self.covariance and self.probe != "mean"
+            ),
+            "--window shapes the rolling probe: add --probe rolling.": (
+                self.window != _WINDOW and self.probe != "rolling"
+            ),
+            "--sparse chooses features of pooled states, and this probe reads tokens: drop one of them.": (
+                self.sparse and self.reads_tokens
             ),
             "--l2 has no effect on --probe mean, which has no penalty: drop one of them.": (
                 self.probe == "mean" and self.l2 != "auto"
@@ -141,6 +154,12 @@ class SweepSettings(ProbeSettings, ExtractSettings):
             raise ValueError("--task keeps its deciding words on one side of its own split: drop --folds.")
         return self
 
+    @model_validator(mode="after")
+    def _pooling_suits_the_probe(self) -> Self:
+        if self.reads_tokens and self.pool:
+            raise ValueError(f"--probe {self.probe} learns how to pool a text's tokens: drop --pool.")
+        return self
+
 
 class ArraySettings(ProbeSettings):
     """Every option of a sweep over ready-made states."""
@@ -148,6 +167,15 @@ class ArraySettings(ProbeSettings):
     layers: Layers = Field(None, description="Layers to probe. All by default.")
     order: Names = Field((), description="Named arrays from the input onward; the first counts as layer 0.")
     regression: bool | None = Field(None, description="Treat the label as numbers, or as classes.")
+
+    @model_validator(mode="after")
+    def _probe_suits_arrays(self) -> Self:
+        if self.reads_tokens:
+            raise ValueError(
+                f"--probe {self.probe} reads every token of a text, and an array has one state for each row. "
+                "Use sweep with the model and the texts."
+            )
+        return self
 
 
 class StructureSettings(ExtractSettings):

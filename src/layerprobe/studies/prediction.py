@@ -1,44 +1,41 @@
-"""A run's probe at one site, applied to new text."""
+"""A run's probe at one site, on its own: applied to new text, saved as one file, or watching a generation."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from layerprobe.activations.extraction import check_range
-from layerprobe.activations.pooling import pooled_states
-from layerprobe.activations.states import join_spans
-from layerprobe.data.corpus import Corpus
-from layerprobe.data.targets.placement import Placement
-from layerprobe.data.targets.positions import find_positions
-from layerprobe.data.targets.selection import unlabelled_rows
 from layerprobe.errors import LayerprobeError, listing
-from layerprobe.models.alignment import Encoded, encode
-from layerprobe.models.model import Model
-from layerprobe.models.runner import fastest_runner
-from layerprobe.models.tokens import tokenize
+from layerprobe.evidence.alarms import Calibration
+from layerprobe.models.following import following
 from layerprobe.passage import Passage, Span
-from layerprobe.progress import progress
+from layerprobe.progress import log
+from layerprobe.results.alarm import Alarm
 from layerprobe.results.outcome import Outcome
-from layerprobe.settings.data import TargetSettings
+from layerprobe.results.result import Result
 from layerprobe.settings.describing import lists_options
 from layerprobe.settings.keywords import PredictOptions
-from layerprobe.settings.reuse import PredictSettings
-from layerprobe.settings.sweep import SweepSettings
+from layerprobe.settings.reuse import PredictSettings, ReopenSettings
 from layerprobe.site import Site
 from layerprobe.studies.inputs.new_data import read_like_run
 from layerprobe.studies.inputs.saved_probes import stored_probe, trained_classes
-from layerprobe.studies.inputs.saved_run import (
-    model_of,
-    settings_of,
-)
-
-_PASSAGES_AT_ONCE = 1000
-
-TokenScores = list[list[tuple[str, float | None]]]
+from layerprobe.studies.inputs.saved_run import reopen, settings_of
+from layerprobe.studies.inputs.scored_text import ScoredText
+from layerprobe.studies.monitor.alarm_settings import AlarmSettings
+from layerprobe.studies.monitor.calibrating import calibration_of_run, harmless_peaks
+from layerprobe.studies.monitor.given_states import outputs_for_states
+from layerprobe.studies.monitor.new_texts import NewTexts
+from layerprobe.studies.monitor.offline import Scorer
+from layerprobe.studies.monitor.probe_file import ProbeFile, read_probe_file, write_probe_file
+from layerprobe.studies.monitor.probe_model import ProbeModel
+from layerprobe.studies.monitor.reading import Reader, why_not_running
+from layerprobe.studies.monitor.watch import Watch, WatchedToken
+from layerprobe.studies.monitor.watched_model import watched_model, why_not_watchable
 
 
 @dataclass(frozen=True)
@@ -53,130 +50,241 @@ class Prediction:
 
 
 class Probe:
-    """A fitted probe, with the alignment and scaling that it was trained under."""
+    """A fitted probe, with the model, pooling and scaling that it was trained under.
 
-    def __init__(self, outcome: Outcome, site: Site, model: Any = None) -> None:
-        self._result, self._fitted, self._model = outcome.result, stored_probe(outcome, site), model
+    Wherever a method takes `model`, that is the probe's own, for when it cannot be loaded by name. Any other
+    is refused, unless `allow_other_model` says that it is meant, as for a fine-tuned copy.
+    """
+
+    def __init__(self, outcome: Outcome, site: Site, model: Any = None, data: Any = None) -> None:
+        method = outcome.result.method
+        self._outcome, self._model, self._data = outcome, ProbeModel(outcome.result, model), data
+        store_dtype = method.settings.get("store_dtype", "float32")
+        self._reader = Reader(stored_probe(outcome, site), method.rule or "last", store_dtype)
         self.site, self.layer = site, site.layer
         self.classes = trained_classes(outcome)
+        self._alarms = AlarmSettings(self.classes)
 
-    def __call__(self, states: Any) -> np.ndarray:
-        """States [rows, width] to probabilities [rows, classes], or to a regression's values."""
-        rows = states if isinstance(states, Tensor) else torch.from_numpy(np.array(states))
-        if rows.ndim != 2 or rows.shape[1] != self._fitted.width:
-            raise LayerprobeError(
-                f"This probe takes rows x {self._fitted.width} states, not {tuple(rows.shape)}."
-            )
-        outputs = self._fitted(rows.detach().cpu())
-        return (outputs.softmax(1) if self.classes else outputs).numpy()
+    @classmethod
+    def load(cls, path: str | PathLike, *, model: Any = None, allow_other_model: bool = False) -> "Probe":
+        """Open a file that `save` or `layerprobe export` wrote. The model is loaded only when it is needed."""
+        saved = read_probe_file(path)
+        probe = cls(saved.outcome, saved.site)
+        probe._model = ProbeModel(
+            probe.result, model, allow_other_model, saved.tokenizer, saved.chat_template
+        )
+        probe._alarms = AlarmSettings(probe.classes, saved.calibration, saved.alarm)
+        return probe
+
+    @property
+    def result(self) -> Result:
+        """The run that it came from. `result.at(probe.site)` has its test scores."""
+        return self._outcome.result
+
+    @property
+    def outcome(self) -> Outcome:
+        """The result with the saved weights, which is what `evaluate` starts from."""
+        return self._outcome
+
+    @property
+    def alarm(self) -> Alarm | None:
+        """The threshold that `calibrate` set, with what it does on the test texts."""
+        return self._alarms.alarm
+
+    def inputs(self, model: Any = None, allow_other_model: bool = False) -> tuple[Any, bool]:
+        """The model for a further study, and whether it may be another: as given, or else as the probe has them."""
+        own = self._model
+        return own.source if model is None else model, allow_other_model or own.allows_other
+
+    def __repr__(self) -> str:
+        return f"<Probe: {self.result.method.label} at {self.site.label} of {self.result.model.name}>"
+
+    def __call__(self, states: Any, mask: Any = None) -> np.ndarray:
+        """States [rows, width] to probabilities [rows, classes], or to a regression's values.
+
+        It also takes [batch, tokens, width], with a `mask` [batch, tokens] of the tokens to read. A probe of
+        whole texts pools them as in training, and gives [batch, classes]. Any other scores each token:
+        [batch, tokens, classes]. What has no token to read is NaN.
+        """
+        return self._as_scores(outputs_for_states(self._reader, self.result.method.unit, states, mask))
 
     @lists_options(PredictSettings)
-    def predict(self, data: Any, *, model: Any = None, **options: Unpack[PredictOptions]) -> list[Prediction]:
-        """Label a text, a list of texts, a Corpus, or the file at a `pathlib.Path`.
-
-        `model` is the run's own, where it cannot be loaded again by name.
-        """
-        trained, corpus, placed = self._rows(data, model, options)
-        unit, passages, spans, read_spans = (
-            self._result.method.unit,
-            placed.passages,
-            placed.spans,
-            placed.spans,
-        )
-        if self.site.offset or trained.mask:
-            found = find_positions(unit, passages, spans[:, 0], corpus, [self.site.offset], trained.mask)
-            passages, spans, read_spans = (
-                found.passages,
-                found.spans[0][:, None],
-                found.spans[self.site.offset][:, None],
-            )
-        encoding = encode(self._model, passages, unit, trained, samples=0, mask=trained.mask)
-        kept = encoding.piece_counts > 0
-        states = torch.cat(list(self._states(encoding.passages, encoding.rule, trained)))
-        readable = (kept[read_spans] & (read_spans >= 0)).all(1)
-        parts = [states[rows] for rows in (np.cumsum(kept) - 1)[read_spans[readable]].T]
-        outputs = iter(self(join_spans(parts, unit == "text_pair")).tolist())
-        places = [(passage, span) for passage in passages for span in passage.spans]
+    def predict(
+        self,
+        data: Any,
+        *,
+        model: Any = None,
+        allow_other_model: bool = False,
+        **options: Unpack[PredictOptions],
+    ) -> list[Prediction]:
+        """Label a text, a list of texts, a Corpus, or the file at a `pathlib.Path`."""
+        texts = self._new_texts(data, model, allow_other_model, options)
+        outputs, readable = texts.outputs()
+        scores = iter(self._as_scores(outputs).tolist())
         return [
-            self._prediction([places[span] for span in row], next(outputs) if is_readable else None)
-            for row, is_readable in zip(spans, readable, strict=True)
+            self._prediction(places, next(scores) if is_readable else None)
+            for places, is_readable in zip(texts.places(), readable, strict=True)
         ]
 
-    def _prediction(self, places: list[tuple[Passage, Span]], outputs: list[float] | None) -> Prediction:
-        origin, text = (
-            places[0][0].origin,
-            " | ".join(passage.text[start:end] for passage, (start, end) in places),
-        )
-        if outputs is None:
-            return Prediction(origin, text, None, {}, {})
-        if not self.classes:
-            return Prediction(
-                origin, text, None, {}, dict(zip(self._result.data.outputs, outputs, strict=True))
-            )
-        probabilities = dict(zip(self.classes, outputs, strict=True))
-        return Prediction(origin, text, max(probabilities, key=probabilities.__getitem__), probabilities, {})
-
     def token_scores(
-        self, data: Any, wanted: str | None = None, *, model: Any = None, **options: Any
-    ) -> tuple[TokenScores, str]:
-        """Each text as (piece, probability) runs, and a legend. The probe reads every token on its own."""
-        if not self.classes or self._result.method.unit in ("pair", "text_pair"):
+        self,
+        data: Any,
+        wanted: str | None = None,
+        *,
+        model: Any = None,
+        allow_other_model: bool = False,
+        **options: Any,
+    ) -> tuple[list[ScoredText], str]:
+        """Each text as (piece, probability of the class `wanted`) pairs, and a legend that says what they mean.
+
+        A probe of words gives each word its own score. A probe of texts gives the score of the text so far.
+        """
+        unit = self.result.method.unit
+        if not self.classes or unit in ("pair", "text_pair"):
             raise LayerprobeError(
                 "--html colours tokens by a class of one word or text, which this run lacks."
             )
-        wanted = wanted or (self.classes[1] if len(self.classes) == 2 else None)
+        if wanted is None and (self.alarm or len(self.classes) == 2):
+            wanted = self._alarms.watched_class(None)
         if wanted is not None and wanted not in self.classes:
             raise LayerprobeError(f"There is no class {wanted!r}. The probe knows: {listing(self.classes)}.")
-        trained, _, placed = self._rows(data, model, options)
-        if self.site.offset or trained.mask:
-            raise LayerprobeError(
-                "--html scores each token from its own state, and this probe reads another. Drop it."
-            )
-        passages = placed.passages
-        encoding = encode(self._model, passages, self._result.method.unit, trained, samples=0)
-        singles = [p.piece_by_piece() for p in encoding.passages]
-        probabilities = self(torch.cat(list(self._states(singles, "last", trained))))
-        scores = iter(
-            (probabilities[:, self.classes.index(wanted)] if wanted else probabilities.max(1)).tolist()
+        texts = self._new_texts(data, model, allow_other_model, options)
+        column = None if wanted is None else self.classes.index(wanted)
+        about = f"Probability of {wanted or 'the likeliest class'}, by the probe of {self.site.label},"
+        if unit != "sentence":
+            return texts.with_row_scores(column), f"{about} for each {unit}."
+        if obstacle := why_not_running(self.result, self.site):
+            return texts.with_row_scores(
+                column
+            ), f"{about} for each whole text. Its tokens have none, since {obstacle}."
+        return texts.with_running_scores(column), f"{about} for the text so far at each token."
+
+    def calibrate(
+        self,
+        harmless: Any = None,
+        *,
+        on: str | None = None,
+        false_alarms: float | None = None,
+        warm_up: int | None = None,
+        model: Any = None,
+        data: Any = None,
+        allow_other_model: bool = False,
+        **options: Any,
+    ) -> Alarm:
+        """Set the alarm, so that a share `false_alarms` (0.01) of harmless texts raise it at any of their tokens.
+
+        Args:
+            harmless: Texts that should raise no alarm. By default, the run's dev texts of the other classes.
+            on: The class that raises it. By default, the second of two.
+            warm_up: How many tokens at the start of a text cannot raise it. Their scores rest on little.
+            data: The run's own, where it cannot be read again by name.
+        """
+        self._require_watchable()
+        alarms = self._alarms
+        on, warm_up = alarms.watched_class(on), alarms.warm_up if warm_up is None else warm_up
+        if not isinstance(warm_up, int) or warm_up < 0:
+            raise LayerprobeError(f"--warm-up is a number of tokens from 0, not {warm_up!r}.")
+        calibration = alarms.calibration if warm_up == alarms.warm_up and model is None else None
+        if harmless is not None:
+            texts = self._new_texts(harmless, model, allow_other_model, options)
+            peaks = harmless_peaks(texts.scorer, texts.encoding().passages, warm_up)
+            calibration = Calibration(peaks, calibration.test if calibration else None, warm_up)
+        elif calibration is None:
+            calibration = self._on_the_runs_texts(warm_up, model, data, allow_other_model, **options)
+        alarm = AlarmSettings(self.classes, calibration, alarms.alarm).alarm_for(on, false_alarms)
+        alarms.calibration, alarms.alarm = calibration, alarm
+        return alarm
+
+    def save(self, path: str | PathLike, *, calibrate: bool = True) -> Path:
+        """Write one safetensors file, which `Probe.load` opens without the RUN.
+
+        With `calibrate`, a probe that can watch, and has no alarm yet, first runs its model on the run's dev
+        and test texts, so that the file can set one.
+        """
+        if calibrate:
+            self._calibrate_if_possible()
+        alarms, model = self._alarms, self._model
+        saved = ProbeFile(self._outcome, self.site, alarms.calibration, alarms.alarm, *model.to_save())
+        return write_probe_file(path, saved)
+
+    @contextmanager
+    def watching(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        callback: Callable[[WatchedToken], None] | None = None,
+        allow_other_model: bool = False,
+    ) -> Iterator[Watch]:
+        """Score the text so far at each token of the `generate` calls within a `with` block.
+
+        `model` is the loaded transformers model. `callback` is called for each token as soon as it is scored.
+        """
+        self._require_watchable()
+        network, tokenizer = self._model.with_tokenizer(model, tokenizer)
+        watched = watched_model(
+            self.result, network, tokenizer, allow_other_model or self._model.allows_other
         )
-        texts: TokenScores = []
-        for encoded, tokens in zip(singles, tokenize(self._model, passages, bos=trained.bos), strict=True):
-            # The bytes of one character share its offsets; the last of them has seen it whole.
-            by_end = {tokens.offsets[p][1]: (tokens.offsets[p][0], next(scores)) for (p,) in encoded.pooled}
-            runs: list[tuple[str, float | None]] = []
-            done = 0
-            for end, (start, score) in by_end.items():
-                runs += [(tokens.text[done:start], None), (tokens.text[max(start, done) : end], score)]
-                done = max(done, end)
-            texts.append([run for run in [*runs, (tokens.text[done:], None)] if run[0]])
-        about = f"Probability of {wanted}" if wanted else "Probability of the likeliest class"
-        return texts, f"{about}, with the probe of {self.site.label} applied to each token alone."
+        watch = Watch(self._reader, self._alarms, watched.tokens, bool(self.result.method.bos), callback)
+        try:
+            with following(network, watched.layout, self.site, watch):
+                yield watch
+        finally:
+            watch.close()
 
-    def _rows(
-        self, data: Any, model: Any, options: Mapping[str, Any]
-    ) -> tuple[SweepSettings, Corpus, Placement]:
+    def _as_scores(self, outputs: Tensor) -> np.ndarray:
+        return (outputs.softmax(-1) if self.classes else outputs).numpy()
+
+    def _prediction(self, places: list[tuple[Passage, Span]], scores: list[float] | None) -> Prediction:
+        origin = places[0][0].origin
+        text = " | ".join(passage.text[start:end] for passage, (start, end) in places)
+        if scores is None:
+            return Prediction(origin, text, None, {}, {})
+        if not self.classes:
+            return Prediction(
+                origin, text, None, {}, dict(zip(self.result.data.outputs, scores, strict=True))
+            )
+        probabilities = dict(zip(self.classes, scores, strict=True))
+        return Prediction(origin, text, max(probabilities, key=probabilities.__getitem__), probabilities, {})
+
+    def _new_texts(self, data: Any, model: Any, allow_other: bool, options: Mapping[str, Any]) -> NewTexts:
         settings = PredictSettings.of(options)
-        trained = settings_of(self._result, settings)
-        if model is not None or not isinstance(self._model, Model):
-            self._model = model_of(self._result, self._model if model is None else model, trained)
-        corpus = read_like_run([data] if isinstance(data, str) else data, settings, trained, self._result)
-        unit = self._result.method.unit
-        choices = trained.model_dump(include={"span", "index_from", "role"})
-        choices["unit"] = "sentence" if unit == "text_pair" else unit
-        if unit == "span" and not trained.span:  # the label's tags mark the spans
-            choices["label"] = trained.label
-        found, placed = unlabelled_rows(corpus, TargetSettings.of(choices))
-        if found != unit:
-            raise LayerprobeError(f"This probe reads a {unit} in each row, and the data gives a {found}.")
-        return trained, corpus, placed
+        trained = settings_of(self.result, settings)
+        loaded = self._model.loaded(trained, model, allow_other)
+        corpus = read_like_run([data] if isinstance(data, str) else data, settings, trained, self.result)
+        scorer = Scorer(loaded, self.site, self._reader, trained.batch_tokens)
+        return NewTexts.of(scorer, trained, self.result.method.unit, corpus)
 
-    def _states(self, passages: list[Encoded], rule: str, trained: SweepSettings) -> Iterator[Tensor]:
-        site, sequences = self.site.in_model, [passage.ids for passage in passages]
-        runner = fastest_runner(self._model, sequences, trained.batch_tokens)
-        with progress("Predicting", sum(map(len, sequences))) as advance:
-            for start in range(0, len(passages), _PASSAGES_AT_ONCE):
-                some = passages[start : start + _PASSAGES_AT_ONCE]
-                states = pooled_states(runner, some, rule, [site], advance)[site]
-                if len(states):
-                    check_range(states, site, self._model, trained.store_dtype)
-                yield states.to(getattr(torch, trained.store_dtype)).float()  # rounded as in training
+    def _require_watchable(self) -> None:
+        if obstacle := why_not_watchable(self.result, self.site):
+            raise LayerprobeError(
+                f"This probe cannot watch a generation: {obstacle}. It can score finished texts."
+            )
+
+    def _on_the_runs_texts(
+        self, warm_up: int, model: Any, data: Any, allow_other: bool, **options: Any
+    ) -> Calibration:
+        data = self._data if data is None else data
+        if data is None and self.result.data.source is None:
+            raise LayerprobeError(
+                "This probe does not have its run's texts. Give calibrate harmless texts, or the run's own as data=."
+            )
+        now = ReopenSettings.of(options)
+        trained = settings_of(self.result, now)
+        loaded = self._model.loaded(trained, model, allow_other)
+        admitted = self.result.model_copy(update={"model": loaded.record()})
+        prepared = reopen(admitted, loaded, data, now, with_head=False)
+        scorer = Scorer(loaded, self.site, self._reader, trained.batch_tokens)
+        return calibration_of_run(scorer, prepared, self.classes, warm_up)
+
+    def _calibrate_if_possible(self) -> None:
+        alarms = self._alarms
+        if alarms.calibration or not self.classes or why_not_watchable(self.result, self.site):
+            return
+        try:
+            alarms.calibration = self._on_the_runs_texts(0, None, None, allow_other=False)
+        except LayerprobeError as error:
+            log.warning("The probe has no threshold to stop a generation at. %s", error)
+            return
+        with suppress(LayerprobeError):  # with few texts or many classes, the user chooses later
+            alarms.alarm = alarms.alarm_for(None, None)

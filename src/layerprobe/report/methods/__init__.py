@@ -21,6 +21,8 @@ _RULES = {
     "last": "the state of its last piece",
     "mean": "the mean of its pieces' states",
     "max": "the element-wise maximum of its pieces' states",
+    "attention": "the states of all its pieces",
+    "rolling": "the states of all its pieces",
 }
 # What is read at each kind of site, and what that is.
 _COMPONENTS = {

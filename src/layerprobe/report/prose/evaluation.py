@@ -15,15 +15,17 @@ def worded(result: Result) -> Result:
 
 
 def _described(evaluation: Evaluation, result: Result) -> str:
-    site = result.verdict.place
-    at = next(entry for entry in evaluation.layers if entry.place == site)
+    at = next(
+        (entry for entry in evaluation.layers if entry.place == result.verdict.place), evaluation.layers[0]
+    )
+    site = at.place.label + (" (chosen on the original dev set)" if at.place == result.verdict.place else "")
     rows = f"the {evaluation.split} split of {evaluation.name}" if evaluation.split else evaluation.name
     scores = f"{wording.metric_phrase(result.metric)} {interval(at.score)}"
     if at.auroc:
         scores += f" and AUROC {interval(at.auroc)}"
     if evaluation.majority_score is not None:
         scores += f"; the training majority scores {evaluation.majority_score:.3f}"
-    sentences = [f"On {rows}, {site.label} (chosen on the original dev set) has {scores}."]
+    sentences = [f"On {rows}, {site} has {scores}."]
     if at.score.low is None:
         sentences.append("The set has too few independent groups for an interval.")
     if at.inverted:

@@ -29,6 +29,7 @@ from layerprobe.report.tables.sweep import (
     settings,
     verdict_measures,
 )
+from layerprobe.report.tables.tokens import errors_by_length
 
 __all__ = [
     "Row",
@@ -44,6 +45,7 @@ __all__ = [
     "detection",
     "differences",
     "doses",
+    "errors_by_length",
     "evaluation",
     "folds",
     "further_keys",

@@ -1,5 +1,6 @@
 """Evaluating a run's probes on states that come as arrays."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from layerprobe.results.layers import Evaluation
 from layerprobe.results.outcome import Outcome
 from layerprobe.settings.base import flag
 from layerprobe.settings.reuse import EvaluateSettings
+from layerprobe.settings.sweep import TOKEN_PROBES
 from layerprobe.site import Site
 from layerprobe.studies.evaluate.scoring import NewEvaluation, scored_fields
 from layerprobe.studies.inputs.array_files import read_arrays
@@ -24,37 +26,54 @@ _APPLICABLE = {"name", "device"}
 
 
 def evaluate_arrays(
-    outcome: Outcome, states: Any, labels: Any, groups: Any, settings: EvaluateSettings
+    outcome: Outcome,
+    states: Any,
+    labels: Any,
+    groups: Any,
+    settings: EvaluateSettings,
+    sites: Sequence[Site] = (),
 ) -> NewEvaluation:
-    """`states` must have an array for each of the run's sites, under the same key or name."""
+    """`states` must have an array for each of `sites`, by default the run's, under the same key or name."""
     _refuse_options(settings, _APPLICABLE)
-    return _evaluate(outcome, states, {"labels": labels, "groups": groups}, settings, None)
+    return _evaluate(outcome, states, {"labels": labels, "groups": groups}, settings, None, sites)
 
 
 def evaluate_array_file(
-    outcome: Outcome, path: Path, table: Path | None, settings: EvaluateSettings
+    outcome: Outcome, path: Path, table: Path | None, settings: EvaluateSettings, sites: Sequence[Site] = ()
 ) -> NewEvaluation:
     """`--label` and `--group` name arrays of the file, or columns of the table."""
     _refuse_options(settings, _APPLICABLE | {"label", "group"})
     names = {"labels": settings.label or "labels", "groups": settings.group}
     states, columns = read_arrays(path, table, names, bool(outcome.result.data.outputs))
-    return _evaluate(outcome, states, columns, settings, path)
+    return _evaluate(outcome, states, columns, settings, path, sites)
 
 
 def _evaluate(
-    outcome: Outcome, states: Any, columns: dict[str, Any], settings: EvaluateSettings, path: Path | None
+    outcome: Outcome,
+    states: Any,
+    columns: dict[str, Any],
+    settings: EvaluateSettings,
+    path: Path | None,
+    sites: Sequence[Site],
 ) -> NewEvaluation:
     result, name = outcome.result, settings.name or (path.name if path else "arrays")
+    if result.method.rule in TOKEN_PROBES:
+        raise LayerprobeError(
+            f"The {result.method.rule} probe reads every token of a text, and an array has one state for each row. "
+            "Give texts."
+        )
     targets = held_out_array_targets(**columns, classes=trained_classes(outcome))
     if len(targets.outputs) != len(result.data.outputs):
         raise LayerprobeError(
             f"This run predicts {len(result.data.outputs)} numbers for each row, and the labels have "
             f"{len(targets.outputs)}."
         )
-    features = _features_of_run(outcome, states, len(targets))
+    features = _features_of_run(
+        outcome, states, len(targets), sites or [entry.place for entry in result.layers]
+    )
     fields = scored_fields(outcome, targets, GivenFeatures(features), name)
     # Other states for the same labels are another evaluation, and must not replace this one.
-    fields["fingerprint"] += _checksum(features[result.verdict.place])
+    fields["fingerprint"] += _checksum(features[sites[0] if sites else result.verdict.place])
     entry = Evaluation(
         name=name,
         source=str(path.resolve()) if path else None,
@@ -66,11 +85,11 @@ def _evaluate(
     return NewEvaluation(entry, settings.name is not None)
 
 
-def _features_of_run(outcome: Outcome, states: Any, rows: int) -> dict[Site, Features]:
+def _features_of_run(outcome: Outcome, states: Any, rows: int, sites: Sequence[Site]) -> dict[Site, Features]:
     keys = {site.name or site.key: key for site, key in array_sites(states).items()}
     keys |= {str(key): key for key in states}
     features = {}
-    for site in (entry.place for entry in outcome.result.layers):
+    for site in sites:
         if (wanted := site.name or site.key) not in keys:
             raise LayerprobeError(
                 f"This run probed {wanted}, which the states lack. They have {listing(states)}."

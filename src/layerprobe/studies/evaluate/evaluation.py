@@ -1,5 +1,6 @@
 """A run's probes, unchanged, on another labelled set of texts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from layerprobe.results.result import Result
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.reuse import EvaluateSettings
 from layerprobe.settings.sweep import SweepSettings
+from layerprobe.site import Site
 from layerprobe.studies.evaluate.scoring import NewEvaluation, scored_fields
 from layerprobe.studies.inputs.extraction import Extraction, run_extractions
 from layerprobe.studies.inputs.new_data import read_like_run
@@ -22,7 +24,15 @@ from layerprobe.studies.inputs.saved_run import model_of, settings_of
 from layerprobe.studies.inputs.training_hashes import HASHES_PATH, shared_with_training
 
 
-def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any = None) -> NewEvaluation:
+def evaluate(
+    outcome: Outcome,
+    data: Any,
+    settings: EvaluateSettings,
+    model: Any = None,
+    allow_other_model: bool = False,
+    sites: Sequence[Site] = (),
+) -> NewEvaluation:
+    """At `sites`, or else at all of the run's."""
     result = outcome.result
     if result.method.unit == "array":
         raise LayerprobeError(
@@ -39,10 +49,11 @@ def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any
             f"gives {targets.label} for each {targets.unit}. Choose the matching column with --label."
         )
     targets = with_positions(targets, corpus, trained.offsets, trained.mask)
-    loaded, unsliced = model_of(result, model, trained), trained.model_copy(update={"by": ()})
-    prepared = align_targets(corpus, targets, loaded, unsliced, mask=trained.mask)
+    loaded = model_of(result, model, trained, allow_other=allow_other_model)
+    unsliced = trained.model_copy(update={"by": ()})
+    prepared = align_targets(corpus, targets, loaded, unsliced, mask=trained.mask).for_probe(trained)
     announce(prepared.targets)
-    sites = [entry.place for entry in result.layers]
+    sites = sites or [entry.place for entry in result.layers]
     in_model = sorted({site.in_model for site in sites})
     (states,) = run_extractions([Extraction(loaded, prepared.encoding, in_model, trained, corpus.name)])
     hashes = run_file(outcome, HASHES_PATH)
@@ -50,6 +61,12 @@ def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any
     used: dict[str, Any] = {}
     for part in (settings, corpus.settings, choices):
         used |= part.model_dump(mode="json")
+    fields = scored_fields(outcome, prepared.targets, prepared.source(states, sites), corpus.name)
+    if (
+        loaded.fingerprint != result.model.fingerprint
+    ):  # it must not pass for, or replace, one on the run's own
+        fields["fingerprint"] += loaded.fingerprint
+        fields["warnings"].append(f"The states came from another model than the run's: {loaded.name}.")
     evaluation = Evaluation(
         name=settings.name or corpus.name,
         source=corpus.source,
@@ -57,7 +74,7 @@ def evaluate(outcome: Outcome, data: Any, settings: EvaluateSettings, model: Any
         shared_texts=texts,
         shared_groups=groups if trained.group else None,
         split=split,
-        **scored_fields(outcome, prepared.targets, prepared.source(states, sites), corpus.name),
+        **fields,
     )
     return NewEvaluation(evaluation, settings.name is not None)
 

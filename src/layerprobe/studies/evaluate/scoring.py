@@ -12,12 +12,14 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.comparisons import estimate
 from layerprobe.evidence.detection import auroc, detection
+from layerprobe.evidence.lengths import errors_by_length
 from layerprobe.evidence.predictions import Predictions, predict
 from layerprobe.evidence.scores import Scorer
 from layerprobe.evidence.task import class_numbers
 from layerprobe.evidence.verdict import is_inverted
 from layerprobe.probes.design import Features, SomeColumns
 from layerprobe.probes.probe import FittedProbe
+from layerprobe.probes.sequence.features import TokenFeatures
 from layerprobe.results.layers import EvaluatedLayer, Evaluation, LayerResult
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.record import site_fields
@@ -49,7 +51,7 @@ def scored_fields(outcome: Outcome, targets: Targets, states: StateSource, name:
         "majority_score": scoring.majority_score(),
         "dropped_reasons": dict(targets.dropped),
         "warnings": list(targets.warnings),
-        "layers": [scoring.at(entry, states.features(entry.place)) for entry in outcome.result.layers],
+        "layers": [scoring.at(outcome.result.at(site), features) for site, features in states],
     }
 
 
@@ -84,6 +86,9 @@ class _Scoring:
             fields["balanced_accuracy"] = estimate(
                 self.scorer.balanced_accuracy(self.gold, said.predicted[0])
             )
+        if isinstance(features, TokenFeatures):
+            rows = (features.lengths, self.gold, said.predicted[0])
+            fields["by_length"] = errors_by_length(self.resampler, *rows, self.classes)
         if trained.detection:
             threshold, classes = trained.detection.threshold, tuple(self.classes)
             fields["auroc"] = estimate(auroc(self.resampler, self.gold, said.odds))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from layerprobe.activations.sources import StateSource, StoredSource
+from layerprobe.activations.sources import GivenFeatures, StateSource, StoredSource
 from layerprobe.activations.states import States
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.reading import read
@@ -17,6 +17,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoding, encode
 from layerprobe.models.loading import load_model
 from layerprobe.models.model import Model
+from layerprobe.probes.sequence.features import TokenFeatures
 from layerprobe.progress import log
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings, ModelSettings
@@ -33,10 +34,31 @@ class Prepared:
     targets: Targets
     model: Model
     encoding: Encoding
+    token_counts: np.ndarray | None = None  # [passages], where the encoding has a span for each token
 
     def source(self, states: States, sites: Sequence[Site]) -> StateSource:
+        if self.token_counts is not None:
+            return self.by_text(StoredSource(states, sites, {0: np.arange(self.token_counts.sum())[:, None]}))
         spans = {offset: self.targets.spans_at(offset) for offset in self.targets.offsets}
         return StoredSource(states, sites, spans, compare=self.targets.unit == "text_pair")
+
+    def by_text(self, tokens: StateSource) -> StateSource:
+        """From a row for each token of the encoding, to ragged features with a row for each target."""
+        assert self.token_counts is not None
+        texts = self.targets.spans[:, 0]
+        starts, lengths = (np.cumsum(self.token_counts) - self.token_counts)[texts], self.token_counts[texts]
+        return GivenFeatures({site: TokenFeatures(features, starts, lengths) for site, features in tokens})
+
+    def for_probe(self, settings: SweepSettings) -> "Prepared":
+        """A probe over tokens needs each token's state stored, not their mean."""
+        if not settings.reads_tokens:
+            return self
+        passages = [passage.piece_by_piece() for passage in self.encoding.passages]
+        counts = np.array([len(passage.pieces) for passage in passages])
+        summary = self.encoding.summary.model_copy(update={"rule": settings.probe})
+        cut = np.zeros(counts.sum(), dtype=bool)
+        encoding = replace(self.encoding, passages=passages, cut=cut, summary=summary)
+        return replace(self, encoding=encoding, token_counts=counts)
 
     def at_every_offset(self, sites: Sequence[Site]) -> list[Site]:
         return [replace(site, offset=offset) for site in sites for offset in self.targets.offsets]
@@ -57,12 +79,17 @@ class Prepared:
 def prepare(model: Any, data: Any, settings: SweepSettings) -> Prepared:
     corpus = read(data, settings)
     targets = choose_rows(corpus, settings)
+    if settings.reads_tokens and targets.unit != "sentence":
+        raise LayerprobeError(
+            f"--probe {settings.probe} reads the tokens of one whole text, and each row here is a "
+            f"{targets.unit.replace('_', ' ')}. Choose another probe, or data with a label for each text."
+        )
     loaded = load_model(model, settings.part(LoadSettings))
     loaded.choose_sites(settings.layers, settings.site)
     prepared = align_targets(corpus, targets, loaded, settings, mask=settings.mask)
     if prepared.targets.dropped:
         check_targets(prepared.targets)
-    return prepared
+    return prepared.for_probe(settings)
 
 
 def choose_rows(corpus: Corpus, settings: SweepSettings) -> Targets:

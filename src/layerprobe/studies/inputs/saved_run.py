@@ -21,7 +21,7 @@ from layerprobe.results.result import Result
 from layerprobe.settings.data import ReadSettings
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.reuse import ReopenSettings
-from layerprobe.settings.sweep import SweepSettings
+from layerprobe.settings.sweep import TOKEN_PROBES, SweepSettings
 from layerprobe.studies.inputs.preparation import Prepared, align_targets, choose_rows
 from layerprobe.studies.sweep.records import data_fingerprint
 
@@ -40,6 +40,11 @@ def settings_of(result: Result, now: ReopenSettings) -> SweepSettings:
 
 
 def require_editable(result: Result) -> None:
+    if result.method.rule in TOKEN_PROBES:
+        raise LayerprobeError(
+            f"This run's {result.method.rule} probe reads a few tokens of each text, and edits are fitted on pooled "
+            "states, which may not hold what it found. To erase or steer, sweep again with the linear probe."
+        )
     if result.method.study == "sweep" and result.method.unit in ("pair", "text_pair"):
         raise LayerprobeError(
             "This run probes pairs, whose label belongs to no single token. Erasing and steering need a run "
@@ -47,8 +52,18 @@ def require_editable(result: Result) -> None:
         )
 
 
-def model_of(result: Result, model: Any, settings: SweepSettings, *, with_head: HeadWanted = False) -> Model:
-    """The run's model again, or the one given in its place; refused unless it is the same model."""
+def model_of(
+    result: Result,
+    model: Any,
+    settings: SweepSettings,
+    *,
+    with_head: HeadWanted = False,
+    allow_other: bool | None = None,
+) -> Model:
+    """The run's model again, or the one given in its place; refused unless it is the same model.
+
+    `allow_other` lets in another of the same shape. It is None for a command that has no such option.
+    """
     record = result.model
     if record.fingerprint is None:
         raise LayerprobeError("This run was made from arrays, so it has no model to run on text.")
@@ -67,10 +82,7 @@ def model_of(result: Result, model: Any, settings: SweepSettings, *, with_head: 
         record.name if model is None else model, LoadSettings.of(options), with_head=with_head
     )
     if loaded.fingerprint != record.fingerprint or not _behaves_alike(loaded, result):
-        raise LayerprobeError(
-            f"{loaded.name} is not the model that this run probed ({record.name}): its weights, config or "
-            "tokenizer differ. Give the original with --model, or sweep again."
-        )
+        _check_other_model(loaded, result, allow_other)
     if (
         result.data.conversations
         and "chat_date" not in result.method.settings
@@ -124,6 +136,21 @@ def _prepared_again(result: Result, corpus: Corpus, model: Model, settings: Swee
     folds = make_folds(prepared.targets, settings.folds, settings.seed)
     saved = folds[result.cross_validation.saved_fold]
     return replace(prepared, targets=split_as(prepared.targets, saved, settings.folds, settings.seed))
+
+
+def _check_other_model(loaded: Model, result: Result, allow_other: bool | None) -> None:
+    record = result.model
+    problem = f"{loaded.name} is not the model that this run probed ({record.name})"
+    is_alike = (loaded.sites.depth, max(loaded.sites.widths)) == (record.depth, record.width)
+    if allow_other and is_alike:
+        log.warning("%s, so the probe's test scores and threshold may not hold for it.", problem)
+        return
+    differing = "weights, config or tokenizer" if is_alike else "depth or width"
+    hint = " If it is meant, like a fine-tuned copy, add --allow-other-model."
+    raise LayerprobeError(
+        f"{problem}: its {differing} differ. Give the original with --model, or sweep again."
+        + (hint if allow_other is False and is_alike else "")
+    )
 
 
 def _behaves_alike(loaded: Model, result: Result) -> bool:

@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.interventions.edits import Direction, Push
+from layerprobe.probes.probe import AffineProbe
 from layerprobe.progress import progress
 from layerprobe.results.interventions import DirectionKind
 from layerprobe.results.outcome import Outcome
@@ -92,7 +93,7 @@ def _probe_direction(outcome: Outcome, site: Site, settings: SteerSettings) -> T
     if probe_path(site) not in outcome.files:
         return None
     probe, classes = stored_probe(outcome, site), outcome.result.data.classes
-    if len(probe.maps) > 1:
+    if not isinstance(probe, AffineProbe) or len(probe.maps) > 1:
         return None
     weights = probe.raw_weights().float()
     return normalize(weights[classes.index(settings.target)] - weights[classes.index(settings.source)], dim=0)

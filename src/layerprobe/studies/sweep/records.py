@@ -112,6 +112,7 @@ def data_record(subject: Subject, targets: Targets, *, tests_every_row: bool, **
         dropped=sum(targets.dropped.values()),
         dropped_reasons=dict(targets.dropped),
         outputs=list(targets.outputs),
+        roles=sorted({p.messages[p.turn].role for p in targets.passages if p.messages}),
         conversations=any(passage.messages for passage in targets.passages),
         **fields,
     )

@@ -15,6 +15,7 @@ from layerprobe.studies.sweep.arrays import sweep_arrays
 from layerprobe.studies.sweep.labels.experiment import LabelExperiment
 from layerprobe.studies.sweep.loop import run_sweep
 from layerprobe.studies.sweep.model_subject import model_subject, planned_extractions
+from layerprobe.studies.sweep.token_evidence import with_token_evidence
 
 __all__ = ["sweep", "sweep_arrays", "sweep_extractions"]
 
@@ -40,6 +41,7 @@ def sweep(model: Any, data: Any, settings: SweepSettings, executor: Executor | N
     subject = model_subject("sweep", prepared, data, settings, sites, states, twins, executor)
     outcome = run_sweep(subject, experiment, settings)
     trained = experiment.split_for(outcome.result)
+    outcome = with_token_evidence(outcome, prepared, subject.states, trained)
     hashes = training_hashes(prepared.corpus, trained, settings.group)
     return replace(outcome, files={**outcome.files, HASHES_PATH: hashes})
 

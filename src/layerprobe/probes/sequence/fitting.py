@@ -1,0 +1,188 @@
+"""Fitting a probe over tokens: mean cross-entropy + l2/2 |W|^2, by L-BFGS from zero weights.
+
+A point is the weights [projections, width], flattened, and then the unpenalised bias. The weights are in the
+eigenbasis of the tokens' covariance, where a diagonal describes the curvature well.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerprobe.probes.design import Design
+from layerprobe.probes.kind import ProbeKind, Training, class_weights
+from layerprobe.probes.lbfgs import Slopes, minimise
+from layerprobe.probes.scaling import Scaling
+from layerprobe.probes.sequence.features import TokenFeatures
+from layerprobe.probes.sequence.probe import SequenceProbe, TokenPooling
+
+_SAMPLE_TOKENS_PER_FEATURE = 8
+_SPREAD = 0.005  # a typical p (1 - p) of a fitted probe, times the share of variance that pooling leaves
+_STEPS = 60
+
+
+class Stage(NamedTuple):
+    """One part of a search. The objective is not convex, so its limit on steps is part of the method."""
+
+    pooling: TokenPooling
+    steps: int
+
+
+@dataclass
+class SequenceKind(ProbeKind):
+    l2: float = 0.01
+    max_steps: int = 1000
+
+    wants_penalty_search = True
+
+    @property
+    @abstractmethod
+    def pooling(self) -> TokenPooling: ...
+
+    @abstractmethod
+    def form(self) -> str:
+        """What it is, in a few words for the methods paragraph."""
+
+    def stages(self) -> list[Stage]:
+        return [Stage(self.pooling, _STEPS)]
+
+    def description(self) -> str:
+        steps = sum(min(stage.steps, self.max_steps) for stage in self.stages())
+        return (
+            f"{self.form()}, on token states standardised with training statistics, in at most {steps} steps"
+        )
+
+    def fit(self, training: Training) -> list[SequenceProbe]:
+        texts = TrainingTexts(training.design)
+        objective = _Objective(texts, training, self.l2, self.pooling)
+        points, steps = objective.starts(), np.zeros(len(training.labels), dtype=int)
+        for stage in self.stages():
+            objective.pooling = stage.pooling
+            solutions = minimise(objective, points, min(stage.steps, self.max_steps))
+            points = torch.stack([solution.point for solution in solutions])
+            steps += [solution.steps for solution in solutions]
+        is_cut_short = any(self.max_steps < stage.steps for stage in self.stages())
+        weights, biases = (part.cpu() for part in objective.unpacked(points))
+        return [
+            SequenceProbe(
+                texts.scaling,
+                own.clone(),
+                bias.clone(),
+                self.pooling,
+                int(taken),
+                last.converged or not is_cut_short,
+            )
+            for own, bias, taken, last in zip(weights, biases, steps, solutions, strict=True)
+        ]
+
+
+class TrainingTexts:
+    """The training texts' standardised tokens, in padded batches.
+
+    As many batches as fit in the design's budget stay on the device, and the rest are read again for each
+    pass. The batches are the same either way, so the budget changes the time and never the answer.
+    """
+
+    def __init__(self, design: Design) -> None:
+        self._features, self._rows = TokenFeatures.of(design.features), design.rows[: design.count]
+        self.device, self.width = design.device, design.width
+        self._places = list(self._features.batches(self._rows))
+        self._resident: list[tuple[Tensor, Tensor]] = []
+        self._sample: list[Tensor] = []
+        self.scaling = Scaling.of(self._keeping_raw_batches(design.memory))
+        for number, (states, mask) in enumerate(self._resident):
+            self._resident[number] = self._standardised(states, mask)
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
+        """Places among the training rows, their states [texts, tokens, width] and the mask [texts, tokens]."""
+        for number, places in enumerate(self._places):
+            if number < len(self._resident):
+                yield places, *self._resident[number]
+            else:
+                yield places, *self._standardised(*self._features.padded(self._rows[places]))
+
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """Approximate eigenvalues [width] and eigenvectors (columns) of the tokens' covariance."""
+        sample = self.scaling(torch.cat(self._sample))
+        values, vectors = torch.linalg.eigh(sample.T @ sample / len(sample))
+        return values.clamp(min=0).to(self.device), vectors.to(self.device)
+
+    def _keeping_raw_batches(self, memory: int | None) -> Iterator[Tensor]:
+        """Every training token, a text at a time. The batches that fit, and a sample, are kept as they pass."""
+        lengths = self._features.lengths[self._rows]
+        stride, used = max(1, int(lengths.sum()) // (_SAMPLE_TOKENS_PER_FEATURE * self.width)), 0
+        for places in self._places:
+            states, mask = self._features.padded(self._rows[places])
+            tokens = states[mask]
+            self._sample.append(tokens[::stride].clone())
+            yield from tokens.split(256)
+            used += states.nbytes
+            if memory is None or used <= memory:
+                self._resident.append((states.to(self.device), mask))
+
+    def _standardised(self, states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        return self.scaling(states).to(self.device), mask.to(self.device)
+
+
+class _Objective:
+    """A problem is one labelling, and one pass over the tokens serves them all."""
+
+    def __init__(self, texts: TrainingTexts, training: Training, l2: float, pooling: TokenPooling) -> None:
+        self.texts, self.l2, self.pooling, self.classes = texts, l2, pooling, training.classes
+        self.labels = training.labels.to(texts.device)
+        weights = (
+            class_weights(self.labels, self.classes) if training.balance else torch.ones_like(self.labels)
+        )
+        self.row_weights = weights / self.labels.shape[1]
+        variances, self.basis = texts.spectrum()
+        of_weights = (_SPREAD * variances + l2).repeat(self.classes + pooling.further_projections)
+        self.curvatures = torch.cat([of_weights, of_weights.new_full((self.classes,), 0.1)])
+
+    def starts(self) -> Tensor:
+        """[labellings, size] the class frequencies alone."""
+        points = self.curvatures.new_zeros(len(self.labels), len(self.curvatures))
+        shares = points.new_zeros(len(points), self.classes).scatter_add_(1, self.labels, self.row_weights)
+        points[:, -self.classes :] = shares.clamp(min=1e-8).log()
+        return points
+
+    def unpacked(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights [problems, projections, width] for standardised tokens, and the bias [problems, classes]."""
+        rotated = points[:, : -self.classes].unflatten(1, (-1, self.texts.width))
+        return rotated @ self.basis.T, points[:, -self.classes :]
+
+    def __call__(self, problems: np.ndarray, points: Tensor) -> Slopes:
+        weights, bias = self.unpacked(points)
+        labels, row_weights = self.labels[problems], self.row_weights[problems]
+        losses, weight_gradient, bias_gradient = [], torch.zeros_like(weights), torch.zeros_like(bias)
+        for places, states, mask in self.texts:
+            tokens = states.flatten(0, 1)
+            projected = (
+                (tokens @ weights.flatten(0, 1).T).T.reshape(*weights.shape[:2], *mask.shape).contiguous()
+            )
+            loss, of_projected, of_bias = self._loss(
+                projected, bias, mask, labels[:, places], row_weights[:, places]
+            )
+            losses.append(loss)
+            weight_gradient.flatten(0, 1).addmm_(of_projected.reshape(-1, len(tokens)), tokens)
+            bias_gradient += of_bias
+        weight_gradient = (weight_gradient + self.l2 * weights) @ self.basis
+        values = torch.stack([*losses, self.l2 / 2 * weights.square().sum((1, 2))]).cpu().double().sum(0)
+        gradients = torch.cat([weight_gradient.flatten(1), bias_gradient], dim=1)
+        return Slopes(values.numpy(), gradients, self.curvatures.expand_as(points))
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _loss(
+        self, projected: Tensor, bias: Tensor, mask: Tensor, gold: Tensor, row_weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """For projections [problems, projections, texts, tokens]: the loss, and its gradient in them and the bias."""
+        projected, bias = projected.clone().requires_grad_(), bias.clone().requires_grad_()
+        logits = self.pooling(projected.transpose(1, 2), mask.clone()) + bias[:, None]
+        nats = -logits.log_softmax(2).gather(2, gold.clone()[..., None])[..., 0]
+        loss = (nats * row_weights.clone()).sum(1)
+        of_projected, of_bias = torch.autograd.grad(loss.sum(), (projected, bias))
+        return loss.detach(), of_projected, of_bias

@@ -1,0 +1,92 @@
+"""A fitted probe together with the pooling that it was trained under."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from layerprobe.activations.pooling import Pool
+from layerprobe.probes.running import RUNNING_RULES, Running
+from layerprobe.probes.sequence.features import TokenFeatures
+from layerprobe.probes.sequence.probe import SequenceProbe
+from layerprobe.results.result import Result
+from layerprobe.site import Site
+from layerprobe.studies.inputs.saved_probes import StoredProbe
+
+
+@dataclass(frozen=True, repr=False)
+class Reader:
+    """Its outputs are logits, or a regression's values."""
+
+    fitted: StoredProbe
+    rule: str
+    store_dtype: str
+
+    def on_texts(self, texts: TokenFeatures) -> Tensor:
+        """[texts, outputs]"""
+        outputs = torch.empty(texts.shape[0], self.fitted.outputs)
+        every = torch.arange(len(outputs)).numpy()
+        for rows in texts.batches(every):
+            pooled = self._on_padded(*texts.padded(rows))
+            outputs = outputs.to(pooled.dtype)
+            outputs[rows] = pooled
+        return outputs
+
+    def running(self) -> Running:
+        """From one more state of each text [texts, width] to its outputs so far."""
+        if isinstance(self.fitted, SequenceProbe):
+            outputs = self.fitted.running()
+            return lambda states, joins: outputs(self._rounded(states), joins)
+        pooled = RUNNING_RULES[self.rule]()
+        return lambda states, joins: self.fitted(self._rounded(pooled(states, joins)))
+
+    def _on_padded(self, states: Tensor, mask: Tensor) -> Tensor:
+        if isinstance(self.fitted, SequenceProbe):
+            return self.fitted.on_tokens(self._rounded(states), mask)
+        if self.rule in ("first", "last"):  # padding repeats the last token
+            return self.fitted(self._rounded(states[:, 0 if self.rule == "first" else -1]))
+        pool = Pool(len(states), states.shape[2], self.rule)
+        pool.add(states[mask].float(), mask.nonzero()[:, 0])
+        return self.fitted(self._rounded(pool.finish()))
+
+    def _rounded(self, states: Tensor) -> Tensor:
+        """As the store held them in training."""
+        return states.to(getattr(torch, self.store_dtype)).float()
+
+
+class TextsSoFar:
+    """The outputs for several texts as each grows.
+
+    A text so far ends at its last visible token, as it would in training. So a space or a special token
+    changes nothing until a visible one follows it.
+    """
+
+    def __init__(self, reader: Reader, count: int) -> None:
+        self._running = reader.running()
+        self.lengths = torch.zeros(count, dtype=torch.long)  # in tokens
+        self.outputs = torch.full((count, reader.fitted.outputs), torch.nan)  # until a text begins
+
+    def add(self, states: Tensor, inside: Tensor, visible: Tensor) -> None:
+        """One more token for each text: its state [texts, width], and two masks [texts]."""
+        ends_it = inside & visible
+        joins = ends_it | (inside & (self.lengths > 0))
+        if joins.any():
+            self.lengths = self.lengths + joins
+            self.outputs = torch.where(ends_it[:, None], self._running(states, joins), self.outputs)
+
+
+def why_not_running(result: Result, site: Site) -> str | None:
+    """Why this probe has no score for a text that is still being written, if it has none."""
+    method, options = result.method, result.method.settings
+    is_of_words = method.unit in ("word", "span")
+    obstacles = {
+        "it was trained on arrays, so it knows no model": method.unit == "array",
+        "it reads pairs": method.unit in ("pair", "text_pair"),
+        "its model reads a text in both directions": not result.model.causal,
+        "it reads another word's state": site.offset,
+        "it reads the token that closes a turn (--end-of-turn)": options.get("end_of_turn"),
+        f"it pools a word's pieces by --align {method.rule}, and a growing text does not show where a word ends": (
+            is_of_words and method.rule != "last"
+        ),
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
