@@ -47,6 +47,16 @@ def few_sentences():
     return lp.read("sample:", limit=24)
 
 
+@pytest.fixture(scope="session")
+def few_trees(tmp_path_factory):
+    """A treebank in which each word hangs from the one at half its position."""
+    line = "{0}\tw{1}\t_\tX\t_\t_\t{2}\tdep\t_\t_\n"
+    sentences = ["".join(line.format(k, n * k % 37, k // 2) for k in range(1, 6)) for n in range(30)]
+    path = tmp_path_factory.mktemp("trees") / "trees.conllu"
+    path.write_text("\n".join(sentences) + "\n")
+    return path
+
+
 @pytest.fixture
 def quick_reports(monkeypatch):
     """Figures are slow. A stand-in page and figure name the run that they were drawn for."""

@@ -123,5 +123,12 @@ def saved(pair, folder):
     return str(folder)
 
 
+def sharded(pair, folder):
+    """Saved as large models are: in bfloat16, and in several files."""
+    pair[0].to(torch.bfloat16).save_pretrained(folder, max_shard_size="20kB")
+    pair[1].save_pretrained(folder)
+    return str(folder)
+
+
 def hooks_on(network):
     return sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in network.modules())

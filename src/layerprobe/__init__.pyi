@@ -29,6 +29,7 @@ from layerprobe.results.alarm import Alarm as Alarm
 from layerprobe.results.comparison import CellPlan as CellPlan
 from layerprobe.results.comparison import Comparison as Comparison
 from layerprobe.results.layers import LayerResult as LayerResult
+from layerprobe.results.plan import SweepPlan as SweepPlan
 from layerprobe.results.provenance import Alignment as Alignment
 from layerprobe.results.record import Estimate as Estimate
 from layerprobe.results.result import Result as Result

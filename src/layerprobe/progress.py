@@ -42,6 +42,18 @@ class ForgivingStream:
                 self.failure = error
 
 
+class Heartbeat:
+    """Says where a long job of many short steps has got to, now and then."""
+
+    def __init__(self) -> None:
+        self._said = time.monotonic()
+
+    def say(self, line: str) -> None:
+        if time.monotonic() - self._said >= _SECONDS_BETWEEN_LOG_LINES:
+            self._said = time.monotonic()
+            log.info("%s", line)
+
+
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Advance]:
     """Yield a function to call with each finished amount of work.

@@ -13,7 +13,8 @@ from huggingface_hub.errors import GatedRepoError
 import layerprobe as lp
 from layerprobe.models import loading
 from layerprobe.models import runner as runners
-from layerprobe.models.loading import load_model, untrained_twin
+from layerprobe.models.loading import load_model
+from layerprobe.models.untrained import untrained_twin
 from layerprobe.settings.model import LoadSettings
 from tests import tiny
 

@@ -17,7 +17,8 @@ from layerprobe.models.alignment import encode
 from layerprobe.models.fast import kernels
 from layerprobe.models.fast import packed_weights as products
 from layerprobe.models.fast.resuming import can_skip_blocks
-from layerprobe.models.loading import load_model, untrained_twin
+from layerprobe.models.loading import load_model
+from layerprobe.models.untrained import untrained_twin
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings, ModelSettings
 from layerprobe.site import Site

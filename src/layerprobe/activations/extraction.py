@@ -1,9 +1,10 @@
 """Filling the store with the states of some passages, and nothing that it already has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from filelock import FileLock
 
 from layerprobe.activations.pooling import pooled_states
 from layerprobe.activations.shards import Shards
-from layerprobe.activations.store import Lease
+from layerprobe.activations.store import Lease, store_folder
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoded, Encoding
 from layerprobe.models.backbone import Backbone
@@ -47,11 +48,13 @@ class ShardJob:
             if not sites:  # another process got here first
                 advance(self.tokens)
                 return
-            pooled = pooled_states(runner, self.passages, self.rule, sites, advance)
-            for site, states in pooled.items():
-                check_range(states, site, runner.model, self.shards.dtype)
-            with ThreadPoolExecutor(_WRITERS) as writers:
-                list(writers.map(partial(self.shards.write, self.shard), pooled, pooled.values()))
+            self.write(pooled_states(runner, self.passages, self.rule, sites, advance), runner.model)
+
+    def write(self, pooled: Mapping[Site, torch.Tensor], model: Backbone) -> None:
+        for site, states in pooled.items():
+            check_range(states, site, model, self.shards.dtype)
+        with ThreadPoolExecutor(_WRITERS) as writers:
+            list(writers.map(partial(self.shards.write, self.shard), pooled, pooled.values()))
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,22 @@ class Plan:
     rows: np.ndarray  # [spans] its row, counted through the shards; -1 for a span without pieces
 
 
-def plan_extraction(model: Backbone, encoding: Encoding, sites: Sequence[Site], store_dtype: str) -> Plan:
-    """Shards depend only on the content, so every process and every later run agrees on them."""
+def plan_extraction(
+    model: Backbone,
+    encoding: Encoding,
+    sites: Sequence[Site],
+    store_dtype: str,
+    computation: str | None = None,
+) -> Plan:
+    """Shards depend only on the content, so every process and every later run agrees on them.
+
+    `computation` is that of another network of the model's shape, such as a twin that has not been built.
+    """
     passages = encoding.passages
     key = xxhash.xxh3_128(
-        repr((_LAYOUT, model.computation, model.max_tokens, encoding.rule, store_dtype)).encode()
+        repr(
+            (_LAYOUT, computation or model.computation, model.max_tokens, encoding.rule, store_dtype)
+        ).encode()
     )
     for passage in passages:
         key.update(repr((passage.ids, passage.lead, passage.trail, passage.pooled)).encode())
@@ -119,14 +133,24 @@ def missing_work(plan: Plan, shards: Shards, encoding: Encoding) -> list[ShardJo
 
 
 def open_entry(
-    plan: Plan, model: Backbone, sites: Sequence[Site], data_name: str, store_dtype: str
+    plan: Plan,
+    model: Backbone,
+    sites: Sequence[Site],
+    data_name: str,
+    store_dtype: str,
+    name: str | None = None,
 ) -> tuple[Lease, Shards]:
+    """`name` is what the store lists, where that is not the model's own."""
+    shards = shards_in(store_folder() / plan.key, plan, model, sites, store_dtype)
+    return Lease(plan.key, name or model.name, data_name), shards
+
+
+def shards_in(folder: Path, plan: Plan, model: Backbone, sites: Sequence[Site], store_dtype: str) -> Shards:
     for site in sites:
         model.sites.check(site)
     widths = {whole: model.width(whole) for whole in map(whole_of, sites)}
     heads = {whole: model.sites.part(whole).heads for whole in widths if whole.component == "head"}
-    lease = Lease(plan.key, model.name, data_name)
-    return lease, Shards(lease.folder, plan.sizes, widths, store_dtype, heads)
+    return Shards(folder, plan.sizes, widths, store_dtype, heads)
 
 
 def check_range(states: torch.Tensor, site: Site, model: Backbone, store_dtype: str) -> None:

@@ -69,6 +69,10 @@ class Shards:
         except OSError as error:
             raise write_failure(error) from error
 
+    def remove(self, whole: Site) -> None:
+        for shard in range(len(self.sizes)):
+            self._path(shard, whole).unlink(missing_ok=True)
+
     def read(self, site: Site, rows: np.ndarray) -> Tensor:
         """Float32 [len(rows), width]. Each file is mapped only while its rows are copied."""
         result = torch.empty(len(rows), self.width(site))

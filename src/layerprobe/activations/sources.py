@@ -1,7 +1,7 @@
 """Where a study's states come from. Whatever fits probes sees a source, and nothing behind it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,9 +11,14 @@ from layerprobe.site import Site
 
 
 class StateSource(ABC):
-    """The same rows at each of several sites."""
+    """The same rows at each of several sites.
+
+    A streamed one has a layer at a time in hand. Any site can still be asked for, at the cost of running the
+    model up to it, and features that it gave earlier are then void unless their site was kept.
+    """
 
     sites: tuple[Site, ...]  # from the input upward
+    is_streamed = False
 
     @abstractmethod
     def features(self, site: Site) -> Features:
@@ -21,6 +26,31 @@ class StateSource(ABC):
 
     def __iter__(self) -> Iterator[tuple[Site, Features]]:
         return ((site, self.features(site)) for site in self.sites)
+
+    def width(self, site: Site) -> int:
+        """Known without running the model."""
+        return self.features(site).shape[1]
+
+    def stages(self, sites: Sequence[Site] | None = None) -> Iterator["StateSource"]:
+        """These sites, or all, in groups that are in hand together, and in the cheapest order."""
+        yield self if sites is None else SomeSites(self, sites)
+
+    def keep(self, sites: Iterable[Site]) -> None:  # noqa: B027 - most sources keep everything
+        """From now on, hold on to just these when the next stage comes, since they will be needed again."""
+
+    def rest(self) -> None:  # noqa: B027
+        """Let go of everything but the kept sites."""
+
+
+class SomeSites(StateSource):
+    def __init__(self, whole: StateSource, sites: Sequence[Site]) -> None:
+        self._whole, self.sites = whole, tuple(sites)
+
+    def features(self, site: Site) -> Features:
+        return self._whole.features(site)
+
+    def width(self, site: Site) -> int:
+        return self._whole.width(site)
 
 
 class GivenFeatures(StateSource):

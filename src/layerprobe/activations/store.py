@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import sys
+import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +21,7 @@ from layerprobe.settings.base import parse_size
 
 _DEFAULT_LIMIT = "50GB"
 _ABOUT = "about.json"
+_SCRATCH = "0" * 12  # how the key of a scratch entry begins
 
 
 @dataclass(frozen=True)
@@ -32,15 +35,30 @@ class EntryInfo:
 
 
 class Lease:
-    """Keeps an entry from being evicted until it is garbage, or its process dies by any means."""
+    """Keeps an entry from being evicted until it is ended or garbage, or its process dies by any means."""
 
     def __init__(self, key: str, model: str, data: str) -> None:
         self.folder = store_folder() / key
         with _changing_store():
             self.folder.mkdir(exist_ok=True)
-            weakref.finalize(self, leases.take(self.folder))
+            self.end = weakref.finalize(self, leases.take(self.folder))
             with atomic_file(self.folder / _ABOUT) as scratch:  # its time is the time of last use
                 scratch.write_text(json.dumps({"model": model, "data": data}))
+
+    def discard(self) -> None:
+        """End the lease, and remove the entry unless another process is using it."""
+        self.end()
+        with suppress(OSError), _store_lock():
+            _remove_if_idle(self.folder.name)
+
+
+def scratch_entry(model: str, data: str) -> Lease:
+    """An entry that only this process will ever read. Those that killed processes left behind are removed."""
+    with _changing_store():
+        for entry in _entries():
+            if entry.key.startswith(_SCRATCH):
+                _remove_if_idle(entry.key)
+    return Lease(_SCRATCH + uuid.uuid4().hex[len(_SCRATCH) :], model, data)
 
 
 def store_folder() -> Path:
@@ -63,19 +81,30 @@ def clear() -> tuple[list[EntryInfo], list[EntryInfo]]:
     """Remove every entry that is not in use. Returns those removed and those kept."""
     with writing_to(store_folder()), _store_lock():
         entries = _entries()
-        removed = [entry for entry in entries if _remove_if_idle(entry)]
+        removed = [entry for entry in entries if _remove_if_idle(entry.key)]
     return removed, [entry for entry in entries if entry not in removed]
 
 
-def make_room(needed: int) -> None:
-    """Evict idle entries, oldest first, until `needed` more bytes fit; refuse first if they never could."""
-    limit = size_limit()
+def possible_room() -> int:
+    """The bytes that one job's states could take, were everything else evicted. Changes nothing."""
+    try:
+        return min(size_limit(), _free_disk() + sum(entry.bytes for entry in _entries()))
+    except OSError as error:
+        raise write_failure(error) from error
+
+
+def make_room(needed: int, *, is_scratch: bool = False) -> None:
+    """Evict idle entries, oldest first, until `needed` more bytes fit; refuse first if they never could.
+
+    Scratch files are not kept, so only the disk limits them.
+    """
+    limit = sys.maxsize if is_scratch else size_limit()
     with _changing_store():
         entries = _entries()
         idle = [entry for entry in entries if not entry.in_use]
         reclaimable = sum(entry.bytes for entry in idle)
         under_limit = limit - sum(entry.bytes for entry in entries)
-        on_disk = shutil.disk_usage(store_folder()).free
+        on_disk = _free_disk()
         room = min(under_limit, on_disk)
         if needed > room + reclaimable:
             cause = (
@@ -83,14 +112,15 @@ def make_room(needed: int) -> None:
                 if under_limit < on_disk
                 else f"the disk that holds {store_folder()} has room for"
             )
+            fewer = "" if is_scratch else "fewer --layers, "
             raise LayerprobeError(
                 f"The states need {size_text(needed)}, but {cause} {size_text(max(0, room + reclaimable))}. "
-                "Use fewer --layers, --limit or --store-dtype float16, or move the store with LAYERPROBE_CACHE."
+                f"Use {fewer}--limit or --store-dtype float16, or move the store with LAYERPROBE_CACHE."
             )
         for entry in idle:
             if needed <= room:
                 break
-            if _remove_if_idle(entry):
+            if _remove_if_idle(entry.key):
                 size = size_text(entry.bytes)
                 log.info("Evicting %s of stored states: %s on %s.", size, entry.model, entry.data)
                 room += entry.bytes
@@ -101,6 +131,11 @@ def write_failure(error: OSError) -> LayerprobeError:
         f"Cannot write to the store at {store_folder()}: {error.strerror or error}. Free some space or set "
         "LAYERPROBE_CACHE, then run the same command: it resumes from what is finished."
     )
+
+
+def _free_disk() -> int:
+    nearest = next(folder for folder in (store_folder(), *store_folder().parents) if folder.is_dir())
+    return shutil.disk_usage(nearest).free
 
 
 def _store_lock() -> FileLock:
@@ -117,9 +152,9 @@ def _changing_store() -> Iterator[None]:
         raise write_failure(error) from error
 
 
-def _remove_if_idle(entry: EntryInfo) -> bool:
+def _remove_if_idle(key: str) -> bool:
     """Asks again, since a machine that does not see our lock may have taken a lease meanwhile."""
-    folder = store_folder() / entry.key
+    folder = store_folder() / key
     if leases.is_leased(folder):
         return False
     with suppress(FileNotFoundError):

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack, overload
 
 from layerprobe.errors import LayerprobeError, array_keywords
 from layerprobe.results.outcome import Outcome
+from layerprobe.results.plan import SweepPlan
 from layerprobe.run.run import Run
 from layerprobe.settings.accepted import ConditionsLike, IntegersLike, ModelSource, NameLike, PathArgument
 from layerprobe.settings.describing import lists_options
@@ -18,6 +19,40 @@ from layerprobe.studies.sweep import structure as structure_study
 from layerprobe.studies.sweep import sweep as sweep_study
 
 
+@overload
+def sweep(
+    model: ModelSource,
+    data: Any,
+    *,
+    label: NameLike | None = ...,
+    layers: IntegersLike | None = ...,
+    site: str = ...,
+    probe: object = ...,
+    group: NameLike | None = ...,
+    where: ConditionsLike = ...,
+    limit: int | None = ...,
+    seed: int = ...,
+    device: str = ...,
+    dry_run: Literal[False] = ...,
+    **options: Unpack[SweepOptions],
+) -> Run: ...
+@overload
+def sweep(
+    model: ModelSource,
+    data: Any,
+    *,
+    label: NameLike | None = ...,
+    layers: IntegersLike | None = ...,
+    site: str = ...,
+    probe: object = ...,
+    group: NameLike | None = ...,
+    where: ConditionsLike = ...,
+    limit: int | None = ...,
+    seed: int = ...,
+    device: str = ...,
+    dry_run: Literal[True],
+    **options: Unpack[SweepOptions],
+) -> SweepPlan: ...
 @lists_options(SweepSettings)
 def sweep(
     model: ModelSource,
@@ -32,13 +67,15 @@ def sweep(
     limit: int | None = None,
     seed: int = 0,
     device: str = "auto",
+    dry_run: bool = False,
     **options: Unpack[SweepOptions],
-) -> Run:
+) -> Run | SweepPlan:
     """Probe each layer for `label`, beside controls and baselines.
 
     Args:
         model: A Hugging Face name, a folder, or a loaded (model, tokenizer) pair.
         data: Anything that `read` takes.
+        dry_run: Run nothing, and return the memory, disk and path that the sweep would take.
     """
     settings = SweepSettings.of_call(
         options,
@@ -52,9 +89,35 @@ def sweep(
         seed=seed,
         device=device,
     )
+    if dry_run:
+        return sweep_study.sweep_plan(model, data, settings)
     return _run(sweep_study.sweep(model, data, settings), model, data)
 
 
+@overload
+def structure(
+    model: ModelSource,
+    data: Any,
+    *,
+    layers: IntegersLike | None = ...,
+    limit: int | None = ...,
+    seed: int = ...,
+    device: str = ...,
+    dry_run: Literal[False] = ...,
+    **options: Unpack[StructureOptions],
+) -> Run: ...
+@overload
+def structure(
+    model: ModelSource,
+    data: Any,
+    *,
+    layers: IntegersLike | None = ...,
+    limit: int | None = ...,
+    seed: int = ...,
+    device: str = ...,
+    dry_run: Literal[True],
+    **options: Unpack[StructureOptions],
+) -> SweepPlan: ...
 @lists_options(StructureSettings)
 def structure(
     model: ModelSource,
@@ -64,10 +127,13 @@ def structure(
     limit: int | None = None,
     seed: int = 0,
     device: str = "auto",
+    dry_run: bool = False,
     **options: Unpack[StructureOptions],
-) -> Run:
+) -> Run | SweepPlan:
     """Fit Hewitt and Manning's distance and depth probes to a treebank at each layer."""
     settings = StructureSettings.of_call(options, layers=layers, limit=limit, seed=seed, device=device)
+    if dry_run:
+        return structure_study.structure_plan(model, data, settings)
     return _run(structure_study.structure(model, data, settings), model, data)
 
 

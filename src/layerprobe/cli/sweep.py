@@ -7,21 +7,35 @@ import typer
 
 import layerprobe as lp
 from layerprobe.cli.options import AsJson, DataArgument, ModelArgument, Out, Overwrite, flags_of
-from layerprobe.cli.output import show_run
+from layerprobe.cli.output import show_json, show_line, show_run
+from layerprobe.folders import size_text
 from layerprobe.settings.base import Settings
 from layerprobe.settings.sweep import ArraySettings, StructureSettings, SweepSettings
+
+OutUnlessDry = Annotated[
+    Path | None,
+    typer.Option(
+        "--out", metavar="RUN", help="Folder for the results and the report. Required, but for --dry-run."
+    ),
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the memory, disk and path that it would take.")]
 
 
 @flags_of(SweepSettings)
 def sweep(
     model: ModelArgument,
     data: DataArgument,
-    out: Out,
+    out: OutUnlessDry = None,
     overwrite: Overwrite = False,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Probe each layer for a property, beside controls and baselines."""
+    if dry_run:
+        _show_plan(lp.sweep(model, data, dry_run=True, **options), as_json)
+        return
+    out = _required(out)
     _check(SweepSettings, options, out, overwrite)
     _finish(lp.sweep(model, data, **options), out, overwrite, as_json)
 
@@ -30,12 +44,17 @@ def sweep(
 def structure(
     model: ModelArgument,
     data: DataArgument,
-    out: Out,
+    out: OutUnlessDry = None,
     overwrite: Overwrite = False,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Fit structural probes for dependency trees at each layer."""
+    if dry_run:
+        _show_plan(lp.structure(model, data, dry_run=True, **options), as_json)
+        return
+    out = _required(out)
     _check(StructureSettings, options, out, overwrite)
     _finish(lp.structure(model, data, **options), out, overwrite, as_json)
 
@@ -63,6 +82,26 @@ def sweep_arrays(
     _check(ArraySettings, options, out, overwrite)
     run = lp.sweep_arrays(states, label, groups=group, keys=control_key, split=split, table=table, **options)
     _finish(run, out, overwrite, as_json)
+
+
+def _required(out: Path | None) -> Path:
+    if out is None:
+        raise typer.BadParameter("Missing option: give a folder for the results.", param_hint="'--out'")
+    return out
+
+
+def _show_plan(plan: "lp.SweepPlan", as_json: bool) -> None:
+    if as_json:
+        show_json(plan)
+        return
+    path = "streamed, block by block" if plan.path == "streamed" else "stored: all the states, then the fits"
+    show_line(f"Path:    {path}")
+    show_line(f"Model:   {size_text(plan.weights)} in {plan.dtype}, on {plan.device}")
+    show_line(f"States:  about {size_text(plan.states)} in all")
+    show_line(f"Memory:  about {size_text(plan.memory)}, of {size_text(plan.free_memory)} free")
+    show_line(f"Disk:    about {size_text(plan.disk)}")
+    for note in plan.notes:
+        show_line(note)
 
 
 def _check(settings: type[Settings], options: dict[str, Any], out: Path, overwrite: bool) -> None:

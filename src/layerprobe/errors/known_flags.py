@@ -16,6 +16,7 @@ SWITCHES = {
     "overwrite",
     "regression",
     "scrub",
+    "stream",
     "trust_remote_code",
     "untrained",
 }
@@ -46,7 +47,7 @@ VALUED: dict[str, tuple[str, ...]] = {
     "doses": (),
     "draws": (),
     "dropout": (),
-    "dtype": ("bfloat16", "float16", "float32"),
+    "dtype": (),
     "encoding": (),
     "epochs": (),
     "false_alarms": (),

@@ -21,8 +21,8 @@ from layerprobe.seeds import stable_hash
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
 from layerprobe.studies.inputs.preparation import prepare
 from layerprobe.studies.sweep.records import data_fingerprint
-from layerprobe.studies.sweep.structure import prepare_trees, structure, structure_extractions
-from layerprobe.studies.sweep.sweep import sweep, sweep_extractions
+from layerprobe.studies.sweep.structure import prepare_trees, structure, structure_extractions, structure_plan
+from layerprobe.studies.sweep.sweep import sweep, sweep_extractions, sweep_plan
 
 
 def run_study(
@@ -78,6 +78,9 @@ def plan_study(cells: list[Cell], out: Path) -> list[CellPlan]:
 
 def _missing_files(cell: Cell, settings: SweepSettings | StructureSettings) -> dict[Any, int]:
     corpus = data_of(cell, settings)
+    planner: Any = structure_plan if isinstance(settings, StructureSettings) else sweep_plan
+    if planner(cell.model, corpus, settings).path == "streamed":
+        return {}
     if isinstance(settings, StructureSettings):
         extractions = structure_extractions(prepare_trees(cell.model, corpus, settings)[0], settings)
     else:

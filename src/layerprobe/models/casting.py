@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.clone import share_weights
+from layerprobe.models.on_demand.weights import named_tensors
 
 
 def converted(network: Any, dtype: torch.dtype, device: torch.device | None) -> Any:
@@ -22,7 +23,7 @@ def converted(network: Any, dtype: torch.dtype, device: torch.device | None) -> 
     clone = share_weights(network)
     cast = _cast_on_loading(network, dtype)
     copies: dict[int, Tensor] = {}  # so that tied weights stay tied
-    for name, tensor in _tensors(clone):
+    for name, tensor in named_tensors(clone):
         if id(tensor) not in copies:
             moved = tensor.detach().to(device or tensor.device, cast.get(name, tensor.dtype))
             copies[id(tensor)] = nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
@@ -46,17 +47,27 @@ def _cast_on_loading(network: Any, dtype: torch.dtype) -> dict[str, torch.dtype]
     """The precision that transformers would give each floating-point tensor."""
     if dtype == network.dtype:
         return {}
-    saved = [name for name, tensor in network.state_dict().items() if tensor.is_floating_point()]
-    cast = dict.fromkeys(saved, dtype)
+    cast = {name: dtype for name, tensor in network.state_dict().items() if tensor.is_floating_point()}
     # An empty twin shows which tensors the architecture itself makes in float32.
     with suppress(TypeError), torch.device("meta"):  # a user's class may need more than a config
         empty = type(network)._from_config(copy.deepcopy(network.config), dtype=dtype)
-        cast |= {name: tensor.dtype for name, tensor in _tensors(empty) if tensor.is_floating_point()}
-    for pattern, precision in network._get_dtype_plan(dtype).items():
-        cast |= {name: precision for name in saved if re.search(pattern.replace("*", ".*"), name)}
-    return cast
+        cast |= {name: tensor.dtype for name, tensor in named_tensors(empty) if tensor.is_floating_point()}
+    return cast | _kept_in_float32(network, dtype)
 
 
-def _tensors(network: nn.Module) -> list[tuple[str, Tensor]]:
-    """Under each of their names."""
-    return [*network.named_parameters(remove_duplicate=False), *network.named_buffers(remove_duplicate=False)]
+def saved_precisions(skeleton: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """For a network that was built in `dtype`, the precision that loading gives each tensor of a checkpoint."""
+    built = {name: tensor.dtype for name, tensor in skeleton.state_dict(keep_vars=True).items()}
+    return built | _kept_in_float32(skeleton, dtype)
+
+
+def _kept_in_float32(network: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    saved = [
+        name for name, tensor in network.state_dict(keep_vars=True).items() if tensor.is_floating_point()
+    ]
+    return {
+        name: precision
+        for pattern, precision in network._get_dtype_plan(dtype).items()
+        for name in saved
+        if re.search(pattern.replace("*", ".*"), name)
+    }

@@ -42,7 +42,7 @@ def explain_failure(error: Exception, name: str, config: Any, settings: LoadSett
 def _memory_remedy(settings: LoadSettings) -> str:
     """Only what has not been tried."""
     remedies = []
-    if settings.dtype in (None, "float32"):
+    if settings.dtype in (None, "auto", "float32"):
         remedies.append("--dtype bfloat16")
     if settings.device != "cpu":
         remedies += ["--device cpu"] if settings.device_map else ["--device-map auto", "--device cpu"]

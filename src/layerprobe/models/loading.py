@@ -20,8 +20,9 @@ from layerprobe.models.clone import settled, share_weights
 from layerprobe.models.layout import Layout
 from layerprobe.models.load_failures import explain_failure
 from layerprobe.models.model import Model
+from layerprobe.models.reading import origin_of, read_network
 from layerprobe.models.sites import find_sites, trunk_of
-from layerprobe.seeds import stable_hash
+from layerprobe.models.sizing import Placement, place_checkpoint, place_loaded
 from layerprobe.settings.model import LoadSettings
 
 _ROUND_TRIP = "the cat is on a mat"
@@ -29,31 +30,32 @@ _ROUND_TRIP = "the cat is on a mat"
 HeadWanted = bool | Literal["if_saved"]
 
 
-def load_model(source: Any, settings: LoadSettings, *, with_head: HeadWanted = False) -> Model:
-    """Load a checkpoint, or wrap a (model, tokenizer) pair without changing either."""
+def load_model(
+    source: Any, settings: LoadSettings, *, with_head: HeadWanted = False, on_demand: bool | None = None
+) -> Model:
+    """Load a checkpoint, or wrap a (model, tokenizer) pair without changing either.
+
+    `on_demand` leaves a checkpoint's weights on disk until each is used. By default, a model that would not fit does.
+    """
     if isinstance(source, Model):
         return source
     with quiet_transformers():
         if isinstance(source, str | PathLike):
-            model = _load_checkpoint(str(source), settings, with_head)
+            model = _load_checkpoint(_checked_name(source), settings, with_head, on_demand)
         else:
             model = _wrap_objects(source, settings)
         _check_tokenizer(model)
     return replace(model, chat_date=settings.chat_date)
 
 
-def untrained_twin(model: Model, seed: int) -> Model:
-    """The same architecture and tokenizer with freshly initialised weights."""
-    base = model.network.base_model
-    with torch.random.fork_rng(devices=[]), quiet_transformers():
-        torch.default_generator.manual_seed(stable_hash(seed, "untrained"))
-        network = type(base)(copy.deepcopy(base.config))
-        with _needing_memory(
-            f"An untrained copy of {model.name}", "Add --no-untrained, or try --device cpu."
-        ):
-            network = converted(network, model.trunk.dtype, model.device)
-        sites = find_sites(network)
-    return replace(model, name=f"{model.name} (untrained, seed {seed})", network=network, sites=sites)
+def measure_model(source: Any, settings: LoadSettings) -> Placement:
+    """The model's size, and the precision that loading would give it. Of a checkpoint, only the config is read."""
+    if isinstance(source, Model):
+        return replace(place_loaded(source.network, settings), dtype=source.dtype)
+    if not isinstance(source, str | PathLike):
+        return place_loaded(_checked_pair(source)[0], settings)
+    with quiet_transformers():
+        return place_checkpoint(_read_config(_checked_name(source), settings), settings)
 
 
 @contextmanager
@@ -71,7 +73,7 @@ def quiet_transformers() -> Iterator[None]:
 
 
 @contextmanager
-def _needing_memory(what: str, remedy: str) -> Iterator[None]:
+def needing_memory(what: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -85,40 +87,49 @@ def _only_download_bars(factory: Any, args: tuple, kwargs: dict) -> Any:
     return factory(*args, **{**kwargs, "disable": True})
 
 
-def _load_checkpoint(name: str, settings: LoadSettings, with_head: HeadWanted) -> Model:
-    folder = Path(name).expanduser()
+def _checked_name(source: str | PathLike) -> str:
+    name, folder = str(source), Path(source).expanduser()
     if folder.is_dir():
-        name = str(folder.resolve())
-    elif name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.is_file():
+        return str(folder.resolve())
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.is_file():
         raise LayerprobeError(f"There is no model folder at {name}. Give a folder or a Hugging Face name.")
-    device = choose_device(settings.device)
-    origin = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
-    config = None
+    return name
+
+
+@contextmanager
+def _explaining_failure(name: str, config: Any, settings: LoadSettings) -> Iterator[None]:
     try:
-        config = transformers.AutoConfig.from_pretrained(name, **origin)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **origin)
-        loader = _loader_with_head(config) if with_head else transformers.AutoModel
-        network, report = loader.from_pretrained(
-            name,
-            dtype=getattr(torch, settings.dtype or "float32"),
-            device_map=settings.device_map,
-            output_loading_info=True,
-            **origin,
-        )
-        if settings.device_map is None:
-            network.to(device)
+        yield
+    except LayerprobeError:
+        raise
     except Exception as error:  # every backend, from the hub to a weights parser, has its own types
         cause = explain_failure(error, name, config, settings)
         raise LayerprobeError(f"Cannot load the model {name!r}: {cause}") from error
+
+
+def _read_config(name: str, settings: LoadSettings) -> Any:
+    with _explaining_failure(name, None, settings):
+        return transformers.AutoConfig.from_pretrained(name, **origin_of(settings))
+
+
+def _load_checkpoint(
+    name: str, settings: LoadSettings, with_head: HeadWanted, on_demand: bool | None
+) -> Model:
+    choose_device(settings.device)
+    config = _read_config(name, settings)
+    with _explaining_failure(name, config, settings):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **origin_of(settings))
+        loader = _loader_with_head(config) if with_head else transformers.AutoModel
+        network, missing = read_network(name, loader, config, settings, on_demand)
     sites = find_sites(settled(network))
-    if not _has_whole_head(name, network, sites, set(report["missing_keys"])):
+    if not _has_whole_head(name, network, sites, missing):
         if with_head != "if_saved":
             raise LayerprobeError(
                 f"{name} was saved without a head, so it has no behaviour to measure. Use a checkpoint with a "
                 "language-model or classification head, or pass metric= to erase in Python."
             )
         network = network.base_model
-    revision = None if folder.is_dir() else _commit(name, settings.revision)
+    revision = None if Path(name).is_dir() else _commit(name, settings.revision)
     return Model(name, sites, network, tokenizer, revision, reloadable=True)
 
 
@@ -157,18 +168,22 @@ def _has_whole_head(name: str, network: Any, sites: Layout, missing: set[str]) -
     return network is network.base_model or not lacking
 
 
-def _wrap_objects(source: Any, settings: LoadSettings) -> Model:
+def _checked_pair(source: Any) -> tuple[Any, Any]:
     pair = source if isinstance(source, tuple | list) else ()
     if len(pair) != 2 or not isinstance(pair[0], transformers.PreTrainedModel):
         raise LayerprobeError(
             "The model must be a Hugging Face name, a folder, or a loaded (model, tokenizer) pair. "
             "For any other torch module, use layerprobe.capture."
         )
+    return pair[0], pair[1]
+
+
+def _wrap_objects(source: Any, settings: LoadSettings) -> Model:
+    original, tokenizer = _checked_pair(source)
     if settings.revision or settings.device_map:
         raise LayerprobeError("--revision and --device-map apply when loading; this model is already loaded.")
-    original, tokenizer = pair
     name = original.name_or_path or type(original).__name__
-    dtype = getattr(torch, settings.dtype) if settings.dtype else original.dtype
+    dtype = original.dtype if settings.dtype in (None, "auto") else getattr(torch, settings.dtype)
     device = None if settings.device == "auto" else choose_device(settings.device)
     if device is not None and torch.empty(0, device=device).device == original.device:
         device = None
@@ -176,7 +191,7 @@ def _wrap_objects(source: Any, settings: LoadSettings) -> Model:
         network = share_weights(original)
     else:
         remedy = "Load it in that precision and on that device yourself, and drop --dtype and --device."
-        with _needing_memory(f"A converted copy of {name}", remedy):
+        with needing_memory(f"A converted copy of {name}", remedy):
             network = converted(original, dtype, device)
     # Encoding changes a tokenizer's padding and special-token state.
     return Model(name, find_sites(network), network, copy.deepcopy(tokenizer))

@@ -18,6 +18,7 @@ from layerprobe.models.backbone import Backbone
 from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_batch, padded_batches
 from layerprobe.models.clone import has_patched_forward, has_user_hooks, share_weights, watch_user_hooks
 from layerprobe.models.fast.proof import agree_in_float32
+from layerprobe.models.on_demand.weights import DeferredWeight
 from layerprobe.models.sites import trial_ids, trunk_of
 from layerprobe.results.provenance import ModelRecord
 from layerprobe.settings.model import CHAT_DATE
@@ -84,12 +85,17 @@ class Model(Backbone):
         """Changes whenever the states for given token ids could: the store's key for this model."""
         if has_patched_forward(self.trunk) or self._hooks_interfere():
             return uuid.uuid4().hex  # we cannot know what the user's code does, so nothing is reused
-        config = {k: v for k, v in self.trunk.config.to_dict().items() if k not in _CONFIG_WITHOUT_EFFECT}
         tensors = self._weight_digests + _digests(self.trunk.buffers())
-        parts = [tensors, config, self.sites.blocks, self.dtype, transformers.__version__]
+        parts = [tensors, *self.architecture]
         if not self.reloadable:  # an object has state beyond its weights, such as a disabled adapter
             parts.append(_digests([self._trial_states(trial_ids(self.trunk))]))
         return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+    @property
+    def architecture(self) -> list[Any]:
+        """What decides its states, apart from the weights."""
+        config = {k: v for k, v in self.trunk.config.to_dict().items() if k not in _CONFIG_WITHOUT_EFFECT}
+        return [config, self.sites.blocks, self.dtype, transformers.__version__]
 
     @cached_property
     def signature(self) -> list[float]:
@@ -188,8 +194,10 @@ def _digests(tensors: Iterable[Tensor]) -> list[str]:
         if tensor.is_meta:
             raise LayerprobeError(
                 "Some weights are offloaded to the CPU or disk, so the model cannot be fingerprinted. "
-                "Use more GPUs, --dtype bfloat16, or --device cpu."
+                "Use more GPUs or --dtype bfloat16, or drop --device-map and add --stream."
             )
-        raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
-        digests.append(xxhash.xxh3_128_hexdigest(raw.numpy().data))
+        digest = xxhash.xxh3_128()
+        for piece in tensor.in_pieces() if isinstance(tensor, DeferredWeight) else [tensor]:
+            digest.update(piece.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        digests.append(digest.hexdigest())
     return digests

@@ -83,20 +83,22 @@ def plain_runner(model: Model, batch_tokens: int | None = None) -> Runner:
 
 def fastest_runner(model: Model, sequences: Sequence[list[int]], batch_tokens: int | None = None) -> Runner:
     """Try the fast paths where the job is large enough to repay it. A user's hooks get the plain path."""
+    return (tuned_runner if is_worth_tuning(model, sequences) else plain_runner)(model, batch_tokens)
+
+
+def is_worth_tuning(model: Model, sequences: Sequence[list[int]]) -> bool:
     work = sum(map(len, sequences)) * 12 * model.sites.depth * model.sites.widths[0] ** 2
-    if work < _WORTH_TUNING or has_user_hooks(model.trunk) or has_patched_forward(model.trunk):
-        return plain_runner(model, batch_tokens)
-    return tuned_runner(model, batch_tokens)
+    return work >= _WORTH_TUNING and not has_user_hooks(model.trunk) and not has_patched_forward(model.trunk)
 
 
 def tuned_runner(model: Model, batch_tokens: int | None = None) -> Runner:
     """Adopt each fast path that is proved on this model. The user's texts play no part in that."""
     plain = plain_runner(model, batch_tokens)
     trunk = with_sound_kernels(model, model.trunk, plain.batch_tokens)
-    return replace(plain, trunk=trunk, packs=_can_pack(model))
+    return replace(plain, trunk=trunk, packs=can_pack(model))
 
 
-def _can_pack(model: Model) -> bool:
+def can_pack(model: Model) -> bool:
     """Whether texts get the same states in packed rows as alone, on two rows built to show that they do not."""
     if not model.sites.causal or (model.max_tokens or PACKED_ROW) < PACKED_ROW:
         return False

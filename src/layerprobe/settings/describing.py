@@ -17,6 +17,7 @@ _HEADINGS = {
     "TargetSettings": "What to predict",
     "LoadSettings": "The model",
     "ModelSettings": "The model",
+    "StreamSettings": "The model",
     "ReopenSettings": "The model",
     "ProbeSettings": "Probes and evidence",
 }

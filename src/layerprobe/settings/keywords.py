@@ -47,7 +47,7 @@ class SweepOptions(TypedDict, total=False):
     by: NamesLike
     role: Literal["system", "user", "assistant", "tool"] | str | None
     revision: NameLike | None
-    dtype: Literal["float32", "bfloat16", "float16"] | str | None
+    dtype: Literal["float32", "bfloat16", "float16"] | str | Literal["auto"] | None
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str
@@ -58,6 +58,7 @@ class SweepOptions(TypedDict, total=False):
     long: Literal["refuse", "truncate", "drop", "window"] | str
     store_dtype: Literal["float32", "bfloat16", "float16"] | str
     batch_tokens: int | None
+    stream: bool | None
     l2: Literal["auto"] | str | float
     folds: int | None
     sparse: IntegersLike
@@ -116,7 +117,7 @@ class StructureOptions(TypedDict, total=False):
     index_from: int | None
     group: NameLike | None
     revision: NameLike | None
-    dtype: Literal["float32", "bfloat16", "float16"] | str | None
+    dtype: Literal["float32", "bfloat16", "float16"] | str | Literal["auto"] | None
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str
@@ -126,6 +127,7 @@ class StructureOptions(TypedDict, total=False):
     long: Literal["refuse", "truncate", "drop", "window"] | str
     store_dtype: Literal["float32", "bfloat16", "float16"] | str
     batch_tokens: int | None
+    stream: bool | None
     rank: int
     controls: int
     epochs: int | None
@@ -154,7 +156,7 @@ class AlignOptions(TypedDict, total=False):
     role: Literal["system", "user", "assistant", "tool"] | str | None
     revision: NameLike | None
     device: str
-    dtype: Literal["float32", "bfloat16", "float16"] | str | None
+    dtype: Literal["float32", "bfloat16", "float16"] | str | Literal["auto"] | None
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str
@@ -185,7 +187,7 @@ class ExtractOptions(TypedDict, total=False):
     index_from: int | None
     role: Literal["system", "user", "assistant", "tool"] | str | None
     revision: NameLike | None
-    dtype: Literal["float32", "bfloat16", "float16"] | str | None
+    dtype: Literal["float32", "bfloat16", "float16"] | str | Literal["auto"] | None
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str

@@ -18,8 +18,9 @@ class LoadSettings(Settings):
 
     revision: Name | None = Field(None, description="Branch, tag or commit of the checkpoint.")
     device: str = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
-    dtype: Precision | None = Field(
-        None, description="Precision of the forward pass: float32, or a loaded model's own."
+    dtype: Precision | Literal["auto"] | None = Field(
+        None,
+        description="Precision of the forward pass; auto is the checkpoint's own. By default float32, if it fits.",
     )
     device_map: str | None = Field(None, description="Spread the model over several GPUs, such as 'auto'.")
     trust_remote_code: bool = Field(False, description="Allow the checkpoint's own Python code to run.")

@@ -142,7 +142,21 @@ class ExtractSettings(ModelSettings, TargetSettings, ReadSettings):
     """Everything that decides which states are extracted."""
 
 
-class SweepSettings(ProbeSettings, ExtractSettings):
+class StreamSettings(ExtractSettings):
+    """The same, for a study that can fit each layer as soon as it has been computed."""
+
+    stream: bool | None = Field(
+        None, description="Go block by block, storing nothing. On when the model or its states would not fit."
+    )
+
+    @model_validator(mode="after")
+    def _streams_on_one_device(self) -> Self:
+        if self.stream and self.device_map:
+            raise ValueError("--stream holds one block, on one device: drop --device-map.")
+        return self
+
+
+class SweepSettings(ProbeSettings, StreamSettings):
     """Every option of `sweep`."""
 
     offsets: Offsets = Field((0,), description="Also read the words around each row's own, like -3..1.")
@@ -178,7 +192,7 @@ class ArraySettings(ProbeSettings):
         return self
 
 
-class StructureSettings(ExtractSettings):
+class StructureSettings(StreamSettings):
     """Every option of `structure`."""
 
     rank: int = Field(128, ge=1, description="Rank of the structural probes.")

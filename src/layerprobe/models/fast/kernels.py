@@ -67,21 +67,31 @@ def with_fused_gelu(network: Any) -> Any:
 @torch.inference_mode()
 def with_sound_kernels(model: Model, network: Any, rows: int) -> Any:
     """The model's trunk or whole network, with each swap that keeps its outputs. Fastest on `rows` tokens."""
-    ids = trial_ids(model.trunk, min(_TRIAL_TOKENS, model.max_tokens or _TRIAL_TOKENS))[:1]
-
-    def outputs(path: Any) -> Tensor:
-        return path(input_ids=ids)[0]
-
-    if any(type(module) in (*_SPELT_OUT_GELUS, GELUActivation) for module in network.modules()):
-        fused = with_fused_gelu(network)
-        if agree_in_float32(partial(outputs, network), partial(outputs, fused)):
-            network = fused
+    network = with_sound_gelu(model, network)
     if packing := fastest_packing(model, rows):
         # Laid out within the check, since that can fail too, and checked in the precision that it keeps.
         packed = cache(partial(with_packed_weights, network, packing))
-        if agree(partial(outputs, network), lambda: outputs(packed()), ROUNDING.get(model.dtype, 0)):
+        plain = partial(_trial_outputs, model, network)
+        if agree(plain, lambda: _trial_outputs(model, packed()), ROUNDING.get(model.dtype, 0)):
             network = packed()
     return network
+
+
+@torch.inference_mode()
+def with_sound_gelu(model: Model, network: Any) -> Any:
+    """The network itself, unless it has a GELU that can be fused without changing its outputs."""
+    if not any(type(module) in (*_SPELT_OUT_GELUS, GELUActivation) for module in network.modules()):
+        return network
+    fused = with_fused_gelu(network)
+    is_sound = agree_in_float32(
+        partial(_trial_outputs, model, network), partial(_trial_outputs, model, fused)
+    )
+    return fused if is_sound else network
+
+
+def _trial_outputs(model: Model, network: Any) -> Tensor:
+    ids = trial_ids(model.trunk, min(_TRIAL_TOKENS, model.max_tokens or _TRIAL_TOKENS))[:1]
+    return network(input_ids=ids)[0]
 
 
 def with_fast_kernels(model: Model) -> Model:

@@ -16,9 +16,11 @@ from transformers.pytorch_utils import Conv1D
 from layerprobe.devices import free_memory
 from layerprobe.models.clone import share_weights
 from layerprobe.models.model import Model
+from layerprobe.models.on_demand.weights import put_tensor
 from layerprobe.progress import log
 
 _LAPS = 3
+_RACE_BYTES = 100e6
 _MOST_ROWS = 512  # laid out for more, MKL loses a quarter of its speed on smaller batches
 
 Product = Callable[[Tensor], Tensor]
@@ -65,20 +67,25 @@ Packing = Callable[[nn.Module], PackedLinear]
 
 def with_packed_weights(network: Any, packing: Packing) -> Any:
     clone = share_weights(network)
-    for name, module in _linear_layers(clone).items():
+    for name, module in linear_layers(clone).items():
         clone.set_submodule(name, packing(module))
     return clone
 
 
-@torch.inference_mode()
 def fastest_packing(model: Model, rows: int) -> Packing | None:
-    """The winner of a race on one block's products. None if the plain layers win, or a copy would not fit."""
+    """For the whole network. None if the plain layers are as fast, or a copy of the weights would not fit."""
     weights = list(model.network.parameters())
-    if any(weight.device.type != "cpu" for weight in weights):
-        return None
     if 4 * sum(weight.nbytes for weight in weights) > free_memory(torch.device("cpu")):
         return None
-    plain = list(_linear_layers(model.trunk.get_submodule(model.sites.blocks[0])).values())
+    return block_packing(model, rows)
+
+
+@torch.inference_mode()
+def block_packing(model: Model, rows: int) -> Packing | None:
+    """The winner of a race on one block's products. None if the plain layers win."""
+    if any(weight.device.type != "cpu" for weight in model.network.parameters()):
+        return None
+    plain = _entrants(model.trunk.get_submodule(model.sites.blocks[0]))
     leaders: Sequence[nn.Module] = plain
     winner, rows = None, min(rows, _MOST_ROWS)
     for kind in (MklLinear, OneDnnLinear):
@@ -91,6 +98,17 @@ def fastest_packing(model: Model, rows: int) -> Packing | None:
     return winner
 
 
+def _entrants(block: nn.Module) -> list[nn.Module]:
+    """Its linear layers with their weights in memory: the first few, where three copies of all would be dear."""
+    layers: list[Any] = []
+    for layer in linear_layers(block).values():
+        if sum(entered.weight.nbytes for entered in layers) < _RACE_BYTES:
+            layers.append(share_weights(layer))
+            for name, weight in layer.named_parameters():
+                put_tensor(layers[-1], name, nn.Parameter(weight.detach(), requires_grad=False))
+    return layers
+
+
 def _share_of_time(rivals: Sequence[PackedLinear], leaders: Sequence[Any], rows: int) -> float:
     """Many short heats, side by side, so that a busy moment on the machine seldom decides the race."""
     inputs = [rival.weight.new_ones(rows, rival.in_features) for rival in rivals]
@@ -101,5 +119,5 @@ def _share_of_time(rivals: Sequence[PackedLinear], leaders: Sequence[Any], rows:
     )
 
 
-def _linear_layers(network: nn.Module) -> dict[str, nn.Module]:
+def linear_layers(network: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in network.named_modules() if type(module) in (nn.Linear, Conv1D)}

@@ -12,6 +12,7 @@ from layerprobe.probes.sequence.probe import TokenPooling
 _LEAST_LOGIT = -60  # below the largest; anything smaller only makes denormals, which are slow
 
 
+@dataclass(frozen=True)
 class Attention(TokenPooling):
     """The last projection is the query's. Where it is zero, this is the mean."""
 

@@ -11,9 +11,10 @@ from layerprobe.activations.store import make_room
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import size_text
 from layerprobe.models.alignment import Encoding
-from layerprobe.models.loading import load_model, untrained_twin
+from layerprobe.models.loading import load_model
 from layerprobe.models.model import Model
 from layerprobe.models.runner import fastest_runner
+from layerprobe.models.untrained import twin_computation, twin_name, untrained_twin
 from layerprobe.progress import log, progress
 from layerprobe.settings.model import LoadSettings, ModelSettings
 from layerprobe.site import Site
@@ -42,11 +43,15 @@ class Extraction:
         data_name: str,
         untrained_seed: int | None = None,
     ) -> None:
-        self._source, self._seed, self._settings = model, untrained_seed, settings
-        self._model = model if untrained_seed is None else untrained_twin(model, untrained_seed)
+        self._model, self._seed, self._settings = model, untrained_seed, settings
+        # A twin is built only if some of its states are missing, and only while they are extracted.
+        self._name = model.name if untrained_seed is None else twin_name(model, untrained_seed)
+        self._computation = (
+            model.computation if untrained_seed is None else twin_computation(model, untrained_seed)
+        )
         wanted = tuple(dict.fromkeys(sites))
-        plan = plan_extraction(self._model, encoding, wanted, settings.store_dtype)
-        lease, shards = open_entry(plan, self._model, wanted, data_name, settings.store_dtype)
+        plan = plan_extraction(model, encoding, wanted, settings.store_dtype, self._computation)
+        lease, shards = open_entry(plan, model, wanted, data_name, settings.store_dtype, self._name)
         self._states = States(lease, shards, wanted, plan.rows)
         self._jobs = missing_work(plan, shards, encoding)
 
@@ -66,19 +71,20 @@ class Extraction:
     def run(self, executor: Executor | None = None) -> States:
         model, jobs = self._model, self._jobs
         if not jobs:
-            log.info("The states of %s are already in the store.", model.name)
+            log.info("The states of %s are already in the store.", self._name)
             return self._states
         tokens = sum(job.tokens for job in jobs)
         log.info(
-            "Running %s on %s tokens: %s of states.", model.name, f"{tokens:,}", size_text(self.missing_bytes)
+            "Running %s on %s tokens: %s of states.", self._name, f"{tokens:,}", size_text(self.missing_bytes)
         )
         if executor is not None and model.reloadable:
-            recipe = _Recipe(
-                self._source.name, self._settings.part(LoadSettings), self._seed, model.computation
-            )
+            loading = self._settings.part(LoadSettings).model_copy(update={"dtype": model.dtype})
+            recipe = _Recipe(model.name, loading, self._seed, self._computation)
             remote_jobs = [(recipe, job, self._settings.batch_tokens) for job in jobs]
             run_jobs("Extracting", _extract_on_worker, remote_jobs, executor)
             return self._states
+        if self._seed is not None:
+            model = untrained_twin(model, self._seed)
         sequences = [passage.ids for job in jobs for passage in job.passages]
         runner = fastest_runner(model, sequences, self._settings.batch_tokens)
         with progress("Extracting", tokens) as advance:

@@ -79,12 +79,10 @@ class Prepared:
 def prepare(model: Any, data: Any, settings: SweepSettings) -> Prepared:
     corpus = read(data, settings)
     targets = choose_rows(corpus, settings)
-    if settings.reads_tokens and targets.unit != "sentence":
-        raise LayerprobeError(
-            f"--probe {settings.probe} reads the tokens of one whole text, and each row here is a "
-            f"{targets.unit.replace('_', ' ')}. Choose another probe, or data with a label for each text."
-        )
-    loaded = load_model(model, settings.part(LoadSettings))
+    return prepare_rows(corpus, targets, load_model(model, settings.part(LoadSettings)), settings)
+
+
+def prepare_rows(corpus: Corpus, targets: Targets, loaded: Model, settings: SweepSettings) -> Prepared:
     loaded.choose_sites(settings.layers, settings.site)
     prepared = align_targets(corpus, targets, loaded, settings, mask=settings.mask)
     if prepared.targets.dropped:
@@ -98,6 +96,11 @@ def choose_rows(corpus: Corpus, settings: SweepSettings) -> Targets:
         texts = tuple(replace(text, split=None) for text in corpus.texts)
         corpus = replace(corpus, texts=texts, notes=(*corpus.notes, note))
     targets = build_targets(corpus, settings.part(TargetSettings))
+    if settings.reads_tokens and targets.unit != "sentence":
+        raise LayerprobeError(
+            f"--probe {settings.probe} reads the tokens of one whole text, and each row here is a "
+            f"{targets.unit.replace('_', ' ')}. Choose another probe, or data with a label for each text."
+        )
     return with_positions(targets, corpus, settings.offsets, settings.mask)
 
 

@@ -16,6 +16,7 @@ from layerprobe.results.provenance import Alignment, ModelRecord
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Metric
 from layerprobe.site import Site
+from layerprobe.studies.sweep.journal import Journal
 
 Fit = TypeVar("Fit")
 """What one site, or one baseline, gave on one fold."""
@@ -31,11 +32,13 @@ class Subject:
     command: str
     data_name: str
     twin: Callable[[int], StateSource] | None = None  # the untrained model with this number, from 0
+    layer_0: StateSource | None = None  # what --conditional compares each site with
     ordered: bool = True
     corpus: Corpus | None = None
     alignment: Alignment | None = None
     bos: bool | None = None
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -73,13 +76,20 @@ class Experiment(ABC, Generic[Fit]):
 
     metric: Metric
     resampler: Resampler
+    journal: Journal
+    is_resumable = True  # False where a fit depends on code of the user's, which may have changed
+
+    @abstractmethod
+    def question(self) -> list[Any]:
+        """Whatever a fit depends on besides the states and the settings, as arrays and plain values."""
 
     @abstractmethod
     def fit_sites(self, states: StateSource) -> Mapping[Site, Sequence[Fit]]:
         """The model's own sites. This comes first, and settles whatever later fits share, such as the penalty."""
 
     @abstractmethod
-    def fit_untrained(self, states: StateSource) -> Mapping[Site, Sequence[Fit]]: ...
+    def fit_untrained(self, states: StateSource, number: int) -> Mapping[Site, Sequence[Fit]]:
+        """The sites of the untrained model with this number."""
 
     @abstractmethod
     def fit_baselines(self, width: int) -> Mapping[str, Mapping[int, Sequence[Fit]]]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from layerprobe.activations.sources import StateSource
 from layerprobe.evidence.comparisons import find_peaks
 from layerprobe.evidence.verdict import judge
 from layerprobe.progress import log
@@ -24,8 +25,9 @@ def run_sweep(
 ) -> Outcome:
     states = subject.states
     fits = experiment.fit_sites(states)
+    states.rest()
     choice = Choice(tuple(experiment.choose(fits)))
-    width = max(features.shape[1] for _, features in states)
+    width = max(map(states.width, states.sites))
     standings = Standings(experiment, fits, experiment.fit_baselines(width), subject.ordered)
     _add_twins(standings, subject, choice, settings.twins)
 
@@ -57,7 +59,7 @@ def run_sweep(
         peaks=find_peaks({site: standings.scored(path) for site, path in paths.items()}, choice.site),
         verdict=judge(judged, experiment.metric, resampler.count, examination.control_at_ceiling),
         alignment=subject.alignment,
-        notes=list(targets.notes),
+        notes=[*targets.notes, *subject.notes],
         warnings=[*targets.warnings, *warnings],
         **extras.result,
     )
@@ -68,8 +70,7 @@ def _add_twins(standings: Standings[Fit], subject: Subject, choice: Choice, aske
     """One untrained model, and more if the user asks or if the lead over that one is a close call."""
     if subject.twin is None:
         return
-    fit_untrained = standings.experiment.fit_untrained
-    standings.add_twin(fit_untrained(subject.twin(0)))
+    _add_twin(standings, subject.twin(0))
     count = asked or 1
     if asked is None and _is_close_call(standings, choice):
         count = _TWINS_FOR_A_CLOSE_LEAD
@@ -77,7 +78,12 @@ def _add_twins(standings: Standings[Fit], subject: Subject, choice: Choice, aske
             "The lead over the untrained model is small, so %d more are probed (see --twins).", count - 1
         )
     for number in range(1, count):
-        standings.add_twin(fit_untrained(subject.twin(number)))
+        _add_twin(standings, subject.twin(number))
+
+
+def _add_twin(standings: Standings[Fit], states: StateSource) -> None:
+    standings.add_twin(standings.experiment.fit_untrained(states, len(standings.twins)))
+    states.rest()
 
 
 def _is_close_call(standings: Standings[Fit], choice: Choice) -> bool:

@@ -1,70 +1,61 @@
-"""A model's stored states, and its untrained twins', as the subject of a sweep."""
+"""A model, and its untrained twins, as the subject of a sweep that can be resumed."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator
 from concurrent.futures import Executor
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import Any
 
-from layerprobe.activations.sources import StateSource
-from layerprobe.activations.states import States
-from layerprobe.seeds import stable_hash
-from layerprobe.settings.sweep import ExtractSettings
+import numpy as np
+import xxhash
+
+from layerprobe.results.plan import SweepPlan
 from layerprobe.site import Site
-from layerprobe.studies.inputs.extraction import Extraction, run_extractions
-from layerprobe.studies.inputs.preparation import Prepared
-from layerprobe.studies.sweep.experiment import Subject
-from layerprobe.studies.sweep.records import command_line
+from layerprobe.studies.sweep.experiment import Experiment, Subject
+from layerprobe.studies.sweep.model_states import ModelStates, StoredStates, StreamedStates, Wanted
+from layerprobe.studies.sweep.records import command_line, library_versions
 
 
-def planned_extractions(
-    prepared: Prepared,
-    settings: ExtractSettings,
-    sites: Sequence[Site],
-    with_twin: bool,
-    *,
-    with_layer_0: bool = False,
-) -> list[Extraction]:
-    own_sites = sorted({Site(0), *sites}) if with_layer_0 else sites
-    extractions = [Extraction(prepared.model, prepared.encoding, own_sites, settings, prepared.corpus.name)]
-    if with_twin:
-        extractions.append(_twin_extraction(prepared, settings, sites, 0))
-    return extractions
-
-
+@contextmanager
 def model_subject(
-    study: str,
-    prepared: Prepared,
-    data: Any,
-    settings: ExtractSettings,
-    sites: Sequence[Site],
-    states: States,
-    twins: Sequence[States],
-    executor: Executor | None,
-) -> Subject:
-    """`twins` holds the first untrained twin's states, if one is wanted. Others are extracted on demand."""
-
-    def twin(number: int) -> StateSource:
-        if number == 0:
-            return prepared.source(twins[0], sites)
-        (further,) = run_extractions([_twin_extraction(prepared, settings, twins[0].sites, number)], executor)
-        return prepared.source(further, sites)
-
-    return Subject(
-        states=prepared.source(states, sites),
-        model=prepared.model.record(),
-        command=command_line(study, prepared.model.name, data, prepared.corpus, settings),
-        data_name=prepared.corpus.name,
-        twin=twin if twins else None,
-        corpus=prepared.corpus,
-        alignment=prepared.encoding.summary,
-        bos=prepared.encoding.has_bos,
-        warnings=prepared.encoding.warnings,
-    )
+    study: str, data: Any, wanted: Wanted, plan: SweepPlan, experiment: Experiment, executor: Executor | None
+) -> Iterator[Subject]:
+    """Within it, the experiment's fits are written down. They are removed if the block finishes."""
+    prepared, settings = wanted.prepared, wanted.settings
+    sites = prepared.at_every_offset(wanted.sites)
+    with ExitStack() as cleanup:
+        states: ModelStates = (
+            StreamedStates(wanted) if plan.path == "streamed" else StoredStates(wanted, executor)
+        )
+        cleanup.enter_context(closing(states))
+        if experiment.is_resumable:
+            key = _journal_key(states, wanted, experiment)
+            cleanup.enter_context(experiment.journal.on_disk(key, prepared.model.name, prepared.corpus.name))
+        yield Subject(
+            states=states.source(sites),
+            model=prepared.model.record(),
+            command=command_line(study, prepared.model.name, data, prepared.corpus, settings),
+            data_name=prepared.corpus.name,
+            twin=partial(states.twin, sites) if wanted.with_twin else None,
+            layer_0=states.source(prepared.at_every_offset([Site(0)])) if wanted.with_layer_0 else None,
+            corpus=prepared.corpus,
+            alignment=prepared.encoding.summary,
+            bos=prepared.encoding.has_bos,
+            warnings=prepared.encoding.warnings,
+            notes=tuple(plan.notes),
+        )
 
 
-def _twin_extraction(
-    prepared: Prepared, settings: ExtractSettings, sites: Sequence[Site], number: int
-) -> Extraction:
-    seed = stable_hash(settings.seed, "twin", number) % 10**9 if number else settings.seed
-    return Extraction(
-        prepared.model, prepared.encoding, sites, settings, prepared.corpus.name, untrained_seed=seed
-    )
+def _journal_key(states: ModelStates, wanted: Wanted, experiment: Experiment) -> str:
+    targets = wanted.prepared.targets
+    spans = [targets.spans_at(offset) for offset in targets.offsets]
+    options = wanted.settings.model_dump(mode="json")
+    parts = [states.key, spans, experiment.question(), options, library_versions()]
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=_array_summary).encode())
+
+
+def _array_summary(array: np.ndarray) -> Any:
+    if array.dtype.hasobject:
+        return array.tolist()
+    return [array.shape, str(array.dtype), xxhash.xxh3_128_hexdigest(array.tobytes())]

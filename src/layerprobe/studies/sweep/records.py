@@ -38,14 +38,14 @@ def method_record(
         resample_unit=resampler.unit_name,
         resample_count=resampler.count,
         settings=options,
-        versions=_versions(),
+        versions=library_versions(),
         command=subject.command,
         **fields,
     )
 
 
 @cache
-def _versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     return {name: version(name) for name in _LIBRARIES}
 
 

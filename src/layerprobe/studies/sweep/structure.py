@@ -6,29 +6,41 @@ from typing import Any
 
 import numpy as np
 
+from layerprobe.data.corpus import Corpus
 from layerprobe.data.reading import read
 from layerprobe.data.targets.selection import check_targets, tree_targets
+from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence import tree_task, trees
 from layerprobe.evidence.controls import control_seeds
 from layerprobe.evidence.tree_task import TreeTask
 from layerprobe.models.loading import load_model
+from layerprobe.models.model import Model
 from layerprobe.results.outcome import Outcome
+from layerprobe.results.plan import SweepPlan
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import StructureSettings
 from layerprobe.site import Site
-from layerprobe.studies.inputs.extraction import Extraction, run_extractions
+from layerprobe.studies.inputs.extraction import Extraction
 from layerprobe.studies.inputs.preparation import Prepared, align_targets, announce
 from layerprobe.studies.sweep.loop import run_sweep
-from layerprobe.studies.sweep.model_subject import model_subject, planned_extractions
+from layerprobe.studies.sweep.model_states import Wanted
+from layerprobe.studies.sweep.model_subject import model_subject
+from layerprobe.studies.sweep.planning import load_as_planned, plan_sweep
 from layerprobe.studies.sweep.tree_experiment import TreeExperiment
 
 
 def prepare_trees(model: Any, data: Any, settings: StructureSettings) -> tuple[Prepared, TreeTask]:
     corpus = read(data, settings)
-    whole, heads, is_punctuation = tree_targets(corpus, settings.part(TargetSettings))
-    loaded = load_model(model, settings.part(LoadSettings))
+    gold = tree_targets(corpus, settings.part(TargetSettings))
+    return _aligned_trees(corpus, gold, load_model(model, settings.part(LoadSettings)), settings)
+
+
+def _aligned_trees(
+    corpus: Corpus, gold: tuple[Targets, np.ndarray, np.ndarray], loaded: Model, settings: StructureSettings
+) -> tuple[Prepared, TreeTask]:
+    whole, heads, is_punctuation = gold
     loaded.choose_sites(settings.layers, settings.site)
     prepared = align_targets(corpus, whole, loaded, settings)
     owners = whole.span_owners()[:, 0]
@@ -57,20 +69,30 @@ def prepare_trees(model: Any, data: Any, settings: StructureSettings) -> tuple[P
 
 
 def structure_extractions(prepared: Prepared, settings: StructureSettings) -> list[Extraction]:
-    return planned_extractions(prepared, settings, _sites(prepared, settings), settings.untrained)
+    return _wanted(prepared, settings).extractions()
+
+
+def structure_plan(model: Any, data: Any, settings: StructureSettings) -> SweepPlan:
+    """What `structure` would do. Only the data and the model's config are read."""
+    targets, *_ = tree_targets(read(data, settings), settings.part(TargetSettings))
+    return plan_sweep(model, targets, settings, with_twin=settings.untrained)
 
 
 def structure(
     model: Any, data: Any, settings: StructureSettings, executor: Executor | None = None
 ) -> Outcome:
-    prepared, task = prepare_trees(model, data, settings)
+    corpus = read(data, settings)
+    gold = tree_targets(corpus, settings.part(TargetSettings))
+    plan = plan_sweep(model, gold[0], settings, with_twin=settings.untrained)
+    prepared, task = _aligned_trees(corpus, gold, load_as_planned(model, settings, plan), settings)
     announce(prepared.targets)
-    states, *twins = run_extractions(structure_extractions(prepared, settings), executor)
-    subject = model_subject("structure", prepared, data, settings, states.sites, states, twins, executor)
-    return run_sweep(subject, TreeExperiment(prepared.targets, task, settings, executor), settings)
+    experiment = TreeExperiment(prepared.targets, task, settings, executor)
+    with model_subject("structure", data, _wanted(prepared, settings), plan, experiment, executor) as subject:
+        return run_sweep(subject, experiment, settings)
 
 
-def _sites(prepared: Prepared, settings: StructureSettings) -> list[Site]:
+def _wanted(prepared: Prepared, settings: StructureSettings) -> Wanted:
     """Layer 0 is a baseline of the residual stream, so it is always there."""
     sites = prepared.model.choose_sites(settings.layers, settings.site)
-    return sorted({Site(0), *sites} if settings.site == "residual" else sites)
+    with_base = sorted({Site(0), *sites} if settings.site == "residual" else sites)
+    return Wanted(prepared, settings, with_base, settings.untrained)

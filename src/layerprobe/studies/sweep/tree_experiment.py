@@ -23,9 +23,9 @@ from layerprobe.settings.sweep import StructureSettings
 from layerprobe.site import Site
 from layerprobe.studies.inputs.saved_probes import probe_path
 from layerprobe.studies.sweep.experiment import Candidate, Choice, Experiment, Extras
+from layerprobe.studies.sweep.journal import Journal
 from layerprobe.studies.sweep.labels.baselines import random_vectors
 from layerprobe.studies.sweep.tree_fitting import fit_trees
-from layerprobe.studies.workers import run_jobs
 
 _TREES_SHOWN = 8
 _SHOWN_LENGTHS = range(6, 19)
@@ -45,16 +45,23 @@ class TreeExperiment(Experiment[TreeFit]):
         self.epochs = settings.epochs or default_epochs(len(task.first_rows("train")))
         self.first_rows = task.first_rows("test")
         self.resampler = Resampler(targets.groups[self.first_rows], settings.seed, targets.group_unit)
+        self.journal = Journal()
+
+    def question(self) -> list[Any]:
+        task = self.task
+        sentences = [(split, rows) for split, by_length in task.sentences.items() for rows in by_length]
+        return [sentences, task.parents, task.is_word, task.control_points, self.targets.keys]
 
     def fit_sites(self, states: StateSource) -> Fits:
-        return self._fit("Fitting", states, self.task)
+        return self._fit("Fitting", "model", states, self.task)
 
-    def fit_untrained(self, states: StateSource) -> Fits:
-        return self._fit("Fitting the untrained model", states, replace(self.task, control_points=[]))
+    def fit_untrained(self, states: StateSource, number: int) -> Fits:
+        task = replace(self.task, control_points=[])
+        return self._fit("Fitting the untrained model", f"twin {number}", states, task)
 
     def fit_baselines(self, width: int) -> dict[str, dict[int, Sequence[TreeFit]]]:
         vectors = GivenFeatures({Site(0): random_vectors(self.targets, width, self.settings.seed)})
-        floor = self._fit("Fitting the floor", vectors, self.task)[Site(0)]
+        floor = self._fit("Fitting the floor", "floor", vectors, self.task)[Site(0)]
         return {"chain": {0: [tree_task.chain(self.task)]}, "random_vectors": {0: floor}}
 
     def choose(self, candidates: Mapping[Candidate, Sequence[TreeFit]]) -> list[Candidate]:
@@ -96,14 +103,17 @@ class TreeExperiment(Experiment[TreeFit]):
             result={"trees": _shown_trees(self.targets, self.task, by_site, settings.seed)},
         )
 
-    def _fit(self, description: str, states: StateSource, task: TreeTask) -> Fits:
+    def _fit(self, description: str, owner: str, states: StateSource, task: TreeTask) -> Fits:
         settings = self.settings
-        jobs = [
-            (features, task, settings.rank, self.epochs, settings.seed, settings.device)
-            for _, features in states
-        ]
-        fits = run_jobs(description, fit_trees, jobs, self.executor)
-        return {site: [fit] for site, fit in zip(states.sites, fits, strict=True)}
+
+        def job(site: Site) -> tuple:
+            return states.features(site), task, settings.rank, self.epochs, settings.seed, settings.device
+
+        fits: dict[Site, TreeFit] = {}
+        for stage in states.stages():
+            names = {site: f"{owner}, {site.key}" for site in stage.sites}
+            fits |= self.journal.run(description, fit_trees, names, job, self.executor)
+        return {site: [fits[site]] for site in states.sites}
 
 
 def _probe_file(fit: TreeFit) -> bytes:

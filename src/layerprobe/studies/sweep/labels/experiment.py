@@ -17,6 +17,7 @@ from layerprobe.evidence.comparisons import Scored
 from layerprobe.evidence.measures import Answers, Measurer
 from layerprobe.evidence.scores import plain_score
 from layerprobe.evidence.task import make_tasks
+from layerprobe.probes.kind import ProbeKind
 from layerprobe.probes.registry import probe_kind
 from layerprobe.results.layers import Capacity
 from layerprobe.results.result import Result
@@ -24,6 +25,7 @@ from layerprobe.settings.sweep import ProbeSettings
 from layerprobe.site import Site
 from layerprobe.studies.inputs.saved_probes import probe_files
 from layerprobe.studies.sweep.experiment import Candidate, Choice, Examination, Experiment, Extras, along
+from layerprobe.studies.sweep.journal import Journal
 from layerprobe.studies.sweep.labels import cautions
 from layerprobe.studies.sweep.labels.baselines import random_vectors, simple_baselines
 from layerprobe.studies.sweep.labels.capacity import LINEAR, capacity_ladder, summarise_capacity
@@ -32,6 +34,7 @@ from layerprobe.studies.sweep.labels.choosing import best_on_dev, goes_by_rankin
 from layerprobe.studies.sweep.labels.examining import Examiner
 from layerprobe.studies.sweep.labels.fitting import Fitter
 from layerprobe.studies.sweep.labels.online_code import sending_units
+from layerprobe.studies.sweep.labels.passes import Passes
 from layerprobe.studies.sweep.labels.penalty import GRID
 from layerprobe.studies.sweep.labels.site_fits import FoldFitting, SiteFit
 from layerprobe.studies.sweep.labels.sparse import feature_examples, sparse_results
@@ -63,9 +66,11 @@ class LabelExperiment(Experiment[SiteFit]):
         self.task, self.metric = tasks[0][0], tasks[0][0].metric
         fitter = Fitter(self.kind, settings.device, settings.memory)
         self._check_memory(fitter, max(widths.values()))
-        searches = settings.l2 == "auto" and self.kind.wants_penalty_search
+        self.journal, self.is_resumable = Journal(), _is_known_by_name(self.kind, settings.probe)
         self.folds = [
-            FoldFitting(at_offsets, fitter, searches, executor, f" (fold {number})" if settings.folds else "")
+            FoldFitting(
+                at_offsets, fitter, self.journal, executor, f" (fold {number})" if settings.folds else ""
+            )
             for number, at_offsets in enumerate(tasks, start=1)
         ]
         self.measurer = Measurer(targets, [at_offsets[0] for at_offsets in tasks], settings.seed)
@@ -76,11 +81,17 @@ class LabelExperiment(Experiment[SiteFit]):
         )
         self._warnings: list[str] = []
 
-    def fit_sites(self, states: StateSource) -> Fits:
-        return _by_candidate([self._fit_fold(fold, states) for fold in self.folds])
+    def question(self) -> list[Any]:
+        labellings = [(task.labellings, task.keys) for task in self.folds[0].tasks.values()]
+        folds = [fold.tasks[0].fold for fold in self.folds]
+        splits = [(fold.train, fold.dev, fold.test) for fold in folds]
+        return [labellings, self.task.classes, splits, self.targets.groups, self.targets.sentences]
 
-    def fit_untrained(self, states: StateSource) -> Fits:
-        return self._fit_rival("Fitting the untrained model", "untrained {}", states)
+    def fit_sites(self, states: StateSource) -> Fits:
+        return _by_candidate(Passes(states, self.layer_0, self.folds, self.targets, self.settings).fit())
+
+    def fit_untrained(self, states: StateSource, number: int) -> Fits:
+        return self._fit_rival("Fitting the untrained model", f"twin {number}", "untrained {}", states)
 
     def fit_baselines(self, width: int) -> dict[str, dict[int, list[SiteFit]]]:
         found: dict[str, dict[int, list[SiteFit]]] = {}
@@ -94,7 +105,9 @@ class LabelExperiment(Experiment[SiteFit]):
         if self.targets.keys is not None:
             seed, offsets = self.settings.seed, self.targets.offsets
             vectors = {Site(0, offset=o): random_vectors(self.targets, width, seed, o) for o in offsets}
-            floors = self._fit_rival("Fitting the floor", "random word vectors", GivenFeatures(vectors))
+            floors = self._fit_rival(
+                "Fitting the floor", "floor", "random word vectors", GivenFeatures(vectors)
+            )
             found["random_vectors"] = {site.offset: list(fits) for site, fits in floors.items()}
         if "bag_of_words_prompt" in found:
             prompt, trivial = found["bag_of_words_prompt"][0], next(iter(found.values()))[0]
@@ -182,27 +195,16 @@ class LabelExperiment(Experiment[SiteFit]):
             *_, largest = capacity_ladder(self.task, width, self.settings, GRID[0]).values()
             replace(fitter, kind=largest).check_memory(self.task, width)
 
-    def _fit_fold(self, fold: FoldFitting, states: StateSource) -> dict[Site, SiteFit]:
-        settings = self.settings
-        fits = fold.fit_sites(states)
-        if settings.sparse:
-            fits = fold.with_sparse(states, fits, settings.sparse, settings.seed)
-        if settings.mdl:
-            fits = fold.with_codes(
-                states, fits, sending_units(self.targets, fold.tasks[0].fold), settings.seed
-            )
-        if self.layer_0 is not None:
-            fits = fold.with_conditional(states, fits, self.layer_0)
-        return fits
-
-    def _fit_rival(self, description: str, name: str, states: StateSource) -> Fits:
+    def _fit_rival(self, description: str, owner: str, name: str, states: StateSource) -> Fits:
         """`name` has room for a site's label, and is used if that site does not converge."""
-        folds = []
-        for fold in self.folds:
-            fits = fold.fit(description, states)
-            fold.unconverged += [name.format(site.label) for site, fit in fits.items() if not fit.converged]
-            folds.append({site: SiteFit(fit) for site, fit in fits.items()})
-        return _by_candidate(folds)
+        found: dict[Site, list[SiteFit]] = {site: [] for site in states.sites}
+        for stage in states.stages():
+            for fold in self.folds:
+                for site, fit in fold.fit(description, stage, owner).items():
+                    found[site].append(SiteFit(fit))
+                    if not fit.converged:
+                        fold.unconverged.append(name.format(site.label))
+        return found
 
     def _capacity(self, states: StateSource, fits: Fits, best: Site) -> Capacity:
         site = best
@@ -211,13 +213,13 @@ class LabelExperiment(Experiment[SiteFit]):
                 other: folds for other, folds in fits.items() if other.layer == self.settings.capacity_layer
             }
             site = Choice(tuple(self.choose(at_layer))).site
-        features, folds = states.features(site), []
+        folds = []
         for fold, linear in zip(self.folds, fits[site], strict=True):
-            ladder = capacity_ladder(self.task, features.shape[1], self.settings, linear.l2)
-            jobs = {
-                name: (features, linear.answers.task, kind) for name, kind in ladder.items() if name != LINEAR
-            }
-            folds.append(fold.fit_others("Fitting other probes", jobs) | {LINEAR: linear.probe_fit})
+            ladder = capacity_ladder(self.task, states.width(site), self.settings, linear.l2)
+            others = {name: kind for name, kind in ladder.items() if name != LINEAR}
+            folds.append(
+                fold.fit_others("Fitting other probes", states, site, others) | {LINEAR: linear.probe_fit}
+            )
         return summarise_capacity(site, ladder, _by_candidate(folds), self.measurer)
 
     def _method(self, fold: FoldFitting, fits: Fits, choice: Choice) -> dict[str, Any]:
@@ -243,7 +245,7 @@ class LabelExperiment(Experiment[SiteFit]):
     def _all_warnings(self, saved: FoldFitting, fits: Fits) -> list[str]:
         task = saved.tasks[0]
         unconverged = [site.label for site, folds in fits.items() if not all(fit.converged for fit in folds)]
-        unconverged += [name for fold in self.folds for name in fold.unconverged]
+        unconverged += [name for fold in self.folds for name in dict.fromkeys(fold.unconverged)]
         warnings = cautions.on_sizes(task, self.resampler) + cautions.on_classes(task)
         warnings += cautions.on_convergence(unconverged, self.kind.l2 is not None)
         if self.settings.mdl and sending_units(self.targets, task.fold) is not self.targets.groups:
@@ -253,6 +255,12 @@ class LabelExperiment(Experiment[SiteFit]):
         if saved.search and saved.search.l2 == GRID[0]:
             warnings.append(f"The chosen penalty, {GRID[0]:g}, is the weakest that --l2 auto tries.")
         return warnings + self._warnings
+
+
+def _is_known_by_name(kind: ProbeKind, probe: object) -> bool:
+    """Whether the option and the libraries' versions say all there is to say about the probe."""
+    is_ours = type(kind).__module__.startswith("layerprobe.")
+    return is_ours and isinstance(probe, str) and ("." not in probe or probe.startswith("sklearn."))
 
 
 def _by_candidate(folds: Sequence[Mapping[Candidate, Any]]) -> dict[Candidate, list[Any]]:

@@ -13,11 +13,10 @@ from layerprobe.site import Site
 from layerprobe.studies.sweep.labels.fitting import Fitter
 
 GRID = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
-WORTHWHILE = (
-    0.98  # a weaker penalty slows every later fit, and a new one repeats them: it must cut the loss by 2%
-)
+_WORTHWHILE = 0.98  # a weaker penalty slows every later fit, so it must cut the loss by 2%
 _START = GRID.index(0.03)
 _MOST_OF_THE_SIGNAL = 0.8
+_WORTH_REFITTING = 0.1  # of a site's signal
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def search_penalty(site: Site, features: Features, task: Task, fitter: Fitter) -
         return losses[index]
 
     best = _START
-    for step, gain in ((-1, WORTHWHILE), (1, 1.0)):
+    for step, gain in ((-1, _WORTHWHILE), (1, 1.0)):
         while 0 <= best + step < len(GRID) and gain * loss(best, best) > loss(best + step, best):
             best += step
         if best != _START:
@@ -55,6 +54,12 @@ def holds_most_of_the_signal(task: Task, searched: Predictions, best: Prediction
     guessing = _guessing_loss(task)
     gain, best_gain = guessing - dev_loss(task, searched), guessing - dev_loss(task, best)
     return best_gain > 0 and gain >= _MOST_OF_THE_SIGNAL * best_gain
+
+
+def is_worth_refitting(task: Task, said: Predictions, search: PenaltySearch) -> bool:
+    """Whether the penalty under which a site said this costs it over a tenth of what its own choice finds."""
+    signal = _guessing_loss(task) - search.losses[search.l2]
+    return signal > 0 and dev_loss(task, said) - search.losses[search.l2] > _WORTH_REFITTING * signal
 
 
 def dev_loss(task: Task, said: Predictions) -> float:

@@ -1,8 +1,9 @@
-"""Fitting every site on one fold, under one penalty that is chosen where the signal is."""
+"""All the kinds of fit that a site gets on one fold."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -13,20 +14,13 @@ from layerprobe.evidence.measures import Answers
 from layerprobe.evidence.task import Task
 from layerprobe.probes.design import Features, JoinedFeatures
 from layerprobe.probes.kind import ProbeKind
-from layerprobe.progress import log
 from layerprobe.site import Site
-from layerprobe.studies.sweep.labels.choosing import best_on_dev
+from layerprobe.studies.sweep.journal import Journal, Key
 from layerprobe.studies.sweep.labels.fitting import Fitter, ProbeFit
 from layerprobe.studies.sweep.labels.online_code import online_code
-from layerprobe.studies.sweep.labels.penalty import (
-    WORTHWHILE,
-    PenaltySearch,
-    dev_loss,
-    holds_most_of_the_signal,
-    search_penalty,
-)
+from layerprobe.studies.sweep.labels.penalty import PenaltySearch, dev_loss, search_penalty
 from layerprobe.studies.sweep.labels.sparse import SparseFits, fit_sparse
-from layerprobe.studies.workers import run_jobs
+from layerprobe.studies.workers import Answer, run_jobs
 
 _NARROW = 128  # features; a pass over one such site is too little work to keep the processor busy
 _BUNDLE_FEATURES = 1024
@@ -57,43 +51,48 @@ class SiteFit:
 
 @dataclass
 class FoldFitting:
-    """`fitter` takes on the penalty once it has been chosen, so that every later fit shares it."""
+    """`fitter` takes on the penalty once it has been chosen, so that every later fit shares it.
+
+    The methods take sites that are in hand together, and read none whose fit the journal already has.
+    """
 
     tasks: Mapping[int, Task]  # by offset
     fitter: Fitter
-    searches_penalty: bool
+    journal: Journal
     executor: Executor | None = None
-    name: str = ""  # of the fold, for progress bars
+    name: str = ""  # of the fold, for progress bars and the journal
     search: PenaltySearch | None = None
     unconverged: list[str] = field(default_factory=list)
+    _latest: dict[int, tuple[str, list[ProbeFit]]] = field(default_factory=dict)  # by offset, with its owner
 
-    def fit_sites(self, states: StateSource) -> dict[Site, SiteFit]:
-        fits = self._fit_with_penalty_search(states) if self.searches_penalty else self.fit("Fitting", states)
-        return {site: SiteFit(fit, self.fitter.kind.l2) for site, fit in fits.items()}
+    def fit(self, description: str, states: StateSource, owner: str = "model") -> dict[Site, ProbeFit]:
+        """Under the penalty as it stands. `owner` says whose states these are."""
+        names = self._names(owner, states.sites)
+        missing = [site for site, name in names.items() if not self.journal.has(name, self.tasks)]
+        bundles = list(_bundles(states, missing))
+        jobs = [([states.features(site) for site in bundle], bundle[0].offset) for bundle in bundles]
 
-    def fit(self, description: str, states: StateSource) -> dict[Site, ProbeFit]:
-        """Under the penalty as it stands."""
-        bundles = list(_bundles(states))
-        jobs = [
-            ([states.features(site) for site in bundle], self.tasks[bundle[0].offset]) for bundle in bundles
-        ]
-        solved = run_jobs(description + self.name, self.fitter.fit, jobs, self.executor)
-        fits = {
-            site: fit
-            for bundle, some in zip(bundles, solved, strict=True)
-            for site, fit in zip(bundle, some, strict=True)
-        }
-        return {site: fits[site] for site in states.sites}
+        def record(number: int, fits: list[ProbeFit]) -> None:
+            for site, fit in zip(bundles[number], fits, strict=True):
+                self.journal.record(names[site], fit)
+
+        if jobs and self.executor is None:
+            run_jobs(description + self.name, partial(self._fit_after_last, owner), jobs, None, record)
+        elif jobs:
+            cold = [(features, self.tasks[offset]) for features, offset in jobs]
+            run_jobs(description + self.name, self.fitter.fit, cold, self.executor, record)
+        return {site: self.journal[name] for site, name in names.items()}
 
     def fit_others(
-        self, description: str, jobs: Mapping[str, tuple[Features, Task, ProbeKind]]
+        self, description: str, states: StateSource, site: Site, kinds: Mapping[str, ProbeKind]
     ) -> dict[str, ProbeFit]:
-        """Each under a probe of its own. The names are for the warning about those that do not converge."""
-        calls = [
-            (replace(self.fitter, kind=kind), [features], task) for features, task, kind in jobs.values()
-        ]
-        solved = run_jobs(description + self.name, Fitter.fit, calls, self.executor)
-        fits = {name: fit for name, (fit,) in zip(jobs, solved, strict=True)}
+        """One site under each of several probes."""
+
+        def job(name: str) -> tuple:
+            return replace(self.fitter, kind=kinds[name]), states.features(site), self.tasks[site.offset]
+
+        names = {name: self._name(name, site) for name in kinds}
+        fits = self._run(description, _fit_alone, names, job)
         self.unconverged += [name for name, fit in fits.items() if not fit.converged]
         return fits
 
@@ -103,75 +102,100 @@ class FoldFitting:
         fitter = self.fitter
         if self.search:
             fitter = replace(fitter, kind=fitter.kind.with_penalty(min(self.search.l2, _SPARSE_L2)))
-        jobs = [(features, self.tasks[site.offset], fitter, sizes, seed) for site, features in states]
-        found = run_jobs("Fitting sparse probes" + self.name, fit_sparse, jobs, self.executor)
-        return {
-            site: replace(fits[site], sparse=sparse) for site, sparse in zip(states.sites, found, strict=True)
-        }
+
+        def job(site: Site) -> tuple:
+            return states.features(site), self.tasks[site.offset], fitter, sizes, seed
+
+        found = self._run("Fitting sparse probes", fit_sparse, self._names("sparse", states.sites), job)
+        return {site: replace(fits[site], sparse=sparse) for site, sparse in found.items()}
 
     def with_codes(
         self, states: StateSource, fits: Mapping[Site, SiteFit], units: np.ndarray, seed: int
     ) -> dict[Site, SiteFit]:
-        jobs = [(features, fits[site].probe_fit, self.fitter, units, seed) for site, features in states]
-        codes = run_jobs("Sending the online code" + self.name, online_code, jobs, self.executor)
-        return {site: replace(fits[site], code=code) for site, code in zip(states.sites, codes, strict=True)}
+        def job(site: Site) -> tuple:
+            return states.features(site), fits[site].probe_fit, self.fitter, units, seed
+
+        codes = self._run("Sending the online code", online_code, self._names("code", states.sites), job)
+        return {site: replace(fits[site], code=code) for site, code in codes.items()}
 
     def with_conditional(
         self, states: StateSource, fits: Mapping[Site, SiteFit], layer_0: StateSource
     ) -> dict[Site, SiteFit]:
         """For H(label | layer 0) - H(label | layer 0 and this site), under the same probe and penalty."""
-        fits, kind = dict(fits), self.fitter.kind
-        for base_site, base in layer_0:
-            task = self.tasks[base_site.offset].without_controls()
-            later = [site for site in states.sites if site.offset == base_site.offset and site != base_site]
-            # A second copy of layer 0 would halve the penalty on it and so seem to add bits. Layer 0
-            # alone therefore gets that choice too, and dev picks.
-            penalties = (kind.l2 or 0, (kind.l2 or 0) / 2)
-            jobs = {f"layer 0 at l2 {l2:g}": (base, task, kind.with_penalty(l2)) for l2 in penalties}
-            jobs |= {
-                f"layer 0 with {site.label}": (JoinedFeatures((base, states.features(site))), task, kind)
-                for site in later
-            }
-            solved = list(self.fit_others("Fitting conditional probes", jobs).values())
-            alone = min(solved[:2], key=lambda fit: dev_loss(task, fit.dev))
-            for site, together in zip(later, solved[2:], strict=True):
-                fits[site] = replace(fits[site], conditional=(alone, together))
+        bases = {base.offset: base for base in layer_0.sites}
+
+        def job(site: Site) -> tuple:
+            joined = JoinedFeatures((layer_0.features(bases[site.offset]), states.features(site)))
+            return self.fitter, joined, self.tasks[site.offset].without_controls()
+
+        alone = {offset: self._layer_0_alone(layer_0, base) for offset, base in bases.items()}
+        names = self._names("with layer 0", [site for site in states.sites if site != bases[site.offset]])
+        fits = dict(fits)
+        for site, together in self._run("Fitting conditional probes", _fit_alone, names, job).items():
+            fits[site] = replace(fits[site], conditional=(alone[site.offset], together))
+            if not together.converged:
+                self.unconverged.append(f"layer 0 with {site.label}")
         return fits
 
-    def _fit_with_penalty_search(self, states: StateSource) -> dict[Site, ProbeFit]:
-        """The middle site chooses first. If the signal then proves to lie elsewhere, that site chooses again."""
-        own = [site for site in states.sites if not site.offset] or states.sites
-        middle = own[len(own) // 2]
-        self._adopt(self._search_at(states, middle))
-        fits = self.fit("Fitting", states)
-        best = best_on_dev(fits)
-        task = fits[best].task
-        if best == middle or holds_most_of_the_signal(task, fits[middle].dev, fits[best].dev):
-            return fits
-        again = self._search_at(states, best)
-        if again.l2 == self.fitter.kind.l2 or again.losses[again.l2] > WORTHWHILE * dev_loss(
-            task, fits[best].dev
-        ):
-            return fits
-        self._adopt(again)
-        return self.fit("Fitting again", states)
+    def search_at(self, states: StateSource, site: Site) -> PenaltySearch:
+        def job(site: Site) -> tuple:
+            return site, states.features(site), self.tasks[site.offset], self.fitter
 
-    def _search_at(self, states: StateSource, site: Site) -> PenaltySearch:
-        job = (site, states.features(site), self.tasks[site.offset], self.fitter)
-        return run_jobs("Choosing the penalty" + self.name, search_penalty, [job], self.executor)[0]
+        names = {site: f"penalty search, {site.key}{self.name}"}
+        return self._run("Choosing the penalty", search_penalty, names, job)[site]
 
-    def _adopt(self, search: PenaltySearch) -> None:
+    def adopt(self, search: PenaltySearch) -> None:
         self.search, self.fitter = search, replace(self.fitter, kind=self.fitter.kind.with_penalty(search.l2))
-        log.info("Chose l2 = %g by dev loss at %s%s.", search.l2, search.site.label, self.name)
+
+    def _fit_after_last(self, owner: str, sites: list[Features], offset: int) -> list[ProbeFit]:
+        """The search may start from the fit before, which is usually that of the layer below."""
+        last_owner, previous = self._latest.pop(offset, (owner, None))
+        fits = self.fitter.fit(sites, self.tasks[offset], previous if last_owner == owner else None)
+        self._latest[offset] = owner, fits
+        return list(fits)
+
+    def _layer_0_alone(self, layer_0: StateSource, base: Site) -> ProbeFit:
+        """A second copy of layer 0 would halve the penalty on it and so seem to add bits.
+
+        Layer 0 alone therefore gets that choice too, and dev picks.
+        """
+        task, kind = self.tasks[base.offset].without_controls(), self.fitter.kind
+
+        def job(l2: float) -> tuple:
+            return replace(self.fitter, kind=kind.with_penalty(l2)), layer_0.features(base), task
+
+        names = {l2: self._name(f"alone at {l2!r}", base) for l2 in (kind.l2 or 0, (kind.l2 or 0) / 2)}
+        fits = self._run("Fitting conditional probes", _fit_alone, names, job)
+        self.unconverged += [f"layer 0 at l2 {l2:g}" for l2, fit in fits.items() if not fit.converged]
+        return min(fits.values(), key=lambda fit: dev_loss(task, fit.dev))
+
+    def _run(
+        self,
+        description: str,
+        function: Callable[..., Answer],
+        names: Mapping[Key, str],
+        job: Callable[[Key], tuple],
+    ) -> dict[Key, Answer]:
+        return self.journal.run(description + self.name, function, names, job, self.executor, self.tasks)
+
+    def _name(self, work: str, site: Site) -> str:
+        return f"{work}, {site.key}, l2 {self.fitter.kind.l2!r}{self.name}"
+
+    def _names(self, work: str, sites: Sequence[Site]) -> dict[Site, str]:
+        return {site: self._name(work, site) for site in sites}
 
 
-def _bundles(states: StateSource) -> Iterator[list[Site]]:
+def _fit_alone(fitter: Fitter, features: Features, task: Task) -> ProbeFit:
+    return fitter.fit([features], task)[0]
+
+
+def _bundles(states: StateSource, sites: Sequence[Site]) -> Iterator[list[Site]]:
     """Narrow sites of one width and offset, several at a time; any other site alone."""
 
     def likeness(site: Site) -> tuple[int, int]:
-        return site.offset, states.features(site).shape[1]
+        return site.offset, states.width(site)
 
-    for (_, width), alike in groupby(sorted(states.sites, key=likeness), likeness):
-        sites = list(alike)
+    for (_, width), alike in groupby(sorted(sites, key=likeness), likeness):
+        alike_sites = list(alike)
         size = min(_MOST_IN_A_BUNDLE, _BUNDLE_FEATURES // width) if width <= _NARROW else 1
-        yield from (sites[start : start + size] for start in range(0, len(sites), size))
+        yield from (alike_sites[start : start + size] for start in range(0, len(alike_sites), size))

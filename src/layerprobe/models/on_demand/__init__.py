@@ -1,0 +1,1 @@
+"""Networks whose weights are not in memory: each is read, or drawn, when it is used."""

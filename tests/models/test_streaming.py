@@ -1,0 +1,201 @@
+"""Weights that stay on disk, and passes that go block by block, against transformers' own loading and passes."""
+
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from layerprobe.errors import LayerprobeError
+from layerprobe.models import runner as runners
+from layerprobe.models import sizing, streaming
+from layerprobe.models.loading import load_model, measure_model
+from layerprobe.models.on_demand.weights import is_on_demand
+from layerprobe.models.streaming import Streamer, proved_tuning
+from layerprobe.models.untrained import untrained_twin
+from layerprobe.settings.model import LoadSettings
+from layerprobe.site import Site
+from tests import tiny
+
+TEXTS = [[5, 80, 81, 82, 83, 84, 85, 86, 87], [5, 80, 90, 91], [5, 80, 81], [70, 71, 72, 73, 74, 75, 76, 77]]
+
+
+def both_ways(folder, with_head=False, **options):
+    settings = LoadSettings(**options)
+    return (load_model(folder, settings, with_head=with_head, on_demand=way) for way in (False, True))
+
+
+def streamed_last_layer(streamer, shelf=None):
+    runner, found = streamer.runner(shelf), {}
+    for site in map(Site, range(streamer.model.sites.depth + 1)):
+        with streamer.holding(site.layer):
+            for batch, states in runner.states(TEXTS, [site]):
+                found |= {
+                    text: states[site][at] for text, at in zip(batch.members, batch.places, strict=True)
+                }
+    return torch.cat([found[text] for text in range(len(TEXTS))])
+
+
+def plain_last_layer(model):
+    with torch.inference_mode():
+        return torch.cat([model.trunk(input_ids=torch.tensor([ids])).last_hidden_state[0] for ids in TEXTS])
+
+
+@pytest.fixture
+def fast_paths(monkeypatch):
+    monkeypatch.setattr(runners, "_WORTH_TUNING", 0)
+    monkeypatch.setattr(streaming, "_WORTH_PACKING", 0)
+
+
+@pytest.mark.parametrize("family", ["albert", "mixtral", "opt", "rwkv", "t5"])
+def test_a_streamed_model_and_twin_are_the_loaded_ones(family, tmp_path):
+    options = {"rescale_every": 2} if family == "rwkv" else {}  # it then divides weights in place
+    head = "CausalLM" if family in tiny.CAUSAL | tiny.HYBRID else None
+    whole, lazy = both_ways(tiny.sharded(tiny.model(family, head=head, **options), tmp_path))
+    assert is_on_demand(lazy.trunk) and not is_on_demand(whole.trunk)
+    assert lazy.fingerprint == whole.fingerprint
+    assert lazy.signature == pytest.approx(whole.signature, abs=1e-5)
+    tuning = proved_tuning(lazy, TEXTS, batch_tokens=12)
+    twins = untrained_twin(lazy, 3, on_demand=True), untrained_twin(whole, 3)
+    for streamed, loaded in ((lazy, whole), twins):
+        found = streamed_last_layer(Streamer(streamed, tuning))
+        torch.testing.assert_close(found, plain_last_layer(loaded), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "t5"])
+def test_a_twin_is_drawn_as_transformers_draws_it(family):
+    pair = tiny.model(family)
+    twin = dict(untrained_twin(load_model(pair, LoadSettings()), 0).trunk.named_parameters())
+    for name, weight in load_model(pair, LoadSettings()).trunk.named_parameters():
+        assert twin[name].std().item() == pytest.approx(weight.std().item(), rel=0.3), name
+        assert twin[name].mean().item() == pytest.approx(weight.mean().item(), abs=0.1), name
+    matrices = [weight for weight in twin.values() if weight.ndim == 2]
+    assert len({weight.flatten()[-1].item() for weight in matrices}) == len(matrices)
+
+
+def test_fast_paths_stay_on_and_states_may_wait_on_disk(tmp_path, fast_paths):
+    whole, lazy = both_ways(tiny.sharded(tiny.model("gpt2"), tmp_path / "model"))
+    tuning = proved_tuning(lazy, TEXTS, None)
+    assert tuning.packs and tuning.fuses_gelu
+    found = streamed_last_layer(Streamer(lazy, tuning), shelf=tmp_path)
+    torch.testing.assert_close(found, plain_last_layer(whole), atol=1e-4, rtol=1e-4)
+    assert list(tmp_path.glob("*.carried"))
+
+
+def test_each_matrix_is_read_once_however_many_batches_there_are(tmp_path, monkeypatch):
+    _, lazy = both_ways(tiny.sharded(tiny.model("llama"), tmp_path))
+    tuning, reads = proved_tuning(lazy, TEXTS, batch_tokens=4), []
+    streamed_last_layer(Streamer(lazy, tuning))  # the first also proves that padding is harmless
+    source = lazy.trunk.layers[0].mlp.up_proj.weight.source
+    monkeypatch.setattr(source, "read", lambda name, read=source.read: reads.append(name) or read(name))
+    streamed_last_layer(Streamer(lazy, tuning))
+    assert reads == [name for name, weight in lazy.trunk.named_parameters() if weight.ndim == 2][1:]
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved_in_mid_stream():
+    model = load_model(tiny.model("gpt2"), LoadSettings())
+    streamer = Streamer(model, proved_tuning(model, TEXTS, 64))
+
+    def refuse_large(_, args):
+        if len(args[0]) > 1:
+            raise torch.OutOfMemoryError
+
+    streamer.trunk.h[1].mlp.register_forward_pre_hook(refuse_large)
+    torch.testing.assert_close(streamed_last_layer(streamer), plain_last_layer(model), atol=1e-4, rtol=1e-4)
+
+
+def test_blocks_that_share_more_than_their_outputs_are_refused():
+    class Leaky(transformers.models.llama.modeling_llama.LlamaDecoderLayer):
+        def forward(self, states, **options):
+            output = super().forward(states, **options)
+            if self.self_attn.layer_idx == 0:
+                left_behind[:] = [output.mean()]
+            return output + left_behind[0]
+
+    left_behind = []
+    network, tokenizer = tiny.model("llama")
+    for block in network.layers:
+        block.__class__ = Leaky
+    with pytest.raises(LayerprobeError, match=r"cannot be run block by block.*layer 2 comes out differently"):
+        proved_tuning(load_model((network, tokenizer), LoadSettings()), TEXTS, None)
+
+
+@pytest.mark.parametrize(("family", "tied"), [("gpt2", True), ("mixtral", False)])
+def test_heads_and_half_precision_are_read_on_demand_too(family, tied, tmp_path):
+    folder = tiny.sharded(tiny.model(family, head="CausalLM", tie_word_embeddings=tied), tmp_path)
+    whole, lazy = both_ways(folder, with_head=True, dtype="bfloat16")
+    assert lazy.fingerprint == whole.fingerprint and lazy.dtype == "bfloat16"
+    with torch.inference_mode():
+        logits = [model.network(input_ids=torch.tensor(TEXTS[:1])).logits for model in (whole, lazy)]
+    torch.testing.assert_close(*logits)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_torch_files_with_old_names(is_zip, tmp_path):
+    folder = Path(tiny.saved(tiny.model("bert", head="MaskedLM"), tmp_path))
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    old = {name.replace("LayerNorm.weight", "LayerNorm.gamma"): 2 * value for name, value in weights.items()}
+    torch.save(old, folder / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+    (folder / "model.safetensors").unlink()
+    whole, lazy = both_ways(str(folder))
+    assert lazy.fingerprint == whole.fingerprint and is_on_demand(lazy.trunk) == is_zip
+
+
+def test_damaged_checkpoints_are_refused(tmp_path):
+    folder = Path(tiny.saved(tiny.model("llama"), tmp_path))
+    lazy = load_model(folder, LoadSettings(), on_demand=True)
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    del weights["layers.1.mlp.up_proj.weight"]
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    with pytest.raises(LayerprobeError, match="changed or removed while in use"):
+        lazy.record()
+    with pytest.raises(LayerprobeError, match=r"lacks weights.*layers\.1\.mlp\.up_proj"):
+        load_model(folder, LoadSettings(), on_demand=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 40}))
+    with pytest.raises(LayerprobeError, match="not those that its config gives"):
+        load_model(folder, LoadSettings(), on_demand=True)
+
+
+@pytest.mark.parametrize(
+    ("asked", "free", "has_bfloat16", "dtype", "note"),
+    [
+        (None, 1e9, True, "float32", None),
+        (None, 1e5, True, "bfloat16", "own precision"),
+        (None, 1e5, False, "float32", "no bfloat16 arithmetic"),
+        ("auto", 1e9, True, "bfloat16", None),
+        ("auto", 1e9, False, "float32", "no bfloat16 arithmetic"),
+        ("float32", 1e5, True, "float32", None),
+    ],
+)
+def test_the_precision_is_chosen_from_the_config(
+    asked, free, has_bfloat16, dtype, note, tmp_path, monkeypatch
+):
+    network, _ = tiny.model("llama", dtype="bfloat16")
+    network.config.save_pretrained(tmp_path)
+    monkeypatch.setattr(sizing, "free_memory", lambda _: free)
+    monkeypatch.setattr(sizing, "computes_in", lambda *_: has_bfloat16)
+    placement = measure_model(tmp_path, LoadSettings(dtype=asked))
+    assert (placement.dtype, placement.size.weights) == (dtype, network.num_parameters())
+    assert [note in said for said in placement.notes] == ([True] if note else [])
+
+
+def test_a_whole_twin_has_the_precision_and_the_device_map_of_its_model(monkeypatch):
+    model = load_model(tiny.model("llama", head="CausalLM"), LoadSettings(dtype="bfloat16"))
+    places = {
+        "embed_tokens": "cpu",
+        "layers.0": "cpu",
+        "layers.1": "meta",
+        "layers.2": "meta",
+        "norm": "meta",
+    }
+    model.network.hf_device_map = {f"model.{name}": at for name, at in places.items()} | {"lm_head": "meta"}
+    dispatched = []
+    monkeypatch.setattr("accelerate.dispatch_model", lambda _, device_map: dispatched.append(device_map))
+    twin = untrained_twin(model, 0).trunk
+    assert dispatched == [places]
+    for name, device in places.items():
+        kinds = {(weight.device.type, weight.dtype) for weight in twin.get_submodule(name).parameters()}
+        assert kinds == {(device, torch.bfloat16)}

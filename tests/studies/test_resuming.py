@@ -1,0 +1,131 @@
+"""An interrupted sweep carries on from its finished fits, and only from those that still hold."""
+
+from dataclasses import replace
+
+import pytest
+
+import layerprobe as lp
+from layerprobe.activations import store
+from layerprobe.studies.inputs import extraction
+from layerprobe.studies.sweep import model_subject, tree_experiment
+from layerprobe.studies.sweep.labels import site_fits
+from layerprobe.studies.sweep.labels.fitting import Fitter
+from tests import tiny
+
+QUICK = {"label": "upos", "controls": 1, "l2": 1.0}
+
+
+@pytest.fixture
+def fitted(monkeypatch, empty_cache):
+    """Counts the sites that are fitted, and presses Ctrl-C in place of number `stop_at`."""
+
+    class Counter:
+        count, stop_at = 0, None
+
+        def before(self, function):
+            def counted(*arguments):
+                self.count += 1
+                if self.count == self.stop_at:
+                    raise KeyboardInterrupt
+                return function(*arguments)
+
+            return counted
+
+        def during(self, study, *arguments, stop_at=None, **options):
+            self.count, self.stop_at = 0, stop_at
+            if stop_at is None:
+                return study(*arguments, **options)
+            with pytest.raises(KeyboardInterrupt):
+                study(*arguments, **options)
+            return None
+
+    counter = Counter()
+    monkeypatch.setattr(site_fits, "_bundles", lambda _, sites: [[site] for site in sites])
+    monkeypatch.setattr(Fitter, "solve", counter.before(Fitter.solve))
+    monkeypatch.setattr(tree_experiment, "fit_trees", counter.before(tree_experiment.fit_trees))
+    return counter
+
+
+def fit_files():
+    return list(store.store_folder().rglob("*.fit"))
+
+
+def scores(run):
+    return [layer.score.value for layer in run.result.layers]
+
+
+@pytest.mark.parametrize(
+    ("options", "stream"),
+    [
+        (QUICK, False),
+        (QUICK | {"folds": 2, "l2": "auto"}, True),
+        (QUICK | {"probe": "sklearn.neighbors.KNeighborsClassifier", "l2": "auto"}, False),
+        ({"epochs": 1, "rank": 4, "controls": 1, "twins": 1}, True),
+    ],
+    ids=["stored", "streamed", "estimator", "trees"],
+)
+def test_finished_layers_are_not_fitted_again(options, stream, fitted, tiny_gpt2, few_sentences, few_trees):
+    job = (lp.sweep, tiny_gpt2, few_sentences) if "label" in options else (lp.structure, tiny_gpt2, few_trees)
+    unbroken = fitted.during(*job, stream=stream, **options)
+    whole = fitted.count
+    assert not fit_files()
+    fitted.during(*job, stop_at=4, stream=stream, **options)
+    resumed = fitted.during(*job, stream=stream, **options)
+    assert fitted.count == whole - 3
+    assert scores(resumed) == pytest.approx(scores(unbroken), abs=0.002)
+    assert not fit_files()
+
+
+def test_every_kind_of_evidence_comes_back_exactly(fitted, tiny_gpt2, few_sentences):
+    options = QUICK | {
+        "sparse": 2,
+        "mdl": True,
+        "conditional": True,
+        "twins": 1,
+        "layers": "0,2",
+        "offsets": -1,
+    }
+    unbroken = fitted.during(lp.sweep, tiny_gpt2, few_sentences, **options)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("layerprobe.studies.sweep.loop.judge", fitted.before(None))
+        fitted.count, fitted.stop_at = 0, fitted.count + 1
+        lp.sweep(tiny_gpt2, few_sentences, **options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("layerprobe.studies.sweep.journal.run_jobs", None)
+        patch.setattr(site_fits, "run_jobs", None)
+        resumed = fitted.during(lp.sweep, tiny_gpt2, few_sentences, **options)
+    assert resumed.result.layers == unbroken.result.layers
+    assert resumed.result.baselines == unbroken.result.baselines
+    assert resumed.outcome.files == unbroken.outcome.files
+
+
+@pytest.mark.parametrize("change", ["option", "label", "weights", "version", "damage"])
+def test_a_change_reuses_no_fit(change, fitted, tmp_path, few_sentences, monkeypatch):
+    folder, data, options = tiny.saved(tiny.model(), tmp_path / "model"), few_sentences, dict(QUICK)
+    fitted.during(lp.sweep, folder, data, stop_at=4, **options)
+    assert len(fit_files()) == 3
+    if change == "option":
+        options["max_steps"] = 999
+    elif change == "label":
+        first, *rest = data.texts
+        tags = first.word_columns["upos"]
+        relabelled = replace(first, word_columns={**first.word_columns, "upos": (*tags[1:], tags[0])})
+        data = replace(data, texts=(relabelled, *rest))
+    elif change == "weights":
+        tiny.saved(tiny.model(seed=1), folder)
+    elif change == "version":
+        monkeypatch.setattr(model_subject, "library_versions", lambda: {"layerprobe": "99"})
+    else:
+        for path in fit_files():
+            path.write_bytes(path.read_bytes()[:-1] + b"?")
+    fitted.during(lp.sweep, folder, data, **options)
+    refitted = fitted.count
+    fitted.during(lp.sweep, folder, data, **options)
+    assert refitted == fitted.count
+
+
+def test_a_warm_store_builds_no_twin(tiny_gpt2, few_sentences, monkeypatch):
+    cold = lp.sweep(tiny_gpt2, few_sentences, twins=1, layers=1, **QUICK)
+    monkeypatch.setattr(extraction, "untrained_twin", None)
+    warm = lp.sweep(tiny_gpt2, few_sentences, twins=1, layers=1, **QUICK)
+    assert warm.result.baselines["untrained"] == cold.result.baselines["untrained"]
