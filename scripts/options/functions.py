@@ -3,7 +3,7 @@
 import ast
 from pathlib import Path
 
-from layerprobe.settings import data, reuse, sweep
+from layerprobe.settings import data, patch, reuse, sweep
 from layerprobe.settings.base import Settings
 
 API = Path(__file__).parents[2] / "src/layerprobe/api"
@@ -17,6 +17,7 @@ SETTINGS: dict[str, type[Settings]] = {
     "extract": sweep.StatesSettings,
     "erase": reuse.EraseSettings,
     "steer": reuse.SteerSettings,
+    "patch": patch.PatchSettings,
     "evaluate": reuse.EvaluateSettings,
     "predict": reuse.PredictSettings,
 }

@@ -9,6 +9,7 @@ from layerprobe.api.inspecting import control_labels as control_labels
 from layerprobe.api.inspecting import extract as extract
 from layerprobe.api.inspecting import read as read
 from layerprobe.api.inspecting import sample as sample
+from layerprobe.api.patching import patch as patch
 from layerprobe.api.probing import structure as structure
 from layerprobe.api.probing import sweep as sweep
 from layerprobe.api.probing import sweep_arrays as sweep_arrays

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from layerprobe.cli import cache, demo, export, inspect, intervene, reuse, study, sweep
+from layerprobe.cli import cache, demo, export, inspect, intervene, patch, reuse, study, sweep
 from layerprobe.cli.output import StderrHandler, say
 from layerprobe.cli.process import tune_process
 from layerprobe.cli.streams import SafeStream, safe_streams
@@ -25,6 +25,7 @@ for command in (
     inspect.extract,
     intervene.erase,
     intervene.steer,
+    patch.patch,
     reuse.evaluate,
     reuse.predict,
     export.export,

@@ -74,7 +74,9 @@ def claim_index_folder(out: Path) -> None:
 
 
 def _opened(run: Run | PathArgument) -> Run:
-    return run if isinstance(run, Run) else load(run)
+    opened = run if isinstance(run, Run) else load(run)
+    opened.result.require_probes()
+    return opened
 
 
 def _named(runs: list[Run]) -> dict[str, Run]:

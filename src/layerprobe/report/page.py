@@ -12,6 +12,7 @@ from layerprobe.report.figures import FIGURES, available, available_maps, check_
 from layerprobe.report.figures.interventions import erasure_groups, steering_groups
 from layerprobe.report.layer_rows import cross_validation_rows, layer_rows, slice_rows, sparse_rows
 from layerprobe.report.methods import methods_paragraph
+from layerprobe.report.patch_page import PATCHING_FILES, patching_page, write_patching_report
 from layerprobe.report.picker import picker_data
 from layerprobe.report.spreadsheet import write_csv
 from layerprobe.report.tokens import shade
@@ -26,11 +27,18 @@ _CSV_FILES = {
 }
 _FIGURE_NAMES = (*FIGURES, *heat_maps.MAPS)
 # Whatever `write_report` may write, by its path within the folder.
-REPORT_FILES = ("report.html", *_CSV_FILES, *(f"figures/{name}" for name in files.file_names(_FIGURE_NAMES)))
+REPORT_FILES = (
+    "report.html",
+    *_CSV_FILES,
+    *PATCHING_FILES,
+    *(f"figures/{name}" for name in files.file_names(_FIGURE_NAMES)),
+)
 
 
 def write_report(result: Result, folder: Path) -> Path:
     """Write report.html, the CSV tables and figures/ into `folder`, and return the page's path."""
+    if result.patching:
+        return write_patching_report(result, folder)
     drawn, maps = files.pictures(available(result), folder / "figures"), available_maps(result)
     files.save_maps(maps, folder / "figures")
     files.remove(set(_FIGURE_NAMES) - {*drawn, *maps}, folder / "figures")
@@ -50,6 +58,8 @@ def write_maps(result: Result, folder: Path, statistic: str) -> None:
 
 def render_report(result: Result) -> str:
     """The page alone: one file that needs no network."""
+    if result.patching:
+        return patching_page(result)
     figures = available(result)
     del figures["overview"]  # the page shows its panels one by one
     return _page(result, files.pictures(figures))

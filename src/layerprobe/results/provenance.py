@@ -28,7 +28,7 @@ class ModelRecord(Record):
 class Method(Record):
     """Enough to write a methods paragraph and to run the study again."""
 
-    study: Literal["sweep", "structure"]
+    study: Literal["sweep", "structure", "patch"]
     label: str
     unit: Unit
     probe: str  # linear, ridge, mlp, mean, structural, or the name of the user's own

@@ -13,6 +13,7 @@ from layerprobe.results.interventions import Erasure, Steering
 from layerprobe.results.layers import Baseline, Capacity, CrossValidation, Evaluation, LayerResult
 from layerprobe.results.migration import from_format_1
 from layerprobe.results.packing_fault import packing_warning
+from layerprobe.results.patching import Patch, PatchSummary
 from layerprobe.results.provenance import Alignment, DataRecord, Method, ModelRecord
 from layerprobe.results.record import AtSite, Record
 from layerprobe.results.tokens import TokenEvidence
@@ -22,8 +23,8 @@ log = logging.getLogger("layerprobe")
 
 FORMAT_VERSION = 2
 
-Metric = Literal["accuracy", "balanced_accuracy", "r2", "uuas"]
-Level = Literal["inconclusive", "none", "decodable", "selective"]
+Metric = Literal["accuracy", "balanced_accuracy", "r2", "uuas", "log_odds"]
+Level = Literal["untested", "inconclusive", "none", "decodable", "selective"]  # a patching run is "untested"
 Obstacle = Literal[
     "no_control",
     "only_ranks",
@@ -86,6 +87,8 @@ class Result(Record):
     evaluations: list[Evaluation] = []
     erasure: list[Erasure] = []
     steering: list[Steering] = []
+    patching: list[Patch] = []  # of a run made by `patch`, which has no `layers`
+    patch_summary: PatchSummary | None = None
     alignment: Alignment | None = None
     examples: list[Example] = []
     trees: list[TreeExample] = []
@@ -98,8 +101,17 @@ class Result(Record):
         """The measurements that the verdict rests on."""
         return self.cross_validation.chosen if self.cross_validation else self.at(self.verdict.place)
 
+    def require_probes(self) -> None:
+        """Refuse a patching run."""
+        if self.method.study == "patch":
+            raise LayerprobeError(
+                f"The run of {self.method.label!r} was made by patch, so it holds no probes and no scores by "
+                "layer. This needs a run made by sweep. What patch measured is in the result's `patching`."
+            )
+
     def at(self, layer: int | str | Site, *, head: int | None = None, offset: int = 0) -> LayerResult:
         """The measurements of one site: a layer's number, a key like "layer_3.head_5", or an array's name."""
+        self.require_probes()
         for entry in self.layers:
             if (entry.layer, entry.index, entry.offset) == (layer, head, offset):
                 return entry
@@ -137,7 +149,10 @@ def parse_result(stored: Any, path: Path, run: Path) -> Result:
         )
     try:
         result = Result.model_validate(from_format_1(stored) if version == 1 else stored)
-        result.at(result.verdict.place)
+        if result.method.study != "patch":
+            result.at(result.verdict.place)
+        elif not (result.patching and result.patch_summary):
+            raise LookupError("patching")
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(str(step) for step in problem["loc"])

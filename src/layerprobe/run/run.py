@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # these need torch, which opening and reporting a run do not
 
 
 class Run:
-    """A result with its probes. Made by `sweep`, `sweep_arrays`, `structure` and `load`."""
+    """A result with its probes. Made by `sweep`, `sweep_arrays`, `structure`, `patch` and `load`."""
 
     def __init__(
         self, outcome: Outcome, folder: Path | None = None, *, model: Any = None, data: Any = None
@@ -84,6 +84,7 @@ class Run:
         """The fitted probe at a site, named as in `Result.at`; the verdict's site by default."""
         from layerprobe.studies.prediction import Probe
 
+        self.result.require_probes()
         site = self.result.verdict.place
         if layer is not None:
             site = self.result.at(layer, head=head, offset=offset).place
@@ -106,6 +107,7 @@ class Run:
         """
         from layerprobe.interventions.edits import Eraser
 
+        self.result.require_probes()
         wanted = {"method": method, "scrub": scrub} if id is None else {"id": id}
         return Eraser.from_bytes(saved_edit(self._outcome, "eraser", layer, head, wanted))
 
@@ -125,13 +127,15 @@ class Run:
         """
         from layerprobe.interventions.edits import Direction
 
+        self.result.require_probes()
         given = {"source": source, "target": target, "direction": kind} if id is None else {"id": id}
         wanted = {name: str(value) for name, value in given.items() if value is not None}
         return Direction.from_bytes(saved_edit(self._outcome, "direction", layer, head, wanted))
 
     def __repr__(self) -> str:
         result, site = self.result, self.result.verdict.place
-        return f"<Run: {result.method.label} in {result.model.name}, {result.verdict.level} at {site.label}>"
+        answer = f"patching: {result.verdict.causal}" if result.patching else result.verdict.level
+        return f"<Run: {result.method.label} in {result.model.name}, {answer} at {site.label}>"
 
     def _repr_html_(self) -> str:
         return notebook_html(self.result)
@@ -141,7 +145,8 @@ class Run:
         return self._model if model is None else model, self._data if data is None else data
 
     def check_can_add(self) -> None:
-        """Refuse before the work if the folder could not take an addition."""
+        """Refuse before the work if the run or its folder could not take an addition."""
+        self.result.require_probes()
         if self._folder is None:
             return
         try:

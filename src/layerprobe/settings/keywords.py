@@ -234,6 +234,21 @@ class SteerOptions(TypedDict, total=False):
     new_tokens: int
 
 
+class PatchOptions(TypedDict, total=False):
+    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    encoding: str | None
+    delimiter: str | None
+    revision: NameLike | None
+    dtype: Literal["float32", "bfloat16", "float16"] | str | None
+    device_map: str | None
+    trust_remote_code: bool
+    bos: bool
+    batch_tokens: int | None
+    positions: IntegersLike | None
+    draws: int
+    das_steps: int
+
+
 class EvaluateOptions(TypedDict, total=False):
     text: NamesLike
     contrast: NamesLike

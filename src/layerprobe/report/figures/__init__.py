@@ -11,6 +11,7 @@ from layerprobe.report.figures import interventions, slices, sparse, sweep
 from layerprobe.report.figures.drawing import compose
 from layerprobe.report.figures.heat_maps import compose_maps
 from layerprobe.report.figures.panels import Panel
+from layerprobe.report.figures.patching import draw_patching
 from layerprobe.report.heat_maps import MAPS, HeatMap, require_measured
 from layerprobe.results.result import Result
 
@@ -59,6 +60,8 @@ def available_maps(result: Result, statistic: str | None = None) -> dict[str, li
 
 def check_statistic(result: Result, statistic: str) -> None:
     """Refuse a statistic that none of this run's heat maps could show."""
+    if result.patching:
+        raise LayerprobeError("--statistic does not apply to a patching run, whose maps all show the effect.")
     if not available_maps(result):
         raise LayerprobeError(
             "--statistic chooses what a heat map shows, and this run has none. "
@@ -71,6 +74,8 @@ def draw(result: Result, name: str = "overview", statistic: str | None = None) -
     """One figure, which belongs to no pyplot window and changes no global setting."""
     if statistic is not None:
         check_statistic(result, statistic)
+    if result.patching:
+        return draw_patching(result, name)
     charts, maps = available(result), available_maps(result, statistic)
     if name in maps:
         return compose_maps(maps[name])

@@ -37,8 +37,11 @@ def pictures(charts: Mapping[str, Sequence[Panel]], folder: Path | None = None) 
 
 def save_maps(maps: Mapping[str, Sequence[HeatMap]], folder: Path) -> None:
     for name, parts in maps.items():
-        figure = compose_maps(parts)
-        _save(figure, _encode(figure, "svg"), folder, name)
+        save_figure(compose_maps(parts), folder, name)
+
+
+def save_figure(figure: Figure, folder: Path, name: str) -> None:
+    _save(figure, _encode(figure, "svg"), folder, name)
 
 
 def file_names(figures: Iterable[str]) -> list[str]:

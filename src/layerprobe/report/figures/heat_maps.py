@@ -40,7 +40,7 @@ def compose_maps(maps: Sequence[HeatMap]) -> Figure:
         for heat_map, size in zip(maps, sizes, strict=True):
             bottom = top - _TOP - size.height
             axes = figure.add_axes((left / width, bottom / height, size.width / width, size.height / height))
-            squares = _draw_squares(axes, heat_map)
+            squares = draw_squares(axes, heat_map)
             _draw_axes(axes, heat_map, size)
             bar = ((left + size.width + 0.15) / width, bottom / height, 0.13 / width, size.height / height)
             figure.colorbar(squares, cax=figure.add_axes(bar), ticks=MaxNLocator(4, steps=[1, 2, 5, 10]))
@@ -66,7 +66,7 @@ def _size(heat_map: HeatMap) -> _Size:
     return _Size(left, bottom, max(width, 2.4), max(height, 0.9))
 
 
-def _draw_squares(axes: Axes, heat_map: HeatMap) -> QuadMesh:
+def draw_squares(axes: Axes, heat_map: HeatMap) -> QuadMesh:
     values = np.full((len(heat_map.rows), len(heat_map.columns)), np.nan)
     for (row, column), estimate in heat_map.values.items():
         y, x = heat_map.rows.index(row), heat_map.columns.index(column)

@@ -5,6 +5,7 @@ from rich.text import Text
 
 from layerprobe.report import sites, slices, tables, wording
 from layerprobe.report.terminal.layout import lines, only, plain, spaced, table
+from layerprobe.report.terminal.patching import patching_summary
 from layerprobe.results.comparison import Comparison
 from layerprobe.results.layers import Evaluation
 from layerprobe.results.result import Result
@@ -17,6 +18,8 @@ _MOST_COLUMNS = 7
 
 def summary(result: Result, *, full: bool = False) -> RenderableType:
     """The finding and one table, with the rows of --by. `full` adds every other table."""
+    if result.patching:
+        return patching_summary(result, full)
     metric, counts = wording.METRICS[result.metric], result.data.counts
     rows = f"{counts.train:,} train, {counts.dev:,} dev and {counts.test:,} test rows"
     if result.method.folds:

@@ -1,0 +1,1 @@
+"""Interchange interventions: giving one text the state that another text has."""

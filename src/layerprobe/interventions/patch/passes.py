@@ -1,0 +1,262 @@
+"""Asking questions again with one state replaced, and recomputing only what that state can reach."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerprobe.interventions.patch.questions import OTHER, OWN, Question, Reading
+from layerprobe.models.clone import replaced_method
+from layerprobe.models.fast.prefixes import Prefixes, empty_cache
+from layerprobe.models.fast.resuming import Resumable, resumed_from
+from layerprobe.models.model import Model
+from layerprobe.models.sites import Visitor
+from layerprobe.site import Site
+
+_MOST_LOGITS = 1 << 26
+_CACHED_PER_NEW_TOKEN = 8  # bounds the keys and values that one batch copies
+_EFFICIENT_TOKENS = 96  # a smaller batch takes in shorter rows, and pads them
+_SUREST = -1e-7  # a log probability whose complement is still finite
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """Ways to do less work, each of which only some architectures allow."""
+
+    skip_blocks: bool = False  # those below the edit
+    skip_tokens: bool = False  # those before the edit, whose keys and values are kept
+    narrow_head: bool = False  # to the positions and tokens that are looked up
+
+
+@dataclass(frozen=True, repr=False)
+class Engine:
+    """A model, and how it is run."""
+
+    model: Model
+    shortcuts: Shortcuts
+    batch_tokens: int
+
+
+class Replacements(NamedTuple):
+    """Separate interventions at one site, each a new state for one token of one question."""
+
+    questions: np.ndarray
+    positions: np.ndarray
+    heads: np.ndarray  # 0 at a site without heads
+    states: Tensor  # [replacements, width of a head]; gradients flow back to it
+
+
+class _Row(NamedTuple):
+    """One sequence of a batch."""
+
+    owner: int  # the replacement, or with no edit the question
+    reading: int
+
+
+class _Found(NamedTuple):
+    """One value for each lookup of a batch."""
+
+    slots: Tensor  # 2 * owner + answer
+    logits: Tensor
+    normalisers: Tensor  # 0 where they would cancel
+
+
+class Passes:
+    """Some questions, with what their unedited pass leaves for the edited ones.
+
+    Scores are [rows, 2]: the log probability of the own and of the other continuation. Where a question is
+    one choice, both may be off by the same amount, unless `normalised`.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        questions: Mapping[int, Question],
+        sites: Sequence[Site],
+        normalised: bool = False,
+    ) -> None:
+        self._model, self._shortcuts, self._questions = engine.model, engine.shortcuts, questions
+        self._readings: list[Reading] = []
+        self._readings_of: dict[int, range] = {}
+        self._needs_vocabulary: list[bool] = []
+        for number, question in questions.items():
+            readings = question.readings()
+            self._readings_of[number] = range(len(self._readings), len(self._readings) + len(readings))
+            self._readings += readings
+            self._needs_vocabulary += [normalised or not question.is_one_choice] * len(readings)
+        self._batch_tokens = engine.batch_tokens
+        if any(self._needs_vocabulary) or not self._shortcuts.narrow_head:
+            vocabulary = len(self._model.trunk.get_input_embeddings().weight)
+            self._batch_tokens = min(self._batch_tokens, _MOST_LOGITS // vocabulary)
+        ids = [torch.tensor(reading.ids) for reading in self._readings]
+        # On the right, where a causal model's real tokens cannot see it.
+        self._ids = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True, padding_value=self._model.pad_id)
+        self._resumable = Resumable(self._model, {}, self._shortcuts.skip_blocks)
+        self._layers: dict[int, Tensor] = {}  # unedited, [readings, tokens, width]
+        self._prefixes: Prefixes | None = None
+        self.unedited = self._run_unedited({resumed_from(site).layer for site in sites})
+
+    def scores(self, site: Site, replacements: Replacements) -> Tensor:
+        """A site of heads has no index: each replacement names its own head."""
+        return self._as_scores(list(self._run_edited(site, replacements)), replacements.questions.tolist())
+
+    def logits(self, site: Site, replacements: Replacements) -> Tensor:
+        """Every logit that is looked up, in an order that no shortcut changes."""
+        slots, logits, _ = map(torch.cat, zip(*self._run_edited(site, replacements), strict=True))
+        return logits[slots.argsort(stable=True)]
+
+    def _run_unedited(self, layers: set[int]) -> Tensor:
+        kept: dict[int, list[Tensor]] = {layer: [] for layer in layers if self._shortcuts.skip_blocks}
+        visitors = {Site(layer): partial(_keep, parts) for layer, parts in kept.items()}
+        rows = [_Row(owner, at) for owner, own in enumerate(self._readings_of.values()) for at in own]
+        length = self._ids.shape[1]
+        step = max(1, self._batch_tokens // length)
+        found, caches = [], []
+        for first in range(0, len(rows), step):
+            caches.append(empty_cache() if self._shortcuts.skip_tokens else None)
+            found.append(self._look_up(rows[first : first + step], slice(0, length), visitors, caches[-1]))
+        self._layers = {layer: torch.cat(parts) for layer, parts in kept.items()}
+        self._prefixes = Prefixes(caches) if self._shortcuts.skip_tokens else None
+        return self._as_scores(found, list(self._questions))
+
+    def _run_edited(self, site: Site, replacements: Replacements) -> Iterator[_Found]:
+        start = resumed_from(site).layer if self._shortcuts.skip_blocks else 0
+        for rows, span in self._batches(replacements):
+            owners, readings = np.array(rows).T
+            replace = partial(
+                _with_states,
+                replacements.positions[owners] - span.start,
+                replacements.heads[owners],
+                replacements.states[owners],
+            )
+            visitors: dict[Site, Visitor] = {site: replace}
+            if start:
+                visitors[Site(start)] = partial(
+                    _supply, self._layers[start][readings, span], replace if site == Site(start) else None
+                )
+            cache = None
+            if self._prefixes and span.start:
+                cache = self._prefixes.cache(torch.from_numpy(readings), span.start, start)
+            yield self._look_up(rows, span, visitors, cache, start, replacements.states.requires_grad)
+
+    def _batches(self, replacements: Replacements) -> Iterator[tuple[list[_Row], slice]]:
+        """Rows, and the tokens to run. All begin at one position, so no mask or position id is of our making."""
+        alike: dict[tuple[int, bool], list[_Row]] = defaultdict(list)
+        firsts = replacements.positions if self._prefixes else np.zeros_like(replacements.positions)
+        for owner, (question, first) in enumerate(zip(replacements.questions, firsts.tolist(), strict=True)):
+            for reading in self._readings_of[question]:
+                alike[first, self._needs_vocabulary[reading]].append(_Row(owner, reading))
+        for (first, _), rows in alike.items():
+            rows.sort(key=self._length, reverse=True)
+            batch: list[_Row] = []
+            for row in rows:
+                if batch and not self._has_room(batch, row, first):
+                    yield batch, slice(first, self._length(batch[0]))
+                    batch = []
+                batch.append(row)
+            yield batch, slice(first, self._length(batch[0]))
+
+    def _length(self, row: _Row) -> int:
+        return len(self._readings[row.reading].ids)
+
+    def _has_room(self, batch: list[_Row], row: _Row, first: int) -> bool:
+        length = self._length(batch[0])
+        if self._length(row) < length and len(batch) * (length - first) >= _EFFICIENT_TOKENS:
+            return False
+        return (len(batch) + 1) * max(length - first, first / _CACHED_PER_NEW_TOKEN) <= self._batch_tokens
+
+    def _look_up(
+        self,
+        rows: Sequence[_Row],
+        span: slice,
+        visitors: Mapping[Site, Visitor],
+        cache: Any,
+        start: int = 0,
+        with_gradients: bool = False,
+    ) -> _Found:
+        """One forward pass."""
+        device, width = self._model.device, span.stop - span.start
+        lookups = [
+            (2 * row.owner + answer, number * width + position - span.start, token)
+            for number, row in enumerate(rows)
+            for position, token, answer in self._readings[row.reading].lookups
+        ]
+        slots, places, tokens = torch.tensor(lookups, device=device).T
+        places, place_of = places.unique(return_inverse=True)
+        columns = None
+        needs_vocabulary = any(self._needs_vocabulary[row.reading] for row in rows)
+        if self._shortcuts.narrow_head and not needs_vocabulary:
+            columns, tokens = tokens.unique(return_inverse=True)
+        inputs = {
+            "input_ids": self._ids[[row.reading for row in rows], span].to(device),
+            "attention_mask": torch.ones(len(rows), span.stop, dtype=torch.long, device=device),
+            **({} if cache is None else {"cache": cache, "use_cache": True}),
+        }
+
+        def forward(**usual: Any) -> Tensor:
+            with torch.inference_mode(not with_gradients):
+                return self._logits_at(usual | inputs, places, columns)
+
+        logits = self._resumable.run(forward, visitors, start)
+        looked_up = logits[place_of, tokens]
+        normalisers = logits.logsumexp(1)[place_of] if needs_vocabulary else torch.zeros_like(looked_up)
+        return _Found(slots.cpu(), looked_up.cpu(), normalisers.cpu())
+
+    def _logits_at(self, inputs: Mapping[str, Any], places: Tensor, columns: Tensor | None) -> Tensor:
+        """Float32 [places, columns or vocabulary], where places are flat indices into the batch."""
+        network = self._model.network
+        head = network.get_output_embeddings()
+        is_narrow = self._shortcuts.narrow_head
+        narrow = partial(_narrow_forward, head, head.forward, places, columns)
+        with replaced_method(head, "forward", narrow) if is_narrow else nullcontext():
+            logits = network(**inputs).logits.flatten(0, 1).to(places.device)
+        return (logits if is_narrow else logits[places]).float()
+
+    def _as_scores(self, found: Sequence[_Found], questions: Sequence[int]) -> Tensor:
+        slots, logits, normalisers = map(torch.cat, zip(*found, strict=True))
+        scores = torch.zeros(2 * len(questions)).index_add(0, slots, logits - normalisers).view(-1, 2)
+        # Where one continuation is how the other begins, it stands for not going on as the other does.
+        is_spent = torch.tensor([[not answer for answer in self._questions[q].answers] for q in questions])
+        complements = scores.flip(1).clamp(max=_SUREST).expm1().neg().log()
+        return torch.where(is_spent, complements, scores)
+
+
+def log_odds(scores: Tensor) -> np.ndarray:
+    """[rows] of the own continuation against the other."""
+    return (scores[:, OWN] - scores[:, OTHER]).double().numpy()
+
+
+def _keep(parts: list[Tensor], states: Tensor) -> None:
+    parts.append(states.clone())
+
+
+def _supply(known: Tensor, replace: Callable[[Tensor], Tensor] | None, _: Tensor) -> Tensor:
+    return replace(known) if replace else known.clone()
+
+
+def _with_states(positions: np.ndarray, heads: np.ndarray, new: Tensor, states: Tensor) -> Tensor:
+    """A copy of `states` [rows, tokens, width], with one head of one token replaced in each row."""
+    by_head = states.unflatten(-1, (-1, new.shape[-1])).clone()
+    by_head[np.arange(len(states)), positions, heads] = new.to(states.device, states.dtype)
+    return by_head.flatten(-2)
+
+
+def _narrow_forward(
+    head: Any,
+    whole_forward: Callable[[Tensor], Tensor],
+    places: Tensor,
+    columns: Tensor | None,
+    states: Tensor,
+) -> Tensor:
+    wanted = states.flatten(0, 1)[places.to(states.device)][None]
+    if columns is None:
+        return whole_forward(wanted)
+    columns = columns.to(head.weight.device)
+    bias = None if head.bias is None else head.bias[columns]
+    return torch.nn.functional.linear(wanted.to(head.weight.device), head.weight[columns], bias)

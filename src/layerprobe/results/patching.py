@@ -1,0 +1,66 @@
+"""What `patch` measured. Effects are changes in log odds, toward the continuation of the side that gave its state."""
+
+from typing import Literal
+
+from layerprobe.results.record import AtSite, Estimate, Record
+
+PatchMethod = Literal["whole", "mean", "probe", "das"]
+
+
+class SwapEffect(AtSite):
+    position: int  # the region, from 0
+    method: PatchMethod
+    pairs: int  # those that have words in this region on both sides
+    effect: Estimate
+    random_effect: Estimate | None = (
+        None  # of moving as far along random directions; None for the whole state
+    )
+    control_effect: Estimate | None = None  # of DAS, trained and measured on the control task
+    selectivity: Estimate | None = None  # DAS's effect minus that
+    outdoes_whole: bool = False  # it does more than the whole state, so the model may not work this way
+
+
+class Patch(SwapEffect):
+    """One cell of the map."""
+
+    reliable: bool = (
+        False  # unlike zero, random directions and the control, corrected for the number of cells
+    )
+
+
+class ChosenPatch(SwapEffect):
+    """Each fold tested at the cell that its own dev pairs chose. The cell named here is the commonest choice."""
+
+    folds: int  # that chose it
+    reliable: bool = False
+
+
+class Stage(Record):
+    """Layers, in a row, at which swapping the whole state does most at one region."""
+
+    position: int
+    layers: list[int]
+    peak: Patch
+
+
+class PatchExample(Record):
+    base: list[str]  # by region
+    source: list[str]
+    base_next: str
+    source_next: str
+
+
+class PatchSummary(Record):
+    pairs: int
+    example: PatchExample
+    accuracy: Estimate  # unedited: the share of sides that prefer their own continuation
+    gap: Estimate  # unedited: how far the log odds differ between a pair's sides
+    does_task: bool
+    chosen: list[ChosenPatch]  # one for each method; the verdict rests on `judged`
+    judged: PatchMethod
+    route: list[Stage]
+    control_continuations: list[str] = []  # of DAS's control task, for bases and for sources
+
+    @property
+    def judged_patch(self) -> ChosenPatch:
+        return next(chosen for chosen in self.chosen if chosen.method == self.judged)

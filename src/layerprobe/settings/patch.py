@@ -1,0 +1,53 @@
+"""Options of `patch`."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from layerprobe.errors import listing
+from layerprobe.settings.base import Names, parse_layers
+from layerprobe.settings.data import ReadSettings
+from layerprobe.settings.model import ModelSettings
+
+METHODS = ("whole", "mean", "probe", "das")
+
+
+def _parse_positions(given: Any) -> Any:
+    try:
+        return parse_layers(given)
+    except ValueError:
+        raise ValueError("write positions as numbers from 0 and rising ranges, like 1,3-4") from None
+
+
+class PatchSettings(ModelSettings, ReadSettings):
+    """Every option of `patch`."""
+
+    method: Annotated[Names, "metavar:mean|probe|das|whole"] = Field(
+        ("mean",), description="Directions to swap, like mean,das. The whole state is always swapped too."
+    )
+    positions: Annotated[tuple[int, ...] | None, BeforeValidator(_parse_positions)] = Field(
+        None, description="Regions to patch, counted from 0, like 1,3-4. All by default."
+    )
+    limit: int | None = Field(
+        None, ge=1, description="Use this many pairs: all by default, and 200 from a SyntaxGym suite."
+    )
+    draws: int = Field(8, ge=2, le=100, description="Random directions to compare with.")
+    das_steps: int = Field(100, ge=1, description="Batches of four that each DAS direction is trained on.")
+    seed: int = Field(0, ge=0, description="Seed for the folds, the directions and the intervals.")
+
+    not_applicable: ClassVar = frozenset(
+        {"dev", "test", "text", "contrast", "split", "header", "chat", "system", "user", "assistant"}
+        | {"chat_date", "align", "pool", "end_of_turn", "long", "store_dtype"}
+    )
+
+    @field_validator("method")
+    @classmethod
+    def _known_methods(cls, methods: tuple[str, ...]) -> tuple[str, ...]:
+        if not methods or not set(methods) <= set(METHODS):
+            raise ValueError(f"choose from {listing(METHODS)}")
+        return tuple(method for method in METHODS if method in methods)
+
+    @property
+    def directions(self) -> tuple[str, ...]:
+        """The methods that swap one direction, and so need fitting."""
+        return tuple(method for method in self.method if method != "whole")

@@ -1,0 +1,145 @@
+"""From each pair's effects to intervals, flags, chosen cells and the route that a property takes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from layerprobe.evidence.bootstrap import (
+    FRACTION,
+    LEAST_ROWS,
+    SIGNIFICANT,
+    Resampler,
+    Statistic,
+    holm,
+    weakest_p,
+)
+from layerprobe.results.patching import ChosenPatch, Patch, Stage
+from layerprobe.results.record import Estimate, site_fields
+from layerprobe.studies.patch.folds import Folds
+from layerprobe.studies.patch.measuring import Effects, Measurements
+
+LEAST_PAIRS = LEAST_ROWS // 2  # each is two interventions
+_ROUNDING = 1e-4  # nats; between batches, float32 logits differ by about this
+_EXCESS_SHARE = 0.05  # of the gap, by which a direction may pass the whole state without a flag
+_NOTABLE_SHARE = 0.1  # of the largest effect; a smaller one is no stage of the route
+
+
+class Judge:
+    """A row is a pair with its reverse, and rows are resampled by group."""
+
+    def __init__(self, folds: Folds, odds: np.ndarray, positions: Sequence[int], seed: int) -> None:
+        """`odds` [sides] are the unedited log odds of each side's own continuation."""
+        self._folds, self._positions = folds, positions
+        self._unfitted = Resampler(folds.groups, seed)
+        self._fitted = Resampler(folds.groups, seed, folds=folds.rounds)  # adds the spread over training sets
+        by_pair = odds.reshape(-1, 2)
+        self.gap = self._unfitted.mean(by_pair.sum(1)).estimate(LEAST_PAIRS)
+        self.accuracy = self._unfitted.mean((by_pair > 0).mean(1), bounds=FRACTION).estimate(LEAST_PAIRS)
+
+    @property
+    def does_task(self) -> bool:
+        return _is_above(self.accuracy, 0.5) and _is_above(self.gap, 0)
+
+    def cells(self, measured: Measurements, method: str) -> list[Patch]:
+        """Corrected for the cells that were run: the others are zero by construction."""
+        effects = measured.effects[method]
+        entries, p_values = [], {}
+        for cell in range(len(measured.cells)):
+            direction = -1 if effects.own[cell].sum() < 0 else 1  # a head may push the other way
+            found, p_value = self._judged(measured, method, cell, direction)
+            entries.append(Patch(**self._place(measured, cell), **found))
+            if effects.own[cell].any():
+                p_values[cell] = p_value
+        for cell, p_value in zip(p_values, holm(list(p_values.values())), strict=True):
+            entries[cell] = entries[cell].model_copy(update={"reliable": _is_significant(p_value)})
+        return entries
+
+    def chosen(self, measured: Measurements, method: str) -> ChosenPatch:
+        """Each fold's test pairs at the cell that is best on its dev pairs."""
+        effects = measured.effects[method]
+        merit = effects.own if effects.control is None else effects.own - effects.control
+        choices = []
+        for fold in range(self._folds.count):
+            train, dev, test = self._folds.split(fold)
+            # Too few groups for a dev set are also too few for an interval, so no verdict rests on these.
+            choosers = next(pairs for pairs in (dev, train, test) if pairs.any())
+            means = merit[:, choosers].mean(1)
+            choices.append(int(np.argmax(means >= means.max() - _ROUNDING)))  # the earliest, of equals
+        cell, times = Counter(choices).most_common(1)[0]
+        found, p_value = self._judged(measured, method, np.array(choices)[self._folds.tested_in], 1)
+        return ChosenPatch(
+            **self._place(measured, cell), **found, folds=times, reliable=_is_significant(p_value)
+        )
+
+    def _place(self, measured: Measurements, cell: int) -> dict[str, Any]:
+        site, region = measured.cells[cell]
+        return site_fields(site) | {"position": self._positions[region]}
+
+    def _judged(
+        self, measured: Measurements, method: str, cells: int | np.ndarray, sign: int
+    ) -> tuple[dict[str, Any], float | None]:
+        """The fields of a record, and the p-value that the effect has this sign and beats its controls."""
+        effects = measured.effects[method].at(cells)
+        present = measured.present[cells, np.arange(len(effects.own))]
+        if not present.any():  # every fold chose a region that its test pairs lack, so nothing was swapped
+            present = ~present
+        resampler = self._unfitted if method == "whole" else self._fitted
+        effect, signed = (resampler.mean(factor * effects.own, present) for factor in (1, sign))
+        found: dict[str, Any] = {"effect": effect.estimate(LEAST_PAIRS)}
+        leads = [signed]
+        if effects.random is not None:
+            found["random_effect"] = self._over_draws(effects.random, present, measured).estimate(LEAST_PAIRS)
+            found["outdoes_whole"] = self._outdoes(effects, measured.effects["whole"].at(cells), present)
+            leads.append(signed.beyond(self._over_draws(sign * effects.random, present, measured)))
+        if effects.control is not None:
+            found["control_effect"] = resampler.mean(effects.control, present).estimate(LEAST_PAIRS)
+            found["selectivity"] = resampler.mean(effects.own - effects.control, present).estimate(
+                LEAST_PAIRS
+            )
+            leads.append(resampler.mean(sign * (effects.own - effects.control), present))
+        p_value = weakest_p(leads, LEAST_PAIRS) if signed.value > _ROUNDING else 1.0
+        return found | {"method": method, "pairs": int(present.sum())}, p_value
+
+    def _over_draws(self, values: np.ndarray, present: np.ndarray, measured: Measurements) -> Statistic:
+        """Each draw has its own share of the pairs, so their spread holds sampling noise too, and errs wide."""
+        pooled, draws = self._fitted.mean(values, present), measured.draws
+        means = np.array([values[present & (draws == draw)].mean() for draw in np.unique(draws[present])])
+        return replace(pooled, draws=pooled.draws + (means - means.mean())[:, None])
+
+    def _outdoes(self, direction: Effects, whole: Effects, present: np.ndarray) -> bool:
+        own, limit = (effects.own * np.sign(effects.own.sum()) for effects in (direction, whole))
+        excess = self._fitted.mean(own - limit, present).estimate(LEAST_PAIRS)
+        return _is_above(excess, 0) and excess.value > max(_EXCESS_SHARE * abs(self.gap.value), _ROUNDING)
+
+
+def route(whole: Sequence[Patch]) -> list[Stage]:
+    """The region that leads at each layer, among the cells whose effect is reliable and not small.
+
+    With too few pairs for any interval, size alone decides.
+    """
+    has_intervals = any(cell.effect.low is not None for cell in whole)
+    least = max(_NOTABLE_SHARE * max(map(_size, whole)), _ROUNDING)
+    notable = [cell for cell in whole if _size(cell) >= least and (cell.reliable or not has_intervals)]
+    leaders = [max(cells, key=_size) for _, cells in groupby(notable, lambda cell: cell.layer)]
+    stages = []
+    for position, in_a_row in groupby(leaders, lambda cell: cell.position):
+        cells = list(in_a_row)
+        stages.append(Stage(position=position, layers=[c.layer for c in cells], peak=max(cells, key=_size)))
+    return stages
+
+
+def _size(cell: Patch) -> float:
+    return cell.effect.value
+
+
+def _is_above(estimate: Estimate, level: float) -> bool:
+    """Reliably so, where there is an interval."""
+    return estimate.value > level if estimate.low is None else estimate.is_above(level)
+
+
+def _is_significant(p_value: float | None) -> bool:
+    return p_value is not None and p_value < SIGNIFICANT
