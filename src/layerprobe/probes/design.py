@@ -1,23 +1,29 @@
 """Training features, standardised, served in blocks from memory or from disk."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Protocol
+from math import ceil
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from layerprobe.probes.scaling import Scaling
+from layerprobe.probes.scaling import Scaling, finest
 
 _BLOCK_VALUES = 1 << 20  # 4 MB stays in cache between the two products that use it
-_GPU_BLOCK_VALUES = 1 << 26
+_OUTPUT_VALUES = 1 << 18  # a block's logits are passed over several times, so they need a nearer cache
+_LEAST_BLOCK_ROWS = 512
+DEVICE_BLOCK_VALUES = 1 << 25  # a GPU wants few, large products
 _READ_VALUES = 1 << 22
 _MOMENT_VALUES = 1 << 17  # their float64 copy stays in cache
-_SPECTRUM_ROWS_PER_FEATURE = 32
+_SPECTRUM_ROWS_PER_FEATURE = 8
+_LEAST_SPECTRUM_ROWS = 4096
+_LEAST_SAMPLED_VARIANCE = 0.5  # all have a variance of 1, but a sample may miss a feature that seldom fires
 _EXACT_TYPES = (torch.float64, torch.int64, torch.int32)
+
+Derived = TypeVar("Derived")
 
 
 class Features(Protocol):
@@ -82,14 +88,17 @@ class SomeColumns:
         return torch.cat([part[:, self.columns] for part in read_in_parts(self.features, rows)])
 
 
-def read_in_parts(features: Features, rows: np.ndarray) -> Iterator[Tensor]:
-    """The rows in order, a bounded number at a time."""
-    step = _rows_per_part(features)
+def read_in_parts(
+    features: Features, rows: np.ndarray, device: torch.device | None = None
+) -> Iterator[Tensor]:
+    """The rows in order, on the CPU, in parts of a bounded size that suits `device`."""
+    step = _rows_per_part(features, device)
     return (features[rows[start : start + step]] for start in range(0, len(rows), step))
 
 
-def _rows_per_part(features: Features) -> int:
-    return max(1, _READ_VALUES // features.shape[1])
+def _rows_per_part(features: Features, device: torch.device | None) -> int:
+    values = _READ_VALUES if device is None or device.type == "cpu" else DEVICE_BLOCK_VALUES
+    return max(1, values // features.shape[1])
 
 
 class Design:
@@ -109,23 +118,100 @@ class Design:
         self.features, self.rows, self.width = features, rows, features.shape[1]
         self.device = device or torch.device("cpu")
         self.count, self.memory = len(rows), memory
-        step = _rows_per_part(features)
-        parts_held = (memory or 0) // (4 * self.width * step)
+        self._part_rows = _rows_per_part(features, self.device)
+        parts_held = (memory or 0) // (4 * self.width * self._part_rows)
         fits = memory is None or 4 * self.width * self.count <= memory
         self._resident = torch.empty(
-            self.count if fits else parts_held * step, self.width, device=self.device
+            self.count if fits else parts_held * self._part_rows, self.width, device=self.device
         )
-        self._spectrum: tuple[Tensor, Tensor] | None = None
+        self._kept: dict[Callable, Any] = {}
         self.scaling = Scaling.of(self._keeping_raw_rows())
         self._standardise_resident()
 
+    @classmethod
+    def uncorrelated(cls, values: Tensor, device: torch.device) -> "Design":
+        """Float32 [rows, width] on the CPU, with orthogonal columns, taken as they are and not standardised."""
+        design = cls(ArrayFeatures(values), np.arange(len(values)), device)
+        design._resident.copy_(values)
+        design.scaling = Scaling(torch.zeros(design.width), torch.ones(design.width))
+        variances, basis = values.square().mean(0), torch.eye(design.width, device=device)
+        design._kept = {_sampled_spectrum: (variances.to(device), basis)}
+        return design
+
+    @property
+    def is_wide(self) -> bool:
+        return self.count < self.width
+
+    def kept(self, derive: Callable[["Design"], Derived]) -> Derived:
+        """`derive(self)`, worked out once however many probes are fitted."""
+        if derive not in self._kept:
+            self._kept[derive] = derive(self)
+        return self._kept[derive]
+
+    def parts(self) -> Iterator[Tensor]:
+        """Standardised rows in order, in large parts."""
+        if len(self._resident):
+            yield from self._resident[: self.count].split(self._part_rows)
+        for part in read_in_parts(self.features, self.rows[len(self._resident) : self.count], self.device):
+            yield self.scaling(part, self.device)
+
+    def whole(self) -> Tensor:
+        """All the standardised rows, whatever the budget. They must not be changed."""
+        return (
+            self._resident[: self.count] if len(self._resident) >= self.count else torch.cat([*self.parts()])
+        )
+
+    def take(self, chosen: Tensor) -> Tensor:
+        """The standardised rows at these places."""
+        if len(self._resident) == len(self.rows):
+            return self._resident.index_select(0, chosen.to(self.device))
+        return self.scaling(self.features[self.rows[chosen.numpy()]], self.device)
+
+    def block_rows(self, outputs: int) -> int:
+        """The most rows in a block, when each row leads to `outputs` values."""
+        if self.device.type == "cpu":
+            return max(_LEAST_BLOCK_ROWS, min(_BLOCK_VALUES // self.width, _OUTPUT_VALUES // outputs))
+        return max(_LEAST_BLOCK_ROWS, DEVICE_BLOCK_VALUES // max(self.width, outputs))
+
+    def blocks(self, outputs: int = 1) -> Iterator[tuple[slice, Tensor]]:
+        """Standardised [rows, width] blocks with their places."""
+        start, most = 0, self.block_rows(outputs)
+        for part in self.parts():
+            for block in part.tensor_split(ceil(len(part) / most)):
+                yield slice(start, start + len(block)), block
+                start += len(block)
+
+    def first(self, count: int) -> "Design":
+        """The first rows alone, keeping the scaling and spectrum of them all."""
+        prefix = copy.copy(self)
+        prefix.count = count
+        prefix._kept = {} if prefix.is_wide else {_sampled_spectrum: self.spectrum()}
+        return prefix
+
+    def covariance(self) -> Tensor:
+        """Float64 [width, width], on the CPU."""
+        total = finest(self._resident.new_zeros(self.width, self.width))
+        for part in map(finest, self.parts()):
+            total.addmm_(part.T, part)
+        return total.cpu().double() / self.count
+
+    def exact_spectrum(self) -> tuple[Tensor, Tensor]:
+        """The covariance's float64 eigenvalues [width] and eigenvectors (columns), on the CPU."""
+        return self.kept(_exact_spectrum)
+
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """The same on the device, from a sample and in float32, to precondition."""
+        return self.kept(_sampled_spectrum)
+
     def _keeping_raw_rows(self) -> Iterator[Tensor]:
-        """Every training row in small blocks, with those that fit in memory kept as they pass."""
+        """Every training row in blocks, with those that fit in memory kept as they pass."""
         start = 0
-        for part in read_in_parts(self.features, self.rows):
-            yield from part.split(max(1, _MOMENT_VALUES // self.width))
+        for part in read_in_parts(self.features, self.rows, self.device):
+            if part.dtype == torch.float32:  # more exact rows are measured on the CPU
+                part = part.to(self.device)
+            yield from part.split(max(1, _MOMENT_VALUES // self.width)) if part.is_cpu else [part]
             if start < len(self._resident):
-                self._resident[start : start + len(part)] = part
+                self._resident[start : start + len(part)].copy_(part.float())
             start += len(part)
 
     def _standardise_resident(self) -> None:
@@ -134,67 +220,25 @@ class Design:
             self._resident.sub_(mean.to(self.device)).mul_(inverse_scale.to(self.device))
             return
         # The raw rows lost their detail in float32, so they are read again.
-        exact = read_in_parts(self.features, self.rows[: len(self._resident)])
-        for held, part in zip(self._resident.split(_rows_per_part(self.features)), exact, strict=False):
+        exact = read_in_parts(self.features, self.rows[: len(self._resident)], self.device)
+        for held, part in zip(self._resident.split(self._part_rows), exact, strict=False):
             held.copy_(self.scaling(part))
 
-    def parts(self) -> Iterator[Tensor]:
-        """Standardised rows in order, in large parts."""
-        if len(self._resident):
-            yield from self._resident.split(_rows_per_part(self.features))
-        for part in read_in_parts(self.features, self.rows[len(self._resident) :]):
-            yield self.scaling(part).to(self.device)
 
-    def take(self, chosen: Tensor) -> Tensor:
-        """The standardised rows at these places."""
-        if len(self._resident) == len(self.rows):
-            return self._resident.index_select(0, chosen.to(self.device))
-        return self.scaling(self.features[self.rows[chosen.numpy()]]).to(self.device)
+def _exact_spectrum(design: Design) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(design.covariance())
+    return values.clamp(min=0), vectors
 
-    def blocks(self, outputs: int = 1) -> Iterator[tuple[slice, Tensor]]:
-        """Standardised [rows, width] blocks with their places, small enough for `outputs` values a row."""
-        values = _BLOCK_VALUES if self.device.type == "cpu" else _GPU_BLOCK_VALUES
-        step = max(512, values // max(self.width, outputs))
-        start = 0
-        for part in self.parts():
-            for block in part[: self.count - start].tensor_split(-(-len(part) // step)):
-                if len(block):
-                    yield slice(start, start + len(block)), block
-                start += len(block)
-            if start == self.count:
-                return
 
-    def first(self, count: int) -> "Design":
-        """The first rows alone, keeping the scaling and spectrum of them all."""
-        self.spectrum()
-        prefix = copy.copy(self)
-        prefix.count = count
-        return prefix
-
-    def covariance(self) -> Tensor:
-        """Float64 [width, width], on the CPU."""
-        total = torch.zeros(self.width, self.width, dtype=torch.float64)
-        for part in self.parts():
-            exact = part.cpu().double()
-            total.addmm_(exact.T, exact)
-        return total / self.count
-
-    @cached_property
-    def exact_spectrum(self) -> tuple[Tensor, Tensor]:
-        """The covariance's float64 eigenvalues [width] and eigenvectors (columns), on the CPU."""
-        values, vectors = torch.linalg.eigh(self.covariance())
-        return values.clamp(min=0), vectors
-
-    def spectrum(self) -> tuple[Tensor, Tensor]:
-        """Approximate eigenvalues [width] and eigenvectors (columns) of the covariance, to precondition."""
-        if self._spectrum is None:
-            stride = max(1, self.count // (_SPECTRUM_ROWS_PER_FEATURE * self.width))
-            total, seen, half = torch.zeros(self.width, self.width, device=self.device), 0, self.width // 2
-            for part in self.parts():  # eigh reads only the lower triangle
-                sample = part[::stride]
-                total[:half, :half] += sample[:, :half].T @ sample[:, :half]
-                total[half:] += sample[:, half:].T @ sample
-                seen += len(sample)
-            values, vectors = torch.linalg.eigh((total if self.device.type == "cuda" else total.cpu()) / seen)
-            self._spectrum = values.clamp(min=0).to(self.device), vectors.to(self.device)
-        return self._spectrum
+def _sampled_spectrum(design: Design) -> tuple[Tensor, Tensor]:
+    width, device = design.width, design.device
+    stride = max(1, design.count // max(_LEAST_SPECTRUM_ROWS, _SPECTRUM_ROWS_PER_FEATURE * width))
+    total, seen, half = torch.zeros(width, width, device=device), 0, width // 2
+    for part in design.parts():  # eigh reads only the lower triangle
+        sample = part[::stride]
+        total[:half, :half] += sample[:, :half].T @ sample[:, :half]
+        total[half:] += sample[:, half:].T @ sample
+        seen += len(sample)
+    total.div_(seen).diagonal().clamp_(min=_LEAST_SAMPLED_VARIANCE)
+    values, vectors = torch.linalg.eigh(total if device.type == "cuda" else total.cpu())
+    return values.clamp(min=0).to(device), vectors.to(device)

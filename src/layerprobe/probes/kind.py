@@ -12,8 +12,10 @@ from torch import Tensor
 from layerprobe.probes.design import Design
 from layerprobe.probes.probe import FittedProbe
 
-_SOLVER_COPIES = 32  # of the weights: the L-BFGS history, gradients and trial points
+_SOLVER_COPIES = 40  # of the weights: the L-BFGS history, gradients and trial points
 _COVARIANCE_BYTES_PER_ENTRY = 32  # the matrix, its eigenvectors and their workspace
+_SPAN_BYTES_PER_ENTRY = 16  # the rows in the span's basis, and the way back
+_WIDE_COPIES = 4  # of the weights, on the way back
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,11 +28,12 @@ class Training:
     balance: bool = False  # whether each class should carry the same total weight
     dev_score: Callable[[int, FittedProbe], float] | None = None  # of a probe, under one labelling
     starts: Sequence[FittedProbe] | None = None  # earlier fits on this design, which a search may start from
+    earlier_logits: Tensor | None = None  # [classes, labellings, rows] of a fit at another site, likewise
 
     @property
     def rows(self) -> Tensor:
         """All the standardised rows at once, float32 [rows, width] on the CPU."""
-        return torch.cat([block.cpu() for _, block in self.design.blocks()])
+        return torch.cat([part.cpu() for part in self.design.parts()])
 
 
 class ProbeKind(ABC):
@@ -41,6 +44,7 @@ class ProbeKind(ABC):
     predicts_numbers: bool = False
     l2: float | None = None  # its weight penalty, if it has one
     wants_penalty_search: bool = False  # whether `l2="auto"` should choose that penalty on dev
+    starts_from_logits: bool = False  # whether it reads `Training.earlier_logits`; its probes must be linear
 
     @abstractmethod
     def fit(self, training: Training) -> Sequence[FittedProbe]:
@@ -61,7 +65,16 @@ class ProbeKind(ABC):
 
     def memory(self, width: int, outputs: int, labellings: int, rows: int) -> int:
         """About how many bytes fitting needs besides the rows themselves."""
-        return 4 * _SOLVER_COPIES * labellings * outputs * width + _COVARIANCE_BYTES_PER_ENTRY * width**2
+        return solver_memory(width, outputs * labellings, rows=width)
+
+
+def solver_memory(width: int, outputs: int, rows: int) -> int:
+    """Bytes for a linear fit. With fewer rows than features it works in their span, and holds them all."""
+    solved = min(width, rows)
+    needed = 4 * _SOLVER_COPIES * outputs * solved + _COVARIANCE_BYTES_PER_ENTRY * solved**2
+    if rows < width:
+        needed += 4 * width * (rows + _WIDE_COPIES * outputs) + _SPAN_BYTES_PER_ENTRY * rows**2
+    return needed
 
 
 def class_weights(labels: Tensor, classes: int) -> Tensor:

@@ -1,9 +1,9 @@
 """L-BFGS for many problems in step, so that one pass over the data, and one update, serve them all.
 
-Every tensor has a line for each problem that is still running. No problem's path depends on another's.
+Every tensor has a line for each problem that is still running. No problem's path depends on another's,
+except that all leave a rough objective together.
 """
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ from torch import Tensor
 _HISTORY = 10
 # The predicted decrease understates the true gap about sixfold, so this leaves it near 0.02%.
 TOLERANCE = 3e-5
+_ROUGH_TOLERANCE = 5e-4  # below it, the noise of a bfloat16 objective would mislead the search
+_NO_LOSS = 1e-7  # no objective is negative, so this is the minimum as far as float32 can tell
 _SUFFICIENT_DECREASE = 1e-4
 _SHORTEST_STEP = 1e-7
 
@@ -38,9 +40,17 @@ Objective = Callable[[np.ndarray, Tensor], Slopes]
 """Gets the numbers of the problems that are still running, and a point [problems, size] for each."""
 
 
-def minimise(objective: Objective, starts: Tensor, max_steps: int) -> list[Solution]:
-    """The full step is nearly always accepted, so a step is one call. Finished problems cost nothing more."""
-    search = _Search(starts, objective(np.arange(len(starts)), starts))
+def minimise(
+    objective: Objective, starts: Tensor, max_steps: int, rough: Objective | None = None
+) -> list[Solution]:
+    """The full step is nearly always accepted, so a step is one call. Finished problems cost nothing more.
+
+    `rough` is a cheaper approximation for the early steps. Only `objective` decides when a problem is solved.
+    """
+    search = _Search(starts, (rough or objective)(np.arange(len(starts)), starts))
+    if rough:
+        search.approach(rough, max_steps)
+        search.look_again(objective)
     solutions: dict[int, Solution] = {}
     while True:
         search.aim()
@@ -50,13 +60,44 @@ def minimise(objective: Objective, starts: Tensor, max_steps: int) -> list[Solut
         search.try_step(objective)
 
 
+class _History:
+    """The latest moves and the change of gradient over each, in slots that are used in turn.
+
+    The two-loop recursion solves two triangular systems in the products of moves with later changes. Keeping
+    that triangle's inverse turns it into a few matrix products, however long the history is.
+    """
+
+    def __init__(self, points: Tensor) -> None:
+        count, size = points.shape
+        self.moves, self.changes = (points.new_zeros(count, _HISTORY, size) for _ in range(2))
+        self.bends = points.new_zeros(count, 1, _HISTORY)  # each move times its own change
+        self.inverse = points.new_zeros(count, _HISTORY, _HISTORY)
+        self.slot = 0
+
+    def add(self, moves: Tensor, changes: Tensor, bends: Tensor) -> None:
+        """In place of the oldest entry. A move that taught nothing has a change and a bend of 0."""
+        slot, self.slot = self.slot, (self.slot + 1) % _HISTORY
+        self.moves[:, slot], self.changes[:, slot], self.bends[..., slot] = moves, changes, bends
+        self.inverse[:, slot], self.inverse[..., slot] = 0, 0
+        column = -(changes[:, None] @ self.moves.mT @ self.inverse.mT)[:, 0]
+        column[:, slot] = 1
+        self.inverse[..., slot] = torch.where(bends > 0, column / bends, 0)
+
+    def directions(self, gradients: Tensor, inverse_curvatures: Tensor) -> Tensor:
+        """The quasi-Newton step [problems, size], from a diagonal first guess at the inverse Hessian."""
+        downhill = -gradients[:, None]
+        weights = downhill @ self.moves.mT @ self.inverse.mT
+        guess = torch.baddbmm(downhill, weights, self.changes, alpha=-1).mul_(inverse_curvatures[:, None])
+        corrections = (weights * self.bends - guess @ self.changes.mT) @ self.inverse
+        return guess.baddbmm_(corrections, self.moves)[:, 0]
+
+
 class _Search:
     def __init__(self, points: Tensor, slopes: Slopes) -> None:
         count = len(points)
         self.problems, self.points = np.arange(count), points
         self.values, self.gradients, self.curvatures = slopes.values, slopes.gradients, slopes.curvatures
-        # Each entry is a move, the change of gradient over it, and 1 / their product: 0 if it taught nothing.
-        self.history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_HISTORY)
+        self.history = _History(points)
         self.scales = points.new_ones(count, 1)  # corrects the curvatures by the latest move
         self.has_history = np.zeros(count, dtype=bool)
         self.has_moved = np.ones(count, dtype=bool)  # False while a step is being shortened
@@ -65,9 +106,23 @@ class _Search:
         self.lengths, self.predicted, self.last_gains = np.zeros((3, count))
         self.steps = np.zeros(count, dtype=int)
 
+    def approach(self, rough: Objective, max_steps: int) -> None:
+        """Step until some problem is nearly solved."""
+        self.aim()
+        while self.steps.max() < max_steps and self._all_promise_more_than(_ROUGH_TOLERANCE):
+            self.try_step(rough)
+            self.aim()
+
+    def look_again(self, objective: Objective) -> None:
+        """Carry on from the same points, and with the same history, under another objective."""
+        here = objective(self.problems, self.points)
+        self.values, self.gradients, self.curvatures = here.values, here.gradients, here.curvatures
+        self.has_moved[:], self.is_stuck[:] = True, False
+
     def aim(self) -> None:
         """Choose a direction and a first length for each problem that has just moved."""
-        self.directions = self._where(self.has_moved, self._quasi_newton_directions(), self.directions)
+        directions = self.history.directions(self.gradients, self.scales / self.curvatures)
+        self.directions = self._where(self.has_moved, directions, self.directions)
         self.predicted = -_on_host(_dots(self.gradients, self.directions))
         # Without a history, allow no step that promises more than the whole objective.
         cautious = np.minimum(1, self.values / np.maximum(self.predicted, 1e-30))
@@ -77,11 +132,11 @@ class _Search:
         """Take out the problems that are finished."""
         is_flat = np.maximum(self.predicted, self.last_gains / 2) <= TOLERANCE * self.values + 1e-9
         is_nearly_flat = self.predicted <= 10 * TOLERANCE * self.values + 1e-7
-        converged = is_flat | (self.is_stuck & is_nearly_flat)
+        converged = is_flat | (self.values <= _NO_LOSS) | (self.is_stuck & is_nearly_flat)
         finished = converged | self.is_stuck | (self.steps == max_steps)
         solutions = {
             int(self.problems[line]): Solution(
-                self.points[line], int(self.steps[line]), bool(converged[line])
+                self.points[line].clone(), int(self.steps[line]), bool(converged[line])
             )
             for line in np.flatnonzero(finished)
         }
@@ -90,7 +145,8 @@ class _Search:
         return solutions
 
     def try_step(self, objective: Objective) -> None:
-        moves = self.directions * self._column(self.lengths)
+        is_whole = (self.lengths == 1).all()
+        moves = self.directions if is_whole else self.directions * self._column(self.lengths)
         trials = self.points + moves
         there = objective(self.problems, trials)
         promised = self.lengths * self.predicted
@@ -104,6 +160,9 @@ class _Search:
         self.curvatures = self._where(accepted, there.curvatures, self.curvatures)
         self.steps, self.has_moved = self.steps + accepted, accepted
 
+    def _all_promise_more_than(self, share: float) -> bool:
+        return bool((self.lengths * self.predicted > share * self.values + _NO_LOSS).all())
+
     def _remember(self, moves: Tensor, there: Slopes, accepted: np.ndarray) -> None:
         changes = there.gradients - self.gradients
         bends = _dots(moves, changes)
@@ -111,33 +170,23 @@ class _Search:
         scales = bends / _dots(changes, changes / there.curvatures)
         self.scales = self._where(useful, scales, self.scales)
         self.has_history |= useful
-        self.history.append((moves, self._where(useful, changes, 0), self._where(useful, 1 / bends, 0)))
+        self.history.add(moves, self._where(useful, changes, 0), self._where(useful, bends, 0))
 
     def _shorten(self, rejected: np.ndarray, promised: np.ndarray, reached: np.ndarray) -> None:
         """To the bottom of a parabola through what was seen, until float32 can see no further."""
         self.is_stuck = rejected & ((self.lengths < _SHORTEST_STEP) | (promised < 1e-7 * self.values))
+        if not rejected.any():
+            return
         overshoot = np.where(rejected, np.nan_to_num(reached - self.values + promised, nan=np.inf), 1)
         shares = np.clip(promised / np.maximum(overshoot, 1e-300) / 2, 0.1, 0.5)
         self.lengths = np.where(rejected, self.lengths * shares, self.lengths)
 
-    def _quasi_newton_directions(self) -> Tensor:
-        """The two-loop recursion, started from the diagonal curvature."""
-        directions = -self.gradients
-        weights = []
-        for moves, changes, inverse_bends in reversed(self.history):
-            weights.append(_dots(moves, directions) * inverse_bends)
-            directions.addcmul_(changes, weights[-1], value=-1)
-        directions.div_(self.curvatures).mul_(self.scales)
-        for (moves, changes, inverse_bends), weight in zip(self.history, reversed(weights), strict=True):
-            directions.addcmul_(moves, weight - _dots(changes, directions) * inverse_bends)
-        return directions
-
     def _keep(self, lines: np.ndarray) -> None:
-        for name, held in vars(self).items():
-            if isinstance(held, Tensor | np.ndarray):
-                setattr(self, name, held[lines])
-        for place, (moves, changes, inverse_bends) in enumerate(list(self.history)):
-            self.history[place] = moves[lines], changes[lines], inverse_bends[lines]
+        on_device = torch.from_numpy(lines).to(self.points.device)
+        for holder in (self, self.history):
+            for name, held in vars(holder).items():
+                if isinstance(held, Tensor | np.ndarray):
+                    setattr(holder, name, held[on_device if isinstance(held, Tensor) else lines])
 
     def _where(self, chosen: np.ndarray, new: Tensor, old: Tensor | float) -> Tensor:
         return new if chosen.all() else torch.where(self._column(chosen).bool(), new, old)

@@ -6,15 +6,18 @@ is [classes, width + 1], flattened, with the unpenalised bias last.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from layerprobe.probes.design import Design
-from layerprobe.probes.kind import ProbeKind, Training, class_weights
+from layerprobe.probes.cross_entropy import NATS_PER_BIT, cross_entropy, mean_cross_entropy
+from layerprobe.probes.kind import ProbeKind, Training, class_weights, solver_memory
 from layerprobe.probes.lbfgs import Slopes, Solution, minimise
-from layerprobe.probes.probe import AffineProbe, FittedProbe
+from layerprobe.probes.probe import AffineProbe
+from layerprobe.probes.products import Arithmetic, choose_arithmetic
+from layerprobe.probes.row_span import fit_in_span
 
 _LEAST_VARIANCE = 1e-7  # keeps the bias step of a class with no rows finite
 
@@ -26,39 +29,52 @@ class LinearProbe(ProbeKind):
 
     name = "linear"
     wants_penalty_search = True
+    starts_from_logits = True
 
     def fit(self, training: Training) -> list[AffineProbe]:
         return self.fit_together([training])[0]
 
     def fit_together(self, trainings: Sequence[Training]) -> list[list[AffineProbe]]:
-        objective = SoftmaxObjective(trainings, self.l2)
-        solutions = minimise(objective, objective.starts(), self.max_steps)
-        probes = [objective.probe(problem, solution) for problem, solution in enumerate(solutions)]
-        each = objective.labellings
-        return [probes[first : first + each] for first in range(0, len(probes), each)]
+        return fit_in_span(self._solve, trainings)
 
     def description(self) -> str:
         return "a softmax regression on features standardised with training statistics"
+
+    def memory(self, width: int, outputs: int, labellings: int, rows: int) -> int:
+        return solver_memory(width, outputs * labellings, rows)
+
+    def _solve(self, trainings: Sequence[Training]) -> list[list[AffineProbe]]:
+        objective = SoftmaxObjective(trainings, self.l2)
+        rough = partial(objective.slopes, objective.rough) if objective.rough else None
+        solutions = minimise(objective, objective.starts(), self.max_steps, rough)
+        probes = [objective.probe(problem, solution) for problem, solution in enumerate(solutions)]
+        each = objective.labellings
+        return [probes[first : first + each] for first in range(0, len(probes), each)]
 
 
 class SoftmaxObjective:
     """A problem is one labelling of one design, and they are numbered design by design."""
 
     def __init__(self, trainings: Sequence[Training], l2: float) -> None:
-        first = trainings[0]
+        first, design = trainings[0], trainings[0].design
         self.trainings, self.classes, self.labellings = trainings, first.classes, len(first.labels)
-        self.labels = torch.stack([training.labels for training in trainings]).to(first.design.device)
-        self.row_weights = None
+        labels = torch.stack([training.labels for training in trainings])
+        self.labels, self.row_weights = labels.to(design.device), None
         if first.balance:
-            self.row_weights = class_weights(self.labels.flatten(0, 1), self.classes).view_as(self.labels)
+            weights = class_weights(labels.flatten(0, 1), self.classes)
+            self.row_weights = weights.view_as(labels).to(design.device)
         variances, bases = zip(*(training.design.spectrum() for training in trainings), strict=True)
         self.bases = torch.stack(bases)  # [designs, width, width]
         self.variances = torch.nn.functional.pad(torch.stack(variances), (0, 1), value=1)
         self.penalty = torch.nn.functional.pad(torch.full_like(variances[0], l2), (0, 1))
+        outputs = self.classes * self.labellings
+        self.exact, self.rough = choose_arithmetic(design.device, outputs * design.count * design.width)
+        # Small designs go through a pass side by side. A large one fills the cache by itself.
+        self._side_by_side = max(1, design.block_rows(outputs) // design.count)
 
     def starts(self) -> Tensor:
         """[problems, size]"""
-        return torch.stack([self._start(problem) for problem in range(len(self.labels) * self.labellings)])
+        return torch.cat([self._starts(design) for design in range(len(self.trainings))]).flatten(1)
 
     def probe(self, problem: int, solution: Solution) -> AffineProbe:
         design, matrix = problem // self.labellings, solution.point.view(self.classes, -1)
@@ -68,91 +84,89 @@ class SoftmaxObjective:
         )
 
     def __call__(self, problems: np.ndarray, points: Tensor) -> Slopes:
-        """One pass serves every running labelling of every running design; what is not asked for is dropped."""
-        designs, design_places = np.unique(problems // self.labellings, return_inverse=True)
-        labellings, labelling_places = np.unique(problems % self.labellings, return_inverse=True)
-        asked = design_places * len(labellings) + labelling_places
-        everything = points.new_zeros(len(designs) * len(labellings), points.shape[1])
-        everything[asked] = points
-        matrices = everything.view(len(designs), len(labellings) * self.classes, -1)
-        losses, gradients, spreads = self._mean_loss(designs, labellings, matrices)
+        return self.slopes(self.exact, problems, points)
+
+    def slopes(self, arithmetic: Arithmetic, problems: np.ndarray, points: Tensor) -> Slopes:
+        matrices = points.unflatten(1, (self.classes, -1))
+        cuts = np.flatnonzero(np.diff(problems // (self.labellings * self._side_by_side))) + 1
+        groups = zip(np.split(problems, cuts), matrices.tensor_split(cuts.tolist()), strict=True)
+        found = [self._mean_loss(arithmetic, *group) for group in groups]
+        losses, gradients, spreads = (torch.cat(some) for some in zip(*found, strict=True))
         pulls = self.penalty * matrices
-        curvatures = spreads.clamp(min=_LEAST_VARIANCE) * self.variances[designs, None] + self.penalty
-        values = losses.flatten() + (pulls * matrices).view_as(everything).sum(1).cpu().double() / 2
-        return Slopes(
-            values.numpy()[asked],
-            (gradients + pulls).view_as(everything)[asked],
-            curvatures.view_as(everything)[asked],
-        )
+        variances = _chosen(self.variances, problems // self.labellings)[:, None]
+        curvatures = torch.addcmul(self.penalty, spreads.clamp_(min=_LEAST_VARIANCE)[..., None], variances)
+        values = losses.add_((pulls * matrices).sum((1, 2)), alpha=0.5).cpu().numpy().astype(float)
+        return Slopes(values, gradients.add_(pulls).flatten(1), curvatures.flatten(1))
 
     def _mean_loss(
-        self, designs: np.ndarray, labellings: np.ndarray, matrices: Tensor
+        self, arithmetic: Arithmetic, problems: np.ndarray, matrices: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """For matrices [designs, labellings * classes, width + 1]: the loss, its gradient, and mean p (1 - p)."""
-        bases = self.bases if len(designs) == len(self.bases) else self.bases[designs]
-        weights, bias = matrices[..., :-1] @ bases.mT, matrices[..., -1:].contiguous()
-        labels = self.labels[designs][:, labellings, None]
-        row_weights = None if self.row_weights is None else self.row_weights[designs][:, labellings, None]
-        losses, weight_gradient = [], torch.zeros_like(weights)
-        bias_gradient, spreads = torch.zeros_like(bias), torch.zeros_like(bias)
-        streams = [self.trainings[design].design.blocks(bias.numel()) for design in designs]
-        for side_by_side in zip(*streams, strict=True):
-            rows, blocks = side_by_side[0][0], [block for _, block in side_by_side]
-            stacked = blocks[0][None] if len(blocks) == 1 else torch.stack(blocks)
-            # Rows run along the last axis: a softmax over a handful of classes would not vectorise.
-            logits = torch.baddbmm(bias, weights, stacked.mT).view(*labels.shape[:2], self.classes, -1)
-            loss, error, spread = _cross_entropy(
-                logits, labels[..., rows], None if row_weights is None else row_weights[..., rows]
-            )
-            losses.append(loss)
-            spreads += spread.view_as(bias)
-            bias_gradient += error.sum(3).view_as(bias)
-            weight_gradient.baddbmm_(error.flatten(1, 2), stacked)
-        count = self.trainings[0].design.count
-        gradient = torch.cat([weight_gradient @ bases, bias_gradient], dim=2)
-        return torch.stack(losses).cpu().double().sum(0) / count, gradient / count, spreads / count
+        """For each problem: the loss, its gradient [classes, width + 1], and mean p (1 - p) [classes].
 
-    def _start(self, problem: int) -> Tensor:
-        """An earlier fit if there is one, else the class frequencies alone."""
-        design, labelling = divmod(problem, self.labellings)
-        earlier = self.trainings[design].starts
-        if earlier and isinstance(probe := earlier[labelling], AffineProbe):
-            weights, bias = (tensor.to(self.bases.device) for tensor in probe.maps[0])
-            return torch.cat([weights @ self.bases[design], bias[:, None]], dim=1).flatten()
-        counts = torch.bincount(self.labels[design, labelling], minlength=self.classes).float()
-        shares = counts if self.row_weights is None else (counts > 0).float()
-        point = self.variances.new_zeros(self.classes, len(self.penalty))
-        point[:, -1] = (shares / shares.sum()).clamp(min=1e-8).log()
-        return point.flatten()
+        One pass serves every running labelling of every running design; what is not asked for is dropped.
+        """
+        designs = np.flatnonzero(np.bincount(problems // self.labellings))
+        labellings = np.flatnonzero(np.bincount(problems % self.labellings))
+        served = (designs[:, None] * self.labellings + labellings).ravel()
+        asked = np.searchsorted(served, problems)
+        padded = _chosen(matrices, np.searchsorted(problems, served).clip(max=len(problems) - 1))
+        bases = _chosen(self.bases, designs)
+        loss, gradient, spreads = mean_cross_entropy(
+            [self.trainings[design].design for design in designs.tolist()],
+            _rotated(padded.view(len(designs), len(labellings), self.classes, -1), bases.mT),
+            _chosen(_chosen(self.labels, designs), labellings, 1),
+            None if self.row_weights is None else _chosen(_chosen(self.row_weights, designs), labellings, 1),
+            arithmetic,
+        )
+        return (
+            _chosen(loss.flatten(), asked),
+            _chosen(_rotated(gradient, bases).flatten(0, 1), asked),
+            _chosen(spreads.flatten(0, 1), asked),
+        )
+
+    def _starts(self, design: int) -> Tensor:
+        """[labellings, classes, width + 1]: from an earlier fit if there is one, else the class frequencies."""
+        training, device = self.trainings[design], self.bases.device
+        if maps := [probe.maps[0] for probe in training.starts or () if isinstance(probe, AffineProbe)]:
+            matrices = torch.stack([torch.cat([weights, bias[:, None]], dim=1) for weights, bias in maps])
+            return _rotated(matrices[None].to(device), self.bases[design, None])[0]
+        if training.earlier_logits is not None:
+            return self._near(training.earlier_logits.to(device), design)
+        counts = torch.stack([torch.bincount(labels, minlength=self.classes) for labels in training.labels])
+        shares = (counts > 0) if training.balance else counts
+        bias = (shares / shares.sum(1, keepdim=True)).clamp(min=1e-8).log().float()
+        return torch.nn.functional.pad(bias[..., None].to(device), (training.design.width, 0))
+
+    def _near(self, logits: Tensor, design: int) -> Tensor:
+        """The minimum of the objective's quadratic model about logits [classes, labellings, rows].
+
+        That is a ridge regression of those logits, each moved by a Newton step, on this design's features.
+        """
+        rows = self.trainings[design].design
+        row_weights = None if self.row_weights is None else self.row_weights[design, None]
+        _, errors, spreads = cross_entropy(
+            logits[None] / NATS_PER_BIT, self.labels[design, None], row_weights
+        )
+        spreads = (spreads[0, ..., None] / rows.count).clamp_(min=_LEAST_VARIANCE)
+        bias = logits.mean(2, keepdim=True)
+        targets = (logits - bias).mul_(spreads).sub_(errors[0]).flatten(0, 1)[None]
+        cross = logits.new_zeros(1, targets.shape[1], rows.width)
+        for places, block in rows.blocks(targets.shape[1]):
+            cross += self.exact.product(targets[..., places], block[None])
+        slopes = (cross[0] @ self.bases[design] / rows.count).unflatten(0, logits.shape[:2])
+        weights = slopes / (spreads * self.variances[design, :-1] + self.penalty[:-1])
+        return torch.cat([weights - weights.mean(0), bias], dim=2).transpose(0, 1)
 
 
-def _cross_entropy(logits: Tensor, gold: Tensor, row_weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """For logits [designs, labellings, classes, rows], which it overwrites.
-
-    Returns the summed loss [designs, labellings], its gradient in the logits' shape, and each class's summed
-    p (1 - p).
-    """
-    logits -= logits.amax(2, keepdim=True)
-    loss = -logits.gather(2, gold)
-    normaliser = logits.clamp_(min=-60).exp_().sum(2, keepdim=True)  # denormals are slow
-    loss += normaliser.log()
-    error = logits.div_(normaliser)
-    variance = torch.addcmul(error, error, error, value=-1)
-    error.scatter_add_(2, gold, logits.new_full((1,), -1.0).expand_as(gold))
-    if row_weights is not None:
-        for term in (loss, variance, error):
-            term *= row_weights
-    return loss.sum((2, 3)), error, variance.sum(3)
+def _rotated(matrices: Tensor, bases: Tensor) -> Tensor:
+    """[designs, labellings, classes, width + 1], with all but the bias multiplied by each design's basis."""
+    weights = torch.bmm(matrices[..., :-1].flatten(1, 2), bases).unflatten(1, matrices.shape[1:3])
+    return torch.cat([weights, matrices[..., -1:]], dim=3)
 
 
-def fit_linear(
-    design: Design,
-    labels: Tensor,
-    classes: int,
-    l2: float,
-    *,
-    balance: bool = False,
-    max_steps: int = 1000,
-    warm: Sequence[FittedProbe] | None = None,
-) -> list[AffineProbe]:
-    return LinearProbe(l2, max_steps).fit(Training(design, labels, classes, balance, starts=warm))
+def _chosen(tensor: Tensor, places: np.ndarray, axis: int = 0) -> Tensor:
+    """Without a copy if the places are one unbroken run, as they mostly are."""
+    first, *_ = listed = places.tolist()
+    if listed == list(range(first, first + len(listed))):
+        return tensor.narrow(axis, first, len(listed))
+    return tensor.index_select(axis, torch.from_numpy(places).to(tensor.device))

@@ -1,15 +1,17 @@
 """The linear probe's objective, with the weights held to a product [classes, rank] x [rank, width]."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from layerprobe.probes.kind import ProbeKind, Training
+from layerprobe.probes.kind import ProbeKind, Training, solver_memory
 from layerprobe.probes.lbfgs import Slopes, minimise
 from layerprobe.probes.linear import SoftmaxObjective
 from layerprobe.probes.probe import AffineProbe
+from layerprobe.probes.row_span import fit_in_span
 
 _STEPS_FOR_A_START = 15
 
@@ -24,21 +26,29 @@ class LowRankProbe(ProbeKind):
     wants_penalty_search = True
 
     def fit(self, training: Training) -> list[AffineProbe]:
+        return fit_in_span(self._solve, [training])[0]
+
+    def description(self) -> str:
+        return f"a softmax regression of rank {self.rank} on features standardised with training statistics"
+
+    def memory(self, width: int, outputs: int, labellings: int, rows: int) -> int:
+        return solver_memory(width, outputs * labellings, rows)
+
+    def _solve(self, trainings: Sequence[Training]) -> list[list[AffineProbe]]:
         """Not convex, so each labelling starts from the strongest directions of a rough full-rank fit."""
-        full = SoftmaxObjective([replace(training, starts=None)], self.l2)
+        (training,) = trainings
+        full = SoftmaxObjective([replace(training, starts=None, earlier_logits=None)], self.l2)
         factored = _Factored(full, min(self.rank, training.classes, training.design.width))
         priors = full.starts()
         rough = minimise(full, priors, _STEPS_FOR_A_START)
         starts = [
             factored.start(prior, solution.point) for prior, solution in zip(priors, rough, strict=True)
         ]
-        return [
+        probes = [
             full.probe(problem, replace(solution, point=factored.product(solution.point[None])[0]))
             for problem, solution in enumerate(minimise(factored, torch.stack(starts), self.max_steps))
         ]
-
-    def description(self) -> str:
-        return f"a softmax regression of rank {self.rank} on features standardised with training statistics"
+        return [probes]
 
 
 class _Factored:

@@ -1,16 +1,20 @@
 """The nearest class mean, by raw distance or under the pooled within-class covariance."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from layerprobe.probes.design import Design
-from layerprobe.probes.kind import ProbeKind, Training
+from layerprobe.probes.kind import ProbeKind, Training, solver_memory
 from layerprobe.probes.probe import NEVER, AffineProbe
+from layerprobe.probes.row_span import fit_in_span
+from layerprobe.probes.scaling import finest
 
 _LEAST_WITHIN_CLASS_VARIANCE = 1e-4  # of standardised features; flatter directions are left out
 _LARGEST_RAW_VARIANCE = 1e12
+_MEAN_COPIES = 4
 
 
 @dataclass
@@ -21,6 +25,18 @@ class MeanProbe(ProbeKind):
 
     def fit(self, training: Training) -> list[AffineProbe]:
         """With two classes the logit is (mean1 - mean0) . (x - their midpoint)."""
+        return (fit_in_span(self._solve, [training]) if self.covariance else self._solve([training]))[0]
+
+    def description(self) -> str:
+        return f"the {'covariance-corrected ' if self.covariance else ''}difference of class means"
+
+    def memory(self, width: int, outputs: int, labellings: int, rows: int) -> int:
+        if self.covariance:
+            return solver_memory(width, outputs * labellings, rows)
+        return 8 * _MEAN_COPIES * width * outputs * labellings
+
+    def _solve(self, trainings: Sequence[Training]) -> list[list[AffineProbe]]:
+        (training,) = trainings
         design = training.design
         total = design.covariance() if self.covariance else None
         probes = []
@@ -34,21 +50,19 @@ class MeanProbe(ProbeKind):
                 weights = means @ torch.linalg.pinv(within, atol=_LEAST_WITHIN_CLASS_VARIANCE, hermitian=True)
             bias = torch.where(counts > 0, -(weights * means).sum(1) / 2, NEVER)
             probes.append(AffineProbe.on(design, (weights.float(), bias)))
-        return probes
-
-    def description(self) -> str:
-        return f"the {'covariance-corrected ' if self.covariance else ''}difference of class means"
+        return [probes]
 
 
 def class_sums(training: Training) -> Tensor:
     """Float64 [labellings, classes, width]: the standardised rows of each class, summed."""
-    design, labels = training.design, training.labels
-    sums = torch.zeros(len(labels), training.classes, design.width, dtype=torch.float64)
+    design = training.design
+    labels = training.labels.to(design.device)
+    sums = finest(torch.zeros(len(labels), training.classes, design.width), design.device)
     for rows, block in design.blocks():
-        exact = block.cpu().double()
+        exact = finest(block)
         for labelling, gold in enumerate(labels[:, rows]):
             sums[labelling].index_add_(0, gold, exact)
-    return sums
+    return sums.cpu().double()
 
 
 def _raw_variances(design: Design) -> Tensor:

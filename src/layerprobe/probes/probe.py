@@ -35,8 +35,8 @@ class FittedProbe(ABC):
         cls, probes: Sequence[Self], features: Features, rows: np.ndarray, device: torch.device | None
     ) -> Iterator[Tensor]:
         """[probes, rows, outputs] for the rows in order, part by part. The probes share one scaling."""
-        for part in read_in_parts(features, rows):
-            standardised = probes[0].scaling(part).to(device)
+        for part in read_in_parts(features, rows, device):
+            standardised = probes[0].scaling(part, device)
             yield torch.stack([probe.on_standardised(standardised).detach() for probe in probes])
 
 
@@ -64,8 +64,9 @@ class AffineProbe(FittedProbe):
         return len(self.maps[-1][1])
 
     def on_standardised(self, rows: Tensor) -> Tensor:
+        """Where the rows are, except that float64 values end on the CPU."""
         for index, (weights, bias) in enumerate(self.maps):
-            rows = torch.addmm(bias, (rows.relu() if index else rows).to(weights.dtype), weights.T)
+            rows = _mapped(rows.relu() if index else rows, weights, bias)
         return rows
 
     def raw_weights(self) -> Tensor:
@@ -84,6 +85,13 @@ class AffineProbe(FittedProbe):
         count = sum(name.startswith("weight_") for name in named)
         maps = tuple((named[f"weight_{index}"], named[f"bias_{index}"]) for index in range(count))
         return cls(Scaling(named["mean"], named["inverse_scale"]), maps)
+
+
+def _mapped(rows: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
+    if rows.is_cpu or weights.dtype != torch.float64:
+        return torch.addmm(bias.to(rows.device), rows.to(weights.dtype), weights.to(rows.device).T)
+    sizes = weights.abs().amax(1).clamp(min=1e-300)  # a label's scale and offset may not fit in float32
+    return (rows @ (weights.T / sizes).float().to(rows.device)).cpu() * sizes + bias
 
 
 def _own_copy(tensor: Tensor) -> Tensor:

@@ -31,10 +31,18 @@ class Scaling:
             return cls(mean.float(), inverse_scale.float())
         return cls(mean, inverse_scale)
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        """Raw [rows, width] to a standardised float32 copy."""
-        mean, inverse_scale = self.mean.to(rows.device), self.inverse_scale.to(rows.device)
-        return (rows.to(mean.dtype) - mean).mul_(inverse_scale).float()
+    def __call__(self, rows: Tensor, device: torch.device | None = None) -> Tensor:
+        """Raw [rows, width] to a standardised float32 copy, on `device` or else where they are."""
+        device = device or rows.device
+        if self.mean.dtype == torch.float64:
+            return (rows.cpu().double() - self.mean).mul_(self.inverse_scale).float().to(device)
+        return (rows.float().to(device) - self.mean.to(device)).mul_(self.inverse_scale.to(device))
+
+
+def finest(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """On `device`, or else where it is: float64 on the CPU, and float32 elsewhere, since MPS has no more."""
+    device = device or tensor.device
+    return tensor.cpu().double() if device.type == "cpu" else tensor.float().to(device)
 
 
 def moments(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor, float]:
@@ -42,15 +50,28 @@ def moments(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor, float]:
     count, origin, total, squares = 0, torch.zeros(0), torch.zeros(0), torch.zeros(0)
     for block in blocks:
         if not count:  # sums are taken about one of the rows, so that an offset cannot swamp them
-            origin = block[0].double()
+            origin = block[0].cpu().double()
             total, squares = torch.zeros_like(origin), torch.zeros_like(origin)
             precision = torch.finfo(block.dtype).eps
-        shifted = block.to(torch.float64, copy=True).sub_(origin)
-        total += shifted.sum(0)
-        squares += shifted.square_().sum(0)
+        block_total, block_squares = _sums_about(origin, block)
+        total += block_total
+        squares += block_squares
         count += len(block)
     deviation = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
     return origin + total / count, deviation, precision
+
+
+def _sums_about(origin: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the rows less `origin`, and of their squares: float64 [width] on the CPU."""
+    if block.device.type == "cpu":
+        shifted = block.to(torch.float64, copy=True).sub_(origin)
+        return shifted.sum(0), shifted.square_().sum(0)
+    # In float32, each feature is first brought to a size whose square can neither overflow nor vanish.
+    shifted = block.float() - origin.float().to(block.device)
+    sizes = shifted.abs().amax(0).clamp_(min=torch.finfo(torch.float32).tiny)
+    variances, means = torch.var_mean(shifted.div_(sizes), dim=0, correction=0)
+    sizes, variances, means = torch.stack([sizes, variances, means]).cpu().double()
+    return len(block) * sizes * means, len(block) * sizes**2 * (variances + means**2)
 
 
 def is_rounding_noise(mean: Tensor, deviation: Tensor, precision: float) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from layerprobe.probes.kind import Training
 from layerprobe.probes.means import class_sums
 from layerprobe.probes.probe import AffineProbe, FittedProbe
+from layerprobe.probes.ridge import cross_products
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,5 +46,4 @@ def _between_classes(training: Training) -> Tensor:
 def _squared_correlations(training: Training) -> Tensor:
     centred = training.labels - training.labels.mean(1, keepdim=True)
     unit = centred / centred.norm(dim=1, keepdim=True).clamp(min=1e-300)
-    products = [unit[:, rows].mT @ block.cpu().double() for rows, block in training.design.blocks()]
-    return (torch.stack(products).sum(0) ** 2).sum(1)
+    return (cross_products(training.design, unit) ** 2).sum(1)
