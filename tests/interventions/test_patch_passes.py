@@ -140,6 +140,15 @@ def test_gpt2_takes_every_shortcut_unless_the_user_has_hooked_it(gpt2):
         assert proved_shortcuts(load_model(gpt2, LoadSettings())) == Shortcuts()
 
 
+def test_half_precision_keeps_the_shortcuts_and_about_the_same_effects(gpt2):
+    assert proved_shortcuts(load_model(gpt2, LoadSettings(dtype="bfloat16"))) == Shortcuts(True, True, True)
+    full, half = (
+        [cell.effect.value for cell in lp.patch(gpt2, PAIRS, layers=1, dtype=dtype).result.patching]
+        for dtype in ("float32", "bfloat16")
+    )
+    assert half == pytest.approx(full, abs=0.1)
+
+
 def test_the_proof_catches_keys_that_belong_to_another_row(gpt2, monkeypatch):
     right = Prefixes.cache
     monkeypatch.setattr(Prefixes, "cache", lambda self, rows, *rest: right(self, rows.sort().values, *rest))

@@ -80,6 +80,22 @@ def test_das_finds_the_planted_direction_and_is_flagged_where_it_makes_a_path_of
     assert (real.outdoes_whole, illusory.outdoes_whole) == (False, True)
     assert "outdoes the whole state in 1 cell: layer 1 at position 3" in result.findings["outdoes_whole"]
     assert "<b>!</b>" in render_report(result)
+    assert result.patch_summary.judged_patch.position == SUBJECT and result.verdict.causal == "used"
+
+
+def test_a_direction_is_not_used_where_the_whole_state_does_nothing():
+    groups = np.arange(20)
+    nothing, strong = np.zeros((1, 20)), np.full((1, 20), 5.0)
+    effects = {"whole": Effects(nothing), "das": Effects(strong, random=nothing, control=nothing)}
+    measured = Measurements([(Site(0), 0)], strong > 0, groups % 8, effects)
+    chosen = Judge(Folds.of(list(map(str, groups)), 0), np.ones(40), [0], 0).chosen(measured, "das")
+    assert chosen.outdoes_whole and not chosen.reliable
+
+
+def test_five_groups_are_enough_for_a_verdict(wired):
+    pairs = [pair | {"group": number % 5} for number, pair in enumerate(PAIRS)]
+    result = lp.patch(wired, pairs, layers=0).result
+    assert (result.verdict.causal, result.method.folds, result.warnings) == ("used", 4, [])
 
 
 def test_das_moves_a_model_that_knows_nothing_and_its_control_shows_it():
@@ -166,6 +182,7 @@ def test_a_model_must_be_causal_and_have_its_head():
         lambda run: lp.steer(run, source="base", target="source"),
         lambda run: lp.evaluate(run, "sample:"),
         lambda run: lp.compare({"one": run, "other": run}),
+        lambda run: lp.export(run, "direction.gguf"),
         lp.Run.probe,
         lp.Run.eraser,
         lp.Run.direction,

@@ -56,6 +56,7 @@ def export(
         raise LayerprobeError(f"A {path.suffix} file has no use for {listing(given)}. Leave that out.")
     check_new_file(path, overwrite)
     opened = run if isinstance(run, Run) else load(run)
+    opened.result.require_probes()
     if path.suffix.lower() == ".gguf":
         _export_direction(opened, path, layer, choice, 1.0 if dose is None else dose)
         return path

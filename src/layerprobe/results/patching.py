@@ -23,9 +23,7 @@ class SwapEffect(AtSite):
 class Patch(SwapEffect):
     """One cell of the map."""
 
-    reliable: bool = (
-        False  # unlike zero, random directions and the control, corrected for the number of cells
-    )
+    reliable: bool = False  # beyond zero and its controls, where the whole state acts; corrected for the map
 
 
 class ChosenPatch(SwapEffect):

@@ -258,5 +258,5 @@ def _narrow_forward(
     if columns is None:
         return whole_forward(wanted)
     columns = columns.to(head.weight.device)
-    bias = None if head.bias is None else head.bias[columns]
-    return torch.nn.functional.linear(wanted.to(head.weight.device), head.weight[columns], bias)
+    bias = None if head.bias is None else head.bias[columns].float()
+    return torch.nn.functional.linear(wanted.to(columns.device).float(), head.weight[columns].float(), bias)

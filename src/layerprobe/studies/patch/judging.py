@@ -38,11 +38,10 @@ class Judge:
         self._fitted = Resampler(folds.groups, seed, folds=folds.rounds)  # adds the spread over training sets
         by_pair = odds.reshape(-1, 2)
         self.gap = self._unfitted.mean(by_pair.sum(1)).estimate(LEAST_PAIRS)
-        self.accuracy = self._unfitted.mean((by_pair > 0).mean(1), bounds=FRACTION).estimate(LEAST_PAIRS)
-
-    @property
-    def does_task(self) -> bool:
-        return _is_above(self.accuracy, 0.5) and _is_above(self.gap, 0)
+        right = (by_pair > 0).mean(1)
+        self.accuracy = self._unfitted.mean(right, bounds=FRACTION).estimate(LEAST_PAIRS)
+        over_chance = self._unfitted.mean(right - 0.5).estimate(LEAST_PAIRS)
+        self.does_task = _is_above(over_chance, 0) and _is_above(self.gap, 0)
 
     def cells(self, measured: Measurements, method: str) -> list[Patch]:
         """Corrected for the cells that were run: the others are zero by construction."""
@@ -59,15 +58,15 @@ class Judge:
         return entries
 
     def chosen(self, measured: Measurements, method: str) -> ChosenPatch:
-        """Each fold's test pairs at the cell that is best on its dev pairs."""
-        effects = measured.effects[method]
+        """Each fold's test pairs at the cell that is best on its dev pairs, up to what the whole state does."""
+        effects, whole = measured.effects[method], measured.effects["whole"].own
         merit = effects.own if effects.control is None else effects.own - effects.control
         choices = []
         for fold in range(self._folds.count):
             train, dev, test = self._folds.split(fold)
             # Too few groups for a dev set are also too few for an interval, so no verdict rests on these.
             choosers = next(pairs for pairs in (dev, train, test) if pairs.any())
-            means = merit[:, choosers].mean(1)
+            means = np.minimum(merit[:, choosers].mean(1), whole[:, choosers].mean(1))
             choices.append(int(np.argmax(means >= means.max() - _ROUNDING)))  # the earliest, of equals
         cell, times = Counter(choices).most_common(1)[0]
         found, p_value = self._judged(measured, method, np.array(choices)[self._folds.tested_in], 1)
@@ -82,18 +81,21 @@ class Judge:
     def _judged(
         self, measured: Measurements, method: str, cells: int | np.ndarray, sign: int
     ) -> tuple[dict[str, Any], float | None]:
-        """The fields of a record, and the p-value that the effect has this sign and beats its controls."""
-        effects = measured.effects[method].at(cells)
+        """The fields of a record, and the p-value that the effect has this sign and beats its controls.
+
+        A direction counts only where the whole state acts too: elsewhere it has made a path of its own.
+        """
+        effects, whole = measured.effects[method].at(cells), measured.effects["whole"].at(cells)
         present = measured.present[cells, np.arange(len(effects.own))]
         if not present.any():  # every fold chose a region that its test pairs lack, so nothing was swapped
             present = ~present
         resampler = self._unfitted if method == "whole" else self._fitted
         effect, signed = (resampler.mean(factor * effects.own, present) for factor in (1, sign))
         found: dict[str, Any] = {"effect": effect.estimate(LEAST_PAIRS)}
-        leads = [signed]
+        leads = [signed, self._unfitted.mean(sign * whole.own, present)]
         if effects.random is not None:
             found["random_effect"] = self._over_draws(effects.random, present, measured).estimate(LEAST_PAIRS)
-            found["outdoes_whole"] = self._outdoes(effects, measured.effects["whole"].at(cells), present)
+            found["outdoes_whole"] = self._outdoes(effects, whole, present)
             leads.append(signed.beyond(self._over_draws(sign * effects.random, present, measured)))
         if effects.control is not None:
             found["control_effect"] = resampler.mean(effects.control, present).estimate(LEAST_PAIRS)
@@ -101,7 +103,7 @@ class Judge:
                 LEAST_PAIRS
             )
             leads.append(resampler.mean(sign * (effects.own - effects.control), present))
-        p_value = weakest_p(leads, LEAST_PAIRS) if signed.value > _ROUNDING else 1.0
+        p_value = weakest_p(leads, LEAST_PAIRS) if min(lead.value for lead in leads) > _ROUNDING else 1.0
         return found | {"method": method, "pairs": int(present.sum())}, p_value
 
     def _over_draws(self, values: np.ndarray, present: np.ndarray, measured: Measurements) -> Statistic:
