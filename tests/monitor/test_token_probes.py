@@ -135,6 +135,15 @@ def test_a_sweep_finds_the_word_and_its_probe_gives_the_same_answers_again(optio
     )
 
 
+def test_a_streamed_sweep_reads_tokens_too(empty_cache):
+    options = {"probe": "attention", "layers": "0,1", **QUICK}
+    streamed, stored = (
+        lp.sweep(pair(), marked_texts(120), stream=on, **options).result for on in (True, False)
+    )
+    assert streamed.at(0).score == stored.at(0).score and streamed.at(0).score.value > 0.9
+    assert streamed.tokens.heaviest == stored.tokens.heaviest
+
+
 def test_errors_are_counted_by_length_and_class():
     run = lp.sweep(pair(), marked_texts(200), probe="attention", layers=0, **QUICK)
     rows = marked_texts(200, seed=1)
@@ -205,7 +214,6 @@ def test_attention_finds_one_word_in_long_real_texts_and_nothing_in_random_label
     options = {"text": "text", "label": "label", "layers": 2, **QUICK}
     attention = lp.sweep("distilgpt2", rows, probe="attention", **options).result
     mean = lp.sweep("distilgpt2", rows, **options).result
-    print(attention.judged.score, mean.judged.score, attention.tokens.heaviest)
     assert (
         attention.judged.score.value > 0.95 and mean.judged.score.value < attention.judged.score.value - 0.15
     )

@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 import layerprobe as lp
+from layerprobe.evidence.alarms import log_odds
 from tests import tiny
 from tests.monitor.texts import QUICK, marked_texts, pair, prompts, question_run, questions, states_of
 
@@ -178,6 +179,12 @@ def test_the_threshold_holds_its_false_alarm_rate_over_whole_texts(marked_run):
         watch.stopping()
         network.generate(**prompts(*harmless), max_new_tokens=1)
     assert 0.05 < np.mean([column is not None for column in watch.alarms]) < 0.15
+
+
+def test_log_odds_keep_their_precision_where_probabilities_round_to_one():
+    logits = torch.tensor([[0.0, 90.0, -3.0], [1.0, 2.0, 2.0]])
+    expected = [[row[c] - row[torch.arange(3) != c].logsumexp(0) for c in range(3)] for row in logits]
+    assert torch.allclose(log_odds(logits), torch.tensor(expected), atol=1e-5)
 
 
 def test_a_threshold_from_ones_own_harmless_texts_counts_exactly(marked_run):

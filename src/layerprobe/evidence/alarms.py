@@ -68,8 +68,10 @@ class Calibration:
 
 def log_odds(logits: Tensor) -> Tensor:
     """[..., classes] of each class against all the others."""
-    itself = torch.eye(logits.shape[-1], dtype=torch.bool)
-    return logits - logits.unsqueeze(-2).masked_fill(itself, -torch.inf).logsumexp(-1)
+    shares, likeliest = logits.log_softmax(-1), logits.argmax(-1, keepdim=True)
+    # 1 - p loses its precision only for the likeliest class, whose rivals are therefore summed.
+    rivals = shares.scatter(-1, likeliest, -torch.inf).logsumexp(-1, keepdim=True)
+    return shares - (-shares.exp()).log1p().scatter(-1, likeliest, rivals)
 
 
 def _on_test(test: Peaks, column: int, odds: float) -> dict:

@@ -26,7 +26,7 @@ _MOST_COUNTED = 1000  # texts
 _SHOWN_RIGHT, _SHOWN = 8, 12
 _MOST_HEAVIEST = 10
 _REACH = 80  # pieces that are kept on each side of the heaviest
-_LONGEST_UNREAD = 200  # characters
+_LONGEST_UNREAD = 100  # characters
 
 
 def with_token_evidence(outcome: Outcome, prepared: Prepared, states: StateSource, split: Targets) -> Outcome:
