@@ -96,6 +96,7 @@ def test_a_copy_that_does_not_fit_is_named(monkeypatch):
     pair = tiny.model()
     monkeypatch.setattr(loading, "converted", run_out_of_memory)
     assert "converted copy" in refusal(pair, dtype="bfloat16")
+    monkeypatch.setattr("layerprobe.models.untrained._blank", run_out_of_memory)
     with pytest.raises(lp.LayerprobeError, match=r"untrained copy .* does not fit"):
         untrained_twin(load_model(pair, LoadSettings()), 0)
 

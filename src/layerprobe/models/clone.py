@@ -23,6 +23,9 @@ def share_weights(model: nn.Module, *, keep_hooks: bool = True) -> Any:
         shared.update({id(hook): hook for hook in _hooks_of(module)})
         if hasattr(module, "_hf_hook"):  # accelerate's device placement may hold offloaded weights
             shared[id(module._hf_hook)] = module._hf_hook
+        # On its first pass an 8-bit layer takes its scales away from its weight, and keeps them here.
+        if hasattr(module, "init_8bit_state"):
+            shared[id(module.state)] = module.state
     clone = settled(copy.deepcopy(model, shared))
     if not keep_hooks:
         for module in clone.modules():
@@ -52,7 +55,19 @@ def has_user_hooks(model: nn.Module) -> bool:
 
 
 def has_patched_forward(model: nn.Module) -> bool:
-    return any("forward" in vars(module) and not hasattr(module, "_hf_hook") for module in model.modules())
+    return any(
+        "forward" in vars(module) and not hasattr(module, "_hf_hook") and not _runs_hub_kernel(module)
+        for module in model.modules()
+    )
+
+
+def _runs_hub_kernel(module: Any) -> bool:
+    """transformers binds a kernel class's own `forward` to the module. A user may still patch over that."""
+    forward = module.forward
+    is_bound_method = getattr(forward, "__self__", None) is module and forward.__qualname__.endswith(
+        ".forward"
+    )
+    return "_kernel_repo" in vars(module) and is_bound_method
 
 
 def watch_user_hooks(clone: nn.Module) -> list[Any]:

@@ -11,7 +11,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.models.fast.resuming import Resumable
 from layerprobe.models.loading import quiet_transformers
 from layerprobe.models.model import Model
-from layerprobe.models.sites import Visitor
+from layerprobe.models.sites import Visitor, base_of
 from layerprobe.site import Site
 
 Head = Literal["next_token", "masked_token", "task"]
@@ -19,7 +19,7 @@ Head = Literal["next_token", "masked_token", "task"]
 
 def head_of(model: Model) -> Head:
     network = model.network
-    if not network.config.is_encoder_decoder and network is not network.base_model:
+    if not network.config.is_encoder_decoder and network is not base_of(network):
         if "ForSequenceClassification" in type(network).__name__ and network.config.num_labels > 1:
             return "task"
         if network.get_output_embeddings() is not None:

@@ -4,9 +4,9 @@ from contextlib import suppress
 from typing import Any
 
 import transformers
-from transformers.utils import find_adapter_config_file
 
 from layerprobe.devices import is_out_of_memory
+from layerprobe.models.quantised import UNQUANTISED, quantisation_of
 from layerprobe.settings.model import LoadSettings
 
 _OTHER_INPUTS = {"pixel_values": "images", "input_values": "sound", "input_features": "sound"}
@@ -23,10 +23,10 @@ def explain_failure(error: Exception, name: str, config: Any, settings: LoadSett
         return f"it does not fit in the device's memory. {_memory_remedy(settings)}"
     if "trust_remote_code" in str(error):
         return "it needs to run its own code. If you trust its authors, add --trust-remote-code."
-    if config is None and _is_adapter(name, settings):
+    if config is not None and (quantisation := quantisation_of(config)):
         return (
-            "it holds an adapter, such as LoRA, and not a whole model. Merge it into its base model with peft's "
-            "merge_and_unload(), and save the result with the tokenizer."
+            f"it is quantised ({quantisation.get('quant_method', 'bitsandbytes')}), and its library says: "
+            f"{_first_line(error)}. See to that, or {UNQUANTISED}."
         )
     if reads := _other_input(config):
         return (
@@ -35,8 +35,7 @@ def explain_failure(error: Exception, name: str, config: Any, settings: LoadSett
         )
     if settings.device_map and "accelerate" in str(error):
         return "--device-map needs the accelerate package: install layerprobe[multi-gpu]."
-    first_line = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-    return f"{first_line}. Check the name or folder, --revision, and your connection."
+    return f"{_first_line(error)}. Check the name or folder, --revision, and your connection."
 
 
 def _memory_remedy(settings: LoadSettings) -> str:
@@ -49,10 +48,8 @@ def _memory_remedy(settings: LoadSettings) -> str:
     return f"Try {' or '.join([*remedies, 'a smaller model'])}."
 
 
-def _is_adapter(name: str, settings: LoadSettings) -> bool:
-    with suppress(OSError, ValueError):
-        return find_adapter_config_file(name, revision=settings.revision) is not None
-    return False
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
 def _other_input(config: Any) -> str | None:

@@ -15,13 +15,14 @@ from transformers.utils import logging as transformers_logging
 
 from layerprobe.devices import choose_device, is_out_of_memory
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.models.adapters import find_adapter, without_peft_wrapper
 from layerprobe.models.casting import converted
 from layerprobe.models.clone import settled, share_weights
 from layerprobe.models.layout import Layout
 from layerprobe.models.load_failures import explain_failure
 from layerprobe.models.model import Model
-from layerprobe.models.reading import origin_of, read_network
-from layerprobe.models.sites import find_sites, trunk_of
+from layerprobe.models.reading import checkpoint_config, checkpoint_tokenizer, read_network
+from layerprobe.models.sites import base_of, find_sites, trunk_of
 from layerprobe.models.sizing import Placement, place_checkpoint, place_loaded
 from layerprobe.settings.model import LoadSettings
 
@@ -109,7 +110,7 @@ def _explaining_failure(name: str, config: Any, settings: LoadSettings) -> Itera
 
 def _read_config(name: str, settings: LoadSettings) -> Any:
     with _explaining_failure(name, None, settings):
-        return transformers.AutoConfig.from_pretrained(name, **origin_of(settings))
+        return checkpoint_config(name, settings)
 
 
 def _load_checkpoint(
@@ -118,17 +119,17 @@ def _load_checkpoint(
     choose_device(settings.device)
     config = _read_config(name, settings)
     with _explaining_failure(name, config, settings):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **origin_of(settings))
+        tokenizer = checkpoint_tokenizer(name, settings)
         loader = _loader_with_head(config) if with_head else transformers.AutoModel
         network, missing = read_network(name, loader, config, settings, on_demand)
     sites = find_sites(settled(network))
     if not _has_whole_head(name, network, sites, missing):
-        if with_head != "if_saved":
+        if with_head is True:
             raise LayerprobeError(
                 f"{name} was saved without a head, so it has no behaviour to measure. Use a checkpoint with a "
                 "language-model or classification head, or pass metric= to erase in Python."
             )
-        network = network.base_model
+        network = base_of(network)
     revision = None if Path(name).is_dir() else _commit(name, settings.revision)
     return Model(name, sites, network, tokenizer, revision, reloadable=True)
 
@@ -136,7 +137,8 @@ def _load_checkpoint(
 def _commit(name: str, revision: str | None) -> str | None:
     """The hub's cache keeps each commit's files in a folder named after it."""
     try:
-        return Path(cached_file(name, "config.json", revision=revision, local_files_only=True)).parent.name
+        config = "adapter_config.json" if find_adapter(name, revision) else "config.json"
+        return Path(cached_file(name, config, revision=revision, local_files_only=True)).parent.name
     except OSError:
         return revision
 
@@ -147,6 +149,8 @@ def _loader_with_head(config: Any) -> Any:
         return transformers.AutoModelForSequenceClassification
     if config.is_encoder_decoder:
         return transformers.AutoModel
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText  # whose base, unlike a causal model's, is AutoModel's
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         return transformers.AutoModelForMaskedLM
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "ForCausalLM" in saved_as:
@@ -165,11 +169,13 @@ def _has_whole_head(name: str, network: Any, sites: Layout, missing: set[str]) -
             f"The checkpoint {name} lacks weights that its architecture needs: {listing(needed, 3)}. "
             "Its states would be partly random."
         )
-    return network is network.base_model or not lacking
+    return network is base_of(network) or not lacking
 
 
 def _checked_pair(source: Any) -> tuple[Any, Any]:
     pair = source if isinstance(source, tuple | list) else ()
+    if len(pair) == 2 and hasattr(pair[0], "get_base_model"):
+        pair = (without_peft_wrapper(pair[0]), pair[1])
     if len(pair) != 2 or not isinstance(pair[0], transformers.PreTrainedModel):
         raise LayerprobeError(
             "The model must be a Hugging Face name, a folder, or a loaded (model, tokenizer) pair. "

@@ -30,9 +30,25 @@ class StopPass(Exception):
     """Raised by a visitor that has all it needs, to spare the layers above."""
 
 
+def base_of(model: Any) -> Any:
+    """The network without its head, or whatever peft has put around it."""
+    if hasattr(model, "get_base_model"):
+        model = model.get_base_model()
+    base = model.base_model
+    if base is not model or _has_decoder(model) or model.get_output_embeddings() is None:
+        return base
+    # Llama 4 takes itself for its base, head and all.
+    holders = [child for child in model.children() if model.get_input_embeddings() in child.modules()]
+    return base_of(holders[0]) if holders and hasattr(holders[0], "base_model") else model
+
+
 def trunk_of(model: Any) -> Any:
     """The part that turns token ids into hidden states, without any head."""
-    return model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else model.base_model
+    return model.get_encoder() if _has_decoder(model) else base_of(model)
+
+
+def _has_decoder(model: Any) -> bool:
+    return getattr(model.config, "is_encoder_decoder", False)
 
 
 def find_sites(model: Any) -> Layout:

@@ -11,6 +11,8 @@ from transformers.initialization import meta_device_safe_creation_ops
 
 from layerprobe.devices import choose_device, free_memory
 from layerprobe.folders import size_text
+from layerprobe.models.quantised import bits_of, quantisation_of
+from layerprobe.models.sites import base_of
 from layerprobe.progress import log
 from layerprobe.settings.model import LoadSettings
 
@@ -37,14 +39,21 @@ class Placement:
     device: torch.device
     free: int  # bytes
     is_loaded: bool = False  # whether it is already in memory
+    packed_bits: int | None = None  # of each weight, if they are quantised
     notes: tuple[str, ...] = ()
 
     @property
     def bytes(self) -> int:
+        return self.size.weights * self.packed_bits // 8 if self.packed_bits else self.twin_bytes
+
+    @property
+    def twin_bytes(self) -> int:
+        """An untrained twin is never quantised."""
         return self.size.weights * getattr(torch, self.dtype).itemsize
 
-    def has_room(self, copies: int) -> bool:
-        return (copies - self.is_loaded) * self.bytes <= _USABLE_SHARE * self.free
+    def has_room(self, *, with_twin: bool = False) -> bool:
+        needed = (0 if self.is_loaded else self.bytes) + (self.twin_bytes if with_twin else 0)
+        return needed <= _USABLE_SHARE * self.free
 
 
 def skeleton_of(loader: Any, config: Any, dtype: str, trust_remote_code: bool) -> Any:
@@ -63,10 +72,12 @@ def place_checkpoint(config: Any, settings: LoadSettings) -> Placement:
         log.debug("The model cannot be measured: %s", error)
         size = Size()
     plain = Placement(size, "float32", device, _free_for(device, spread=bool(settings.device_map)))
+    if quantisation := quantisation_of(config):
+        plain = replace(plain, packed_bits=bits_of(quantisation))
     if settings.dtype not in (None, "auto"):
         return replace(plain, dtype=settings.dtype)
     saved = _saved_precision(config)
-    if saved == "float32" or (settings.dtype is None and plain.has_room(copies=1)):
+    if saved == "float32" or (settings.dtype is None and plain.has_room()):
         return plain
     if not computes_in(saved, device):
         return replace(
@@ -84,7 +95,7 @@ def place_loaded(network: Any, settings: LoadSettings) -> Placement:
     device = network.device if settings.device == "auto" else choose_device(settings.device)
     free = _free_for(device, spread=len(getattr(network, "hf_device_map", None) or ()) > 1)
     dtype = own if settings.dtype in (None, "auto") else settings.dtype
-    return Placement(_size_of(network.base_model), dtype, device, free, is_loaded=True)
+    return Placement(_size_of(base_of(network)), dtype, device, free, is_loaded=True)
 
 
 def computes_in(dtype: str, device: torch.device) -> bool:
@@ -115,7 +126,7 @@ def _size_of(network: Any) -> Size:
     largest = max((block for block in blocks if block is not None), key=_count, default=network)
     width = getattr(text, "hidden_size", 0)
     return Size(
-        weights=_count(network),
+        weights=network.num_parameters(),
         block=_count(largest),
         depth=getattr(text, "num_hidden_layers", 0),
         width=width,

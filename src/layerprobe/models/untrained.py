@@ -20,10 +20,11 @@ from layerprobe.models.clone import settled
 from layerprobe.models.loading import needing_memory, quiet_transformers
 from layerprobe.models.model import Model
 from layerprobe.models.on_demand.weights import DeferredWeight, named_tensors, put_tensor
-from layerprobe.models.sites import find_sites, trunk_of
+from layerprobe.models.sites import base_of, find_sites, trunk_of
 from layerprobe.seeds import stable_hash
 
 _IN_A_BLOCK = re.compile(r"(.*?\.)?\d+(?=\.)")
+_IN_AN_ADAPTER = re.compile(r"\.(lora_|base_layer)")
 _USUAL_SCALE = 0.02
 
 
@@ -56,7 +57,7 @@ def twin_computation(model: Model, seed: int) -> str:
 
 def untrained_twin(model: Model, seed: int, *, on_demand: bool = False) -> Twin:
     """In the model's precision and on its devices. `on_demand` draws each block's weights when they are used."""
-    base, dtype = model.network.base_model, model.trunk.dtype
+    base, dtype = base_of(model.network), model.trunk.dtype
     with quiet_transformers():
         network, source = _skeleton(base, dtype), _FreshWeights(_skeleton(base, torch.float32), seed)
         _attach(network, source, base, model.device)
@@ -65,7 +66,7 @@ def untrained_twin(model: Model, seed: int, *, on_demand: bool = False) -> Twin:
                 _fetch_trunk(network, source, _device_map(model.network))
         settled(network)
     own = {item.name: getattr(model, item.name) for item in fields(Model)}
-    sites = model.sites if _has_same_modules(model.trunk, trunk_of(network)) else find_sites(network)
+    sites = model.sites if _has_modules_of(model.trunk, trunk_of(network)) else find_sites(network)
     own |= {"name": twin_name(model, seed), "network": network, "sites": sites}
     return Twin(**own, original=model, seed=seed)
 
@@ -173,13 +174,16 @@ def _fetch_trunk(network: Any, source: _FreshWeights, device_map: dict[str, Any]
 def _device_map(network: Any) -> dict[str, Any]:
     """Where the modules of the network's base are, by their names within it."""
     whole = getattr(network, "hf_device_map", None) or {}
-    if network is network.base_model or "" in whole:
+    base = base_of(network)
+    if network is base or "" in whole:
         return dict(whole)
-    prefix = f"{network.base_model_prefix}."
-    inside = {path: device for path, device in whole.items() if f"{path}.".startswith(prefix)}
-    return {path[len(prefix) :]: device for path, device in inside.items()}
+    prefix = next(f"{name}." for name, module in network.named_modules() if module is base)
+    if around := [device for path, device in whole.items() if prefix.startswith(f"{path}.")]:
+        return {"": around[0]}
+    return {path.removeprefix(prefix): device for path, device in whole.items() if path.startswith(prefix)}
 
 
-def _has_same_modules(trunk: nn.Module, twin: nn.Module) -> bool:
-    """False where the user has wrapped or replaced some."""
-    return dict(trunk.named_modules()).keys() == dict(twin.named_modules()).keys()
+def _has_modules_of(trunk: nn.Module, twin: nn.Module) -> bool:
+    """False where the user has wrapped or replaced some. An adapter only adds modules within the twin's."""
+    own = {name for name, _ in trunk.named_modules() if not _IN_AN_ADAPTER.search(name)}
+    return own == {name for name, _ in twin.named_modules()}

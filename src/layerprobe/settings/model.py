@@ -18,7 +18,7 @@ class LoadSettings(Settings):
 
     revision: Name | None = Field(None, description="Branch, tag or commit of the checkpoint.")
     device: str = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
-    dtype: Precision | Literal["auto"] | None = Field(
+    dtype: Literal[Precision, "auto"] | None = Field(
         None,
         description="Precision of the forward pass; auto is the checkpoint's own. By default float32, if it fits.",
     )

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,12 @@ from transformers.utils.hub import get_checkpoint_shard_files
 from layerprobe.errors import LayerprobeError
 
 
+@dataclass
 class OnlyWhole(Exception):
-    """Why a checkpoint cannot be read a tensor at a time. It finishes the sentence "... because"."""
+    """A checkpoint cannot be read a tensor at a time."""
+
+    cause: str
+    remedy: str
 
 
 class CheckpointFiles:
@@ -24,7 +29,7 @@ class CheckpointFiles:
     def __init__(self, name: str, revision: str | None, config: Any) -> None:
         paths = _weight_files(name, revision, config)
         if any(path.suffix != ".safetensors" and not zipfile.is_zipfile(path) for path in paths):
-            raise OnlyWhole("its weights are in torch's oldest file format")
+            raise OnlyWhole("its weights are in torch's oldest file format", "Convert them to safetensors")
         self._stamps = {path: _stamp(path) for path in paths}
         self._paths: dict[str, Path] = {}
         self.outlines: dict[str, Tensor] = {}  # each tensor's shape and precision, without values

@@ -81,6 +81,14 @@ def model_of(
     loaded = load_model(
         record.name if model is None else model, LoadSettings.of(options), with_head=with_head
     )
+    if (
+        loaded.fingerprint != record.fingerprint
+        and loaded.trunk.config.model_type == f"{record.architecture}_text"
+    ):
+        raise LayerprobeError(
+            f"This run probed a whole {record.architecture} model, and {loaded.name} is loaded without its vision "
+            "side, so the two cannot be matched. Load it with AutoModelForImageTextToText, or give its name."
+        )
     if loaded.fingerprint != record.fingerprint or not _behaves_alike(loaded, result):
         _check_other_model(loaded, result, allow_other)
     if (

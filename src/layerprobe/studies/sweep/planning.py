@@ -41,9 +41,10 @@ def plan_sweep(
         carried = _estimated_tokens(targets) * size.width * itemsize
         shelved = carried if needs_shelves(carried) else 0
         memory += _block_bytes(size, itemsize) + carried - shelved
+        memory += placement.bytes if placement.is_loaded or placement.packed_bits else 0
         disk = layer * min(layers + with_twin, _layers_in_hand(settings)) + shelved
     else:
-        memory, disk = memory + placement.bytes * (2 if with_twin else 1), states
+        memory, disk = memory + placement.bytes + (placement.twin_bytes if with_twin else 0), states
     return SweepPlan(
         path="streamed" if streams else "stored",
         reason=reason,
@@ -71,10 +72,11 @@ def needs_shelves(carried_bytes: float) -> bool:
 
 def _why_stream(placement: Placement, states: int, with_twin: bool) -> str | None:
     memory = f"and {size_text(placement.free)} is free"
-    if not placement.has_room(copies=1):
+    if not placement.has_room():
         return f"the model needs {size_text(placement.bytes)} of memory, {memory}"
-    if with_twin and not placement.has_room(copies=2):
-        return f"the model and its untrained twin need {size_text(2 * placement.bytes)} of memory, {memory}"
+    if with_twin and not placement.has_room(with_twin=True):
+        both = size_text(placement.bytes + placement.twin_bytes)
+        return f"the model and its untrained twin need {both} of memory, {memory}"
     if states > (room := possible_room()):
         return (
             f"its states would take about {size_text(states)}, and the store has room for {size_text(room)}"
