@@ -48,7 +48,7 @@ VALUED: dict[str, tuple[str, ...]] = {
     "doses": (),
     "draws": (),
     "dropout": (),
-    "dtype": (),
+    "dtype": ("auto", "bfloat16", "float16", "float32"),
     "encoding": (),
     "epochs": (),
     "false_alarms": (),

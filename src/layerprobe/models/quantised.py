@@ -11,7 +11,7 @@ UNQUANTISED = "use the checkpoint that it was made from, which --stream runs in 
 
 def quantisation_of(config: Any) -> dict[str, Any] | None:
     """Its settings; None for an ordinary checkpoint."""
-    found = getattr(config, "quantization_config", None)
+    found: Any = getattr(config, "quantization_config", None)
     found = found or getattr(config.get_text_config(), "quantization_config", None)
     return found.to_dict() if hasattr(found, "to_dict") else found
 

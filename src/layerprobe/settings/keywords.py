@@ -47,7 +47,7 @@ class SweepOptions(TypedDict, total=False):
     by: NamesLike
     role: Literal["system", "user", "assistant", "tool"] | str | None
     revision: NameLike | None
-    dtype: Literal["float32", "bfloat16", "float16"] | str | Literal["auto"] | None
+    dtype: Literal["float32", "bfloat16", "float16", "auto"] | str | None
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str
@@ -117,7 +117,7 @@ class StructureOptions(TypedDict, total=False):
     index_from: int | None
     group: NameLike | None
     revision: NameLike | None
-    dtype: Literal["float32", "bfloat16", "float16"] | str | Literal["auto"] | None
+    dtype: Literal["float32", "bfloat16", "float16", "auto"] | str | None
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str
@@ -156,7 +156,7 @@ class AlignOptions(TypedDict, total=False):
     role: Literal["system", "user", "assistant", "tool"] | str | None
     revision: NameLike | None
     device: str
-    dtype: Literal["float32", "bfloat16", "float16"] | str | Literal["auto"] | None
+    dtype: Literal["float32", "bfloat16", "float16", "auto"] | str | None
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str
@@ -187,7 +187,7 @@ class ExtractOptions(TypedDict, total=False):
     index_from: int | None
     role: Literal["system", "user", "assistant", "tool"] | str | None
     revision: NameLike | None
-    dtype: Literal["float32", "bfloat16", "float16"] | str | Literal["auto"] | None
+    dtype: Literal["float32", "bfloat16", "float16", "auto"] | str | None
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str
@@ -239,7 +239,7 @@ class PatchOptions(TypedDict, total=False):
     encoding: str | None
     delimiter: str | None
     revision: NameLike | None
-    dtype: Literal["float32", "bfloat16", "float16"] | str | None
+    dtype: Literal["float32", "bfloat16", "float16", "auto"] | str | None
     device_map: str | None
     trust_remote_code: bool
     bos: bool
