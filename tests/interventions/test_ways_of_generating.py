@@ -198,3 +198,16 @@ def test_a_dose_that_overflows_is_blamed(few_sentences):
     run = lp.sweep((network_of("gpt2"), tiny.tokenizer()), few_sentences, label="upos", layers=1)
     with pytest.raises(lp.LayerprobeError, match="smaller `doses`"):
         lp.steer(run, source="NOUN", target="VERB", doses=[1e30], draws=2)
+
+
+def test_two_nested_edits_both_follow_a_prompt_that_is_given_by_position():
+    network = network_of("gpt2")
+
+    def logits():
+        options = {"max_new_tokens": NEW, "do_sample": False, "return_dict_in_generate": True}
+        return torch.stack(network.generate(PROMPT, output_logits=True, **options).logits)
+
+    with direction().applied(network, dose=2):
+        expected = logits()
+    with direction().applied(network), direction().applied(network):
+        torch.testing.assert_close(logits(), expected, atol=1e-4, rtol=0)

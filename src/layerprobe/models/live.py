@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 from torch import Tensor, nn
@@ -72,7 +72,8 @@ def editing(network: Any, sites: Layout, intervention: Intervention, positions: 
                 ),  # an earlier compilation would skip the hooks
             }
             if not network.config.is_encoder_decoder:  # an encoder sees its whole prompt in one call
-                replaced["generate"] = partial(generate, network.generate)
+                # With the original's signature, which a block within this one reads its arguments by.
+                replaced["generate"] = update_wrapper(partial(generate, network.generate), network.generate)
             for name, method in replaced.items():
                 undo.enter_context(replaced_method(network, name, method))
         visitors = {site: partial(visit, site) for site in edits}
