@@ -1,7 +1,7 @@
 """A GPT-2 wired by hand, in which one head hands a property from the subject to the last word.
 
 A text is "the SUBJECT FILLER end". Odd subjects call for " are" and even ones for " is". Head 2 of layer 2, at
-"end", copies that from the subject, and the output reads nothing else. Head 1 of layer 1 copies it to no effect.
+"end", copies that from the subject, and the output reads nothing else. Head 1 of layer 1 copies it idly.
 """
 
 import torch

@@ -30,7 +30,7 @@ def _swaps(result: Result) -> list[str]:
     )
     return [
         f"We ran interchange interventions on {model.name} ({', '.join(details)}), with "
-        f"{wording.counted(summary.pairs, 'pair')} from {result.data.name}, each in both directions, and "
+        f"{wording.counted(summary.pairs, 'pair')} ({result.data.name}), each in both directions, and "
         f"{'a' if result.method.bos else 'no'} BOS token.",
         f"One at a time, we patched {_SITES[result.patching[0].site]} in {wording.site(layers(result))} at the "
         f"last token of {wording.counted(len(positions(result)), 'region')}, reading each side at its own token "

@@ -15,8 +15,8 @@ _LONGEST_HEADING = 9
 def patching_summary(result: Result, full: bool) -> RenderableType:
     """The finding and the whole state's map. `full` adds every other map."""
     summary = patch_maps.summary_of(result)
-    groups = wording.counted(result.method.resample_count, result.method.resample_unit)
-    about = f"\n{result.data.name}: {wording.counted(summary.pairs, 'pair')}, each run both ways; {groups}"
+    groups = wording.counted(result.method.resample_count, "group")
+    about = f"\n{result.data.name}: {wording.counted(summary.pairs, 'pair')} in {groups}, each run both ways"
     maps = patch_maps.sentence_maps(result, with_controls=True)
     key = f"{patch_maps.UNIT}. * Best on dev."
     if full and any(heat_map.flagged for heat_map in maps):

@@ -26,7 +26,7 @@ def method_record(
     arguments = ["patch", model_name, str(given) if isinstance(given, str | PathLike) else "PAIRS"]
     return Method(
         study="patch",
-        label=PurePath(data.name.removesuffix(".gz")).stem,
+        label=PurePath(data.name.removesuffix(".gz")).stem if data.source else "Base against source",
         unit="text_pair",
         probe="none",
         probe_saved=False,
