@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from layerprobe.media.file import MediaFile
+
 Span = tuple[int, int]
 """Character offsets into a text: start, and one past the end."""
 
@@ -44,7 +46,7 @@ class Passage:
     """One input to the model, with the spans whose states are wanted.
 
     In a conversation, the spans point into `text`, which is the `pooled_text` of `messages[turn]` for a
-    whole turn, and its `content` for words and spans.
+    whole turn, and its `content` for words and spans. An image or a clip has its file's name for `text`.
     """
 
     text: str
@@ -52,3 +54,4 @@ class Passage:
     origin: str = ""
     messages: tuple[Message, ...] = ()
     turn: int = 0
+    file: MediaFile | None = None

@@ -108,12 +108,12 @@ def test_an_adapter_folder_is_to_be_merged(tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["vit", "dinov2"])
-def test_an_image_model_is_sent_to_capture(architecture, tmp_path):
+def test_an_image_model_asks_for_images(architecture, tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
     transformers.AutoModel.from_config(
         transformers.AutoConfig.for_model(architecture, **sizes)
     ).save_pretrained(tmp_path)
-    assert "reads images, not text" in refusal(tmp_path)
+    assert "reads images, not text. Give it a folder" in refusal(tmp_path)
 
 
 def test_a_length_limit_under_another_name_is_kept():

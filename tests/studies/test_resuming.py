@@ -126,6 +126,6 @@ def test_a_change_reuses_no_fit(change, fitted, tmp_path, few_sentences, monkeyp
 
 def test_a_warm_store_builds_no_twin(tiny_gpt2, few_sentences, monkeypatch):
     cold = lp.sweep(tiny_gpt2, few_sentences, twins=1, layers=1, **QUICK)
-    monkeypatch.setattr(extraction, "untrained_twin", None)
+    monkeypatch.setattr(extraction, "untrained_backbone", None)
     warm = lp.sweep(tiny_gpt2, few_sentences, twins=1, layers=1, **QUICK)
     assert warm.result.baselines["untrained"] == cold.result.baselines["untrained"]

@@ -104,7 +104,7 @@ def plan_extraction(
             tokens = 0
         members[-1].append(index)
         sizes[-1] += counts[index]
-        tokens += len(passages[index].ids)
+        tokens += max(len(passages[index].ids), model.least_tokens)
         first_rows[index], total = total, total + counts[index]
     key.update(repr(sizes).encode())
     rows = np.full(len(encoding.cut), -1)

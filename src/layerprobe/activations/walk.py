@@ -12,7 +12,7 @@ from torch import Tensor
 from layerprobe.activations.sources import StateSource
 from layerprobe.models.edit import ChosenTokens, Edit, visitors_for
 from layerprobe.models.fast.resuming import Resumable, can_skip_blocks, resumed_from
-from layerprobe.models.model import Model
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.models.runner import default_batch_tokens
 from layerprobe.models.sites import StopPass
 from layerprobe.probes.design import ArrayFeatures
@@ -35,7 +35,7 @@ class Walk(StateSource):
     """
 
     def __init__(
-        self, model: Model, sequences: list[list[int]], positions: list[list[int]], sites: Sequence[Site]
+        self, model: Pretrained, sequences: list[list[int]], positions: list[list[int]], sites: Sequence[Site]
     ) -> None:
         """`positions` has, for each sequence, those of its pieces."""
         self.sites, self._model = tuple(sites), model
@@ -46,7 +46,7 @@ class Walk(StateSource):
             own = [positions[member] for member in batch.members]
             tokens = np.concatenate([place[some] for place, some in zip(batch.places, own, strict=True)])
             pieces = np.concatenate([np.arange(firsts[m], firsts[m + 1]) for m in batch.members])
-            passes = Resumable(model, batch.inputs(model.device, model.trunk.dtype), skip)
+            passes = Resumable(model, model.arguments(batch), skip)
             editable = ChosenTokens.of(batch, batch.members, own, spare_first=model.sites.causal)
             self._batches.append(_Batch(passes, torch.from_numpy(tokens), torch.from_numpy(pieces), editable))
         self._order = torch.cat([batch.pieces for batch in self._batches]).argsort()
@@ -72,13 +72,15 @@ class Walk(StateSource):
         base = resumed_from(sites[0])
         if base.layer < self._layer:
             raise ValueError(f"The walk has passed {sites[0].label}.")
+        carries_on = not self._model.sites.holds_maps  # from a map's mean it cannot, and so starts again
         parts: dict[Site, list[Tensor]] = {site: [] for site in sites}
         for batch in self._batches:
             found = self._pass(batch, {base, *sites})
-            batch.residual = found[base]
+            batch.residual = found[base] if carries_on else None
             for site in sites:
                 parts[site].append(found[site].flatten(0, 1)[batch.tokens].float())
-        self._layer, self._edits = base.layer, []
+        if carries_on:
+            self._layer, self._edits = base.layer, []
         self._read = {site: torch.cat(some)[self._order] for site, some in parts.items()}
 
     def _pass(self, batch: _Batch, wanted: set[Site]) -> dict[Site, Tensor]:

@@ -78,7 +78,12 @@ def evaluate(
 @flags_of(PredictSettings)
 def predict(
     run: RunOrProbe,
-    source: Annotated[str, typer.Argument(metavar="TEXT|FILE", help="A text, or a file of them.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="TEXT|FILE", help="A text or a file of them; or an image, a clip or a folder."
+        ),
+    ],
     layer: Layer = None,
     head: Head = None,
     offset: Offset = 0,

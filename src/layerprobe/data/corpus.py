@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.media.file import MediaFile, Medium
 from layerprobe.passage import Message, Span
 from layerprobe.settings.data import ReadSettings
 
@@ -15,9 +16,9 @@ _ATTRIBUTES = ("text", "document", "split")
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """One sentence, document or conversation, with whatever the source says about it."""
+    """One sentence, document, conversation, image or clip, with whatever the source says about it."""
 
-    text: str  # for a conversation, its last turn
+    text: str  # for a conversation, its last turn; for a file, its name
     origin: str  # "file, line N", for messages
     id: str = ""
     words: tuple[Span, ...] = ()
@@ -31,6 +32,7 @@ class Text:
     padded_turns: tuple[str, ...] = ()  # messages as written, where stripping them moved their offsets
     header: tuple[str, ...] = ()  # its table's columns in order, those that became words or messages too
     marked_spans: tuple[Span, ...] = ()  # one or two, where this is a single target of an edge-probing text
+    file: MediaFile | None = None  # where the model reads an image or a clip
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,12 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self.texts)
+
+    @property
+    def medium(self) -> Medium | None:
+        """What kind of file each row is; None for texts."""
+        file = self.texts[0].file if self.texts else None
+        return file.medium if file else None
 
     def per_word(self, column: str) -> list[str | None]:
         """A value for each word, in the order of `extract`'s rows.

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from pathlib import Path
 
 from layerprobe.data.corpus import Corpus, Split, Text
 from layerprobe.data.readers.conversations import as_conversation
@@ -10,6 +11,7 @@ from layerprobe.data.readers.formats import read_file, texts_of_tables
 from layerprobe.data.readers.held_out import HELD_OUT, in_split, settings_for
 from layerprobe.data.readers.limiting import limited
 from layerprobe.data.readers.locations import Location, locate
+from layerprobe.data.readers.media_rows import require_one_medium, with_checked_files
 from layerprobe.data.readers.objects import object_tables
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.errors import LayerprobeError, listing
@@ -34,12 +36,13 @@ def read(source: object, settings: ReadSettings | None = None) -> Corpus:
     parts: _Parts = {}
     if location is None:
         parts[None] = texts_of_tables(
-            object_tables(source, name, settings, reading_log), settings, reading_log
+            object_tables(source, name, settings, reading_log), Path(), settings, reading_log
         )
         if not parts[None]:
             raise LayerprobeError("The data holds no texts.")
     parts |= _read_files(files, settings, reading_log)
     texts = _with_splits(parts, set(held_out), reading_log)
+    require_one_medium(texts, settings)
     corpus = Corpus(
         tuple(as_conversation(text) if settings.chat and not text.messages else text for text in texts),
         name,
@@ -49,7 +52,7 @@ def read(source: object, settings: ReadSettings | None = None) -> Corpus:
         reading_log.worded_notes(),
         tuple(reading_log.warnings),
     )
-    return limited(corpus, settings.limit)
+    return with_checked_files(limited(corpus, settings.limit))
 
 
 def _reuse(corpus: Corpus, settings: ReadSettings) -> Corpus:

@@ -10,6 +10,7 @@ from layerprobe.data.splits.folds import Fold
 from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.controls import control_labels, control_seeds
 from layerprobe.evidence.scores import metric_of
+from layerprobe.results.provenance import MEDIA
 from layerprobe.results.result import Metric
 from layerprobe.settings.sweep import ProbeSettings
 
@@ -120,8 +121,9 @@ def _why_no_control(targets: Targets, keys: np.ndarray | None, folds: Sequence[F
     if keys is None:
         if targets.unit == "array":
             return "No keys were given, so there is nothing for a control task to memorise."
+        noun = targets.unit if targets.unit in MEDIA else "text"
         return (
-            "Whole texts have no word type to memorise, and random labels would only score at chance. "
+            f"Whole {noun}s have no word type to memorise, and random labels would only score at chance. "
             "Name what could be memorised with --control-key."
         )
     seen = np.concatenate([_seen_in_train(keys, fold) for fold in folds]).mean()

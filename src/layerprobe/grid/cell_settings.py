@@ -8,6 +8,7 @@ from layerprobe.data.targets.selection import build_targets, tree_targets
 from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.grid.study_file import Cell
+from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.settings.data import ReadSettings, TargetSettings
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
 
@@ -24,7 +25,7 @@ def full_settings(cell: Cell) -> tuple[SweepSettings | StructureSettings, Target
         return trees, tree_targets(data_of(cell, trees), trees.part(TargetSettings))[0]
     settings = SweepSettings.of(cell.options)
     targets = build_targets(data_of(cell, settings), settings.part(TargetSettings))
-    is_text = targets.unit in ("sentence", "text_pair")
+    is_text = targets.unit in (*WHOLE_INPUTS, "text_pair")
     options = (_SHARED_FOR_TEXTS if is_text else _SHARED_FOR_WORDS) | cell.options
     options.pop("align" if is_text else "pool", None)  # a grid may hold both kinds of row
     if settings.probe != "linear" and "l2" not in cell.options:

@@ -15,6 +15,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.folders import output_file
 from layerprobe.models.edit import Edit, Origins
 from layerprobe.models.live import editing
+from layerprobe.models.media.families import READS
 from layerprobe.models.places import Positions
 from layerprobe.models.sites import find_sites
 from layerprobe.site import Component, Site
@@ -80,6 +81,11 @@ class _SavedEdit:
     def _live(self, model: Any, width: int, edit: Edit, positions: Positions) -> AbstractContextManager[None]:
         if not hasattr(model, "base_model"):
             raise LayerprobeError("Give the loaded transformers model itself, without its tokenizer.")
+        if model.config.model_type in READS:
+            raise LayerprobeError(
+                f"applied() follows the tokens of a text, which {type(model).__name__} does not read. "
+                "Call the eraser on its states, as eraser(states), in a hook of your own."
+            )
         sites = find_sites(model)
         purpose = f"This {self.kind} is for {self.site.label} of a model that is {width} wide there"
         try:

@@ -10,9 +10,14 @@ import numpy as np
 from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoding
-from layerprobe.models.model import Model
+from layerprobe.models.pretrained import Pretrained
+from layerprobe.passage import Passage
+from layerprobe.results.provenance import WHOLE_INPUTS
 
 _MASKED_SHARE = 0.15
+# What an image or a clip counts as. Its positions would spend either budget on a handful of files.
+_WORDS_IN_A_FILE = 50
+_TOKENS_IN_A_FILE = 10
 
 
 class Piece(NamedTuple):
@@ -28,15 +33,21 @@ class LabelledText:
     words: int
     pieces: list[Piece]
     hidden: tuple[tuple[int, int], ...] = ()  # the position and true id of each masked token
+    is_file: bool = False
 
     @property
     def row(self) -> int:
         """Any one of its rows: they share a group and a split."""
         return self.pieces[0].row
 
+    @property
+    def measured_tokens(self) -> int:
+        """What it counts as toward --measure-tokens."""
+        return _TOKENS_IN_A_FILE if self.is_file else len(self.hidden or self.own)
+
 
 def labelled_texts(
-    model: Model, targets: Targets, encoding: Encoding, rows: np.ndarray, source: np.random.Generator
+    model: Pretrained, targets: Targets, encoding: Encoding, rows: np.ndarray, source: np.random.Generator
 ) -> Iterator[LabelledText]:
     """The texts that hold these rows, in a random order. Those read through windows are left out."""
     places = targets.span_owners()[targets.spans[rows, 0]].tolist()
@@ -52,18 +63,24 @@ def labelled_texts(
         pieces = []
         for row, span in spans_of[index]:
             pooled = set(encoded.pooled[span])
-            pieces += [
-                Piece(position, row, position in pooled) for position in summary + encoded.pieces[span]
-            ]
+            # Hundreds of patches would drown CLS, so a run that reads it alone is fitted on it alone.
+            read = encoded.pooled[span] if passage.file else encoded.pieces[span]
+            pieces += [Piece(position, row, position in pooled) for position in dict.fromkeys(summary + read)]
         own = (
             encoded.own_pieces if passage.messages else range(encoded.lead, len(encoded.ids) - encoded.trail)
         )
-        words = len(passage.spans) if targets.unit == "word" else len(passage.text.split())
-        yield LabelledText(encoded.ids, range(own[0], own[-1] + 1), words, pieces)
+        words, is_file = _words_in(passage, targets.unit), passage.file is not None
+        yield LabelledText(encoded.ids, range(own[0], own[-1] + 1), words, pieces, is_file=is_file)
 
 
-def reads_cls(model: Model, targets: Targets) -> bool:
-    return targets.unit == "sentence" and not model.sites.causal
+def _words_in(passage: Passage, unit: str) -> int:
+    if passage.file:
+        return _WORDS_IN_A_FILE
+    return len(passage.spans) if unit == "word" else len(passage.text.split())
+
+
+def reads_cls(model: Pretrained, targets: Targets) -> bool:
+    return targets.unit in WHOLE_INPUTS and not model.sites.causal
 
 
 def masked(text: LabelledText, mask_id: int, source: np.random.Generator) -> LabelledText:

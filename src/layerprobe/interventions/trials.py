@@ -16,6 +16,7 @@ from layerprobe.models.edit import ChosenTokens, Intervention, visitors_for
 from layerprobe.models.fast.resuming import Resumable, can_skip_blocks, resumed_from
 from layerprobe.models.heads import head_of, logits_at
 from layerprobe.models.model import Model
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.models.runner import default_batch_tokens
 from layerprobe.progress import progress
 from layerprobe.site import Site
@@ -50,7 +51,7 @@ class Measured(Generic[Key]):
 
 @torch.inference_mode()
 def run_trials(
-    model: Model,
+    model: Pretrained,
     trials: Sequence[Trial],
     interventions: Mapping[Key, Intervention],
     measure: Measure,
@@ -91,13 +92,13 @@ def run_trials(
 class _Passes:
     """One batch's logits: unedited first, and then under any intervention."""
 
-    def __init__(self, model: Model, batch: Batch, trials: Sequence[Trial], skip: bool) -> None:
+    def __init__(self, model: Pretrained, batch: Batch, trials: Sequence[Trial], skip: bool) -> None:
         own = [trials[member] for member in batch.members]
         rows = [m if trial.row is None else trial.row for m, trial in zip(batch.members, own, strict=True)]
         self._chosen = ChosenTokens.of(batch, rows, [t.edited for t in own], spare_first=model.sites.causal)
         scored = [at[np.array(t.scored, dtype=int)] for t, at in zip(own, batch.places, strict=True)]
         self._scored = None if head_of(model) == "task" else torch.from_numpy(np.concatenate(scored))
-        self._passes = Resumable(model, batch.inputs(model.device, model.trunk.dtype), skip)
+        self._passes = Resumable(model, model.arguments(batch), skip)
         self._known: dict[int, Tensor] = {}
 
     def unedited(self, layers_to_keep: set[int]) -> Tensor:
@@ -112,13 +113,15 @@ class _Passes:
         self._known[layer] = states.clone()
 
 
-def _batch_tokens(model: Model) -> int:
+def _batch_tokens(model: Pretrained) -> int:
+    if not isinstance(model, Model):
+        return default_batch_tokens(model)
     if head_of(model) == "task" and model.sites.causal and model.network.config.pad_token_id is None:
         return 1  # the classifier could not tell where a padded text ends
     return min(default_batch_tokens(model), _MOST_LOGITS // len(model.trunk.get_input_embeddings().weight))
 
 
-def _require_finite(measured: Measured, model: Model) -> None:
+def _require_finite(measured: Measured, model: Pretrained) -> None:
     wider = "" if model.dtype == "float32" else "Sweep it with --dtype float32."
     if not np.isfinite(measured.base).all():
         raise LayerprobeError(

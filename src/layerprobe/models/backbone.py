@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.models.batches import Batch
@@ -15,6 +15,8 @@ from layerprobe.site import Component, Site
 @dataclass(frozen=True, eq=False, repr=False)
 class Backbone(ABC):
     """Its sites are read and edited with `visiting(backbone.trunk, backbone.sites, visitors)`."""
+
+    least_tokens: ClassVar[int] = 0  # what an input counts as, when batches and shards are sized
 
     name: str
     sites: Layout

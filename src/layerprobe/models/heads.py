@@ -10,14 +10,35 @@ from torch import Tensor
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.fast.resuming import Resumable
 from layerprobe.models.loading import quiet_transformers
+from layerprobe.models.media.families import is_classifier
 from layerprobe.models.model import Model
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.models.sites import Visitor, base_of
 from layerprobe.site import Site
 
 Head = Literal["next_token", "masked_token", "task"]
 
 
-def head_of(model: Model) -> Head:
+def head_of(model: Pretrained) -> Head:
+    return _text_head(model) if isinstance(model, Model) else _classifier_head(model)
+
+
+def _classifier_head(model: Pretrained) -> Head:
+    config = model.network.config
+    if not is_classifier(type(model.network).__name__) or config.num_labels < 2:
+        raise LayerprobeError(
+            f"{model.name} has no classification head, so it has no loss to measure. Sweep a checkpoint that was "
+            "fine-tuned to classify, such as google/vit-base-patch16-224."
+        )
+    if getattr(config, "use_weighted_layer_sum", False):
+        raise LayerprobeError(
+            f"The head of {model.name} sums all the layers, reading each before an edit would reach it. "
+            "Use a classifier that reads only the last."
+        )
+    return "task"
+
+
+def _text_head(model: Model) -> Head:
     network = model.network
     if not network.config.is_encoder_decoder and network is not base_of(network):
         if "ForSequenceClassification" in type(network).__name__ and network.config.num_labels > 1:

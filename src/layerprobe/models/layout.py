@@ -41,10 +41,15 @@ class Layout:
     unused: tuple[str, ...]  # modules that run after the last layer, such as a pooler
     causal: bool
     find_parts: Callable[[], list[BlockParts]] = field(repr=False)  # costs a pass, so it waits until needed
+    holds_maps: bool = False  # its layers are [batch, channels, height, width], as a ResNet's are
 
     @property
     def depth(self) -> int:
         return len(self.blocks)
+
+    def uses(self, weight: str) -> bool:
+        """Whether the parameter of this name has any part in the layers."""
+        return not f"{weight}.".startswith(tuple(f"{name}." for name in self.unused))
 
     def layers_with(self, component: Component) -> list[int]:
         if component == "residual":

@@ -6,13 +6,18 @@ from typing import Any
 import transformers
 
 from layerprobe.devices import is_out_of_memory
+from layerprobe.errors import LayerprobeError
+from layerprobe.media.file import Medium
+from layerprobe.models.media.families import FAMILY_NAMES, INPUT_NAMES, READS
 from layerprobe.models.quantised import UNQUANTISED, quantisation_of
 from layerprobe.settings.model import LoadSettings
 
 _OTHER_INPUTS = {"pixel_values": "images", "input_values": "sound", "input_features": "sound"}
 
 
-def explain_failure(error: Exception, name: str, config: Any, settings: LoadSettings) -> str:
+def explain_failure(
+    error: Exception, name: str, config: Any, settings: LoadSettings, medium: Medium | None = None
+) -> str:
     """Finishes the sentence "Cannot load the model: ...". `config` is None if even that was not read."""
     if "gated repo" in str(error):
         return (
@@ -28,14 +33,41 @@ def explain_failure(error: Exception, name: str, config: Any, settings: LoadSett
             f"it is quantised ({quantisation.get('quant_method', 'bitsandbytes')}), and its library says: "
             f"{_first_line(error)}. See to that, or {UNQUANTISED}."
         )
-    if reads := _other_input(config):
-        return (
-            f"it reads {reads}, not text. Record its states with layerprobe.capture and probe them with "
-            "sweep_arrays."
-        )
+    if medium is None and (reads := _other_input(config)):
+        return f"it reads {reads}, not text. {_unknown_family_remedy(reads)}"
+    if medium and "preprocessor_config.json" in str(error):
+        return "it has no preprocessor_config.json. Save its image processor or feature extractor beside it."
     if settings.device_map and "accelerate" in str(error):
         return "--device-map needs the accelerate package: install layerprobe[multi-gpu]."
     return f"{_first_line(error)}. Check the name or folder, --revision, and your connection."
+
+
+def require_input(name: str, config: Any, medium: Medium | None) -> None:
+    """Refuse a model that cannot be probed on files of this medium, or on texts where there is none."""
+    known, given = READS.get(config.model_type), INPUT_NAMES[medium]
+    if known == medium:
+        return
+    if known:
+        reads = "only its vision side is probed, which reads" if config.model_type == "clip" else "it reads"
+        cause = (
+            f"{reads} {INPUT_NAMES[known]}, not {given}. Give it a folder of class folders that hold such files, "
+            "or a table with a file_name column."
+        )
+    elif other := _other_input(config):
+        cause = f"it reads {other}. {_unknown_family_remedy(other)}"
+    else:
+        cause = (
+            f"it reads text, not {given}. Choose a model of {given} ({FAMILY_NAMES[given]}), or name a column "
+            "of text with --text."
+        )
+    raise LayerprobeError(f"Cannot load the model {name!r}: {cause}")
+
+
+def _unknown_family_remedy(reads: str) -> str:
+    return (
+        f"The families known for {reads} are {FAMILY_NAMES[reads]}. For this one, record the states with "
+        "layerprobe.capture and probe them with sweep_arrays."
+    )
 
 
 def _memory_remedy(settings: LoadSettings) -> str:

@@ -15,11 +15,12 @@ from transformers.utils import logging as transformers_logging
 
 from layerprobe.devices import choose_device, is_out_of_memory
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.media.file import Medium
 from layerprobe.models.adapters import find_adapter, without_peft_wrapper
 from layerprobe.models.casting import converted
 from layerprobe.models.clone import settled, share_weights
 from layerprobe.models.layout import Layout
-from layerprobe.models.load_failures import explain_failure
+from layerprobe.models.load_failures import explain_failure, require_input
 from layerprobe.models.model import Model
 from layerprobe.models.reading import checkpoint_config, checkpoint_tokenizer, read_network
 from layerprobe.models.sites import base_of, find_sites, trunk_of
@@ -42,7 +43,7 @@ def load_model(
         return source
     with quiet_transformers():
         if isinstance(source, str | PathLike):
-            model = _load_checkpoint(_checked_name(source), settings, with_head, on_demand)
+            model = _load_checkpoint(checked_name(source), settings, with_head, on_demand)
         else:
             model = _wrap_objects(source, settings)
         _check_tokenizer(model)
@@ -56,7 +57,7 @@ def measure_model(source: Any, settings: LoadSettings) -> Placement:
     if not isinstance(source, str | PathLike):
         return place_loaded(_checked_pair(source)[0], settings)
     with quiet_transformers():
-        return place_checkpoint(_read_config(_checked_name(source), settings), settings)
+        return place_checkpoint(read_config(checked_name(source), settings), settings)
 
 
 @contextmanager
@@ -88,7 +89,7 @@ def _only_download_bars(factory: Any, args: tuple, kwargs: dict) -> Any:
     return factory(*args, **{**kwargs, "disable": True})
 
 
-def _checked_name(source: str | PathLike) -> str:
+def checked_name(source: str | PathLike) -> str:
     name, folder = str(source), Path(source).expanduser()
     if folder.is_dir():
         return str(folder.resolve())
@@ -98,44 +99,51 @@ def _checked_name(source: str | PathLike) -> str:
 
 
 @contextmanager
-def _explaining_failure(name: str, config: Any, settings: LoadSettings) -> Iterator[None]:
+def explaining_failure(
+    name: str, config: Any, settings: LoadSettings, medium: Medium | None = None
+) -> Iterator[None]:
     try:
         yield
     except LayerprobeError:
         raise
     except Exception as error:  # every backend, from the hub to a weights parser, has its own types
-        cause = explain_failure(error, name, config, settings)
+        cause = explain_failure(error, name, config, settings, medium)
         raise LayerprobeError(f"Cannot load the model {name!r}: {cause}") from error
 
 
-def _read_config(name: str, settings: LoadSettings) -> Any:
-    with _explaining_failure(name, None, settings):
-        return checkpoint_config(name, settings)
+def read_config(name: str, settings: LoadSettings, medium: Medium | None = None) -> Any:
+    """Refuses a model that is known not to read this medium."""
+    with explaining_failure(name, None, settings):
+        config = checkpoint_config(name, settings)
+    require_input(name, config, medium)
+    return config
 
 
 def _load_checkpoint(
     name: str, settings: LoadSettings, with_head: HeadWanted, on_demand: bool | None
 ) -> Model:
     choose_device(settings.device)
-    config = _read_config(name, settings)
-    with _explaining_failure(name, config, settings):
+    config = read_config(name, settings)
+    with explaining_failure(name, config, settings):
         tokenizer = checkpoint_tokenizer(name, settings)
         loader = _loader_with_head(config) if with_head else transformers.AutoModel
         network, missing = read_network(name, loader, config, settings, on_demand)
     sites = find_sites(settled(network))
-    if not _has_whole_head(name, network, sites, missing):
+    if lacks_any_weight(name, network, trunk_of(network), sites, missing) and network is not base_of(network):
         if with_head is True:
             raise LayerprobeError(
                 f"{name} was saved without a head, so it has no behaviour to measure. Use a checkpoint with a "
                 "language-model or classification head, or pass metric= to erase in Python."
             )
         network = base_of(network)
-    revision = None if Path(name).is_dir() else _commit(name, settings.revision)
-    return Model(name, sites, network, tokenizer, revision, reloadable=True)
+    revision = commit_of(name, settings.revision)
+    return Model(name, sites, network, tokenizer, revision=revision, reloadable=True)
 
 
-def _commit(name: str, revision: str | None) -> str | None:
+def commit_of(name: str, revision: str | None) -> str | None:
     """The hub's cache keeps each commit's files in a folder named after it."""
+    if Path(name).is_dir():
+        return None
     try:
         config = "adapter_config.json" if find_adapter(name, revision) else "config.json"
         return Path(cached_file(name, config, revision=revision, local_files_only=True)).parent.name
@@ -158,18 +166,16 @@ def _loader_with_head(config: Any) -> Any:
     return transformers.AutoModel
 
 
-def _has_whole_head(name: str, network: Any, sites: Layout, missing: set[str]) -> bool:
+def lacks_any_weight(name: str, network: Any, trunk: Any, sites: Layout, missing: set[str]) -> bool:
     """transformers fills whatever a checkpoint lacks with random numbers, and only warns. Refuses such a trunk."""
-    trunk = trunk_of(network)
-    in_trunk = {id(weight) for weight in trunk.parameters()}
-    unused = {id(weight) for module in sites.unused for weight in trunk.get_submodule(module).parameters()}
+    used = {id(weight) for key, weight in trunk.named_parameters() if sites.uses(key)}
     lacking = {key: id(weight) for key, weight in network.named_parameters() if key in missing}
-    if needed := [key for key, weight in lacking.items() if weight in in_trunk - unused]:
+    if needed := [key for key, weight in lacking.items() if weight in used]:
         raise LayerprobeError(
             f"The checkpoint {name} lacks weights that its architecture needs: {listing(needed, 3)}. "
             "Its states would be partly random."
         )
-    return network is base_of(network) or not lacking
+    return bool(lacking)
 
 
 def _checked_pair(source: Any) -> tuple[Any, Any]:
@@ -186,21 +192,26 @@ def _checked_pair(source: Any) -> tuple[Any, Any]:
 
 def _wrap_objects(source: Any, settings: LoadSettings) -> Model:
     original, tokenizer = _checked_pair(source)
+    name = original.name_or_path or type(original).__name__
+    require_input(name, original.config, None)
+    network = private_network(original, name, settings)
+    # Encoding changes a tokenizer's padding and special-token state.
+    return Model(name, find_sites(network), network, copy.deepcopy(tokenizer))
+
+
+def private_network(original: Any, name: str, settings: LoadSettings) -> Any:
+    """A clone of a user's model, which shares its weights unless --dtype or --device asks for others."""
     if settings.revision or settings.device_map:
         raise LayerprobeError("--revision and --device-map apply when loading; this model is already loaded.")
-    name = original.name_or_path or type(original).__name__
     dtype = original.dtype if settings.dtype in (None, "auto") else getattr(torch, settings.dtype)
     device = None if settings.device == "auto" else choose_device(settings.device)
     if device is not None and torch.empty(0, device=device).device == original.device:
         device = None
     if dtype == original.dtype and device is None:
-        network = share_weights(original)
-    else:
-        remedy = "Load it in that precision and on that device yourself, and drop --dtype and --device."
-        with needing_memory(f"A converted copy of {name}", remedy):
-            network = converted(original, dtype, device)
-    # Encoding changes a tokenizer's padding and special-token state.
-    return Model(name, find_sites(network), network, copy.deepcopy(tokenizer))
+        return share_weights(original)
+    remedy = "Load it in that precision and on that device yourself, and drop --dtype and --device."
+    with needing_memory(f"A converted copy of {name}", remedy):
+        return converted(original, dtype, device)
 
 
 def _check_tokenizer(model: Model) -> None:

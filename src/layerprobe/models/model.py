@@ -1,24 +1,20 @@
 """A loaded text model with its tokenizer, its sites and its identity."""
 
 import json
-import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from typing import Any
 
 import torch
-import transformers
 import xxhash
 from torch import Tensor, nn
 
-from layerprobe.errors import LayerprobeError
-from layerprobe.models.backbone import Backbone
 from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_batch, padded_batches
-from layerprobe.models.clone import has_patched_forward, has_user_hooks, share_weights, watch_user_hooks
+from layerprobe.models.clone import share_weights
 from layerprobe.models.fast.proof import agree_in_float32
-from layerprobe.models.on_demand.weights import DeferredWeight
+from layerprobe.models.pretrained import SIGNATURE_SIZE, Pretrained
 from layerprobe.models.sites import trial_ids, trunk_of
 from layerprobe.results.provenance import ModelRecord
 from layerprobe.settings.model import CHAT_DATE
@@ -33,20 +29,15 @@ _LENGTH_LIMITS = (
 )
 _PLACEHOLDER_LENGTH = 10**6
 _SIGNATURE_TEXT = "The Café sold 12 PIES, didn't it?"
-_SIGNATURE_SIZE = 16
 _QUOTED_CHARACTERS = 80
 _PADDING_TOLERANCE = 1e-3  # in float32, a batch's shape alone moves the states of Pythia by 6e-4
-_CONFIG_WITHOUT_EFFECT = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model(Backbone):
-    """`network` is ours alone: either we loaded it, or it is a clone that shares the user's weights."""
+class Model(Pretrained):
+    """The backbone for text."""
 
-    network: Any
     tokenizer: Any
-    revision: str | None = None
-    reloadable: bool = False  # whether `name` loads it again
     chat_date: date = CHAT_DATE  # what its chat template takes for today
 
     @property
@@ -56,10 +47,6 @@ class Model(Backbone):
     @property
     def device(self) -> torch.device:
         return self.trunk.get_input_embeddings().weight.device
-
-    @property
-    def dtype(self) -> str:
-        return str(self.trunk.dtype).removeprefix("torch.")
 
     @cached_property
     def max_tokens(self) -> int | None:
@@ -81,28 +68,12 @@ class Model(Backbone):
         return xxhash.xxh3_128_hexdigest("".join([*sorted(self._weight_digests), vocabulary]).encode())
 
     @cached_property
-    def computation(self) -> str:
-        """Changes whenever the states for given token ids could: the store's key for this model."""
-        if has_patched_forward(self.trunk) or self._hooks_interfere():
-            return uuid.uuid4().hex  # we cannot know what the user's code does, so nothing is reused
-        tensors = self._weight_digests + _digests(self.trunk.buffers())
-        parts = [tensors, *self.architecture]
-        if not self.reloadable:  # an object has state beyond its weights, such as a disabled adapter
-            parts.append(_digests([self._trial_states(trial_ids(self.trunk))]))
-        return xxhash.xxh3_128_hexdigest(repr(parts).encode())
-
-    @property
-    def architecture(self) -> list[Any]:
-        """What decides its states, apart from the weights."""
-        config = {k: v for k, v in self.trunk.config.to_dict().items() if k not in _CONFIG_WITHOUT_EFFECT}
-        return [config, self.sites.blocks, self.dtype, transformers.__version__]
-
-    @cached_property
     def signature(self) -> list[float]:
         """Part of one fixed text's last state. It moves with the config or the tokenizer's rules."""
         vocabulary = len(self.trunk.get_input_embeddings().weight)
         ids = torch.tensor([self.tokenizer(_SIGNATURE_TEXT)["input_ids"][: self.max_tokens]]) % vocabulary
-        return self._trial_states(ids.to(self.device))[0, -1, :_SIGNATURE_SIZE].float().nan_to_num().tolist()
+        states = self._last_states({"input_ids": ids.to(self.device)})
+        return states[0, -1, :SIGNATURE_SIZE].float().nan_to_num().tolist()
 
     @property
     def template_checksum(self) -> str:
@@ -114,11 +85,6 @@ class Model(Backbone):
         chosen = getattr(self.trunk.config, "pad_token_id", None)
         vocabulary = len(self.trunk.get_input_embeddings().weight)
         return chosen if isinstance(chosen, int) and 0 <= chosen < vocabulary else 0
-
-    @property
-    def without_cache(self) -> dict[str, bool]:
-        """Keywords for a pass that nothing will continue."""
-        return {"use_cache": False} if self.sites.causal else {}
 
     def batches(
         self, sequences: Sequence[list[int]], members: list[int], batch_tokens: int, packs: bool
@@ -139,20 +105,12 @@ class Model(Backbone):
             return f"the text that begins {text[:_QUOTED_CHARACTERS]!r}"
         return f"the text {text!r}"
 
+    def trial_arguments(self) -> dict[str, Any]:
+        ids = trial_ids(self.trunk)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
     def record(self) -> ModelRecord:
-        return ModelRecord(
-            name=self.name,
-            depth=self.sites.depth,
-            width=max(self.sites.widths),
-            revision=self.revision,
-            fingerprint=self.fingerprint,
-            architecture=self.network.config.model_type,
-            causal=self.sites.causal,
-            dtype=self.dtype,
-            reloadable=self.reloadable,
-            signature=self.signature,
-            chat_template=self.template_checksum,
-        )
+        return super().record().model_copy(update={"chat_template": self.template_checksum})
 
     @cached_property
     def _ignores_padding(self) -> bool:
@@ -166,38 +124,3 @@ class Model(Backbone):
 
         with torch.inference_mode():
             return agree_in_float32(lambda: first_text([0]), lambda: first_text([0, 1]), _PADDING_TOLERANCE)
-
-    @cached_property
-    def _weight_digests(self) -> list[str]:
-        unused = tuple(f"{name}." for name in self.sites.unused)
-        return _digests(
-            tensor for name, tensor in self.trunk.named_parameters() if not name.startswith(unused)
-        )
-
-    def _trial_states(self, ids: Tensor) -> Tensor:
-        with torch.inference_mode():
-            return share_weights(self.trunk, keep_hooks=False)(input_ids=ids).last_hidden_state
-
-    def _hooks_interfere(self) -> bool:
-        if not has_user_hooks(self.trunk):
-            return False
-        hooked, ids = share_weights(self.trunk), trial_ids(self.trunk)
-        replacements = watch_user_hooks(hooked)
-        with torch.inference_mode():
-            states = hooked(input_ids=ids).last_hidden_state
-        return bool(replacements) or not torch.equal(states, self._trial_states(ids))
-
-
-def _digests(tensors: Iterable[Tensor]) -> list[str]:
-    digests = []
-    for tensor in tensors:
-        if tensor.is_meta:
-            raise LayerprobeError(
-                "Some weights are offloaded to the CPU or disk, so the model cannot be fingerprinted. "
-                "Use more GPUs or --dtype bfloat16, or drop --device-map and add --stream."
-            )
-        digest = xxhash.xxh3_128()
-        for piece in tensor.in_pieces() if isinstance(tensor, DeferredWeight) else [tensor]:
-            digest.update(piece.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        digests.append(digest.hexdigest())
-    return digests

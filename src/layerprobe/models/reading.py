@@ -63,7 +63,7 @@ def _read_weights(
     if quantisation := quantisation_of(config):
         require_known_method(name, quantisation)
     if on_demand is False and settings.dtype not in (None, "auto"):
-        return _read_whole(name, loader, config, settings, settings.dtype)
+        return read_whole(name, loader, config, settings, settings.dtype)
     placement = place_checkpoint(config, settings)
     for note in placement.notes:
         log.info("%s", note)
@@ -82,10 +82,10 @@ def _read_weights(
             if on_demand is None:
                 log.warning("%s. Its weights are read from disk for every batch, which is slow.", needs)
             return read
-    return _read_whole(name, loader, config, settings, placement.dtype)
+    return read_whole(name, loader, config, settings, placement.dtype)
 
 
-def _read_whole(
+def read_whole(
     name: str, loader: Any, config: Any, settings: LoadSettings, dtype: str
 ) -> tuple[Any, set[str]]:
     device, device_map = choose_device(settings.device), settings.device_map

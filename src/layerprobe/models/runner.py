@@ -17,6 +17,7 @@ from layerprobe.models.clone import has_patched_forward, has_user_hooks
 from layerprobe.models.fast.kernels import with_sound_kernels
 from layerprobe.models.fast.proof import agree_in_float32
 from layerprobe.models.model import Model
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.models.sites import StopPass, trial_ids, visiting
 from layerprobe.progress import log
 from layerprobe.site import Site
@@ -73,17 +74,21 @@ class Runner:
         log.info("Out of memory: trying batches of %d tokens.", self.batch_tokens)
 
 
-def default_batch_tokens(model: Model) -> int:
+def default_batch_tokens(model: Pretrained) -> int:
     return 1024 if model.device.type == "cpu" else 8192
 
 
-def plain_runner(model: Model, batch_tokens: int | None = None) -> Runner:
+def plain_runner(model: Pretrained, batch_tokens: int | None = None) -> Runner:
     return Runner(model, model.trunk, batch_tokens or default_batch_tokens(model))
 
 
-def fastest_runner(model: Model, sequences: Sequence[list[int]], batch_tokens: int | None = None) -> Runner:
+def fastest_runner(
+    model: Pretrained, sequences: Sequence[list[int]], batch_tokens: int | None = None
+) -> Runner:
     """Try the fast paths where the job is large enough to repay it. A user's hooks get the plain path."""
-    return (tuned_runner if is_worth_tuning(model, sequences) else plain_runner)(model, batch_tokens)
+    if isinstance(model, Model) and is_worth_tuning(model, sequences):
+        return tuned_runner(model, batch_tokens)
+    return plain_runner(model, batch_tokens)
 
 
 def is_worth_tuning(model: Model, sequences: Sequence[list[int]]) -> bool:

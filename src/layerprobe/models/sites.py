@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from layerprobe.models.clone import share_weights
 from layerprobe.models.discovery.layers import find_layers
-from layerprobe.models.discovery.watching import input_of, searching_for, state_of
+from layerprobe.models.discovery.watching import Trial, input_of, searching_for, state_of
 from layerprobe.models.layout import Layout, whole_of
 from layerprobe.site import Site
 
@@ -56,7 +56,7 @@ def find_sites(model: Any) -> Layout:
     trunk = share_weights(trunk_of(model), keep_hooks=False)
     remedy = "Record its modules by name with layerprobe.capture and probe them with sweep_arrays."
     with searching_for(f"the layers of {type(model).__name__}", remedy):
-        return find_layers(trunk, trial_ids(trunk))
+        return find_layers(trunk, Trial.of_ids(trial_ids(trunk)))
 
 
 def trial_ids(trunk: Any, length: int = 7) -> Tensor:
@@ -77,6 +77,8 @@ def visiting(
     those hooks, which then see the visitors' edits.
     """
     joined = _joining_heads(layout, visitors)
+    if layout.holds_maps:
+        joined = {site: partial(_visit_mean, visitor) for site, visitor in joined.items()}
     visit = _Visit(joined, layout.depth)
     with ExitStack() as hooks:
 
@@ -159,6 +161,13 @@ def _visit_columns(visitors: list[tuple[slice, Visitor]], states: Tensor) -> Ten
             edited = states.clone() if edited is None else edited
             edited[..., columns] = replacement
     return edited
+
+
+def _visit_mean(visitor: Visitor, maps: Tensor) -> Tensor | None:
+    """A feature map is shown as one token, its mean over space. A change to that moves every place alike."""
+    mean = maps.mean((2, 3))
+    edited = visitor(mean[:, None])
+    return None if edited is None else maps + (edited[:, 0] - mean)[:, :, None, None]
 
 
 def _with_input(args: tuple, kwargs: dict, states: Tensor | None) -> tuple[tuple, dict] | None:

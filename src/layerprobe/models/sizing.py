@@ -67,7 +67,7 @@ def place_checkpoint(config: Any, settings: LoadSettings) -> Placement:
     """Without --dtype, a model gets float32 if that fits, and otherwise what auto gives."""
     device = choose_device(settings.device)
     try:
-        size = _size_of(skeleton_of(transformers.AutoModel, config, "float32", settings.trust_remote_code))
+        size = size_of(skeleton_of(transformers.AutoModel, config, "float32", settings.trust_remote_code))
     except Exception as error:  # if the model itself is at fault, loading it will say how
         log.debug("The model cannot be measured: %s", error)
         size = Size()
@@ -95,7 +95,7 @@ def place_loaded(network: Any, settings: LoadSettings) -> Placement:
     device = network.device if settings.device == "auto" else choose_device(settings.device)
     free = _free_for(device, spread=len(getattr(network, "hf_device_map", None) or ()) > 1)
     dtype = own if settings.dtype in (None, "auto") else settings.dtype
-    return Placement(_size_of(base_of(network)), dtype, device, free, is_loaded=True)
+    return Placement(size_of(base_of(network)), dtype, device, free, is_loaded=True)
 
 
 def computes_in(dtype: str, device: torch.device) -> bool:
@@ -120,7 +120,7 @@ def _free_for(device: torch.device, *, spread: bool) -> int:
     return free_memory(device)
 
 
-def _size_of(network: Any) -> Size:
+def size_of(network: Any) -> Size:
     text = network.config.get_text_config()
     blocks = [block for own in network.modules() if isinstance(own, nn.ModuleList) for block in own]
     largest = max((block for block in blocks if block is not None), key=_count, default=network)

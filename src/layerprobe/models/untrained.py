@@ -20,6 +20,7 @@ from layerprobe.models.clone import settled
 from layerprobe.models.loading import needing_memory, quiet_transformers
 from layerprobe.models.model import Model
 from layerprobe.models.on_demand.weights import DeferredWeight, named_tensors, put_tensor
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.models.sites import base_of, find_sites, trunk_of
 from layerprobe.seeds import stable_hash
 
@@ -45,11 +46,11 @@ class Twin(Model):
         return self.original.batches(sequences, members, batch_tokens, packs)
 
 
-def twin_name(model: Model, seed: int) -> str:
+def twin_name(model: Pretrained, seed: int) -> str:
     return f"{model.name} (untrained, seed {seed})"
 
 
-def twin_computation(model: Model, seed: int) -> str:
+def twin_computation(model: Pretrained, seed: int) -> str:
     """The store's key for a twin, known without building it."""
     parts = ["untrained", seed, type(model.trunk).__name__, model.architecture, str(torch.__version__)]
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())

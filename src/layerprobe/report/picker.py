@@ -29,12 +29,17 @@ def picker_data(result: Result) -> dict[str, Any] | None:
         "metric": wording.METRICS[result.metric],
         "regression": result.metric == "r2",
         "wholeTexts": result.method.unit in ("sentence", "text_pair"),
+        "medium": result.method.medium,
         "layers": [
             _classes(entry, result.data.classes) | {"slices": list(map(_slice, entry.slices))}
             for entry in offered
         ],
         "examples": [
-            {"direction": wording.direction([example.text]), "segments": _segments(example, kept)}
+            {
+                "direction": wording.direction([example.text]),
+                "segments": _segments(example, kept),
+                "thumbnail": example.thumbnail,
+            }
             for example in result.examples
         ],
         "trees": [

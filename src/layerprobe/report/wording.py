@@ -22,11 +22,14 @@ _BASELINES = {
     "mean": ("Training mean", "the training mean"),
     "lookup": ("Lookup table", "a lookup table"),
     "ceiling": ("Control ceiling", "the control's ceiling"),
-    "random_vectors": ("Random word vectors", "random word vectors"),
+    "random_vectors": ("Random {word} vectors", "random {word} vectors"),
     "spelling": ("Spelling and frequency", "spelling and frequency"),
     "bag_of_words": ("Bag of words", "a bag of words"),
     "bag_of_words_conversation": ("Bag of words, conversation", "a bag of the conversation's words"),
     "bag_of_words_prompt": ("Bag of words, prompt", "a bag of the prompt's words"),
+    "pixels": ("Raw pixels", "raw pixels"),
+    "log_mel": ("Log-mel features", "log-mel features"),
+    "duration": ("Duration", "duration alone"),
     "length": ("Length", "length alone"),
     "untrained": ("Untrained model at its best", "the untrained model"),
     "chain": ("Left-to-right chain", "the left-to-right chain"),
@@ -44,18 +47,18 @@ _MEASURES = {
     "nspr": "NSpr",
     "conditional_bits": "Bits beyond layer 0",
     "over_floor": "Selectivity over the floor",
-    "within_words": "Ranking within words",
-    "held_out_types": "Score on held-out word types",
-    "held_out_types_ranking": "Ranking on held-out word types",
-    "held_out_types_over_spelling": "Over spelling, on held-out word types",
+    "within_words": "Ranking within {words}",
+    "held_out_types": "Score on held-out {types}",
+    "held_out_types_ranking": "Ranking on held-out {types}",
+    "held_out_types_over_spelling": "Over {spelling}, on held-out {types}",
 }
 _MEASURE_NOTES = {
     "seen": "the score on test rows whose {key} occurs in train",
     "unseen": "the score on test rows whose {key} does not occur in train",
     "without_overlap": "the score on test rows that share no text or group with train",
     "ranking": "how well the probe orders the test rows, whatever its threshold (chance is {chance})",
-    "within_words": "how well the probe orders the rows of one word type, which takes context (chance is {chance})",
-    "held_out_types": "that of a probe whose training rows held none of the tested word types",
+    "within_words": "how well the probe orders the rows of one {type}, which takes context (chance is {chance})",
+    "held_out_types": "that of a probe whose training rows held none of the tested {types}",
 }
 _MOST_NAMED_SITES = 4
 _BEHAVIOURS = {
@@ -135,14 +138,34 @@ def sites_phrase(places: Sequence[Site]) -> str:
     return listing((place.label for place in places), _MOST_NAMED_SITES)
 
 
-def baseline_name(key: str) -> str:
+def key_terms(result: Result) -> dict[str, str]:
+    """Fills the blanks of a sentence on what a control could memorise: words, or for files the --control-key."""
+    if not result.method.medium:
+        return {
+            "word": "word",
+            "words": "words",
+            "type": "word type",
+            "types": "word types",
+            "spelling": "spelling",
+        }
+    key = result.method.control_key or "control key"
+    return {
+        "word": key,
+        "words": f"each {key}",
+        "type": key,
+        "types": f"values of {key}",
+        "spelling": "the name alone",
+    }
+
+
+def baseline_name(key: str, result: Result) -> str:
     """As a heading: "Majority class"."""
-    return _BASELINES[key][0] if key in _BASELINES else _spelt_out(key)
+    return _BASELINES[key][0].format(**key_terms(result)) if key in _BASELINES else _spelt_out(key)
 
 
-def baseline_phrase(key: str) -> str:
+def baseline_phrase(key: str, result: Result) -> str:
     """In a sentence: "the majority class"."""
-    return _BASELINES[key][1] if key in _BASELINES else key.replace("_", " ")
+    return _BASELINES[key][1].format(**key_terms(result)) if key in _BASELINES else key.replace("_", " ")
 
 
 def metric_phrase(metric: str) -> str:
@@ -156,12 +179,13 @@ def measure_name(result: Result, key: str) -> str:
         return METRICS[result.metric]
     if key == "ranking":
         return "Rank correlation" if result.metric == "r2" else "Mean AUROC"
-    return _MEASURES.get(key, _spelt_out(key))
+    return _MEASURES[key].format(**key_terms(result)) if key in _MEASURES else _spelt_out(key)
 
 
 def measure_notes(result: Result, keys: Iterable[str]) -> list[str]:
     """A sentence for each of these measures whose heading does not explain it."""
     blanks = {
+        **key_terms(result),
         "key": result.method.control_key or "control key",
         "chance": 0 if result.metric == "r2" else 0.5,
     }

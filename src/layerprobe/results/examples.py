@@ -13,6 +13,7 @@ class ExampleRow(Record):
 class Example(Record):
     text: str
     rows: list[ExampleRow]
+    thumbnail: str | None = None  # of an image, or of a clip's spectrogram: a JPEG in base64
 
 
 class TreeExample(Record):

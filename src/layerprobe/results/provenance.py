@@ -2,11 +2,18 @@
 
 from typing import Any, Literal
 
+from layerprobe.media.file import Medium
 from layerprobe.results.record import Record
 
-Unit = Literal["word", "span", "pair", "sentence", "text_pair", "array"]
+Unit = Literal["word", "span", "pair", "sentence", "text_pair", "image", "clip", "array"]
+MEDIA: tuple[Medium, ...] = ("image", "clip")  # the units that are files
+WHOLE_INPUTS = ("sentence", *MEDIA)  # those in which a row is all of one input
 
 LONG_TEXT_FATES = {"truncate": "truncated", "drop": "left out", "window": "read in overlapping windows"}
+
+
+def medium_of_unit(unit: Unit) -> Medium | None:
+    return next((medium for medium in MEDIA if medium == unit), None)
 
 
 class ModelRecord(Record):
@@ -55,6 +62,11 @@ class Method(Record):
     settings: dict[str, Any]  # every option, defaults included
     versions: dict[str, str]
     command: str
+
+    @property
+    def medium(self) -> Medium | None:
+        """What kind of file each row is; None for texts and arrays."""
+        return medium_of_unit(self.unit)
 
 
 class Counts(Record):

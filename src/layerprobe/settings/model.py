@@ -37,7 +37,7 @@ class ModelSettings(LoadSettings):
     align: Literal["first", "last", "mean"] | None = Field(
         None, description="Pieces that stand for a word or span: last on causal models, else mean."
     )
-    pool: Rule | None = Field(None, description="Tokens that stand for a sentence: mean by default.")
+    pool: Rule | None = Field(None, description="What stands for a text, image or clip: mean by default.")
     bos: bool = Field(True, description="Prepend the BOS token on causal models whose tokenizer omits it.")
     end_of_turn: bool = Field(False, description="Pool a turn's closing token along with its content.")
     long: Literal["refuse", "truncate", "drop", "window"] = Field(

@@ -17,6 +17,7 @@ from layerprobe.passage import Passage, Span
 from layerprobe.progress import log
 from layerprobe.results.alarm import Alarm
 from layerprobe.results.outcome import Outcome
+from layerprobe.results.provenance import MEDIA
 from layerprobe.results.result import Result
 from layerprobe.settings.describing import lists_options
 from layerprobe.settings.keywords import PredictOptions
@@ -117,7 +118,10 @@ class Probe:
         allow_other_model: bool = False,
         **options: Unpack[PredictOptions],
     ) -> list[Prediction]:
-        """Label a text, a list of texts, a Corpus, or the file at a `pathlib.Path`."""
+        """Label a text, a list of texts, a Corpus, or the file at a `pathlib.Path`.
+
+        A probe of images or clips takes a file, a list of files, a folder or a table.
+        """
         texts = self._new_texts(data, model, allow_other_model, options)
         outputs, readable = texts.outputs()
         scores = iter(self._as_scores(outputs).tolist())
@@ -140,6 +144,10 @@ class Probe:
         A probe of words gives each word its own score. A probe of texts gives the score of the text so far.
         """
         unit = self.result.method.unit
+        if unit in MEDIA:
+            raise LayerprobeError(
+                f"--html colours the tokens of a text, and {unit}s have none. Leave it out."
+            )
         if not self.classes or unit in ("pair", "text_pair"):
             raise LayerprobeError(
                 "--html colours tokens by a class of one word or text, which this run lacks."
@@ -251,7 +259,8 @@ class Probe:
         settings = PredictSettings.of(options)
         trained = settings_of(self.result, settings)
         loaded = self._model.loaded(trained, model, allow_other)
-        corpus = read_like_run([data] if isinstance(data, str) else data, settings, trained, self.result)
+        is_a_text = isinstance(data, str) and not self.result.method.medium
+        corpus = read_like_run([data] if is_a_text else data, settings, trained, self.result)
         scorer = Scorer(loaded, self.site, self._reader, trained.batch_tokens)
         return NewTexts.of(scorer, trained, self.result.method.unit, corpus)
 

@@ -22,6 +22,7 @@ MINIMAL_PAIRS = (
 )
 PREFERENCES = ("chosen", "rejected")
 LABEL = ("label", "labels", "class", "category", "target", "tag", "tags", "score", "sentiment", "goldlabel")
+FILE = "filename"
 ID = ("id", "idx", "sentid", "sentenceid")
 SPLIT = ("split", "partition", "datasplit", "splitname")
 MAYBE_SPLIT = ("set", "subset", "dataset", "fold", "part", "usage", "phase", "istest", "istrain")
@@ -35,6 +36,7 @@ KNOWN = frozenset(
         *MESSAGES,
         *LABEL,
         *ID,
+        FILE,
         *SPLIT,
         "istest",
         "system",

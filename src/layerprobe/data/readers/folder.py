@@ -7,6 +7,7 @@ from layerprobe.data.corpus import Split, Text
 from layerprobe.data.readers import column_names
 from layerprobe.data.readers.guess.file_format import format_by_name
 from layerprobe.data.readers.guess.file_names import classes_by_name, is_paperwork, label_files, without_shard
+from layerprobe.data.readers.media_folders import media_sources
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_names import split_of_file
 from layerprobe.data.readers.table import name_key
@@ -19,7 +20,7 @@ _LEAST_SHARED = 0.75  # of all their columns, for files to be joined
 
 @dataclass(frozen=True)
 class DataFile:
-    """A file to read, with what its neighbours and its name add to it."""
+    """A file to read, or a folder of images or clips, with what its neighbours and its name add to it."""
 
     path: Path
     labels: Path | None = None  # the file that labels it line for line
@@ -33,6 +34,8 @@ def data_files(
     may_pair = settings.format is None and settings.delimiter is None and settings.header is None
     if not place.is_dir():
         return {None: [_with_its_pair(place, reading_log) if may_pair else DataFile(place)]}
+    if sources := media_sources(place, reading_log):
+        return {split: list(map(DataFile, paths)) for split, paths in sources.items()}
     files = _candidates(place, reading_log)
     labels = label_files(files) if may_pair else {}
     label_paths = set(labels.values())

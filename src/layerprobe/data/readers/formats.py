@@ -15,6 +15,8 @@ from layerprobe.data.readers.guess.file_format import binary_format, format_by_n
 from layerprobe.data.readers.held_out import in_split, settings_for
 from layerprobe.data.readers.json_files import json_tables
 from layerprobe.data.readers.large_files import bytes_that_fit, first_part
+from layerprobe.data.readers.media_folders import folder_texts
+from layerprobe.data.readers.media_rows import file_column, table_files
 from layerprobe.data.readers.objects import object_tables
 from layerprobe.data.readers.paired_files import paired_table
 from layerprobe.data.readers.reading_log import ReadingLog
@@ -24,6 +26,7 @@ from layerprobe.data.readers.table import Row, Table
 from layerprobe.data.readers.withheld_text import with_their_words
 from layerprobe.data.readers.workbooks import workbook_tables
 from layerprobe.errors import LayerprobeError
+from layerprobe.media.file import medium_of
 from layerprobe.settings.base import flag
 from layerprobe.settings.data import ReadSettings
 
@@ -55,6 +58,8 @@ def read_tables(path: Path, name: str, settings: ReadSettings, reading_log: Read
 
 
 def _texts(file: DataFile, name: str, settings: ReadSettings, reading_log: ReadingLog) -> list[Text]:
+    if file.path.is_dir() or (medium_of(file.path.name) and not settings.format):
+        return folder_texts(file.path, name, reading_log)
     if file.labels:
         texts, labels = (_half_of_pair(path, settings, reading_log) for path in (file.path, file.labels))
         table = paired_table(texts, name, labels, file.labels.name, reading_log)
@@ -62,7 +67,7 @@ def _texts(file: DataFile, name: str, settings: ReadSettings, reading_log: Readi
     opened = _open(file.path, name, settings, reading_log)
     if isinstance(opened, _WordLines):
         return _read_word_lines(opened, name, settings, reading_log)
-    return texts_of_tables(opened, settings, reading_log)
+    return texts_of_tables(opened, file.path.parent, settings, reading_log)
 
 
 def _half_of_pair(path: Path, settings: ReadSettings, reading_log: ReadingLog) -> str:
@@ -113,14 +118,19 @@ def _read_word_lines(
     return _split_by_comment(with_their_words(texts, name, reading_log), name, settings.split, reading_log)
 
 
-def texts_of_tables(tables: _Tables, settings: ReadSettings, reading_log: ReadingLog) -> list[Text]:
-    """The texts of one table, or of a table for each split."""
+def texts_of_tables(
+    tables: _Tables, folder: Path, settings: ReadSettings, reading_log: ReadingLog
+) -> list[Text]:
+    """The texts of one table, or of a table for each split. Any files that they name are found from `folder`."""
     texts = []
     for split in (None, "train", "dev", "test"):
         if split in tables:
-            texts += in_split(
-                table_texts(tables[split], settings_for(split, settings), reading_log), split, reading_log
-            )
+            table, own = tables[split], settings_for(split, settings)
+            if column := file_column(table, folder, own):
+                found = table_files(table, column, folder, own, reading_log)
+            else:
+                found = table_texts(table, own, reading_log)
+            texts += in_split(found, split, reading_log)
     return texts
 
 

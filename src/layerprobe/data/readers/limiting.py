@@ -24,7 +24,9 @@ def limited(corpus: Corpus, limit: int | None) -> Corpus:
         share = max(round(limit * len(indices) / len(corpus)), min(_FEWEST_PER_SPLIT, limit))
         runs = _runs(corpus.texts, indices, longest=max(2, share // _FEWEST_RUNS))
         kept += _spread(runs, share, generator("limit", split or ""))
-    note = f"--limit kept {len(kept):,} of {len(corpus):,} texts, spread through the data."
+    note = (
+        f"--limit kept {len(kept):,} of {len(corpus):,} {corpus.medium or 'text'}s, spread through the data."
+    )
     return replace(
         corpus,
         texts=tuple(corpus.texts[index] for index in sorted(kept)),

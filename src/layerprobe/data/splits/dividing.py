@@ -28,6 +28,7 @@ class Items:
     alike: np.ndarray  # kept together when that leaves enough groups: equal pooled turns, swapped pairs
     unit: str  # what `groups` holds
     named_groups: bool = False  # the user chose the groups, so they may never be parted
+    noun: str = "text"  # or image, or clip
 
     def take(self, wanted: np.ndarray) -> "Items":
         arrays = {name: value[wanted] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -104,7 +105,7 @@ def _carve(items: Items, wanted: tuple[str, ...], seed: int) -> Division:
     if items.unit == "document" and not items.named_groups and count < FEWEST_DOCUMENTS:
         return _by_sentence(items, wanted, seed, f"too few documents ({count})")
     has_repeats = len(np.unique(items.sentences)) < len(items.sentences)
-    together = ", with identical texts on one side" if has_repeats else ""
+    together = f", with identical {items.noun}s on one side" if has_repeats else ""
     chains = linked(items.groups, items.sentences)
     wider = linked(chains, items.alike)
     if (
@@ -118,7 +119,9 @@ def _carve(items: Items, wanted: tuple[str, ...], seed: int) -> Division:
     if chains.max() + 1 == count or (enough and _largest_share(chains) <= longest):
         sides = _deal(chains, items.names, wanted, seed)
         if chains.max() + 1 < count and (share := _largest_share(chains)) >= 2 * HELD_OUT_SHARE:
-            together += f"; repeats tie {share:.0%} of the texts into one block, which is all in train"
+            together += (
+                f"; repeats tie {share:.0%} of the {items.noun}s into one block, which is all in train"
+            )
         return Division(sides, items.unit, together)
     return _break_chains(items, wanted, seed)
 
@@ -139,11 +142,11 @@ def _break_chains(items: Items, wanted: tuple[str, ...], seed: int) -> Division:
         return Division(sides, items.unit, moved)
     if not smallest:
         raise LayerprobeError(
-            f"The same texts occur under different values of --group {items.unit}, so no split can keep both "
-            "the groups and identical texts apart. Choose another column, or leave out --group."
+            f"The same {items.noun}s occur under different values of --group {items.unit}, so no split can keep both "
+            f"the groups and identical {items.noun}s apart. Choose another column, or leave out --group."
         )
     return Division(
-        sides, items.unit, f", leaving out {astray.sum():,} texts that have a copy on another side"
+        sides, items.unit, f", leaving out {astray.sum():,} {items.noun}s that have a copy on another side"
     )
 
 

@@ -21,7 +21,9 @@ def normalised(text: str) -> str:
 
 
 def text_identity(text: Text) -> str:
-    """Equal for identical texts: both halves of a pair, or every turn of a conversation."""
+    """Equal for identical texts: both halves of a pair, or every turn of a conversation, or a file's content."""
+    if text.file:
+        return text.file.digest
     if text.messages:
         return "\n".join(f"{message.role}\t{normalised(message.whole_text)}" for message in text.messages)
     return "\n".join(normalised(part) for part in (text.text, text.second_text) if part is not None)
@@ -56,10 +58,12 @@ def relate_texts(columns: Columns, settings: TargetSettings) -> RelatedTexts:
     alike = numbered(
         _shared_by_near_copies(text, settings.role) or name for text, name in zip(texts, names, strict=True)
     )
+    medium = texts[0].file.medium if texts[0].file else None
     warnings = []
+    unit: str
     if settings.group is None:
         values = [text.document or "" for text in texts]
-        unit = "document" if any(values) else "sentence"
+        unit = "document" if any(values) else medium or "sentence"
     else:
         column = columns.of_texts(settings.group, "--group")
         values, unit = [normalised(value) for value in column.values], column.name
@@ -70,12 +74,11 @@ def relate_texts(columns: Columns, settings: TargetSettings) -> RelatedTexts:
         warnings = lookalike_warnings(f"values of --group {unit}", values)
         if missing := values.count(""):
             warnings.append(
-                f"{missing:,} texts have no value for --group {unit}; each is a group of its own."
+                f"{missing:,} {medium or 'text'}s have no value for --group {unit}; each is a group of its own."
             )
     groups = numbered(value or sentence for value, sentence in zip(values, sentences.tolist(), strict=True))
-    return RelatedTexts(
-        Items(names, sentences, groups, alike, unit, settings.group is not None), copies, tuple(warnings)
-    )
+    items = Items(names, sentences, groups, alike, unit, settings.group is not None, medium or "text")
+    return RelatedTexts(items, copies, tuple(warnings))
 
 
 def _minimal_pairs(texts: Sequence[Text]) -> np.ndarray:

@@ -12,6 +12,7 @@ from layerprobe.data.targets.breakdowns import break_down
 from layerprobe.data.targets.placement import Placement, place_rows
 from layerprobe.data.targets.rows import Rows
 from layerprobe.data.targets.targets import Targets
+from layerprobe.results.provenance import MEDIA, WHOLE_INPUTS
 from layerprobe.settings.data import TargetSettings
 
 _HARMLESS_SHARE = 0.05  # stock phrases recur in any large corpus
@@ -51,6 +52,7 @@ def assemble(
     counted = copies if rows.columns.texts[0].marked_spans else rows.text
     shared_texts = count_by_side(copied, counted, split)
     shared_groups = count_by_side(related, groups, split)
+    noun = relations.items.noun
     warnings = [
         *corpus.warnings,
         *labelling.warnings,
@@ -58,8 +60,8 @@ def assemble(
         *relations.warnings,
         *division.warnings,
     ]
-    warnings += leak_warnings(shared_texts, "texts")
-    warnings += _dev_repeats_test(copies, split)
+    warnings += leak_warnings(shared_texts, f"{noun}s")
+    warnings += _dev_repeats_test(copies, split, noun)
     named = relations.items.named_groups
     if named:
         warnings += leak_warnings(shared_groups, f"values of --group {relations.items.unit}")
@@ -89,15 +91,17 @@ def assemble(
         notes=(*corpus.notes, *labelling.notes),
         warnings=tuple(warnings),
     )
-    return targets.without(~placed, "a copy of a text in another split's group")
+    return targets.without(
+        ~placed, f"a copy of {'a file' if corpus.medium else 'a text'} in another split's group"
+    )
 
 
-def _dev_repeats_test(copies: np.ndarray, split: np.ndarray) -> list[str]:
+def _dev_repeats_test(copies: np.ndarray, split: np.ndarray, noun: str) -> list[str]:
     in_dev = np.isin(copies[split == "test"], copies[split == "dev"])
     if in_dev.sum() <= _HARMLESS_SHARE * len(in_dev):
         return []
     return [
-        f"{in_dev.mean():.0%} of the test rows are in texts that dev also has. "
+        f"{in_dev.mean():.0%} of the test rows are in {noun}s that dev also has. "
         "Dev chooses the penalty and the layer, so the test score is not independent of those choices."
     ]
 
@@ -113,7 +117,7 @@ def _contradictions(rows: Rows, placement: Placement, copies: np.ndarray, labels
         if rows.words is not None:
             place = (len(rows.columns.texts[text].words), *(rows.words[row] - rows.columns.word_starts[text]))
         else:
-            is_whole_text = rows.unit in ("sentence", "text_pair")
+            is_whole_text = rows.unit in (*WHOLE_INPUTS, "text_pair")
             place = () if is_whole_text else tuple(spans[index] for index in placement.spans[row])
         first_rows[copies[text], place].setdefault(labels[row], row)
     clashes = {copy: found for (copy, _), found in first_rows.items() if len(found) > 1}
@@ -122,5 +126,6 @@ def _contradictions(rows: Rows, placement: Placement, copies: np.ndarray, labels
     example = " but ".join(
         f"{label!r} at {rows.origin(row)}" for label, row in [*next(iter(clashes.values())).items()][:2]
     )
-    count = f"{len(clashes):,} texts occur" if len(clashes) > 1 else "1 text occurs"
+    noun = rows.unit if rows.unit in MEDIA else "text"
+    count = f"{len(clashes):,} {noun}s occur" if len(clashes) > 1 else f"1 {noun} occurs"
     return [f"{count} more than once with contradictory labels, such as {example}. All their rows are kept."]

@@ -10,6 +10,7 @@ from layerprobe.data.targets.targets import Targets, span_owners
 from layerprobe.data.words import split_words
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Passage, Span
+from layerprobe.results.provenance import MEDIA
 
 NO_NEIGHBOUR = "too near its text's edge to have a word at every offset"
 
@@ -39,6 +40,10 @@ def find_positions(
     mask: bool,
 ) -> Positions:
     """With `mask`, each row gets a passage of its own, whose first span is the one to hide."""
+    if unit in MEDIA:
+        raise LayerprobeError(
+            f"{'--mask' if mask else '--offsets'} is for words, and {unit}s have none. Leave it out."
+        )
     if unit not in ("word", "span"):
         raise LayerprobeError(
             f"{'--mask' if mask else '--offsets'} needs rows that are words or spans, and each of these is a "

@@ -53,6 +53,7 @@ def build_targets(
 
     With `held_out`, every row is a test row. With `classes`, any other label is an error.
     """
+    _refuse_text_options(corpus, settings)
     if settings.task is not None:
         built, label, division = task_corpus(corpus, settings, held_out=held_out, classes=classes)
         plain = settings.model_copy(update={"task": None, "label": label, "where": (), "regression": False})
@@ -88,6 +89,7 @@ def unlabelled_passages(corpus: Corpus, settings: TargetSettings) -> tuple[Unit,
 
 def unlabelled_rows(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, Placement]:
     """The same, with each row's spans."""
+    _refuse_text_options(corpus, settings)
     corpus, settings = with_edges_as_texts(corpus, settings)
     columns = _columns(corpus, settings)
     is_tagged = settings.unit == "span" and not settings.span
@@ -99,6 +101,10 @@ def unlabelled_rows(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, Pla
 
 def tree_targets(corpus: Corpus, settings: TargetSettings) -> tuple[Targets, np.ndarray, np.ndarray]:
     """Every word of a treebank, its head (from 1; 0 for the root), and whether it is punctuation."""
+    if corpus.medium:
+        raise LayerprobeError(
+            f"The structural probe needs a treebank, and {corpus.name} holds {corpus.medium}s."
+        )
     for name in ("label", "task", "span", "where"):
         if getattr(settings, name):
             raise LayerprobeError(f"The structural probe predicts whole trees. Leave out {flag(name)}.")
@@ -123,6 +129,12 @@ def group_values(corpus: Corpus, column: str) -> set[str]:
     return {normalised(value) for value in set(found.values)} - {""} if found else set()
 
 
+def _refuse_text_options(corpus: Corpus, settings: TargetSettings) -> None:
+    given = [flag(name) for name in ("task", "unit", "span", "role") if getattr(settings, name)]
+    if corpus.medium and given:
+        raise LayerprobeError(f"Each row here is a whole {corpus.medium}. Leave out {listing(given)}.")
+
+
 def _columns(corpus: Corpus, settings: TargetSettings) -> Columns:
     if not corpus.texts:
         raise LayerprobeError(f"{corpus.name} holds no texts. Give data with at least one.")
@@ -140,6 +152,8 @@ def _rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> R
     """Every row of the unit that the options, or else the label, imply."""
     if settings.index_from is not None and len(settings.span) != 1:
         raise LayerprobeError("--index-from needs --span with one column, which holds a word's index.")
+    if file := columns.texts[0].file:
+        return text_rows(columns, file.medium)
     if marked := columns.texts[0].marked_spans:
         return text_rows(columns, "pair" if len(marked) == 2 else "span")
     of_words = [label for label in labels if label.per_word]

@@ -19,8 +19,10 @@ from layerprobe.models.heads import Head, head_of
 from layerprobe.models.live import editing
 from layerprobe.models.model import Model
 from layerprobe.models.places import Positions
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.progress import progress
 from layerprobe.results.interventions import PAIR_METRIC
+from layerprobe.results.provenance import WHOLE_INPUTS
 
 Metric = Callable[[Any, Any], Any]
 
@@ -37,7 +39,7 @@ class Behaviour:
 
 
 def own_behaviour(
-    model: Model,
+    model: Pretrained,
     targets: Targets,
     texts: Iterator[LabelledText],
     interventions: Mapping[Any, Intervention],
@@ -48,9 +50,7 @@ def own_behaviour(
 ) -> Behaviour:
     """The model's own loss on about `tokens` tokens. A masked model needs texts that are masked."""
     head = head_of(model)
-    chosen = within(
-        tokens, ((text, len(text.hidden or text.own)) for text in texts if _predictions(text, head))
-    )
+    chosen = within(tokens, ((text, text.measured_tokens) for text in texts if _predictions(text, head)))
     trials, text_rows, own_rows = [], [], []
     next_tokens: list[int] = []
     for text in chosen:
@@ -63,7 +63,7 @@ def own_behaviour(
         next_tokens += wanted
     rows = np.array(text_rows)
     gold = _task_labels(model, targets, trials, rows) if head == "task" else np.array(next_tokens)
-    is_per_text = head == "task" and targets.unit != "sentence"
+    is_per_text = head == "task" and targets.unit not in WHOLE_INPUTS
     labelled = np.full(len(rows), -1) if is_per_text else np.array(own_rows)
 
     def at_predictions(column: np.ndarray) -> np.ndarray:
@@ -85,11 +85,13 @@ def _predictions(text: LabelledText, head: Head) -> list[tuple[int, int]]:
     return list(text.hidden) if head == "masked_token" else [(text.own[0], -1)]
 
 
-def _task_labels(model: Model, targets: Targets, trials: list[Trial], rows: np.ndarray) -> np.ndarray | None:
+def _task_labels(
+    model: Pretrained, targets: Targets, trials: list[Trial], rows: np.ndarray
+) -> np.ndarray | None:
     """The run's labels, if they are this classifier's task: it must name them and mostly get them right."""
     names = model.network.config.id2label
     numbers = {str(key).lower(): number for number, name in names.items() for key in (number, name)}
-    if targets.unit != "sentence" or targets.is_regression:
+    if targets.unit not in WHOLE_INPUTS or targets.is_regression:
         return None
     gold = np.array([numbers.get(label.lower(), -1) for label in targets.labels[rows]])
     if gold.min() < 0:

@@ -6,17 +6,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from layerprobe.models.discovery.parts import find_parts
-from layerprobe.models.discovery.watching import Call, same_values, watch
+from layerprobe.models.discovery.watching import Call, Trial, same_values, watch
 from layerprobe.models.layout import Layout
 
 
-def find_layers(trunk: Any, ids: Tensor) -> Layout:
-    """`ids` are two rows that differ only at the last token. Raises ValueError with the reason if it cannot."""
-    recording = watch(trunk, ids, output_hidden_states=True)
+def find_layers(trunk: Any, trial: Trial) -> Layout:
+    """Raises ValueError with the reason if it cannot."""
+    recording = watch(trunk, trial, output_hidden_states=True)
     calls, last = recording.calls, recording.output.last_hidden_state
     owner, blocks = _block_calls(trunk, calls)
     states = [block.input for block in blocks] + [last]
-    if not all(isinstance(state, Tensor) and state.shape[:-1] == ids.shape for state in states):
+    if not all(isinstance(state, Tensor) and state.shape[:-1] == trial.grid for state in states):
         raise ValueError("its blocks do not hold one vector for each token.")
     _check_against_report(states, recording.output.get("hidden_states") or ())
     final = next(
@@ -32,8 +32,8 @@ def find_layers(trunk: Any, ids: Tensor) -> Layout:
         final=final.name,
         widths=tuple(state.shape[-1] for state in states),
         unused=_only_after(final, calls),
-        causal=bool(change[:-1].max() <= 1e-4 * change[-1]),
-        find_parts=partial(find_parts, trunk, ids, names),
+        causal=trial.shows_causality and bool(change[:-1].max() <= 1e-4 * change[-1]),
+        find_parts=partial(find_parts, trunk, trial, names),
     )
 
 

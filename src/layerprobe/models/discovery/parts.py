@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerprobe.models.discovery.watching import Call, Recording, same_values, searching_for, watch
+from layerprobe.models.discovery.watching import Call, Recording, Trial, same_values, searching_for, watch
 from layerprobe.models.layout import Absent, BlockParts, Part
 from layerprobe.models.precision import InFloat32
 
@@ -28,14 +28,14 @@ _NOT_ADDED = Absent("its block does not simply add one such module's output to t
 _REPEATED = Absent("the module that holds it runs more than once in its block")
 
 
-def find_parts(trunk: Any, ids: Tensor, blocks: Sequence[str]) -> list[BlockParts]:
+def find_parts(trunk: Any, trial: Trial, blocks: Sequence[str]) -> list[BlockParts]:
     """For each block, in calling order. `trunk` is a private clone."""
     remedy = "Use --site residual, or record its modules by name with layerprobe.capture."
     with searching_for(f"the parts of the blocks of {type(trunk).__name__}", remedy):
         if trunk.config._attn_implementation not in ("eager", "sdpa"):  # other kernels cannot be watched
             trunk.set_attn_implementation("eager")
         with InFloat32():
-            recording = watch(trunk, ids)
+            recording = watch(trunk, trial)
         return [_Block(call, recording, trunk).parts() for call in recording.calls if call.name in blocks]
 
 
@@ -117,7 +117,7 @@ class _Block:
         return any(weight.ndim > 2 for weight in parent.parameters())
 
     def _after_norms(self, call: Call) -> Call:
-        """Gemma 2 and OLMo 2 normalise an output before they add it."""
+        """Gemma 2 and OLMo 2 normalise an output before they add it, and DINOv2 scales it."""
         for later in self._calls:
             if (
                 later.start > call.end
@@ -164,7 +164,7 @@ def _is_projection(call: Call) -> bool:
 
 
 def _is_norm(call: Call) -> bool:
-    return type(call.module).__name__.lower().endswith("norm")
+    return type(call.module).__name__.lower().endswith(("norm", "layerscale"))
 
 
 def _is_named(call: Call, pattern: re.Pattern[str]) -> bool:

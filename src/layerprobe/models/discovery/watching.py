@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +48,25 @@ class Recording:
     output: Any
 
 
+@dataclass(frozen=True)
+class Trial:
+    """The two inputs of a watched pass."""
+
+    arguments: dict[str, Any]
+    grid: torch.Size  # batch and tokens
+    shows_causality: bool = False  # they differ only at the last token
+
+    @classmethod
+    def of_ids(cls, ids: Tensor) -> Self:
+        return cls(
+            {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, ids.shape, shows_causality=True
+        )
+
+    @classmethod
+    def of_files(cls, trunk: Any, arguments: dict[str, Any]) -> Self:
+        return cls(arguments, trunk(**arguments).last_hidden_state.shape[:2])
+
+
 def input_of(args: tuple, kwargs: dict) -> Any:
     return args[0] if args else kwargs.get("hidden_states")
 
@@ -63,8 +82,7 @@ def same_values(first: Any, second: Any) -> bool:
     return torch.allclose(first.to(second), second, rtol=0, atol=0, equal_nan=True)
 
 
-def watch(trunk: Any, ids: Tensor, **options: Any) -> Recording:
-    """Run the trunk on [batch, tokens] ids."""
+def watch(trunk: Any, trial: Trial, **options: Any) -> Recording:
     clock = count()
     calls: list[Call] = []
     running: list[tuple[Any, int]] = []  # the input and start of each call that has yet to return
@@ -76,11 +94,11 @@ def watch(trunk: Any, ids: Tensor, **options: Any) -> Recording:
         given, start = running.pop()
         calls.append(Call(name, module, given, _copy(state_of(output)), start, next(clock)))
 
-    with ExitStack() as hooks, _AttentionWatch(ids.shape, clock) as attention:
+    with ExitStack() as hooks, _AttentionWatch(trial.grid, clock) as attention:
         for name, module in trunk.named_modules():
             hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(partial(leave, name)))
-        output = trunk(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+        output = trunk(**trial.arguments, **options)
     return Recording(calls, attention.mixings, output)
 
 

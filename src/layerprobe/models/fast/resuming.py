@@ -11,8 +11,8 @@ from torch import Tensor
 
 from layerprobe.models.clone import replaced_method
 from layerprobe.models.discovery.watching import input_of
-from layerprobe.models.model import Model
-from layerprobe.models.sites import StopPass, Visitor, trial_ids, visiting
+from layerprobe.models.pretrained import Pretrained
+from layerprobe.models.sites import StopPass, Visitor, visiting
 from layerprobe.site import Site
 
 
@@ -24,7 +24,7 @@ def resumed_from(site: Site) -> Site:
 class Resumable:
     """One batch. Blocks below the starting layer are skipped; they must have run once before."""
 
-    def __init__(self, model: Model, inputs: Mapping[str, Tensor], skip: bool = True) -> None:
+    def __init__(self, model: Pretrained, inputs: Mapping[str, Tensor], skip: bool = True) -> None:
         self.model, self.inputs, self.skip = model, {**inputs, **model.without_cache}, skip
         self._extras: dict[int, tuple | None] = {}  # what each block returned besides its states
 
@@ -80,10 +80,12 @@ class Resumable:
             yield
 
 
-def can_skip_blocks(model: Model) -> bool:
+def can_skip_blocks(model: Pretrained) -> bool:
     """False for an architecture in which any block gets more from those below it than their outputs."""
-    ids, layers = trial_ids(model.trunk), [Site(layer) for layer in range(model.sites.depth + 1)]
-    trial = Resumable(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+    if model.sites.holds_maps:  # visitors see only a map's mean
+        return False
+    layers = [Site(layer) for layer in range(model.sites.depth + 1)]
+    trial = Resumable(model, model.trial_arguments())
     unbroken: dict[Site, Tensor] = {}
 
     def keep(layer: Site, states: Tensor) -> None:

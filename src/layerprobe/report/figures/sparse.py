@@ -47,7 +47,7 @@ def _at_site(result: Result, entry: LayerResult, where: str, sizes: list[int]) -
     ]
     levels = [Level("Dense probe", entry.score.value, Style(BLUE, dashes=(1, 1.5)))]
     levels += [
-        baseline_level(key, baseline.score.value)
+        baseline_level(result, key, baseline.score.value)
         for key, baseline in result.baselines.items()
         if key in wording.GUESSES
     ]

@@ -35,19 +35,22 @@ _BASELINE_STYLES = {
     "bag_of_words": Style(AMBER, dashes=(6, 2, 1, 2, 1, 2)),
     "bag_of_words_conversation": Style(PINK, dashes=(2, 1)),
     "bag_of_words_prompt": Style(BLACK, dashes=(1, 4)),
+    "pixels": Style(AMBER, dashes=(6, 2, 1, 2, 1, 2)),
+    "log_mel": Style(AMBER, dashes=(6, 2, 1, 2, 1, 2)),
+    "duration": Style(SKY, dashes=(4, 4)),
     "length": Style(SKY, dashes=(4, 4)),
 }
 
 
-def baseline_level(key: str, value: float, label: str | None = None) -> Level:
-    return Level(label or wording.baseline_name(key), value, _BASELINE_STYLES.get(key, FLOOR))
+def baseline_level(result: Result, key: str, value: float, label: str | None = None) -> Level:
+    return Level(label or wording.baseline_name(key, result), value, _BASELINE_STYLES.get(key, FLOOR))
 
 
 def scores(result: Result) -> list[Panel]:
     metric = wording.METRICS[result.metric]
     untrained_curve = by_site(result, "untrained", "Untrained model", THIRD)
     levels = [
-        baseline_level(key, baseline.score.value)
+        baseline_level(result, key, baseline.score.value)
         for key, baseline in result.baselines.items()
         if not (key == "untrained" and untrained_curve.points)
     ]
@@ -63,7 +66,7 @@ def selectivity(result: Result) -> list[Panel]:
     metric = wording.METRICS[result.metric]
     line = by_site(result, "selectivity", "Selectivity")
     if not line.points:
-        best = wording.in_sentence(wording.baseline_name(result.best_baseline))
+        best = wording.in_sentence(wording.baseline_name(result.best_baseline, result))
         margin = by_site(result, "margin", f"Margin over {best}")
         return site_panel(
             result, "Margin over the best baseline", f"{metric} − baseline", [margin], zero=True
@@ -71,7 +74,8 @@ def selectivity(result: Result) -> list[Panel]:
     vectors = result.baselines.get("random_vectors")
     levels = []
     if vectors and vectors.selectivity:
-        levels = [baseline_level("random_vectors", vectors.selectivity.value, "Floor: random word vectors")]
+        label = f"Floor: {wording.baseline_phrase('random_vectors', result)}"
+        levels = [baseline_level(result, "random_vectors", vectors.selectivity.value, label)]
     return site_panel(result, "Selectivity", f"{metric} − control", [line], levels, zero=True)
 
 
@@ -142,7 +146,7 @@ def structure(result: Result) -> list[Panel]:
     measures = {"uuas": "UUAS", "dspr": "DSpr", "root_accuracy": "Root accuracy", "nspr": "NSpr"}
     for measure, name in measures.items():
         levels = [
-            baseline_level(key, found.value)
+            baseline_level(result, key, found.value)
             for key, baseline in result.baselines.items()
             if (found := getattr(baseline, "score" if measure == "uuas" else measure))
         ]

@@ -2,9 +2,10 @@
 
 from layerprobe.errors import listing
 from layerprobe.report import sites, wording
+from layerprobe.report.methods.files import file_baselines, file_states
 from layerprobe.report.methods.interventions import erasure, steering
 from layerprobe.report.methods.statistics import statistics
-from layerprobe.results.provenance import LONG_TEXT_FATES
+from layerprobe.results.provenance import LONG_TEXT_FATES, MEDIA
 from layerprobe.results.result import Result
 from layerprobe.site import position_name
 
@@ -59,7 +60,8 @@ def methods_paragraph(result: Result) -> str:
 
 def _subject(result: Result) -> list[str]:
     model, method = result.model, result.method
-    details = [f"revision {model.revision}" if model.revision else "", model.dtype, f"width {model.width}"]
+    width = f"width {'up to ' if model.architecture == 'resnet' else ''}{model.width}"
+    details = [f"revision {model.revision}" if model.revision else "", model.dtype, width]
     noun = "value" if result.metric == "r2" else "label"
     target = "dependency tree structure" if method.study == "structure" else f"the {noun} “{method.label}”"
     sentences = [
@@ -67,7 +69,7 @@ def _subject(result: Result) -> list[str]:
     ]
     if not result.ordered:
         return [*sentences, "The arrays were treated as having no order."]
-    if method.unit != "array" and sites.layer_numbers(result)[0] == 0:
+    if method.unit not in ("array", *MEDIA) and sites.layer_numbers(result)[0] == 0:
         sentences.append("Layer 0 is the embedding output.")
     if parts := [_COMPONENTS[kind] for kind in sites.components(result) if kind in _COMPONENTS]:
         sentences.append("The parts of layer k are those of the k-th block.")
@@ -97,7 +99,9 @@ def _data(result: Result) -> list[str]:
         f"Rows were limited to {listing(filters)}." if filters else "",
         data.split_text,
         f"We left out {wording.counted(data.dropped, 'row')}." if data.dropped else "",
-        f"Training also held {data.overlap:,} of the test texts." if data.overlap else "",
+        f"Training also held {data.overlap:,} of the test {result.method.medium or 'text'}s."
+        if data.overlap
+        else "",
     ]
 
 
@@ -105,6 +109,8 @@ def _states(result: Result) -> list[str]:
     method = result.method
     if method.rule is None:
         return []
+    if method.medium:
+        return file_states(result)
     unit = {"pair": "word of a pair", "text_pair": "text of a pair"}.get(method.unit, _UNITS[method.unit])
     bos = {True: ", with a BOS token prepended", False: ", with no BOS token", None: ""}[method.bos]
     rule = _RULES.get(method.rule, f"the rule {method.rule}")
@@ -196,9 +202,9 @@ def _control(result: Result) -> list[str]:
 
 
 def _baselines(result: Result) -> list[str]:
-    phrases = [wording.baseline_phrase(key) for key in result.baselines if key != "ceiling"]
+    phrases = [wording.baseline_phrase(key, result) for key in result.baselines if key != "ceiling"]
     opening = "The baselines were:" if len(phrases) > 1 else "The baseline was"
-    sentences = [f"{opening} {'; '.join(phrases)}."]
+    sentences = [f"{opening} {'; '.join(phrases)}.", *file_baselines(result)]
     if "spelling" in result.baselines:
         sentences.append(
             "The spelling baseline predicts from a word's identity, pieces, letters and frequency."
@@ -209,7 +215,8 @@ def _baselines(result: Result) -> list[str]:
         )
     if "held_out_types" in result.judged.measures:
         sentences.append(
-            "We also refitted the probe with word types held out of training, and scored it on those."
+            f"We also refitted the probe with {wording.key_terms(result)['types']} held out of training, "
+            "and scored it on those."
         )
     return sentences
 

@@ -31,7 +31,9 @@ def _described(evaluation: Evaluation, result: Result) -> str:
     if at.inverted:
         sentences.append("The probe is inverted here: it is reliably below chance.")
     if evaluation.shared_texts:
-        sentences.append(f"{evaluation.shared_texts:,} of its texts are also in train.")
+        sentences.append(
+            f"{evaluation.shared_texts:,} of its {result.method.medium or 'text'}s are also in train."
+        )
     if evaluation.shared_groups:
         group = result.method.settings.get("group")
         sentences.append(f"It shares {evaluation.shared_groups:,} values of {group} with train.")

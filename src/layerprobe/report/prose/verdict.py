@@ -2,6 +2,7 @@
 
 from layerprobe.report import wording
 from layerprobe.report.prose.numbers import interval
+from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.results.result import Result
 
 
@@ -40,7 +41,7 @@ def _scores(result: Result) -> str:
     name, trivial = next(iter(result.baselines.items()))
     return (
         f"{wording.metric_phrase(result.metric)} {interval(result.judged.score)}, "
-        f"against {trivial.score.value:.3f} for {wording.baseline_phrase(name)}"
+        f"against {trivial.score.value:.3f} for {wording.baseline_phrase(name, result)}"
     )
 
 
@@ -52,7 +53,7 @@ def _ranking(result: Result) -> str:
 def _too_little_to_judge(result: Result) -> list[str]:
     method = result.method
     size = wording.counted(method.resample_count, "independent group") + f" ({method.resample_unit})"
-    if method.resample_unit in ("row", "sentence"):
+    if method.resample_unit in ("row", *WHOLE_INPUTS):
         size = wording.counted(method.resample_count, method.resample_unit)
     cause = "too few for an interval"
     if result.judged.score.low is not None:
@@ -62,7 +63,7 @@ def _too_little_to_judge(result: Result) -> list[str]:
         if method.folds or method.study != "sweep"
         else "Test every row with --folds 5, or add more."
     )
-    if method.resample_unit not in ("row", "sentence"):
+    if method.resample_unit not in ("row", *WHOLE_INPUTS):
         remedy += " If smaller units are independent, name them with --group."
     return [
         f"The test set is too small to judge {method.label}: it has {size}, {cause}. {remedy}",
@@ -106,7 +107,7 @@ def _headline(result: Result) -> str:
     )
     if not best.margin.below_zero:
         return f"{where} {claim}: {_scores(result)}."
-    rival = wording.baseline_phrase(result.best_baseline)
+    rival = wording.baseline_phrase(result.best_baseline, result)
     return (
         f"{where} {claim}, but reliably worse than {rival} ({result.baselines[result.best_baseline].score.value:.3f}), "
         f"by a margin of {interval(best.margin)}: {_scores(result)}."
@@ -131,24 +132,26 @@ def _on_selectivity(result: Result) -> str:
     if verdict.obstacle == "best_control":
         lead = interval(best.measures["over_best_control"])
         return f"{numbers}, but the lead is only {lead} once the control also chooses its best head."
+    floor = wording.baseline_phrase("random_vectors", result)
     if verdict.obstacle == "floor":
-        return f"{numbers}, but that is not reliably above what random word vectors get from identity alone."
+        return f"{numbers}, but that is not reliably above what {floor} get from identity alone."
     if verdict.obstacle == "spelling":
         return f"{numbers}, but spelling and frequency alone could explain the score. {_on_held_out_types(result)}"
-    opening = f"{numbers}, which is {interval(best.over_floor)} above that of random word vectors."
+    opening = f"{numbers}, which is {interval(best.over_floor)} above that of {floor}."
     further = [_on_held_out_types(result) if "held_out_types" in best.measures else "", _on_untrained(result)]
     return " ".join(filter(None, [opening, *further]))
 
 
 def _on_held_out_types(result: Result) -> str:
-    measures = result.judged.measures
+    measures, terms = result.judged.measures, wording.key_terms(result)
     lead = measures.get("held_out_types_over_spelling")
     if lead is None or lead.low is None:
-        return "There are too few word types to test it on held-out ones."
-    opening = f"On word types held out of training it scores {interval(measures['held_out_types'])}"
+        return f"There are too few {terms['types']} to test it on held-out ones."
+    opening = f"On {terms['types']} held out of training it scores {interval(measures['held_out_types'])}"
     if result.verdict.obstacle in ("held_out_types", "spelling"):
-        return f"{opening}, which does not reliably beat both chance and spelling."
-    return f"{opening}, a lead of {interval(lead)} over spelling and frequency."
+        return f"{opening}, which does not reliably beat both chance and {terms['spelling']}."
+    rival = terms["spelling"] if result.method.medium else "spelling and frequency"
+    return f"{opening}, a lead of {interval(lead)} over {rival}."
 
 
 def _on_untrained(result: Result) -> str:
@@ -162,7 +165,7 @@ def _on_margin(result: Result) -> str:
     is_said_already = best.margin.below_zero or name in wording.GUESSES
     if is_said_already or result.verdict.obstacle == "only_ranks":
         return ""
-    rival = f"the best baseline, {wording.baseline_phrase(name)} ({result.baselines[name].score.value:.3f})"
+    rival = f"the best baseline, {wording.baseline_phrase(name, result)} ({result.baselines[name].score.value:.3f})"
     if best.margin.above_zero:
         return "" if result.verdict.level == "selective" else f"It beats {rival}, by {interval(best.margin)}."
     return f"It does not reliably beat {rival}: the margin is {interval(best.margin)}."
@@ -172,11 +175,14 @@ def _on_context(result: Result) -> str:
     lead, verdict = result.judged.over_layer_0, result.verdict
     if lead is None:
         return ""
+    helper = "depth" if result.method.medium else "context"
     if verdict.layer == 0:
-        return "No later layer does better on dev, so there is no sign that context helps."
+        return f"No later layer does better on dev, so there is no sign that {helper} helps."
     if not lead.above_zero:
-        return "It does not reliably beat layer 0, so there is no sign that context helps."
+        return f"It does not reliably beat layer 0, so there is no sign that {helper} helps."
     beats = f"It beats layer 0 by {interval(lead)}"
+    if result.method.medium:
+        return f"{beats}."
     if verdict.contextual is None:
         return f"{beats}. Whether context helps cannot be tested, since a word's rows hardly differ in their label."
     if not verdict.contextual:
@@ -202,17 +208,18 @@ def _on_late_peak(result: Result) -> str:
     ):
         return ""
     assert peak.control and best.control
+    word = wording.key_terms(result)["word"]
     fall, change = best.control.value - peak.control.value, peak.score.value - best.score.value
     opening = f"Selectivity peaks at {peak.place.label}"
     if fall <= change:
         return f"{opening}."
     text = f"{opening}, but because the control falls by {fall:.3f} while the score changes by {change:+.3f}"
     if not (peak.conditional_bits and best.conditional_bits):
-        return f"{text}: a sign of word identity fading, not of more being known."
+        return f"{text}: a sign of {word} identity fading, not of more being known."
     bits = f"{peak.conditional_bits.value:.2f} bits beyond layer 0, against {best.conditional_bits.value:.2f}"
     if peak.conditional_bits.is_above(best.conditional_bits.high or 0):
         return f"{text}. It also holds new information: {bits} at {best.place.label}."
-    return f"{text}. It holds {bits} at {best.place.label}, so the peak is fading word identity, not new information."
+    return f"{text}. It holds {bits} at {best.place.label}, so the peak is fading {word} identity, not new information."
 
 
 def _on_folds(result: Result) -> str:

@@ -8,7 +8,7 @@ from layerprobe.report import sites, wording
 from layerprobe.report.layer_rows import statistics
 from layerprobe.report.tables.cells import Row, filled
 from layerprobe.results.layers import Evaluation
-from layerprobe.results.provenance import Alignment, DataRecord
+from layerprobe.results.provenance import Alignment
 from layerprobe.results.result import Result
 
 _MEASURES_PER_TABLE = 6
@@ -16,7 +16,7 @@ _MEASURES_PER_TABLE = 6
 _RIVALS = {
     "over_best_control": "the control at its own best site",
     "over_spelling": "spelling and frequency",
-    "held_out_types_over_spelling": "spelling, on held-out word types",
+    "held_out_types_over_spelling": "{spelling}, on held-out {types}",
     "over_best_untrained": "the untrained model at its best site",
 }
 _FURTHER_FIELDS = (
@@ -74,17 +74,18 @@ def leads(result: Result) -> list[Row]:
     entry = result.judged
     metric = wording.METRICS[result.metric]
     guess = {"r2": "the training mean", "uuas": "the chain"}.get(result.metric, "the majority class")
-    best = wording.in_sentence(wording.baseline_name(result.best_baseline))
+    best = wording.in_sentence(wording.baseline_name(result.best_baseline, result))
     first = result.layers[0].name or "layer 0"
     differences = {
         f"{metric} over {guess}": entry.over_majority,
         f"{metric} over the best baseline ({best})": entry.margin,
         f"{metric} over the control (selectivity)": entry.selectivity,
-        "Selectivity over that of random word vectors": entry.over_floor,
+        f"Selectivity over that of {wording.baseline_phrase('random_vectors', result)}": entry.over_floor,
         f"{metric} over {first}": entry.over_layer_0,
         f"{metric} over the untrained model": entry.over_untrained,
     }
-    differences |= {f"{metric} over {rival}": entry.measures.get(key) for key, rival in _RIVALS.items()}
+    for key, rival in _RIVALS.items():
+        differences[f"{metric} over {rival.format(**wording.key_terms(result))}"] = entry.measures.get(key)
     return [{"Lead": name, "Difference": lead} for name, lead in differences.items() if lead]
 
 
@@ -100,7 +101,7 @@ def verdict_measures(result: Result) -> list[Row]:
 def baselines(result: Result) -> list[Row]:
     return filled(
         {
-            "Baseline": wording.baseline_name(key),
+            "Baseline": wording.baseline_name(key, result),
             wording.METRICS[result.metric]: None if key == "ceiling" else baseline.score,
             "Control": baseline.score if key == "ceiling" else baseline.control,
             "Selectivity": baseline.selectivity,
@@ -190,13 +191,14 @@ def alignment_counts(alignment: Alignment) -> list[Row]:
     return [{"What": name, "Count": count} for name, count in counts.items()]
 
 
-def data_counts(data: DataRecord) -> list[Row]:
+def data_counts(result: Result) -> list[Row]:
+    data = result.data
     counts: Row = {
         "Training rows": data.counts.train,
         "Dev rows": data.counts.dev,
         "Test rows": data.counts.test,
         "Classes": len(data.classes) or None,
-        "Test texts also in train": data.overlap,
+        f"Test {result.method.medium or 'text'}s also in train": data.overlap,
         "Test groups also in train": data.group_overlap or None,
         "Test rows whose control key is in train": None
         if data.seen_share is None

@@ -99,8 +99,26 @@ function tag({ gold, predicted }, at) {
   return node;
 }
 
+function thumbnails(at) {
+  const cards = data.examples.map(({ thumbnail, segments: [{ text, rows }] }) => {
+    const picture = Object.assign(element("img", ""), { src: `data:image/jpeg;base64,${thumbnail}`, alt: text });
+    const [{ gold, predicted }] = rows;
+    const wrong = !data.regression && predicted[at] !== gold;
+    // Spelt out, since a label of one character cannot be read once it is struck out.
+    const label = wrong ? element("span", "tag wrong", isolated(gold), ", taken for ", isolated(predicted[at])) : tag(rows[0], at);
+    return element("figure", wrong ? "wrong" : "", picture, element("figcaption", "", label, element("bdi", "name", text)));
+  });
+  const key = [
+    data.medium === "clip" ? "Each picture is a spectrogram: time runs to the right, pitch upward, and darker is louder." : "",
+    data.regression ? "" : "Gold labels are under the pictures, and errors are shaded. " +
+      "Errors at the best site were favoured, so these are worse than average.",
+  ].join(" ");
+  return block("", "Examples from the test set", hint(key), element("div", "thumbnails", cards));
+}
+
 function examples(at) {
   if (!data.examples.length) return null;
+  if (data.medium) return thumbnails(at);
   const lines = data.examples.map(({ direction, segments }) => {
     const tokens = segments.map(({ text, rows }) => {
       const words = element("span", "text", text);

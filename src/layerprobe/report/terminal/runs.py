@@ -106,7 +106,7 @@ def _site_table(result: Result) -> RenderableType:
         if result.cross_validation
         else "Best on dev"
     )
-    best = wording.in_sentence(wording.baseline_name(result.best_baseline))
+    best = wording.in_sentence(wording.baseline_name(result.best_baseline, result))
     key = f"* {star}. 95% intervals. Margin: lead over {best}. {_shortlist_note(result)}"
     return Group(
         table(rows, intervals, sites.judged_row(result)), plain(key.strip(), "dim"), *_higher_sites(result)

@@ -10,7 +10,7 @@ from torch import Tensor
 from layerprobe.activations.pooling import Pool
 from layerprobe.activations.walk import Walk
 from layerprobe.interventions.samples import LabelledText, within
-from layerprobe.models.model import Model
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.site import Site
 
 _OUTLIER_FACTOR = 5
@@ -39,7 +39,7 @@ class LabelledWalk:
     """A walk over the first texts that fit a budget of words. Its arrays are [pieces]."""
 
     def __init__(
-        self, model: Model, texts: Iterator[LabelledText], words: int, sites: Sequence[Site]
+        self, model: Pretrained, texts: Iterator[LabelledText], words: int, sites: Sequence[Site]
     ) -> None:
         chosen = within(words, ((text, text.words) for text in texts))
         positions = [[piece.position for piece in text.pieces] for text in chosen]

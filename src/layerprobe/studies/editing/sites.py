@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.model import Model
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.results.layers import LayerResult
 from layerprobe.results.result import Result
 from layerprobe.seeds import stable_hash
@@ -40,7 +40,7 @@ def probed_layers(result: Result, site: str) -> list[int]:
 
 
 def chosen_sites(
-    model: Model, result: Result, settings: InterventionSettings, layers: Sequence[int] | None
+    model: Pretrained, result: Result, settings: InterventionSettings, layers: Sequence[int] | None
 ) -> Sites:
     """The sites at `layers`, from the input upward; by default at the run's. Of heads, only the best few."""
     site = site_option(result, settings)
@@ -82,7 +82,7 @@ def group_name(sites: Sites) -> str:
     return name + {"residual": "", "head": "-heads"}.get(component, f"-{component}")
 
 
-def _named_heads(model: Model, named: Sequence[tuple[int, int]]) -> Sites:
+def _named_heads(model: Pretrained, named: Sequence[tuple[int, int]]) -> Sites:
     heads = tuple(Site(layer, "head", index) for layer, index in named)
     for head in heads:
         model.sites.check(head)

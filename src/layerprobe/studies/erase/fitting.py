@@ -14,6 +14,7 @@ from layerprobe.interventions.erase.erasers import EraserFitter, rms_length
 from layerprobe.interventions.erase.swaps import Donors, Swap
 from layerprobe.interventions.samples import LabelledText, labelled_texts, masked, reads_cls
 from layerprobe.progress import progress
+from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.results.result import Result
 from layerprobe.seeds import generator
 from layerprobe.settings.reuse import EraseSettings
@@ -87,7 +88,9 @@ class ErasureFitting:
         """Masked if the model will be measured on masked text, so that fit and edit see alike states."""
         model, source = self.prepared.model, generator(self.settings.seed, purpose)
         for text in labelled_texts(model, self.targets, self.prepared.encoding, rows, source):
-            yield masked(text, model.tokenizer.mask_token_id, source) if self.masks else text
+            yield (
+                masked(text, self.prepared.text_model.tokenizer.mask_token_id, source) if self.masks else text
+            )
 
     def fit(self, sites: Sequence[Site]) -> dict[Site, FittedErasure]:
         """Swaps are fitted on unedited states even in a scrub, since a swap leaves the property in them."""
@@ -135,7 +138,7 @@ class ErasureFitting:
             raise LayerprobeError(
                 "Every held-out row is a first token, which is never edited. Sweep with --bos."
             )
-        if self.targets.unit == "sentence":
+        if self.targets.unit in WHOLE_INPUTS:
             return Donors.of_texts(usable, checking.rows[usable], source)
         return Donors.of_tokens(usable, source)
 

@@ -14,6 +14,7 @@ from layerprobe.probes.design import ArrayFeatures, Design
 from layerprobe.probes.kind import Training
 from layerprobe.probes.linear import LinearProbe
 from layerprobe.probes.ridge import RidgeProbe
+from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.seeds import generator
 from layerprobe.studies.editing.pieces import PieceStates
 
@@ -43,7 +44,7 @@ class SurvivalCheck:
     def of(self, eraser: Eraser, held_out: PieceStates) -> Survival:
         erased = replace(held_out, states=eraser(held_out.states))
         pooled, _ = self._fresh_probe(*erased.by_row(self.rule))
-        if self.targets.unit == "sentence":  # one token says little of its sentence, erased or not
+        if self.targets.unit in WHOLE_INPUTS:  # one token says little of its sentence, erased or not
             before, chance = self._fresh_probe(*held_out.by_row(self.rule))
             return Survival(before, pooled, None, chance)
         before, chance = self._fresh_probe(held_out.rows, held_out.states)

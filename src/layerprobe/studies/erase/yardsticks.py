@@ -82,7 +82,7 @@ class PairMargins(Yardstick):
                     f"--by {column} has {count:,} values. Choose a column with at most {_MOST_SLICES}."
                 )
         self.contests = pair_contests(
-            prepared.model,
+            prepared.text_model,
             self.pairs,
             self.positions,
             bos=prepared.encoding.has_bos,
@@ -90,7 +90,7 @@ class PairMargins(Yardstick):
         )
 
     def measure(self, interventions: Interventions, test_texts: Iterator[LabelledText]) -> Behaviour:
-        return behaviour.pair_behaviour(self.prepared.model, self.pairs, self.contests, interventions)
+        return behaviour.pair_behaviour(self.prepared.text_model, self.pairs, self.contests, interventions)
 
     def id_suffix(self, measured: Behaviour) -> str:
         content = stable_hash(repr([(pair.continued, pair.sentences) for pair in self.pairs])) % 16**6
@@ -107,14 +107,14 @@ class UsersMetric(Yardstick):
     def __init__(self, prepared: Prepared, settings: EraseSettings, metric: Metric) -> None:
         super().__init__(prepared, settings)
         self.metric = metric
-        behaviour.metric_values(prepared.model, metric)
+        behaviour.metric_values(prepared.text_model, metric)
 
     @property
     def needs_masks(self) -> bool:
         return False
 
     def measure(self, interventions: Interventions, test_texts: Iterator[LabelledText]) -> Behaviour:
-        model = self.prepared.model
+        model = self.prepared.text_model
         positions = Positions(self.positions, spares_first=not reads_cls(model, self.prepared.targets))
         return behaviour.user_behaviour(model, self.metric, interventions, positions)
 

@@ -10,11 +10,12 @@ from layerprobe.activations.states import States
 from layerprobe.activations.store import make_room
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import size_text
+from layerprobe.media.file import Medium
 from layerprobe.models.alignment import Encoding
-from layerprobe.models.loading import load_model
-from layerprobe.models.model import Model
+from layerprobe.models.backbones import load_backbone, untrained_backbone
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.models.runner import fastest_runner
-from layerprobe.models.untrained import twin_computation, twin_name, untrained_twin
+from layerprobe.models.untrained import twin_computation, twin_name
 from layerprobe.progress import log, progress
 from layerprobe.settings.model import LoadSettings, ModelSettings
 from layerprobe.site import Site
@@ -26,6 +27,7 @@ class _Recipe:
     """How a worker gets the very model that the driver has."""
 
     name: str
+    medium: Medium | None
     settings: LoadSettings
     untrained_seed: int | None
     computation: str
@@ -36,7 +38,7 @@ class Extraction:
 
     def __init__(
         self,
-        model: Model,
+        model: Pretrained,
         encoding: Encoding,
         sites: Sequence[Site],
         settings: ModelSettings,
@@ -74,17 +76,20 @@ class Extraction:
             log.info("The states of %s are already in the store.", self._name)
             return self._states
         tokens = sum(job.tokens for job in jobs)
-        log.info(
-            "Running %s on %s tokens: %s of states.", self._name, f"{tokens:,}", size_text(self.missing_bytes)
+        amount = (
+            f"{sum(len(job.passages) for job in jobs):,} {model.medium}s"
+            if model.medium
+            else f"{tokens:,} tokens"
         )
+        log.info("Running %s on %s: %s of states.", self._name, amount, size_text(self.missing_bytes))
         if executor is not None and model.reloadable:
             loading = self._settings.part(LoadSettings).model_copy(update={"dtype": model.dtype})
-            recipe = _Recipe(model.name, loading, self._seed, self._computation)
+            recipe = _Recipe(model.name, model.medium, loading, self._seed, self._computation)
             remote_jobs = [(recipe, job, self._settings.batch_tokens) for job in jobs]
             run_jobs("Extracting", _extract_on_worker, remote_jobs, executor)
             return self._states
         if self._seed is not None:
-            model = untrained_twin(model, self._seed)
+            model = untrained_backbone(model, self._seed)
         sequences = [passage.ids for job in jobs for passage in job.passages]
         runner = fastest_runner(model, sequences, self._settings.batch_tokens)
         with progress("Extracting", tokens) as advance:
@@ -110,13 +115,11 @@ def _extract_on_worker(recipe: _Recipe, job: ShardJob, batch_tokens: int | None)
 
 
 @lru_cache(maxsize=1)
-def _worker_model(recipe: _Recipe) -> Model:
-    model = load_model(recipe.name, recipe.settings)
-    if recipe.untrained_seed is not None:
-        model = untrained_twin(model, recipe.untrained_seed)
-    if model.computation != recipe.computation:
+def _worker_model(recipe: _Recipe) -> Pretrained:
+    model, seed = load_backbone(recipe.name, recipe.medium, recipe.settings), recipe.untrained_seed
+    if (model.computation if seed is None else twin_computation(model, seed)) != recipe.computation:
         raise LayerprobeError(
             f"A worker loads a different {recipe.name} than the driver does. Give every machine the same "
             "checkpoint (pin it with revision) and the same versions of transformers and torch."
         )
-    return model
+    return model if seed is None else untrained_backbone(model, seed)

@@ -1,5 +1,6 @@
 """Reading further data the way that a run read its own."""
 
+import os
 from typing import Any
 
 from layerprobe.data.corpus import Corpus
@@ -16,6 +17,9 @@ _COLUMN_OPTIONS = {"text", "contrast", "system", "user", "assistant"}
 def read_like_run(data: Any, given: Settings, trained: SweepSettings, result: Result) -> Corpus:
     """The run's columns are used where the data has them and the user names none."""
     own = given.part(ReadSettings).model_dump(exclude_defaults=True)
+    medium = result.method.medium
+    if medium and isinstance(data, list | tuple) and all(isinstance(one, str | os.PathLike) for one in data):
+        data = [{"file_name": os.fspath(path)} for path in data]
     if isinstance(data, Corpus):
         corpus = read(data, ReadSettings.of(own))
     else:
@@ -27,6 +31,11 @@ def read_like_run(data: Any, given: Settings, trained: SweepSettings, result: Re
             if not any(inherited.values()):
                 raise
             corpus = read(data, ReadSettings.of(own))
+    if corpus.medium != medium:
+        raise LayerprobeError(
+            f"This run's probes were trained on {medium or 'text'}s, but {corpus.name} holds "
+            f"{corpus.medium or 'text'}s. Give data of the same kind."
+        )
     for text in corpus.texts:
         if bool(text.messages) != result.data.conversations:
             kinds = ("plain texts", "a conversation") if text.messages else ("conversations", "a plain text")

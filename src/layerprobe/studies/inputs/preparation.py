@@ -14,9 +14,10 @@ from layerprobe.data.targets.positions import with_positions
 from layerprobe.data.targets.selection import build_targets, check_targets
 from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.alignment import Encoding, encode
-from layerprobe.models.loading import load_model
+from layerprobe.models.alignment import Encoding
+from layerprobe.models.backbones import encode_inputs, load_backbone
 from layerprobe.models.model import Model
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.probes.sequence.features import TokenFeatures
 from layerprobe.progress import log
 from layerprobe.settings.data import TargetSettings
@@ -32,9 +33,15 @@ VANISHED = "no token: the tokenizer removes its characters"
 class Prepared:
     corpus: Corpus
     targets: Targets
-    model: Model
+    model: Pretrained
     encoding: Encoding
     token_counts: np.ndarray | None = None  # [passages], where the encoding has a span for each token
+
+    @property
+    def text_model(self) -> Model:
+        """For what needs a tokenizer, and has already refused images and clips."""
+        assert isinstance(self.model, Model)
+        return self.model
 
     def source(self, states: States, sites: Sequence[Site]) -> StateSource:
         if self.token_counts is not None:
@@ -66,8 +73,8 @@ class Prepared:
     def word_pieces(self) -> dict[str, list[int]]:
         """The token ids of each word or span, where it first occurs."""
         found: dict[str, list[int]] = {}
-        mask = [self.model.tokenizer.mask_token_id]
         if self.targets.unit in ("word", "span"):
+            mask = [self.text_model.tokenizer.mask_token_id]
             for passage, encoded in zip(self.targets.passages, self.encoding.passages, strict=True):
                 for (start, end), pieces in zip(passage.spans, encoded.pieces, strict=True):
                     ids = [encoded.ids[piece] for piece in pieces]
@@ -79,10 +86,11 @@ class Prepared:
 def prepare(model: Any, data: Any, settings: SweepSettings) -> Prepared:
     corpus = read(data, settings)
     targets = choose_rows(corpus, settings)
-    return prepare_rows(corpus, targets, load_model(model, settings.part(LoadSettings)), settings)
+    loaded = load_backbone(model, corpus.medium, settings.part(LoadSettings))
+    return prepare_rows(corpus, targets, loaded, settings)
 
 
-def prepare_rows(corpus: Corpus, targets: Targets, loaded: Model, settings: SweepSettings) -> Prepared:
+def prepare_rows(corpus: Corpus, targets: Targets, loaded: Pretrained, settings: SweepSettings) -> Prepared:
     loaded.choose_sites(settings.layers, settings.site)
     prepared = align_targets(corpus, targets, loaded, settings, mask=settings.mask)
     if prepared.targets.dropped:
@@ -98,19 +106,21 @@ def choose_rows(corpus: Corpus, settings: SweepSettings) -> Targets:
     targets = build_targets(corpus, settings.part(TargetSettings))
     if settings.reads_tokens and targets.unit != "sentence":
         raise LayerprobeError(
-            f"--probe {settings.probe} reads the tokens of one whole text, and each row here is a "
-            f"{targets.unit.replace('_', ' ')}. Choose another probe, or data with a label for each text."
+            f"--probe {settings.probe} reads the tokens of one whole text, and each row here is "
+            f"{'an' if targets.unit == 'image' else 'a'} {targets.unit.replace('_', ' ')}. "
+            "Choose another probe, or data with a label for each text."
         )
     return with_positions(targets, corpus, settings.offsets, settings.mask)
 
 
 def align_targets(
-    corpus: Corpus, targets: Targets, model: Model, settings: ExtractSettings, *, mask: bool = False
+    corpus: Corpus, targets: Targets, model: Pretrained, settings: ExtractSettings, *, mask: bool = False
 ) -> Prepared:
     """Rows without pieces are left out together with their labels, and counted."""
-    encoding = encode(model, targets.passages, targets.unit, settings.part(ModelSettings), mask=mask)
+    encoding = encode_inputs(model, targets.passages, targets.unit, settings.part(ModelSettings), mask=mask)
     pieces = encoding.piece_counts
-    for is_unreadable, reason in ((encoding.cut, TOO_LONG), (pieces == 0, VANISHED)):
+    too_long = "longer than the model allows" if corpus.medium else TOO_LONG
+    for is_unreadable, reason in ((encoding.cut, too_long), (pieces == 0, VANISHED)):
         spans = np.hstack([targets.spans_at(offset) for offset in targets.offsets])
         targets = targets.without(is_unreadable[spans].any(1), reason)
     if not len(targets):

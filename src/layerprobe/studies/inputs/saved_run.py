@@ -11,11 +11,13 @@ from layerprobe.data.readers.surface_text import with_single_spaces
 from layerprobe.data.reading import read
 from layerprobe.data.splits.folds import make_folds, split_as
 from layerprobe.errors import LayerprobeError
+from layerprobe.models.backbones import load_backbone
 from layerprobe.models.chat_date import uses_date
 from layerprobe.models.fast.kernels import with_fast_kernels
 from layerprobe.models.heads import head_of
-from layerprobe.models.loading import HeadWanted, load_model
+from layerprobe.models.loading import HeadWanted
 from layerprobe.models.model import Model
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.progress import log
 from layerprobe.results.result import Result
 from layerprobe.settings.data import ReadSettings
@@ -59,7 +61,7 @@ def model_of(
     *,
     with_head: HeadWanted = False,
     allow_other: bool | None = None,
-) -> Model:
+) -> Pretrained:
     """The run's model again, or the one given in its place; refused unless it is the same model.
 
     `allow_other` lets in another of the same shape. It is None for a command that has no such option.
@@ -78,8 +80,11 @@ def model_of(
         origin = {}
     options = settings.model_dump(include=set(ReopenSettings.model_fields)) | origin
     options |= {"dtype": record.dtype, "chat_date": settings.chat_date}
-    loaded = load_model(
-        record.name if model is None else model, LoadSettings.of(options), with_head=with_head
+    loaded = load_backbone(
+        record.name if model is None else model,
+        result.method.medium,
+        LoadSettings.of(options),
+        with_head=with_head,
     )
     if (
         loaded.fingerprint != record.fingerprint
@@ -92,7 +97,8 @@ def model_of(
     if loaded.fingerprint != record.fingerprint or not _behaves_alike(loaded, result):
         _check_other_model(loaded, result, allow_other)
     if (
-        result.data.conversations
+        isinstance(loaded, Model)
+        and result.data.conversations
         and "chat_date" not in result.method.settings
         and uses_date(loaded.tokenizer)
     ):
@@ -107,6 +113,8 @@ def reopen_for_passes(result: Result, model: Any, data: Any, now: ReopenSettings
     """With the model's head, which it must have, and its fastest kernels."""
     prepared = reopen(result, model, data, now, with_head=True)
     head_of(prepared.model)
+    if not isinstance(prepared.model, Model):
+        return prepared
     return replace(prepared, model=with_fast_kernels(prepared.model))
 
 
@@ -134,7 +142,7 @@ def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_h
     return prepared
 
 
-def _prepared_again(result: Result, corpus: Corpus, model: Model, settings: SweepSettings) -> Prepared:
+def _prepared_again(result: Result, corpus: Corpus, model: Pretrained, settings: SweepSettings) -> Prepared:
     """With the split that the run's saved probes were trained on, so that its test rows are new to them."""
     if not settings.task:  # whether the labels are numbers was settled when the run was made
         settings = settings.model_copy(update={"regression": bool(result.data.outputs)})
@@ -146,14 +154,18 @@ def _prepared_again(result: Result, corpus: Corpus, model: Model, settings: Swee
     return replace(prepared, targets=split_as(prepared.targets, saved, settings.folds, settings.seed))
 
 
-def _check_other_model(loaded: Model, result: Result, allow_other: bool | None) -> None:
+def _check_other_model(loaded: Pretrained, result: Result, allow_other: bool | None) -> None:
     record = result.model
     problem = f"{loaded.name} is not the model that this run probed ({record.name})"
     is_alike = (loaded.sites.depth, max(loaded.sites.widths)) == (record.depth, record.width)
     if allow_other and is_alike:
         log.warning("%s, so the probe's test scores and threshold may not hold for it.", problem)
         return
-    differing = "weights, config or tokenizer" if is_alike else "depth or width"
+    differing = (
+        f"weights, config or {'processor' if loaded.medium else 'tokenizer'}"
+        if is_alike
+        else "depth or width"
+    )
     hint = " If it is meant, like a fine-tuned copy, add --allow-other-model."
     raise LayerprobeError(
         f"{problem}: its {differing} differ. Give the original with --model, or sweep again."
@@ -161,9 +173,9 @@ def _check_other_model(loaded: Model, result: Result, allow_other: bool | None) 
     )
 
 
-def _behaves_alike(loaded: Model, result: Result) -> bool:
+def _behaves_alike(loaded: Pretrained, result: Result) -> bool:
     record = result.model
-    if result.data.conversations and loaded.template_checksum != record.chat_template:
+    if result.data.conversations and loaded.record().chat_template != record.chat_template:
         return False
     distance = np.linalg.norm(np.subtract(loaded.signature, record.signature))
     return bool(distance <= _SIGNATURE_TOLERANCE.get(loaded.dtype, 0.2) * np.linalg.norm(record.signature))

@@ -10,6 +10,7 @@ from layerprobe.data.corpus import Corpus
 from layerprobe.data.splits.related_texts import normalised
 from layerprobe.data.targets.selection import group_values
 from layerprobe.data.targets.targets import Targets
+from layerprobe.passage import Passage
 from layerprobe.seeds import stable_hash
 
 HASHES_PATH = "probes/training_marks.safetensors"  # its name since format 1
@@ -33,15 +34,18 @@ def _hashes_of_split(
 ) -> dict[str, np.ndarray]:
     owners = np.unique(targets.span_owners()[targets.spans[targets.rows_of(split)], 0], axis=0)
     rows = [[targets.passages[index] for index in row] for row in owners]
-    texts = (
-        "\n".join(m.whole_text for m in row[0].messages) or "\n".join(p.text for p in row) for row in rows
-    )
     origins = {row[0].origin for row in rows}
     used = replace(corpus, texts=tuple(text for text in corpus.texts if text.origin in origins))
     return {
-        "texts": _hashes(map(normalised, texts)),
+        "texts": _hashes(map(_content, rows)),
         "groups": _hashes(group_values(used, group) if group else ()),
     }
+
+
+def _content(row: list[Passage]) -> str:
+    if row[0].file:
+        return row[0].file.digest
+    return normalised("\n".join(m.whole_text for m in row[0].messages) or "\n".join(p.text for p in row))
 
 
 def _hashes(values: Iterable[str]) -> np.ndarray:

@@ -10,14 +10,21 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.probes.design import ArrayFeatures
 from layerprobe.probes.sequence.features import TokenFeatures
 from layerprobe.probes.sequence.probe import SequenceProbe
-from layerprobe.results.provenance import Unit
+from layerprobe.results.provenance import MEDIA, Unit
 from layerprobe.studies.monitor.reading import Reader
 
 
 def outputs_for_states(reader: Reader, unit: Unit, given: Any, given_mask: Any) -> Tensor:
     """See `Probe.__call__`."""
     states, width = _on_cpu(given), reader.fitted.width
-    ranks = (3,) if isinstance(reader.fitted, SequenceProbe) else (2,) if "pair" in unit else (2, 3)
+    # Of a file's positions, we could not tell CLS, registers and padding from the rest.
+    ranks = (
+        (3,)
+        if isinstance(reader.fitted, SequenceProbe)
+        else (2,)
+        if "pair" in unit or unit in MEDIA
+        else (2, 3)
+    )
     if states.ndim not in ranks or states.shape[-1] != width:
         shapes = " or ".join(f"{'rows' if rank == 2 else 'batch x tokens'} x {width}" for rank in ranks)
         raise LayerprobeError(f"This probe takes {shapes} states, not {tuple(states.shape)}.")

@@ -13,7 +13,8 @@ from layerprobe.data.targets.placement import Placement
 from layerprobe.data.targets.positions import find_positions
 from layerprobe.data.targets.selection import unlabelled_rows
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.alignment import Encoding, encode
+from layerprobe.models.alignment import Encoding
+from layerprobe.models.backbones import encode_inputs
 from layerprobe.models.tokens import tokenize
 from layerprobe.passage import Passage, Span
 from layerprobe.results.provenance import Unit
@@ -34,7 +35,8 @@ class NewTexts:
     @classmethod
     def of(cls, scorer: Scorer, trained: SweepSettings, unit: Unit, corpus: Corpus) -> "NewTexts":
         choices = trained.model_dump(include={"span", "index_from", "role"})
-        choices["unit"] = "sentence" if unit == "text_pair" else unit
+        if not corpus.medium:
+            choices["unit"] = "sentence" if unit == "text_pair" else unit
         if unit == "span" and not trained.span:  # the label's tags mark the spans
             choices["label"] = trained.label
         found, placed = unlabelled_rows(corpus, TargetSettings.of(choices))
@@ -43,7 +45,7 @@ class NewTexts:
         return cls(scorer, trained, unit, corpus, placed)
 
     def encoding(self) -> Encoding:
-        return encode(self.scorer.model, self.placed.passages, self.unit, self.trained, samples=0)
+        return encode_inputs(self.scorer.model, self.placed.passages, self.unit, self.trained, samples=0)
 
     def places(self) -> list[list[tuple[Passage, Span]]]:
         """The one or two spans of each row."""
@@ -57,7 +59,9 @@ class NewTexts:
         if offset or trained.mask:
             found = find_positions(self.unit, passages, spans[:, 0], self.corpus, [offset], trained.mask)
             passages, spans = found.passages, found.spans[offset][:, None]
-        encoding = encode(self.scorer.model, passages, self.unit, trained, samples=0, mask=trained.mask)
+        encoding = encode_inputs(
+            self.scorer.model, passages, self.unit, trained, samples=0, mask=trained.mask
+        )
         kept = encoding.piece_counts > 0
         readable = (kept[spans] & (spans >= 0)).all(1)
         rows = (np.cumsum(kept) - 1)[spans[readable]]
@@ -84,7 +88,7 @@ class NewTexts:
         """Each token with the same probability for the text that ends there."""
         encoded = self.encoding().passages
         running = iter(list(self.scorer.running_outputs(encoded)))
-        tokenized = tokenize(self.scorer.model, self.placed.passages, bos=self.trained.bos)
+        tokenized = tokenize(self.scorer.text_model, self.placed.passages, bos=self.trained.bos)
         texts = []
         for passage, tokens in zip(encoded, tokenized, strict=True):
             scores = _probabilities(next(running), column) if any(passage.pieces) else []

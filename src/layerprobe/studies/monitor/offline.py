@@ -11,6 +11,7 @@ from layerprobe.activations.extraction import check_range
 from layerprobe.activations.pooling import pooled_states
 from layerprobe.models.alignment import Encoded
 from layerprobe.models.model import Model
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.models.runner import fastest_runner
 from layerprobe.models.text_tokens import TextTokens
 from layerprobe.probes.design import ArrayFeatures
@@ -24,10 +25,16 @@ _TOKENS_AT_ONCE = 20_000
 
 @dataclass(frozen=True, repr=False)
 class Scorer:
-    model: Model
+    model: Pretrained
     site: Site
     reader: Reader
     batch_tokens: int | None = None
+
+    @property
+    def text_model(self) -> Model:
+        """For scores of single tokens, which are refused for images and clips."""
+        assert isinstance(self.model, Model)
+        return self.model
 
     def span_states(self, passages: Sequence[Encoded], rule: str) -> Tensor:
         """[spans that have pieces, width], rounded as in training."""
@@ -41,7 +48,7 @@ class Scorer:
 
     def running_outputs(self, passages: Sequence[Encoded]) -> Iterator[Tensor]:
         """For each passage that has pieces, [its own pieces, outputs]: what a watch would show."""
-        tokens = TextTokens(self.model)
+        tokens = TextTokens(self.text_model)
         for some, texts in self._token_states(passages):
             ids = [passage.ids[piece] for passage in some for piece in passage.own_pieces]
             visibility = TokenFeatures(

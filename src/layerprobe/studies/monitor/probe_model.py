@@ -6,6 +6,7 @@ from typing import Any
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.model import Model
+from layerprobe.models.pretrained import Pretrained
 from layerprobe.models.tokenizer_copy import tokenizer_from_json, tokenizer_json, tokenizer_named
 from layerprobe.results.result import Result
 from layerprobe.settings.sweep import SweepSettings
@@ -19,10 +20,10 @@ class ProbeModel:
     allows_other: bool = False
     tokenizer_copy: str | None = None  # these two come from a probe's file
     chat_template: str | None = None
-    _loaded: Model | None = None
+    _loaded: Pretrained | None = None
     _tokenizer: Any = None
 
-    def loaded(self, trained: SweepSettings, given: Any = None, allow_other: bool = False) -> Model:
+    def loaded(self, trained: SweepSettings, given: Any = None, allow_other: bool = False) -> Pretrained:
         """One that is given stays for later calls, unless it is let in for this call alone."""
         if given is None and self._loaded is not None:
             return self._loaded
@@ -53,7 +54,9 @@ class ProbeModel:
         return copy, str(tokenizer.chat_template) if self.result.data.conversations else None
 
     def _at_hand(self) -> Any:
-        if self._loaded is not None:
+        if self.result.method.medium:
+            return None
+        if isinstance(self._loaded, Model):
             return self._loaded.tokenizer
         return self.source[1] if isinstance(self.source, tuple | list) and len(self.source) == 2 else None
 

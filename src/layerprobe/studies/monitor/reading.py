@@ -81,6 +81,7 @@ def why_not_running(result: Result, site: Site) -> str | None:
     is_of_words = method.unit in ("word", "span")
     obstacles = {
         "it was trained on arrays, so it knows no model": method.unit == "array",
+        f"it reads {method.unit}s, not text": method.medium,
         "it reads pairs": method.unit in ("pair", "text_pair"),
         "its model reads a text in both directions": not result.model.causal,
         "it reads another word's state": site.offset,

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.layout import Layout
+from layerprobe.models.model import Model
 from layerprobe.models.sites import find_sites
 from layerprobe.models.text_tokens import TextTokens
 from layerprobe.progress import log
@@ -57,6 +58,7 @@ def _checked(result: Result, network: Any, tokenizer: Any, allow_other: bool) ->
     loaded = model_of(
         result, (network, tokenizer), settings_of(result, ReopenSettings()), allow_other=allow_other
     )
+    assert isinstance(loaded, Model)  # a probe of files cannot watch
     if (dtype := str(network.dtype).removeprefix("torch.")) != result.model.dtype:
         log.warning(
             "The model runs in %s and the probe was trained in %s, so its scores will differ a little.",

@@ -30,7 +30,7 @@ _LOSS_TOKENS = 500
 class Bench:
     def __init__(self, prepared: Prepared, result: Result, settings: SteerSettings, given: Any) -> None:
         """`given` is what `read_prompts` returned, or None for test examples of the source class."""
-        self.prepared, self.model, self.settings = prepared, prepared.model, settings
+        self.prepared, self.model, self.settings = prepared, prepared.text_model, settings
         self.positions = settings.positions or _default_positions(result)
         if given:
             trained = settings_of(result, settings)

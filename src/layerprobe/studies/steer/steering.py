@@ -46,6 +46,10 @@ class _Try(NamedTuple):
 def steer(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, data: Any) -> NewSteering:
     """Do the work, and return it ready to be added to the run."""
     result = outcome.result
+    if result.method.medium:
+        raise LayerprobeError(
+            f"Steering measures the next token, and this run is on {result.method.unit}s. Use erase."
+        )
     _check_request(outcome, settings)
     given = None if prompts is None else read_prompts(prompts)
     prepared = reopen_for_passes(result, model, data, settings)
@@ -53,8 +57,8 @@ def steer(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, d
         raise LayerprobeError(
             f"Steering measures the next token, which {prepared.model.name} does not predict. Use erase."
         )
-    groups = _site_groups(prepared.model, result, settings)
-    rivals = _random_heads(prepared.model, result, settings, groups[0])
+    groups = _site_groups(prepared.text_model, result, settings)
+    rivals = _random_heads(prepared.text_model, result, settings, groups[0])
     bench = Bench(prepared, result, settings, given)
 
     sites = sorted({site for group in groups + rivals for site in group})

@@ -82,7 +82,7 @@ class StoredStates(ModelStates):
 
 class StreamedStates(ModelStates):
     def __init__(self, wanted: Wanted) -> None:
-        self._wanted, model, encoding = wanted, wanted.prepared.model, wanted.prepared.encoding
+        self._wanted, model, encoding = wanted, wanted.prepared.text_model, wanted.prepared.encoding
         sequences = [passage.ids for passage in encoding.passages]
         tokens = sum(map(len, sequences))
         log.info("Running %s on %s tokens, block by block.", model.name, f"{tokens:,}")
@@ -101,7 +101,7 @@ class StreamedStates(ModelStates):
     def twin(self, sites: Sequence[Site], number: int) -> StateSource:
         wanted = self._wanted
         self._close_twin()
-        twin = untrained_twin(wanted.prepared.model, wanted.twin_seed(number), on_demand=True)
+        twin = untrained_twin(wanted.prepared.text_model, wanted.twin_seed(number), on_demand=True)
         self._twin = self._stream(twin, wanted.sites)
         return StreamedSource(self._twin, wanted.prepared.source(self._twin.states, sites))
 

@@ -7,12 +7,16 @@ import torch
 from layerprobe.activations.store import possible_room
 from layerprobe.data.targets.targets import Targets
 from layerprobe.devices import free_memory
+from layerprobe.errors import LayerprobeError
 from layerprobe.folders import size_text
+from layerprobe.media.file import Medium
 from layerprobe.models.loading import load_model, measure_model
+from layerprobe.models.media.loading import measure_media_model
 from layerprobe.models.model import Model
 from layerprobe.models.sizing import Placement, Size
 from layerprobe.progress import log
 from layerprobe.results.plan import SweepPlan
+from layerprobe.results.provenance import medium_of_unit
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
 
@@ -25,7 +29,8 @@ _SHELVED_SHARE = 0.25  # of the host's free memory; carried states that would ta
 def plan_sweep(
     model: Any, targets: Targets, settings: SweepSettings | StructureSettings, *, with_twin: bool
 ) -> SweepPlan:
-    placement = measure_model(model, settings.part(LoadSettings))
+    medium = medium_of_unit(targets.unit)
+    placement = _measured(model, medium, settings)
     size, itemsize = placement.size, getattr(torch, placement.dtype).itemsize
     width = size.widest if settings.site == "neurons" else size.width
     reads_tokens = isinstance(settings, SweepSettings) and settings.reads_tokens
@@ -33,7 +38,7 @@ def plan_sweep(
     layer = rows * width * getattr(torch, settings.store_dtype).itemsize
     layers = len(settings.layers) if settings.layers else size.depth + (settings.site == "residual")
     states = layer * layers * (2 if with_twin else 1)
-    reason = _why_stream(placement, states, with_twin) if settings.stream is None else None
+    reason = _why_stream(placement, states, with_twin) if settings.stream is None and not medium else None
     streams = bool(settings.stream or reason)
 
     memory = _LIBRARIES + _fitting_bytes(rows, width)
@@ -64,6 +69,16 @@ def load_as_planned(model: Any, settings: SweepSettings | StructureSettings, pla
         log.info("%s", note)
     options = settings.part(LoadSettings).model_copy(update={"dtype": plan.dtype})
     return load_model(model, options, on_demand=plan.path == "streamed")
+
+
+def _measured(model: Any, medium: Medium | None, settings: SweepSettings | StructureSettings) -> Placement:
+    if medium is None:
+        return measure_model(model, settings.part(LoadSettings))
+    if settings.stream:
+        raise LayerprobeError(
+            f"--stream is for models of text. The states of {medium}s are stored, at one row a file: leave it out."
+        )
+    return measure_media_model(model, medium, settings.part(LoadSettings))
 
 
 def needs_shelves(carried_bytes: float) -> bool:

@@ -89,6 +89,7 @@ def data_fingerprint(targets: Targets, rows: np.ndarray | None = None) -> str:
             places[:, 1].tolist(),
             [(p.text, p.spans, [m.whole_text for m in p.messages]) for p in used],
         ]
+        parts += [p.file.digest for p in used if p.file]
     else:
         parts.append(rows.tolist())
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())

@@ -6,9 +6,12 @@ from typing import Any
 
 from layerprobe.data.reading import read
 from layerprobe.data.targets.targets import Targets
+from layerprobe.models.backbones import load_backbone
 from layerprobe.probes.registry import probe_kind
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.plan import SweepPlan
+from layerprobe.results.provenance import WHOLE_INPUTS
+from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import SweepSettings
 from layerprobe.studies.inputs.extraction import Extraction
 from layerprobe.studies.inputs.preparation import Prepared, announce, choose_rows, prepare_rows
@@ -29,7 +32,11 @@ def sweep(model: Any, data: Any, settings: SweepSettings, executor: Executor | N
     corpus = read(data, settings)
     rows = choose_rows(corpus, settings)
     plan = plan_sweep(model, rows, settings, with_twin=_wants_twin(rows, settings))
-    prepared = prepare_rows(corpus, rows, load_as_planned(model, settings, plan), settings)
+    if corpus.medium:
+        loaded = load_backbone(model, corpus.medium, settings.part(LoadSettings))
+    else:
+        loaded = load_as_planned(model, settings, plan)
+    prepared = prepare_rows(corpus, rows, loaded, settings)
     wanted = _wanted(prepared, settings)
     targets = prepared.targets
     sites = prepared.at_every_offset(wanted.sites)
@@ -71,5 +78,5 @@ def _wanted(prepared: Prepared, settings: SweepSettings) -> Wanted:
 
 def _wants_twin(targets: Targets, settings: SweepSettings) -> bool:
     # Without a visible word for the floor to know, only an untrained model shows what comes free.
-    needs_twin = targets.unit in ("sentence", "text_pair") or settings.mask or bool(settings.twins)
+    needs_twin = targets.unit in (*WHOLE_INPUTS, "text_pair") or settings.mask or bool(settings.twins)
     return needs_twin if settings.untrained is None else settings.untrained

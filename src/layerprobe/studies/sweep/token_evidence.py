@@ -66,7 +66,7 @@ def _attended(
     targets, result = prepared.targets, outcome.result
     owners = targets.spans[rows, 0]
     tokenized = tokenize(
-        prepared.model, [targets.passages[o] for o in owners], bos=result.method.settings["bos"]
+        prepared.text_model, [targets.passages[o] for o in owners], bos=result.method.settings["bos"]
     )
     for row, owner, tokens in zip(rows, owners, tokenized, strict=True):
         states, mask = features.padded(np.array([row]))

@@ -11,8 +11,10 @@ from layerprobe.data.words import UNSPACED
 from layerprobe.evidence.measures import Answers
 from layerprobe.evidence.predictions import Predictions
 from layerprobe.evidence.task import Task, key_numbers
+from layerprobe.media.decoders import raw_features
 from layerprobe.passage import Passage
 from layerprobe.probes.design import ArrayFeatures, Features, JoinedFeatures
+from layerprobe.results.provenance import MEDIA
 from layerprobe.seeds import generator
 
 _INVERSE_PENALTIES = (0.3, 3.0, 30.0)
@@ -36,6 +38,8 @@ def simple_baselines(targets: Targets, task: Task) -> dict[str, Answers]:
         found["bag_of_words"] = _best_on_dev(_bag_of_words(texts, task), task)
         found["length"] = _best_on_dev(_lengths(texts, task), task)
         found |= _conversation_baselines(columns[0], task)
+    if targets.unit in MEDIA:
+        found |= _file_baselines(targets, task)
     return found
 
 
@@ -66,6 +70,23 @@ def _conversation_baselines(passages: Sequence[Passage], task: Task) -> dict[str
         "bag_of_words_conversation": _best_on_dev(_bag_of_words([whole], task), task),
         "bag_of_words_prompt": _best_on_dev(_bag_of_words([rest], task), task),
     }
+
+
+def _file_baselines(targets: Targets, task: Task) -> dict[str, Answers]:
+    files = [file for span in targets.spans[:, 0] if (file := targets.passages[span].file)]
+    raw = _best_on_dev(_of_unit_length(raw_features(files), task), task)
+    if targets.unit == "image":
+        return {"pixels": raw}
+    seconds = np.array([[file.seconds] for file in files])
+    return {"log_mel": raw, "duration": _best_on_dev(_with_bins(np.log(seconds), task), task)}
+
+
+def _of_unit_length(features: np.ndarray, task: Task) -> np.ndarray:
+    """Standardised, and then about as long as a bag of words, which the penalties were chosen for."""
+    train = features[task.fold.train]
+    spread = train.std(0)
+    # A pixel that hardly varies in train would otherwise outweigh all the others wherever it does.
+    return (features - train.mean(0)) / ((spread + 0.1 * spread.mean() + 1e-6) * len(spread) ** 0.5)
 
 
 def _lookup(keys: np.ndarray, task: Task, fallback: np.ndarray) -> np.ndarray:
@@ -106,9 +127,14 @@ def _bag_of_words(columns: Sequence[list[str]], task: Task) -> sparse.csr_array:
 
 
 def _lengths(columns: Sequence[list[str]], task: Task) -> np.ndarray:
-    """Counts of words and characters, each also in bins so that the relation need not be a line."""
+    """Counts of words and characters."""
     counts = np.array([[(len(text.split()), len(text)) for text in texts] for texts in columns], dtype=float)
     counts = np.log1p(np.hstack([*counts, *([abs(counts[0] - counts[1])] if len(counts) == 2 else [])]))
+    return _with_bins(counts, task)
+
+
+def _with_bins(counts: np.ndarray, task: Task) -> np.ndarray:
+    """Each column standardised, and also in bins so that the relation need not be a line."""
     train = counts[task.fold.train]
     steps = counts[:, :, None] > np.quantile(train, np.linspace(0.05, 0.95, 19), axis=0).T
     return np.hstack([(counts - train.mean(0)) / (train.std(0) + 1e-6), steps.reshape(len(counts), -1)])

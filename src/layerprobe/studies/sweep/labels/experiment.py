@@ -20,6 +20,7 @@ from layerprobe.evidence.task import make_tasks
 from layerprobe.probes.kind import ProbeKind
 from layerprobe.probes.registry import probe_kind
 from layerprobe.results.layers import Capacity
+from layerprobe.results.provenance import MEDIA
 from layerprobe.results.result import Result
 from layerprobe.settings.sweep import ProbeSettings
 from layerprobe.site import Site
@@ -98,7 +99,8 @@ class LabelExperiment(Experiment[SiteFit]):
         for fold in self.folds:
             for offset, task in fold.tasks.items():
                 answers = simple_baselines(self.targets, task)
-                if task.keys is not None and (offset or not self.word_is_hidden):
+                is_spelt = self.targets.unit not in MEDIA and (offset or not self.word_is_hidden)
+                if task.keys is not None and is_spelt:
                     answers["spelling"] = self._spelling(offset).answers(task)
                 for name, answer in answers.items():
                     found.setdefault(name, {}).setdefault(offset, []).append(SiteFit(answer))

@@ -7,8 +7,10 @@ import numpy as np
 
 from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.task import Task
+from layerprobe.media.decoders import thumbnail
 from layerprobe.results.examples import Example, ExampleRow
 from layerprobe.results.outcome import Sheet
+from layerprobe.results.provenance import MEDIA
 from layerprobe.seeds import generator
 from layerprobe.studies.sweep.records import row_texts
 
@@ -69,7 +71,8 @@ def examples(
     gold = task.gold[tested]
     wrong = (predicted[best] != gold).reshape(len(gold), -1).any(1)
     drawn = generator(seed, "examples").permutation(list(rows_of)).tolist()
-    drawn.sort(key=lambda passage: not 30 <= len(targets.passages[passage].text) <= _LONGEST_EXAMPLE)
+    if targets.unit not in MEDIA:
+        drawn.sort(key=lambda passage: not 30 <= len(targets.passages[passage].text) <= _LONGEST_EXAMPLE)
     with_errors = [passage for passage in drawn if wrong[rows_of[passage]].any()][: 2 * _EXAMPLES // 3]
 
     found = []
@@ -84,5 +87,7 @@ def examples(
             shown.append(
                 ExampleRow(start=start, end=end, gold=label_name(task, gold[row]), predicted=guesses)
             )
-        found.append(Example(text=text, rows=shown))
+        found.append(
+            Example(text=text, rows=shown, thumbnail=thumbnail(passage.file) if passage.file else None)
+        )
     return found

@@ -1,0 +1,1 @@
+"""Image and sound files: their limits, and their content as pixels and samples. Needs no torch."""

@@ -1,0 +1,49 @@
+"""The backbone that some data calls for, and that data as it reads it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from layerprobe.media.file import Medium
+from layerprobe.models.alignment import Encoding, encode
+from layerprobe.models.loading import HeadWanted, load_model, needing_memory, quiet_transformers
+from layerprobe.models.media.encoding import encode_files
+from layerprobe.models.media.loading import load_media_model
+from layerprobe.models.media.model import MediaModel
+from layerprobe.models.model import Model
+from layerprobe.models.pretrained import Pretrained
+from layerprobe.models.untrained import untrained_twin
+from layerprobe.passage import Passage
+from layerprobe.results.provenance import Unit
+from layerprobe.settings.model import LoadSettings, ModelSettings
+
+
+def load_backbone(
+    source: Any, medium: Medium | None, settings: LoadSettings, *, with_head: HeadWanted = False
+) -> Pretrained:
+    """For files of this medium, or for texts where there is none."""
+    if medium is None:
+        return load_model(source, settings, with_head=with_head)
+    return load_media_model(source, medium, settings, with_head=bool(with_head))
+
+
+def untrained_backbone(model: Pretrained, seed: int) -> Pretrained:
+    if isinstance(model, Model):
+        return untrained_twin(model, seed)
+    assert isinstance(model, MediaModel)
+    with quiet_transformers(), needing_memory(f"An untrained copy of {model.name}", "Add --no-untrained."):
+        return model.untrained(seed)
+
+
+def encode_inputs(
+    model: Pretrained,
+    passages: Sequence[Passage],
+    unit: Unit,
+    settings: ModelSettings,
+    *,
+    samples: int = 5,
+    mask: bool = False,
+) -> Encoding:
+    if isinstance(model, Model):
+        return encode(model, passages, unit, settings, samples=samples, mask=mask)
+    assert isinstance(model, MediaModel)
+    return encode_files(model, [passage.file for passage in passages if passage.file], settings)

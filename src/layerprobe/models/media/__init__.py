@@ -1,0 +1,1 @@
+"""The backbones that read files: one for images, and one for sound."""

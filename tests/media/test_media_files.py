@@ -1,0 +1,210 @@
+"""Finding, decoding and refusing image and sound files."""
+
+import json
+import shutil
+import struct
+import sys
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import layerprobe as lp
+from layerprobe.data.splits.folds import make_folds
+from layerprobe.data.targets.selection import build_targets
+from layerprobe.media import images, sounds, spectrum
+from layerprobe.settings.data import TargetSettings
+from tests.media import files
+
+UPRIGHT = files.noise(0)
+
+
+def file_at(path):
+    return lp.read(path).texts[0].file
+
+
+def seen(path):
+    return np.asarray(images.pixels(file_at(path)))
+
+
+def refusal(source, **options):
+    with pytest.raises(lp.LayerprobeError) as raised:
+        lp.read(source, **options)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [(3, np.rot90(UPRIGHT, 2)), (6, np.rot90(UPRIGHT)), (8, np.rot90(UPRIGHT, -1)), (2, UPRIGHT[:, ::-1])],
+)
+def test_exif_turns_an_image_upright(orientation, stored, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for name in ("a.png", "a.tiff"):
+        assert np.array_equal(seen(files.save_image(stored.copy(), tmp_path / name, exif=exif)), UPRIGHT)
+    photo = seen(files.save_image(stored.copy(), tmp_path / "a.jpg", exif=exif, quality=100, subsampling=0))
+    assert np.abs(photo.astype(int) - UPRIGHT).max() < 8
+
+
+def test_grey_of_8_and_16_bits_keeps_its_levels(tmp_path):
+    grey = UPRIGHT[..., 0]
+    for name, levels in {"8.png": grey, "16.png": grey.astype(np.uint16) * 257}.items():
+        assert np.array_equal(seen(files.save_image(levels, tmp_path / name)), np.dstack([grey] * 3))
+    assert "32-bit" in refusal(files.save_image(grey.astype(np.float32), tmp_path / "float.tiff"))
+
+
+def test_what_is_transparent_is_white(tmp_path):
+    rgba = np.array([[[0, 0, 0, 0], [0, 0, 0, 255], [255, 0, 0, 128]]], dtype=np.uint8)
+    assert seen(files.save_image(rgba, tmp_path / "a.png")).tolist() == [
+        [[255] * 3, [0] * 3, [255, 127, 127]]
+    ]
+    assert seen(files.save_image(rgba[:, :2, 2:], tmp_path / "grey.png")).tolist() == [[[255] * 3, [0] * 3]]
+    palette = Image.fromarray(np.array([[0, 1]], dtype=np.uint8)).convert("P")
+    assert seen(files.save_image(palette, tmp_path / "b.png", transparency=0)).tolist() == [
+        [[255] * 3, [1] * 3]
+    ]
+
+
+@pytest.mark.parametrize(("rate", "name"), [(8000, "a.wav"), (16_000, "a.aiff"), (44_100, "a.flac")])
+def test_stereo_at_any_rate_becomes_the_same_mono_sound(rate, name, tmp_path):
+    stereo = np.stack([files.tone(440, 0.2503, rate), files.tone(1000, 0.2503, rate)], axis=1)
+    file = file_at(files.save_sound(stereo, tmp_path / name, rate))
+    heard, expected = sounds.samples(file, 16_000), (files.tone(440, 0.25) + files.tone(1000, 0.25)) / 2
+    assert len(heard) == file.samples_at(16_000)
+    np.testing.assert_allclose(heard[100:3900], expected[100:3900], atol=2e-3)
+
+
+def test_a_pitch_too_high_for_the_model_is_filtered_and_not_folded_down(tmp_path):
+    file = file_at(files.save_sound(files.tone(15_000, 0.2, 48_000), tmp_path / "a.wav", 48_000))
+    assert np.abs(sounds.samples(file, 16_000)[100:-100]).max() < 2e-3
+
+
+def test_log_mel_peaks_in_the_band_of_the_pitch():
+    centres = 700 * (10 ** (np.linspace(0, 2840.02, spectrum.BANDS + 2)[1:-1] / 2595) - 1)
+    for band in (5, 20, 38):
+        assert spectrum.log_mel(files.tone(centres[band], 0.1)).mean(0).argmax() == band
+
+
+def test_class_folders_with_and_without_splits(tmp_path):
+    for split in ("train", "val", "test"):
+        files.coloured(tmp_path / split, 2)
+    for litter in ("README.md", "classes.txt", "train/.DS_Store", "train/red/._000.png", "train/red/x.heic"):
+        (tmp_path / litter).write_text("not an image")
+    corpus = lp.read(tmp_path)
+    assert corpus.per_text("split") == ["train"] * 4 + ["dev"] * 4 + ["test"] * 4
+    assert corpus.per_text("label") == ["blue", "blue", "red", "red"] * 3
+    assert [warning for warning in corpus.warnings if "red/x.heic" in warning]
+    assert (
+        lp.read(tmp_path / "train", test=tmp_path / "val").per_text("split") == ["train"] * 4 + ["test"] * 4
+    )
+
+
+def test_a_train_among_vehicles_is_a_class(tmp_path):
+    for number, name in enumerate(["car", "ship", "train"]):
+        files.save_image(files.noise(number), tmp_path / name / "deeper" / "a.JPG")
+    (tmp_path / "car" / "loop").symlink_to(tmp_path / "car")
+    assert lp.read(tmp_path).per_text("label") == ["car", "ship", "train"]
+
+
+def test_tables_name_files_from_their_own_folder(tmp_path, monkeypatch):
+    for split in ("train", "test"):
+        files.save_image(UPRIGHT, tmp_path / split / "in" / "a.png")
+    files.write_table(
+        tmp_path / "train" / "metadata.csv", [("file_name", "kind"), ("in\\a.png", "x"), ("", "y")]
+    )
+    (tmp_path / "test" / "metadata.jsonl").write_text(json.dumps({"file_name": "in/a.png", "kind": "z"}))
+    corpus = lp.read(tmp_path)
+    assert (corpus.per_text("kind"), corpus.dropped) == (["x", "z"], {"no file name": 1})
+    assert [text.file.path for text in corpus.texts] == [
+        str(tmp_path / s / "in/a.png") for s in ("train", "test")
+    ]
+    monkeypatch.chdir(tmp_path)
+    assert (
+        lp.read([{"file_name": "test/in/a.png"}, {"file_name": tmp_path / "test/in/a.png"}]).medium == "image"
+    )
+
+
+def test_texts_stay_texts(tmp_path):
+    rows = [("file_name", "text"), ("a.wav", "A dog barks."), ("b.wav", "It rains.")]
+    table = files.write_table(tmp_path / "transcripts.csv", rows)
+    files.save_image(UPRIGHT, tmp_path / "figures" / "plot.png")
+    assert lp.read(tmp_path).medium is None
+    for name in ("a.wav", "b.wav"):
+        files.save_sound(files.tone(440, 0.1), tmp_path / name)
+    assert lp.read(table).medium == "clip"
+    assert lp.read(table, text="text").per_text("text") == ["A dog barks.", "It rains."]
+
+
+def test_copies_stay_on_one_side_whatever_their_name_or_format(tmp_path):
+    for path in sorted(files.coloured(tmp_path, 20).glob("*/*.png")):
+        Image.open(path).save(path.with_name(f"copy of {path.stem}.bmp"))
+    targets = build_targets(lp.read(tmp_path), TargetSettings())
+    originals = np.array([name.replace("copy of ", "")[:-4] for name in targets.ids])
+    for fold in [*make_folds(targets, None, 0), *make_folds(targets, 4, 0)]:
+        assert sum(len(set(originals[rows])) for rows in (fold.train, fold.dev, fold.test)) == 40
+    assert "identical images on one side" in targets.split_text
+
+
+def test_copies_across_the_datas_own_split_are_reported(tmp_path):
+    files.coloured(tmp_path / "train", 10)
+    shutil.copy(
+        tmp_path / "train/red/000.png", files.coloured(tmp_path / "test", 3, seed=1) / "red/again.png"
+    )
+    (tmp_path / "dev").mkdir()
+    files.coloured(tmp_path / "dev", 2, seed=2)
+    warnings = build_targets(lp.read(tmp_path), TargetSettings()).warnings
+    assert "Some images are also in train: 1 in test." in " ".join(warnings)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.wav", "a.aiff", "a.flac"])
+def test_a_file_that_is_cut_short_empty_or_something_else_is_named(name, tmp_path):
+    path = tmp_path / name
+    if name in ("a.png", "a.jpg"):
+        files.save_image(files.noise(0, 60, 60), path)
+    else:
+        files.save_sound(np.random.default_rng(0).normal(0, 0.1, 20_000), path)
+    whole = path.read_bytes()
+    for content in (whole[: len(whole) * 2 // 3], b"", b"<html>Not found</html>"):
+        path.write_bytes(content)
+        assert str(path) in refusal(tmp_path)
+
+
+def test_every_missing_file_is_named_before_the_model_is_looked_for(tmp_path):
+    table = files.spoken(tmp_path, 1)
+    for name in ("low_0_0", "high_5_0"):
+        (tmp_path / "wav" / f"{name}.wav").unlink()
+    with pytest.raises(lp.LayerprobeError, match=r"low_0_0\.wav is missing.*high_5_0\.wav"):
+        lp.sweep(tmp_path / "no model", table, label="pitch")
+
+
+@pytest.mark.parametrize("side", [8001, 11_000, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(side, tmp_path):
+    path = files.save_image(UPRIGHT, tmp_path / "huge.png")
+    content = path.read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + content[24:29]
+    path.write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
+    assert "the limit is 64,000,000 pixels" in refusal(path)
+
+
+def test_other_limits(tmp_path):
+    assert "50 times" in refusal(files.save_image(files.noise(0, 1, 51), tmp_path / "strip.png"))
+    assert "limit is 60" in refusal(files.save_sound(np.zeros(60_100), tmp_path / "long.wav", 1000))
+    assert "384,000 Hz" in refusal(files.save_sound(np.zeros(9), tmp_path / "fast.wav", 1_000_003))
+    assert "no sound" in refusal(files.save_sound(np.zeros(0), tmp_path / "none.wav"))
+    assert "not numbers" in refusal(files.save_sound(np.full(9, np.nan), tmp_path / "n.wav", subtype="FLOAT"))
+    assert "mixes clips" in refusal(tmp_path)
+
+
+def test_a_file_that_changes_after_it_was_read_is_refused(tmp_path):
+    file = file_at(files.save_image(UPRIGHT, tmp_path / "a.png"))
+    files.save_image(files.noise(1), tmp_path / "a.png")
+    with pytest.raises(lp.LayerprobeError, match="has changed"):
+        images.pixels(file)
+
+
+def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+    path = files.save_sound(files.tone(440, 0.1), tmp_path / "a.wav")
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    monkeypatch.delitem(sys.modules, "layerprobe.media.sounds")
+    assert "layerprobe[audio]" in refusal(path)
