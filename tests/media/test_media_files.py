@@ -75,6 +75,29 @@ def test_stereo_at_any_rate_becomes_the_same_mono_sound(rate, name, tmp_path):
     np.testing.assert_allclose(heard[100:3900], expected[100:3900], atol=2e-3)
 
 
+@pytest.mark.parametrize("suffix", ["jpg", "bmp", "gif", "tif", "webp", "avif", "ppm"])
+def test_each_image_format_keeps_its_colour(suffix, tmp_path):
+    orange = np.full((8, 8, 3), (250, 120, 10), dtype=np.uint8)
+    np.testing.assert_allclose(
+        seen(files.save_image(orange, tmp_path / f"a.{suffix}")).astype(int), orange, atol=6
+    )
+
+
+@pytest.mark.parametrize(
+    ("suffix", "options"),
+    [
+        ("mp3", {}),
+        ("ogg", {}),
+        ("au", {}),
+        ("sph", {"format": "NIST"}),
+        ("opus", {"format": "OGG", "subtype": "OPUS"}),
+    ],
+)
+def test_each_sound_format_keeps_its_pitch(suffix, options, tmp_path):
+    file = file_at(files.save_sound(files.tone(440, 1), tmp_path / f"a.{suffix}", **options))
+    assert np.abs(np.fft.rfft(sounds.samples(file, 16_000), 16_000)).argmax() == 440
+
+
 def test_a_pitch_too_high_for_the_model_is_filtered_and_not_folded_down(tmp_path):
     file = file_at(files.save_sound(files.tone(15_000, 0.2, 48_000), tmp_path / "a.wav", 48_000))
     assert np.abs(sounds.samples(file, 16_000)[100:-100]).max() < 2e-3
