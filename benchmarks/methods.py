@@ -1,38 +1,49 @@
 """What the further methods cost: code length, a structural probe, and a damage curve."""
 
+import argparse
+
 import numpy as np
 import torch
-from layerprobe.evidence.fitting import fit_layer
 
 import layerprobe as lp
-from benchmarks.timing import EWT, SMALL_TRAIN, cold_store, print_ratio, require, timed
-from layerprobe.evidence import tree_task
-from layerprobe.evidence.task import make_task
+from benchmarks.timing import EWT, L2, SMALL_TRAIN, cold_store, print_processor, print_ratio, require, timed
+from layerprobe.data.splits.folds import make_folds
+from layerprobe.evidence.task import make_tasks
 from layerprobe.interventions.measures import PredictionQuality
 from layerprobe.interventions.trials import Trial, run_trials
 from layerprobe.models.fast.kernels import with_fast_kernels
 from layerprobe.models.loading import load_model
 from layerprobe.probes.design import Design
+from layerprobe.probes.linear import LinearProbe
 from layerprobe.probes.structural import default_epochs, fit_structural
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
+from layerprobe.site import Site
 from layerprobe.studies.inputs.extraction import run_extractions
 from layerprobe.studies.inputs.preparation import prepare
+from layerprobe.studies.sweep.labels.fitting import Fitter
+from layerprobe.studies.sweep.labels.online_code import online_code, sending_units
 from layerprobe.studies.sweep.structure import prepare_trees, structure_extractions
 from layerprobe.studies.sweep.sweep import sweep_extractions
+from layerprobe.studies.sweep.tree_fitting import design_places
 
 
 def code_length():
-    plain, coded = (SweepSettings.of({"label": "upos", "layers": 6, "mdl": mdl}) for mdl in (False, True))
+    settings, fitter = SweepSettings.of({"label": "upos", "layers": 6}), Fitter(LinearProbe(L2), "cpu")
+    plain, coded = [], []
     with cold_store():
-        prepared = prepare("gpt2", SMALL_TRAIN, plain)
-        (states,) = run_extractions(sweep_extractions(prepared, plain))
-        features, task = prepared.features(states, 6), make_task(prepared.targets, coded)
-        seconds = [
-            [timed(fit_layer, features, task, settings, 0.01)[0] for settings in (plain, coded)]
-            for _ in range(3)
-        ]
-    print_ratio("Cost of a fit with --mdl (the peer) over a plain one", *zip(*seconds, strict=True))
+        prepared = prepare("gpt2", SMALL_TRAIN, settings)
+        (states,) = run_extractions(sweep_extractions(prepared, settings))
+        features, targets = prepared.source(states, [Site(6)]).features(Site(6)), prepared.targets
+        task = make_tasks(targets, make_folds(targets, None, settings.seed), settings)[0][0]
+        for _ in range(3):
+            seconds, (fit,) = timed(fitter.fit, [features], task)
+            sending, _ = timed(
+                online_code, features, fit, fitter, sending_units(targets, task.fold), settings.seed
+            )
+            plain.append(seconds)
+            coded.append(seconds + sending)
+    print_ratio("Cost of a fit with --mdl (the peer) over a plain one", plain, coded)
 
 
 def structural_probe():
@@ -40,13 +51,13 @@ def structural_probe():
     settings = StructureSettings.of({"layers": 7, "untrained": False})
     prepared, task = prepare_trees("bert-base-multilingual-cased", EWT, settings)
     (states,) = run_extractions(structure_extractions(prepared, settings))
-    features, train = prepared.features(states, 7), task.sentences["train"]
+    features, train = prepared.source(states, [Site(7)]).features(Site(7)), task.sentences["train"]
 
     def fit():
         design = Design(features, np.concatenate([rows.flatten() for rows in train]))
         gold = [torch.from_numpy(task.distances(0, rows)) for rows in train]
         return fit_structural(
-            design, tree_task.design_places(train), gold, 128, default_epochs(sum(map(len, train))), 0
+            design, design_places(train), gold, 128, default_epochs(sum(map(len, train))), 0
         )
 
     seconds, probe = timed(fit)
@@ -89,7 +100,15 @@ def damage_curve():
     )
 
 
+def main():
+    parts = {part.__name__: part for part in (code_length, structural_probe, damage_curve)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    chosen = parser.parse_args().only
+    print_processor()
+    for name in chosen:
+        parts[name]()
+
+
 if __name__ == "__main__":
-    code_length()
-    structural_probe()
-    damage_curve()
+    main()

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from joblib import Parallel, delayed
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
@@ -58,26 +59,29 @@ def one_at_a_time(language_model, tokenizer, texts):
     return torch.cat(states, dim=1).numpy()
 
 
-def logistic_regression(train, heads, test, l2):
-    """Each head's objective and test predictions. One BLAS thread is scikit-learn's best setting here."""
-    scaler = StandardScaler().fit(train)
-    train, test = scaler.transform(train), scaler.transform(test)
-    objectives, predictions = [], []
-    with threadpool_limits(1, user_api="blas"):
-        for labels in heads:
-            fit = LogisticRegression(C=1 / (l2 * len(train)), max_iter=1000).fit(train, labels)
-            loss = -fit.predict_log_proba(train)[
-                np.arange(len(labels)), np.searchsorted(fit.classes_, labels)
-            ].mean()
-            objectives.append(loss + l2 / 2 * (fit.coef_**2).sum())
-            predictions.append(fit.predict(test))
-    return objectives, predictions
+def logistic_regressions(layers, labellings, l2):
+    """[layers][labellings] of an objective and test predictions.
+
+    scikit-learn's best use of the cores is a process on each, with one BLAS thread and one probe at a time.
+    """
+    jobs = [delayed(_logistic_regression)(*layer, labels, l2) for layer in layers for labels in labellings]
+    fits, each = Parallel(torch.get_num_threads())(jobs), len(labellings)
+    return [fits[first : first + each] for first in range(0, len(fits), each)]
 
 
-def adam(train, heads, test):
+def _logistic_regression(train, test, labels, l2):
+    with threadpool_limits(1):
+        scaler = StandardScaler().fit(train)
+        train = scaler.transform(train)
+        fit = LogisticRegression(C=1 / (l2 * len(train)), max_iter=1000).fit(train, labels)
+        loss = -fit.predict_log_proba(train)[np.arange(len(labels)), np.searchsorted(fit.classes_, labels)]
+        return loss.mean() + l2 / 2 * (fit.coef_**2).sum(), fit.predict(scaler.transform(test))
+
+
+def adam(train, labellings, test):
     """The tutorial's probes: 200 full-batch Adam steps each. Returns the test predictions."""
     train, predictions = torch.from_numpy(train), []
-    for labels in map(torch.from_numpy, heads):
+    for labels in map(torch.from_numpy, labellings):
         probe = torch.nn.Linear(train.shape[1], int(labels.max()) + 1)
         optimiser = torch.optim.Adam(probe.parameters(), lr=0.01)
         for _ in range(200):

@@ -3,7 +3,7 @@
 import numpy as np
 
 import layerprobe as lp
-from benchmarks.timing import L2, SMALL_TEST, SMALL_TRAIN, cold_store, small_sweep
+from benchmarks.timing import L2, cold_store, print_processor, small_corpus, small_sweep
 from layerprobe.settings.base import flag
 
 VARIANTS = [{}, {"store_dtype": "float16"}, {"store_dtype": "bfloat16"}, {"dtype": "bfloat16"}]
@@ -16,12 +16,13 @@ def measure(options):
     with cold_store() as scratch:
         seconds, _, result = small_sweep(scratch, "--label", "upos", "--l2", L2, *flags)
         stored = sum(path.stat().st_size for path in scratch.rglob("*.bin"))
-        corpus = lp.read(SMALL_TRAIN, dev=scratch / "dev.conllu", test=SMALL_TEST)
+        corpus = small_corpus(scratch)
         states = np.stack(list(lp.extract("gpt2", corpus, layers=LAYERS, device="cpu", **options).values()))
     return seconds, stored, states, np.array([[x.score.value, x.selectivity.value] for x in result.layers])
 
 
 def main():
+    print_processor()
     exact = exact_scores = None
     for options in VARIANTS:
         seconds, stored, states, scores = measure(options)

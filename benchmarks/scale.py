@@ -1,5 +1,6 @@
 """Time and memory of fitting as rows, width and classes grow. Each case runs in a process of its own."""
 
+import argparse
 import resource
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -9,11 +10,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.timing import require, timed
+from benchmarks.timing import L2, print_processor, require, timed
 from layerprobe.activations.shards import Shards
 from layerprobe.activations.states import StoredFeatures
 from layerprobe.probes.design import Design
-from layerprobe.probes.linear import fit_linear
+from layerprobe.probes.kind import Training
+from layerprobe.probes.linear import LinearProbe
+from layerprobe.site import Site
 
 SHARD_ROWS = 12_500
 GB = 10**9
@@ -32,16 +35,18 @@ def fit(rows, width, classes, heads, memory):
     torch.manual_seed(0)
     labels, means = torch.randint(classes, (heads, rows)), torch.randn(heads, classes, width) / width**0.5
     with tempfile.TemporaryDirectory() as folder:
-        shards = Shards(Path(folder), (SHARD_ROWS,) * (rows // SHARD_ROWS), (width,), "float32")
+        shards = Shards(Path(folder), (SHARD_ROWS,) * (rows // SHARD_ROWS), {Site(0): width}, "float32")
         for shard, some in enumerate(labels.split(SHARD_ROWS, dim=1)):
             states = torch.randn(SHARD_ROWS, width)
             for head in range(heads):
                 states += 2 * means[head, some[head]]
-            shards.write(shard, 0, states)
+            shards.write(shard, Site(0), states)
         del states
-        features = StoredFeatures(shards, 0, np.arange(rows)[:, None])
+        features = StoredFeatures(shards, Site(0), np.arange(rows)[:, None])
         seconds, probes = timed(
-            lambda: fit_linear(Design(features, np.arange(rows), memory=memory), labels, classes, 0.01)
+            lambda: LinearProbe(L2).fit(
+                Training(Design(features, np.arange(rows), memory=memory), labels, classes)
+            )
         )
     assert all(probe.converged for probe in probes)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -49,8 +54,12 @@ def fit(rows, width, classes, heads, memory):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--most-rows", type=int, default=2_000_000, help="leave out larger cases")
+    most_rows = parser.parse_args().most_rows
+    print_processor()
     weights = {}
-    for case in CASES:
+    for case in (case for case in CASES if case[0] <= most_rows):
         with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as process:
             seconds, peak, steps, found = process.submit(fit, *case).result()
         rows, width, classes, heads, memory = case

@@ -7,7 +7,6 @@ from statistics import median
 import numpy as np
 import torch
 import transformers
-from joblib import Parallel, delayed
 
 import layerprobe as lp
 from benchmarks import peers
@@ -17,16 +16,28 @@ from benchmarks.timing import (
     SMALL_TRAIN,
     cold_store,
     command,
+    print_processor,
     print_ratio,
     require,
     small_sweep,
     timed,
 )
+from layerprobe.data.splits.folds import Fold
+from layerprobe.evidence.task import Task
 from layerprobe.models.fast.packed_weights import MklLinear, OneDnnLinear
-from layerprobe.probes.design import ArrayFeatures, Design
-from layerprobe.probes.linear import fit_linear
+from layerprobe.probes.design import ArrayFeatures
+from layerprobe.probes.linear import LinearProbe
+from layerprobe.studies.sweep.labels.fitting import Fitter
 
 PEAK_SHAPE = (1024, 3072, 768)
+EXTRAS = ("extraction", "tutorial", "penalty", "bert")
+COMPARISONS = {  # ours, and the peer's
+    "Extraction with gpt2, against sorted batches": ("extraction", "sorted batches"),
+    "Extraction with bert-base-cased, against sorted batches": ("bert", "bert's sorted batches"),
+    "Whole sweep, against sorted batches joined to scikit-learn": ("sweep", "joined"),
+    "Whole sweep, against the tutorial way": ("sweep", "tutorial"),
+    "--l2 auto (as the peer) over a fixed l2, on a warm store": ("fixed", "auto"),
+}
 
 
 def loaded(name, loader=transformers.AutoModel):
@@ -68,99 +79,125 @@ def extraction_pair(name, corpus):
     return ours, theirs, expected
 
 
-def our_fit(train, heads, test):
-    probes = fit_linear(
-        Design(ArrayFeatures(train), np.arange(len(train))), torch.from_numpy(heads), heads.max() + 1, L2
-    )
-    return probes, [probe(torch.from_numpy(test)).argmax(1) for probe in probes]
+def small_task(corpus):
+    """Part of speech and three controls. The peers have no dev set, so one row stands in for it."""
+    size = corpus.per_word("split").count("train")
+    classes, gold = np.unique(corpus.per_word("upos"), return_inverse=True)
+    controls = [lp.control_labels(corpus.per_word("form"), gold[:size], seed=seed) for seed in range(3)]
+    train, test = np.split(np.arange(len(gold)), [size])
+    fold = Fold(train, test[:1], test)
+    return Task(np.stack([gold, *controls]), tuple(classes), len(classes), fold)
 
 
-def fitting(layers, heads):
-    """Each layer in turn, by us and by scikit-learn. Returns its seconds and its task predictions."""
-    ours, theirs, gaps, predicted = [], [], [], []
-    for train, test in layers:
-        own, (probes, _) = timed(our_fit, train, heads, test)
-        peer, (objectives, predictions) = timed(peers.logistic_regression, train, heads, test, L2)
-        for probe, labels, expected in zip(probes, heads, objectives, strict=True):
-            loss = torch.nn.functional.cross_entropy(probe(torch.from_numpy(train)), torch.from_numpy(labels))
-            gaps.append(float(loss + L2 / 2 * probe.maps[0][0].square().sum()) / expected - 1)
-        ours.append(own)
-        theirs.append(peer)
-        predicted.append(predictions[0])
-    print_ratio("Fitting one layer, against scikit-learn", ours, theirs)
+def our_fits(states, task):
+    fitter, fits, previous = Fitter(LinearProbe(L2), "cpu"), [], None
+    for layer in states:
+        previous = fitter.fit([ArrayFeatures(layer)], task, previous)
+        fits += previous
+    return fits
+
+
+def fitting(states, task, stride):
+    """Every layer by us, and every `stride`th by scikit-learn: its seconds for all, and accuracy by layer."""
+    size, chosen = len(task.fold.train), range(stride // 2, len(states), stride)
+    ours, fits = timed(our_fits, states, task)
+    layers = [np.split(states[layer], [size]) for layer in chosen]
+    theirs, peer_fits = timed(peers.logistic_regressions, layers, task.labellings[:, :size], L2)
+    theirs *= len(states) / len(chosen)
+    scaled = f" (timed on {len(chosen)} layers)" if stride > 1 else ""
+    print_ratio(f"Fitting all layers, against scikit-learn on every core{scaled}", [ours], [theirs])
+    gaps, accuracies = [], {}
+    for layer, ((expected, predicted), *_) in zip(chosen, peer_fits, strict=True):
+        probe, train = fits[layer].probe, torch.from_numpy(states[layer][:size])
+        loss = torch.nn.functional.cross_entropy(probe(train), torch.from_numpy(task.gold[:size]))
+        gaps.append(float(loss + L2 / 2 * probe.maps[0][0].square().sum()) / expected - 1)
+        accuracies[layer] = (predicted == task.gold[size:]).mean()
     require(
         np.abs(gaps).max() < 1e-3,
-        f"our objectives differ from theirs by {min(gaps):+.3%} to {max(gaps):+.3%}",
+        f"our objectives for the task differ from theirs by {min(gaps):+.3%} to {max(gaps):+.3%}",
     )
-    jobs = [delayed(peers.logistic_regression)(train, heads, test, L2) for train, test in layers]
-    print_ratio(
-        "Fitting all layers, against scikit-learn on two processes",
-        [sum(ours)],
-        [timed(Parallel(2), jobs)[0]],
-    )
-    return sum(theirs), predicted
+    return theirs, accuracies
 
 
-def tutorial(corpus, layers, heads, gold, share):
+def tutorial(corpus, states, task, share):
     """Its seconds. They are linear in sentences and in layers, so a `share` (a slice) of each will do."""
-    texts = corpus.texts[share]
+    texts, size = corpus.texts[share], len(task.fold.train)
     extracting, _ = timed(peers.one_at_a_time, *loaded("gpt2", transformers.AutoModelForCausalLM), texts)
-    fits = [timed(peers.adam, train, heads, test) for train, test in layers[share]]
+    fits = [
+        timed(peers.adam, layer[:size], task.labellings[:, :size], layer[size:]) for layer in states[share]
+    ]
     extracting *= len(corpus) / len(texts)
-    training = sum(seconds for seconds, _ in fits) * len(layers) / len(fits)
-    best = max((predictions[0] == gold).mean() for _, predictions in fits)
+    training = sum(seconds for seconds, _ in fits) * len(states) / len(fits)
+    best = max((predictions[0] == task.gold[size:]).mean() for _, predictions in fits)
     print(f"  the tutorial: {extracting:.0f} s + {training:.0f} s; accuracy up to {best:.3f}", flush=True)
     return extracting + training
 
 
-def warm_sweeps(scratch):
+def warm_sweeps(scratch, *flags):
     """Seconds with a fixed penalty and with a chosen one. Also checks that a second label is nearly free."""
-    fixed, auto = (small_sweep(scratch, "--label", "upos", "--l2", l2) for l2 in (L2, "auto"))
+    fixed, auto = (small_sweep(scratch, "--label", "upos", "--l2", l2, *flags) for l2 in (L2, "auto"))
     print(f"  --l2 auto chose {auto[2].method.l2}")
-    second, said, _ = small_sweep(scratch, "--label", "Number", "--where", "upos=NOUN", "--l2", L2)
+    second, said, _ = small_sweep(scratch, "--label", "Number", "--where", "upos=NOUN", "--l2", L2, *flags)
     require("already in the store" in said, f"a second label runs no text through the model ({second:.1f} s)")
     return fixed[0], auto[0]
 
 
-def main():
+def one_round(number, corpus, task, options):
+    """Seconds by name, the peer's states, and the result of our whole command."""
+    seconds = {}
+    if "extraction" in options.extras:
+        seconds["extraction"], seconds["sorted batches"], states = extraction_pair("gpt2", corpus)
+    else:
+        seconds["sorted batches"], states = timed(peers.sorted_batches, *loaded("gpt2"), corpus.texts, True)
+    with cold_store() as scratch:
+        seconds["sweep"], _, result = small_sweep(
+            scratch, "--label", "upos", "--l2", L2, "--dtype", options.dtype
+        )
+        if "penalty" in options.extras:
+            seconds["fixed"], seconds["auto"] = warm_sweeps(scratch, "--dtype", options.dtype)
+    if "tutorial" in options.extras:
+        stride = options.tutorial_stride
+        seconds["tutorial"] = tutorial(
+            corpus, states, task, slice(number % min(stride, len(states)), None, stride)
+        )
+    if "bert" in options.extras:
+        seconds["bert"], seconds["bert's sorted batches"], _ = extraction_pair("bert-base-cased", corpus)
+    return seconds, states, result
+
+
+def read_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="repeats of everything but the fitting")
+    parser.add_argument(
+        "--extras", nargs="*", choices=EXTRAS, default=EXTRAS, help="besides the joined peers"
+    )
+    parser.add_argument(
+        "--fitting-stride", type=int, default=1, help="3 times scikit-learn on every third layer"
+    )
     parser.add_argument("--tutorial-stride", type=int, default=7, help="1 times the whole tutorial way")
-    options = parser.parse_args()
+    parser.add_argument("--dtype", default="float32", help="of our whole command; the peers keep float32")
+    return parser.parse_args()
+
+
+def main():
+    options = read_options()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    print_processor()
     print(f"layerprobe --help: {median(command('--help')[0] for _ in range(9)):.2f} s", flush=True)
-
     corpus = lp.read(SMALL_TRAIN, test=SMALL_TEST)
-    size = corpus.per_word("split").count("train")
-    gold = np.unique(corpus.per_word("upos"), return_inverse=True)[1]
-    controls = [
-        lp.control_labels(corpus.per_word("form")[:size], gold[:size], seed=seed) for seed in range(3)
-    ]
-    heads = np.stack([gold[:size], *controls])
-    rounds, stride = [], options.tutorial_stride
+    task, rounds = small_task(corpus), []
     for number in range(options.rounds):
-        own, peer, states = extraction_pair("gpt2", corpus)
-        layers = [(layer[:size], layer[size:]) for layer in states]
-        with cold_store() as scratch:
-            cold, _, result = small_sweep(scratch, "--label", "upos", "--l2", L2)
-            slow = tutorial(
-                corpus, layers, heads, gold[size:], slice(number % min(stride, len(layers)), None, stride)
-            )
-            rounds.append((own, peer, cold, slow, *warm_sweeps(scratch)))
-    ours, theirs, sweeps, tutorials, fixed, auto = zip(*rounds, strict=True)
-    print_ratio("Extraction with gpt2, against sorted batches", ours, theirs)
-    peer_fitting, predicted = fitting(layers, heads)
-    print_ratio("Whole sweep, against those two joined", sweeps, [peer + peer_fitting for peer in theirs])
-    gap = max(
-        abs(layer.score.value - (guess == gold[size:]).mean())
-        for layer, guess in zip(result.layers, predicted, strict=True)
-    )
-    require(gap < 0.002, f"every layer's accuracy is within {gap:.4f} of the peers'")
-    print_ratio("Whole sweep, against the tutorial way", sweeps, tutorials)
-    print_ratio("--l2 auto (as the peer) over a fixed l2, on a warm store", fixed, auto)
-    pairs = [extraction_pair("bert-base-cased", corpus)[:2] for _ in range(options.rounds)]
-    print_ratio("Extraction with bert-base-cased, against sorted batches", *zip(*pairs, strict=True))
+        seconds, states, result = one_round(number, corpus, task, options)
+        rounds.append(seconds)
+    peer_fitting, accuracies = fitting(states, task, options.fitting_stride)
+    for seconds in rounds:
+        seconds["joined"] = seconds["sorted batches"] + peer_fitting
+    for work, pair in COMPARISONS.items():
+        if set(pair) <= set(rounds[0]):
+            print_ratio(work, *([seconds[name] for seconds in rounds] for name in pair))
+    gap = max(abs(result.layers[layer].score.value - accuracy) for layer, accuracy in accuracies.items())
+    require(gap < 0.002, f"accuracies are within {gap:.4f} of the peers'")
 
 
 if __name__ == "__main__":
