@@ -2,8 +2,10 @@
 
 import psutil
 import torch
+from torch import Tensor
 
 from layerprobe.errors import LayerprobeError
+from layerprobe.memory import free_host_memory
 
 
 def choose_device(name: str) -> torch.device:
@@ -19,11 +21,35 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def finest(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """On `device`, or else where it is: float64 on the CPU, and float32 elsewhere, since MPS has no more."""
+    device = device or tensor.device
+    return tensor.cpu().double() if device.type == "cpu" else tensor.float().to(device)
+
+
+def eigh_on_device(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvalues and eigenvectors, where the matrix is. Of the GPUs, only CUDA can work them out itself."""
+    values, vectors = torch.linalg.eigh(matrix if matrix.is_cuda else matrix.cpu())
+    return values.to(matrix.device), vectors.to(matrix.device)
+
+
 def free_memory(device: torch.device) -> int:
-    """Bytes that can still be allocated on the device."""
+    """Bytes that can still be allocated on the device, counting what torch holds only as a cache."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":  # it shares the host's memory, and may take only part of it
+        used = torch.mps.current_allocated_memory()
+        cached = torch.mps.driver_allocated_memory() - used
+        return max(0, min(total_memory(device) - used, free_host_memory() + cached))
+    return free_host_memory()
+
+
+def total_memory(device: torch.device) -> int:
+    """Bytes. Unlike what is free, it is the same for every run on a machine."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    return torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -21,7 +21,7 @@ RECORDS = {
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(large_files, "free_memory", lambda: FREE)
+    monkeypatch.setattr(large_files, "free_host_memory", lambda: FREE)
     monkeypatch.setattr(large_files.decoding, "_CHUNK", 2**10)
 
 

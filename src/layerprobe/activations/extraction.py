@@ -25,7 +25,7 @@ _LAYOUT = 2  # raise when the files or the values in them would change
 _SHARD_TOKENS = 12_000  # what an interruption can lose
 _SHARD_BYTES = 400e6  # a shard's sites are held in memory together
 _LEAST_SHARD_ROWS = 2048
-_WRITERS = 4  # copying into the file cache keeps a core busy
+_FILE_THREADS = 4  # copying into the file cache, or checking a file, keeps a core busy
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class ShardJob:
     def write(self, pooled: Mapping[Site, torch.Tensor], model: Backbone) -> None:
         for site, states in pooled.items():
             check_range(states, site, model, self.shards.dtype)
-        with ThreadPoolExecutor(_WRITERS) as writers:
+        with ThreadPoolExecutor(_FILE_THREADS) as writers:
             list(writers.map(partial(self.shards.write, self.shard), pooled, pooled.values()))
 
 
@@ -124,9 +124,15 @@ def _widest_row(model: Backbone, sites: Sequence[Site]) -> int:
 
 def missing_work(plan: Plan, shards: Shards, encoding: Encoding) -> list[ShardJob]:
     """The files of the shards' sites that are absent or damaged."""
+
+    def unsound_sites(shard: int) -> tuple[Site, ...]:
+        return tuple(site for site in shards.widths if not shards.is_sound(shard, site))
+
+    with ThreadPoolExecutor(_FILE_THREADS) as readers:  # the checksums cover every stored byte
+        unsound = list(readers.map(unsound_sites, range(len(plan.members))))
     jobs = []
-    for shard, members in enumerate(plan.members):
-        if missing := tuple(site for site in shards.widths if not shards.is_sound(shard, site)):
+    for shard, (members, missing) in enumerate(zip(plan.members, unsound, strict=True)):
+        if missing:
             passages = [encoding.passages[member] for member in members]
             jobs.append(ShardJob(shards, shard, missing, passages, encoding.rule))
     return jobs

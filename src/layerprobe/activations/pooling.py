@@ -19,23 +19,24 @@ from layerprobe.site import Site
 class Pool:
     """Gathers pieces into `count` rows: their maximum under the rule "max", and otherwise their mean."""
 
-    def __init__(self, count: int, width: int, rule: str) -> None:
+    def __init__(self, count: int, width: int, rule: str, device: torch.device | None = None) -> None:
         self._takes_maximum = rule == "max"
-        self._totals = torch.full((count, width), -torch.inf if self._takes_maximum else 0.0)
+        self._totals = torch.full((count, width), -torch.inf if self._takes_maximum else 0.0, device=device)
         self._sizes = torch.zeros(count)
 
     def add(self, pieces: Tensor, rows: Tensor) -> None:
-        """Float32 `pieces` [n, width] on the CPU, and the row [n] that each belongs to."""
+        """Float32 `pieces` [n, width] on the pool's device, and on the CPU the row [n] that each belongs to."""
+        places = rows.to(pieces.device)
         if self._takes_maximum:
-            self._totals.scatter_reduce_(0, rows[:, None].expand_as(pieces), pieces, "amax")
+            self._totals.scatter_reduce_(0, places[:, None].expand_as(pieces), pieces, "amax")
         else:
-            self._totals.index_add_(0, rows, pieces)
+            self._totals.index_add_(0, places, pieces)
             self._sizes.index_add_(0, rows, torch.ones(len(rows)))
 
     def finish(self) -> Tensor:
         """[count, width]. Call it once, when every row has all its pieces."""
         if (self._sizes > 1).any():
-            self._totals /= self._sizes[:, None]
+            self._totals /= self._sizes[:, None].to(self._totals.device)
         return self._totals
 
 
@@ -89,17 +90,23 @@ def _plan_reading(model: Backbone, passages: Sequence[Encoded]) -> _Reading:
 def _run(
     runner: Runner, reading: _Reading, rule: str, sites: Sequence[Site], advance: Callable[[float], None]
 ) -> dict[Site, Tensor]:
-    pools = {site: Pool(reading.row_count, runner.model.width(site), rule) for site in sites}
+    """Each site is pooled on the device that computes it, and comes to the CPU once."""
+    pools: dict[Site, Pool] = {}
     for batch, states in runner.states(reading.sequences, sites):
         members = zip(batch.members, batch.places, strict=True)
         tokens = torch.from_numpy(
             np.concatenate([place[reading.positions[member]] for member, place in members])
         )
         rows = torch.from_numpy(np.concatenate([reading.rows[member] for member in batch.members]))
-        for site, pool in pools.items():
-            pool.add(states[site].index_select(0, tokens.to(states[site].device)).float().cpu(), rows)
+        for site in sites:
+            pieces = states[site].index_select(0, tokens.to(states[site].device)).float()
+            if site not in pools:
+                pools[site] = Pool(reading.row_count, pieces.shape[1], rule, pieces.device)
+            pools[site].add(pieces, rows)
         advance(sum(reading.shares[member] for member in batch.members))
-    return {site: pool.finish() for site, pool in pools.items()}
+    if not pools:
+        return {site: torch.empty(0, runner.model.width(site)) for site in sites}
+    return {site: pools.pop(site).finish().cpu() for site in sites}
 
 
 def _first_non_finite(pooled: dict[Site, Tensor]) -> Site | None:

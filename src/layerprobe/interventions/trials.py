@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerprobe.devices import total_memory
 from layerprobe.errors import LayerprobeError
 from layerprobe.interventions.measures import Measure
 from layerprobe.models.batches import Batch
@@ -23,7 +24,8 @@ from layerprobe.site import Site
 
 Key = TypeVar("Key", bound=Hashable)
 
-_MOST_LOGITS = 1 << 25
+_MOST_LOGITS = 1 << 25  # in a batch on the CPU
+_GPU_BYTES_PER_LOGIT = 128  # so that their four float32 copies take an eighth of its memory
 
 
 class Overflow(LayerprobeError):
@@ -76,14 +78,14 @@ def run_trials(
             order.append(np.concatenate([np.arange(firsts[m], firsts[m + 1]) for m in batch.members]))
             logits = passes.unedited(set(starts.values()))
             measure.begin_batch(logits, order[-1])
-            base.append(measure(logits).cpu())
+            base.append(measure(logits))
             for key, edits in interventions.items():
-                edited[key].append(measure(passes.under(edits, starts[key])).cpu())
+                edited[key].append(measure(passes.under(edits, starts[key])))
                 advance(sum(len(sequences[member]) for member in batch.members))
     restore = np.argsort(np.concatenate(order))
     measured = Measured(
-        torch.cat(base).double().numpy()[restore],
-        {key: torch.cat(parts).double().numpy()[restore] for key, parts in edited.items()},
+        torch.cat(base).cpu().double().numpy()[restore],
+        {key: torch.cat(parts).cpu().double().numpy()[restore] for key, parts in edited.items()},
     )
     _require_finite(measured, model)
     return measured
@@ -118,7 +120,10 @@ def _batch_tokens(model: Pretrained) -> int:
         return default_batch_tokens(model)
     if head_of(model) == "task" and model.sites.causal and model.network.config.pad_token_id is None:
         return 1  # the classifier could not tell where a padded text ends
-    return min(default_batch_tokens(model), _MOST_LOGITS // len(model.trunk.get_input_embeddings().weight))
+    logits = (
+        _MOST_LOGITS if model.device.type == "cpu" else total_memory(model.device) // _GPU_BYTES_PER_LOGIT
+    )
+    return min(default_batch_tokens(model), logits // len(model.trunk.get_input_embeddings().weight))
 
 
 def _require_finite(measured: Measured, model: Pretrained) -> None:

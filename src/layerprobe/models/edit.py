@@ -56,11 +56,12 @@ class ChosenTokens:
 
     def apply(self, edits: Intervention, states: Tensor) -> Tensor:
         """A copy of `states` [batch, tokens, width] after edits at their site."""
-        changed, mask = states.clone(), self.mask.to(states.device)
-        some = states[mask].float()
+        # Indexing a GPU's states with the mask itself would make the host wait for it.
+        changed, places = states.clone(), tuple(self.mask.nonzero().to(states.device).T)
+        some = states[places].float()
         for edit in edits:
             some = edit.edited(some, self.origins)
-        changed[mask] = some.to(states.dtype)
+        changed[places] = some.to(states.dtype)
         return changed
 
 

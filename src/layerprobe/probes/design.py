@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerprobe.probes.scaling import Scaling, finest
+from layerprobe.devices import eigh_on_device, finest
+from layerprobe.probes.scaling import Scaling
 
 _BLOCK_VALUES = 1 << 20  # 4 MB stays in cache between the two products that use it
 _OUTPUT_VALUES = 1 << 18  # a block's logits are passed over several times, so they need a nearer cache
@@ -240,5 +241,5 @@ def _sampled_spectrum(design: Design) -> tuple[Tensor, Tensor]:
         total[half:] += sample[:, half:].T @ sample
         seen += len(sample)
     total.div_(seen).diagonal().clamp_(min=_LEAST_SAMPLED_VARIANCE)
-    values, vectors = torch.linalg.eigh(total if device.type == "cuda" else total.cpu())
-    return values.clamp(min=0).to(device), vectors.to(device)
+    values, vectors = eigh_on_device(total)
+    return values.clamp(min=0), vectors

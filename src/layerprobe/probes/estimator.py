@@ -85,7 +85,7 @@ class FittedEstimator(FittedProbe):
 
     def on_standardised(self, rows: Tensor) -> Tensor:
         """The largest logit is always that of the class which the estimator itself predicts."""
-        matrix = rows.double().numpy()
+        matrix = rows.cpu().double().numpy()
         predicted = self.estimator.predict(matrix)
         if not self.classes:
             return torch.from_numpy(np.asarray(predicted, dtype=float).reshape(len(rows), -1))

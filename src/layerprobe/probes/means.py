@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from layerprobe.devices import finest
 from layerprobe.probes.design import Design
 from layerprobe.probes.kind import ProbeKind, Training, solver_memory
 from layerprobe.probes.probe import NEVER, AffineProbe
 from layerprobe.probes.row_span import fit_in_span
-from layerprobe.probes.scaling import finest
 
 _LEAST_WITHIN_CLASS_VARIANCE = 1e-4  # of standardised features; flatter directions are left out
 _LARGEST_RAW_VARIANCE = 1e12

@@ -69,6 +69,19 @@ class AffineProbe(FittedProbe):
             rows = _mapped(rows.relu() if index else rows, weights, bias)
         return rows
 
+    @classmethod
+    def outputs_of(
+        cls, probes: Sequence[Self], features: Features, rows: np.ndarray, device: torch.device | None
+    ) -> Iterator[Tensor]:
+        """Linear probes share one product, which is much faster than a narrow one for each."""
+        if not all(type(probe) is AffineProbe and len(probe.maps) == 1 for probe in probes):
+            yield from super().outputs_of(probes, features, rows, device)
+            return
+        weights, bias = map(torch.cat, zip(*(probe.maps[0] for probe in probes), strict=True))
+        for part in read_in_parts(features, rows, device):
+            outputs = _mapped(probes[0].scaling(part, device), weights, bias).detach()
+            yield outputs.unflatten(1, (len(probes), -1)).transpose(0, 1)
+
     def raw_weights(self) -> Tensor:
         """A linear probe's weights [outputs, width] in the model's own coordinates."""
         ((weights, _),) = self.maps

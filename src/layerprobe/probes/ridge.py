@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from layerprobe.devices import finest
 from layerprobe.probes.design import Design
 from layerprobe.probes.kind import ProbeKind, Training, solver_memory
 from layerprobe.probes.probe import AffineProbe
 from layerprobe.probes.row_span import fit_in_span
-from layerprobe.probes.scaling import finest
 
 
 @dataclass

@@ -9,10 +9,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from layerprobe.devices import finest
 from layerprobe.probes.design import Design
 from layerprobe.probes.kind import Training
 from layerprobe.probes.probe import AffineProbe
-from layerprobe.probes.scaling import finest
 
 _CHUNK_VALUES = 1 << 20
 

@@ -39,12 +39,6 @@ class Scaling:
         return (rows.float().to(device) - self.mean.to(device)).mul_(self.inverse_scale.to(device))
 
 
-def finest(tensor: Tensor, device: torch.device | None = None) -> Tensor:
-    """On `device`, or else where it is: float64 on the CPU, and float32 elsewhere, since MPS has no more."""
-    device = device or tensor.device
-    return tensor.cpu().double() if device.type == "cpu" else tensor.float().to(device)
-
-
 def moments(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor, float]:
     """Each feature's float64 mean and standard deviation, and the relative precision of the values."""
     count, origin, total, squares = 0, torch.zeros(0), torch.zeros(0), torch.zeros(0)

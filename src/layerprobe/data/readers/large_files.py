@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-import psutil
-
 from layerprobe.data.readers import decoding
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.errors import LayerprobeError
+from layerprobe.memory import free_host_memory
 
 # The peak memory of reading, from measurements on tables, JSON Lines and treebanks.
 _MEMORY_PER_BYTE = 8
@@ -21,7 +20,7 @@ _ONE_WORD_A_LINE = ("conll", "conllu")
 def bytes_that_fit(path: Path, kind: str | None, limit: int | None) -> tuple[bytes, bool]:
     """The file's content, or its beginning if it is too large and there is a limit; and whether it is whole."""
     per_line = _MEMORY_PER_LINE.get(kind, _MEMORY_PER_ROW)
-    room = free_memory()
+    room = free_host_memory()
     content = bytearray()
     needed = part_end = 0
     for chunk in decoding.chunks_of(path):
@@ -63,15 +62,6 @@ def first_part(text: str, name: str, kind: str | None, reading_log: ReadingLog) 
         "If the file is sorted, by class or split for instance, give a shuffled sample instead."
     )
     return "\n".join(lines)
-
-
-def free_memory() -> int:
-    """Bytes that this process can still use."""
-    free = psutil.virtual_memory().available
-    process = psutil.Process()
-    if hasattr(process, "rlimit") and (most := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-        free = min(free, most - process.memory_info().vms)
-    return free
 
 
 def _whole_characters(part: bytearray) -> bytes:

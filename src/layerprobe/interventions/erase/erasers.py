@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerprobe.devices import eigh_on_device, finest
 from layerprobe.interventions.edits import Eraser
 from layerprobe.models.edit import Origins
 from layerprobe.probes.design import ArrayFeatures, Design
@@ -23,11 +24,19 @@ _INLP_MOST_ROUNDS = 100
 class EraserFitter:
     """Fits any number of erasers to the same states [tokens, width], which hold no outliers.
 
-    Labels are class numbers [tokens], or for LEACE also values [tokens, outputs].
+    Labels are class numbers [tokens], or for LEACE also values [tokens, outputs]. The covariance and INLP's
+    probes are worked out on `device`. The rest is small and needs float64, so it stays on the CPU.
     """
 
-    def __init__(self, states: Tensor, site: Site, norm_limit: float, spares_first: bool = True) -> None:
-        self.states, self.width = states, states.shape[1]
+    def __init__(
+        self,
+        states: Tensor,
+        site: Site,
+        norm_limit: float,
+        spares_first: bool = True,
+        device: torch.device | None = None,
+    ) -> None:
+        self.states, self.width, self.device = states, states.shape[1], device or states.device
         sums = [part.double().sum(0) for part in states.split(_ROWS_AT_ONCE)]
         self.mean = torch.stack(sums).sum(0) / len(states)
         self.empty = Eraser(
@@ -70,7 +79,9 @@ class EraserFitter:
         removed, scores = torch.zeros(0, self.width, dtype=torch.float64), []
         while rank is None or len(removed) < rank:
             rest = replace(self._projection("inlp", removed), norm_limit=torch.inf)(self.states)
-            training = Training(Design(ArrayFeatures(rest), train), labels[None, train], len(classes))
+            training = Training(
+                Design(ArrayFeatures(rest), train, self.device), labels[None, train], len(classes)
+            )
             (probe,) = LinearProbe(l2).fit(training)
             scores.append(float((probe(rest[check]).argmax(1) == labels[check]).float().mean()))
             if (rank is None and scores[-1] <= majority + _INLP_SLACK) or len(scores) > _INLP_MOST_ROUNDS:
@@ -94,13 +105,28 @@ class EraserFitter:
     @cached_property
     def _whitening(self) -> tuple[Tensor, Tensor]:
         """The covariance's eigenvectors [width, kept] and standard deviations [kept]."""
-        scatter = torch.zeros(self.width, self.width, dtype=torch.float64)
-        for part in self.states.split(_ROWS_AT_ONCE):
-            centred = part.double() - self.mean
-            scatter.addmm_(centred.T, centred)
-        variances, basis = torch.linalg.eigh(scatter / len(self.states))
+        if self.device.type == "cpu":
+            variances, basis = torch.linalg.eigh(self._covariance())
+        else:
+            # One float32 covariance would lose the faint directions beside the strong. Along its own axes
+            # they are apart, so a second one is exact enough.
+            _, axes = eigh_on_device(self._covariance())
+            variances, turn = torch.linalg.eigh(self._covariance(axes).cpu().double())
+            basis = torch.linalg.solve(axes.cpu().double().T, turn)
         kept = variances > _FLAT_VARIANCE * variances[-1]
         return basis[:, kept], variances[kept].sqrt()
+
+    def _covariance(self, axes: Tensor | None = None) -> Tensor:
+        """[width, width] on the device, in its finest type; of the states along `axes`, if there are any."""
+        scatter, mean = (
+            finest(torch.zeros(self.width, self.width), self.device),
+            finest(self.mean, self.device),
+        )
+        for part in self.states.split(_ROWS_AT_ONCE):
+            centred = finest(part, self.device) - mean
+            turned = centred if axes is None else centred @ axes
+            scatter.addmm_(turned.T, turned)
+        return scatter / len(self.states)
 
     def _cross_products(self, labels: Tensor) -> Tensor:
         """[classes or outputs, width]: the centred states summed over each class, or weighted by each value."""
@@ -144,10 +170,13 @@ class ScaledErasure:
 
     def shift(self, states: Tensor) -> Tensor:
         shifts = self.eraser.shift(states)
-        moved = shifts.any(1)
-        wanted = rms_length(self.size.shift(states[moved])) if isinstance(self.size, Eraser) else self.size
-        length = rms_length(shifts[moved])
-        return shifts * (wanted / length) if length else shifts
+        moved = shifts.any(1, keepdim=True)
+        if isinstance(self.size, Eraser):
+            wanted = (self.size.shift(states) * moved).square().sum()
+        else:
+            wanted = self.size**2 * moved.sum()
+        found = shifts.square().sum()
+        return shifts * torch.where(found > 0, wanted / found, 1).sqrt()
 
 
 def _row_space(matrix: Tensor, scale: float | None = None) -> Tensor:

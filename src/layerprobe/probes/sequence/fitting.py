@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerprobe.devices import eigh_on_device
 from layerprobe.probes.design import Design
 from layerprobe.probes.kind import ProbeKind, Training, class_weights
 from layerprobe.probes.lbfgs import Slopes, minimise
@@ -107,9 +108,9 @@ class TrainingTexts:
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
         """Approximate eigenvalues [width] and eigenvectors (columns) of the tokens' covariance."""
-        sample = self.scaling(torch.cat(self._sample))
-        values, vectors = torch.linalg.eigh(sample.T @ sample / len(sample))
-        return values.clamp(min=0).to(self.device), vectors.to(self.device)
+        sample = self.scaling(torch.cat(self._sample), self.device)
+        values, vectors = eigh_on_device(sample.T @ sample / len(sample))
+        return values.clamp(min=0), vectors
 
     def _keeping_raw_batches(self, memory: int | None) -> Iterator[Tensor]:
         """Every training token, a text at a time. The batches that fit, and a sample, are kept as they pass."""
@@ -125,7 +126,7 @@ class TrainingTexts:
                 self._resident.append((states.to(self.device), mask))
 
     def _standardised(self, states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        return self.scaling(states).to(self.device), mask.to(self.device)
+        return self.scaling(states, self.device), mask.to(self.device)
 
 
 class _Objective:
@@ -134,10 +135,9 @@ class _Objective:
     def __init__(self, texts: TrainingTexts, training: Training, l2: float, pooling: TokenPooling) -> None:
         self.texts, self.l2, self.pooling, self.classes = texts, l2, pooling, training.classes
         self.labels = training.labels.to(texts.device)
-        weights = (
-            class_weights(self.labels, self.classes) if training.balance else torch.ones_like(self.labels)
-        )
-        self.row_weights = weights / self.labels.shape[1]
+        labels = training.labels
+        weights = class_weights(labels, self.classes) if training.balance else torch.ones_like(labels)
+        self.row_weights = (weights / labels.shape[1]).to(texts.device)
         variances, self.basis = texts.spectrum()
         of_weights = (_SPREAD * variances + l2).repeat(self.classes + pooling.further_projections)
         self.curvatures = torch.cat([of_weights, of_weights.new_full((self.classes,), 0.1)])

@@ -83,7 +83,7 @@ class SequenceProbe(FittedProbe):
         logits = torch.empty(len(probes), len(rows), probes[0].outputs, device=device)
         for places in texts.batches(rows):
             states, mask = texts.padded(rows[places])
-            standardised, mask = probes[0].scaling(states).to(device), mask.to(device)
+            standardised, mask = probes[0].scaling(states, device), mask.to(device)
             logits[:, places] = torch.stack([p._on_standardised_tokens(standardised, mask) for p in probes])
         yield logits
 

@@ -75,7 +75,9 @@ class ErasureFitting:
         self.gold = (
             targets.labels if targets.is_regression else class_numbers(targets.labels, result.data.classes)
         )
-        self.check = SurvivalCheck(targets, self.gold, prepared.encoding.rule, self.prior, settings.seed)
+        self.check = SurvivalCheck(
+            targets, self.gold, prepared.encoding.rule, self.prior, settings.seed, prepared.model.device
+        )
         trained, seeds = self.gold[targets.rows_of("train")], control_seeds(settings.seed, draws)
         if result.method.control_seeds and targets.keys is not None:
             self.controls = [control_labels(targets.keys, trained, seed) for seed in seeds]
@@ -147,7 +149,9 @@ class ErasureFitting:
         if len(np.unique(self.gold[pieces.rows], axis=0)) < 2:
             raise LayerprobeError("The sample to fit on holds only one label. Raise --fit-words.")
         spares_first = not reads_cls(self.prepared.model, self.targets)
-        fitter = EraserFitter(pieces.states, site, pieces.norm_limit, spares_first)
+        fitter = EraserFitter(
+            pieces.states, site, pieces.norm_limit, spares_first, self.prepared.model.device
+        )
         real, rounds = self._eraser(fitter, self.gold, pieces.rows)
         control = [self._eraser(fitter, labels, pieces.rows, real.rank)[0] for labels in controls]
         return _Erasers(pieces, fitter, real, rounds, control)

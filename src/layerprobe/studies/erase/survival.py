@@ -40,6 +40,7 @@ class SurvivalCheck:
     rule: str
     prior: float  # the penalty on the weights, against the summed loss
     seed: int
+    device: torch.device
 
     def of(self, eraser: Eraser, held_out: PieceStates) -> Survival:
         erased = replace(held_out, states=eraser(held_out.states))
@@ -54,7 +55,7 @@ class SurvivalCheck:
     def _fresh_probe(self, rows: np.ndarray, states: Tensor) -> tuple[float, float]:
         """A probe's score and the trivial one's, trained on half of these rows and scored on the rest."""
         scoring = some_groups(self.targets, rows, 0.5, self.seed)
-        design = Design(ArrayFeatures(states), np.flatnonzero(~scoring))
+        design = Design(ArrayFeatures(states), np.flatnonzero(~scoring), self.device)
         known, truth = self.gold[rows[~scoring]], self.gold[rows[scoring]]
         labels, l2 = torch.from_numpy(known)[None], self.prior / design.count
         if self.targets.is_regression:

@@ -39,10 +39,11 @@ def fit_trees(
     depth = fit([task.depths(rows) for rows in train])
 
     def guess(rows: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-        states = depth.scaling(features[rows.flatten()])
+        states = depth.scaling(features[rows.flatten()], device)
         *projected, deep = (
             probe.on_standardised(states).view(*rows.shape, -1) for probe in (*distance_probes, depth)
         )
-        return [squared_distances(words).numpy() for words in projected], deep.square().sum(2).numpy()
+        distances = torch.stack([squared_distances(words) for words in projected])
+        return list(distances.cpu().numpy()), deep.square().sum(2).cpu().numpy()
 
     return score_guesses(task, guess, {"distance": distance_probes[0], "depth": depth})
