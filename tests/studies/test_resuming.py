@@ -72,7 +72,9 @@ def test_finished_layers_are_not_fitted_again(options, stream, fitted, tiny_gpt2
     fitted.during(*job, stop_at=4, stream=stream, **options)
     resumed = fitted.during(*job, stream=stream, **options)
     assert fitted.count == whole - 3
-    assert scores(resumed) == pytest.approx(scores(unbroken), abs=0.002)
+    # The first fit after the break has no layer to start from, so one of the 283 rows, a near tie, may change.
+    allowed = 1.5 / 283 if "folds" in options else 0.002
+    assert scores(resumed) == pytest.approx(scores(unbroken), abs=allowed)
     assert not fit_files()
 
 

@@ -55,21 +55,20 @@ class Fitter:
         `previous` is the very list that the call before returned for this task. The search may start from it.
         """
         trainings = [self.training(features, task, len(sites)) for features in sites]
-        if len(sites) > 1 or not self._hands_on_logits(task):
-            return self.solve(trainings, [task] * len(sites))
-        (probes,) = self.kind.fit_together(
-            [replace(trainings[0], earlier_logits=_take_logits(previous, task))]
-        )
-        fits = _FitsWithLogits([self._answered(probes, trainings[0].design, task)])
-        fits.logits = _training_logits(probes, trainings[0].design)
-        return fits
+        if len(sites) == 1:
+            trainings = [replace(trainings[0], earlier_logits=_take_logits(previous, task))]
+        return self.solve(trainings, [task] * len(sites))
 
     def solve(self, trainings: Sequence[Training], tasks: Sequence[Task]) -> list[ProbeFit]:
         fitted = self.kind.fit_together(trainings)
-        return [
+        fits = _FitsWithLogits(
             self._answered(probes, training.design, task)
             for probes, training, task in zip(fitted, trainings, tasks, strict=True)
-        ]
+        )
+        # Narrow sites are fitted several at a time, and their logits would outweigh their states.
+        if len(fits) == 1 and self._hands_on_logits(tasks[0]):
+            fits.logits = _training_logits(fitted[0], trainings[0].design)
+        return fits
 
     def training(self, features: Features, task: Task, sharing: int = 1) -> Training:
         """`sharing` is how many sites divide the memory between them."""
