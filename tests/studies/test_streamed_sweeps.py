@@ -138,6 +138,15 @@ def test_the_best_site_chooses_the_penalty_again(deep_gpt2, few_sentences, monke
     assert streamed.result.method.l2 == 1.0 and streamed.result.method.l2_layer != 3
 
 
+@pytest.mark.parametrize("l2", [0.1, "auto"])
+def test_wide_layers_start_their_fits_from_the_same_place_on_both_paths(l2, few_sentences):
+    pair = tiny.model("gpt2", hidden_size=132, num_hidden_layers=4)
+    streamed, stored = both_ways(lp.sweep, pair, few_sentences, **QUICK | {"l2": l2})
+    for path in filter(lambda path: path.startswith("probes/"), stored.outcome.files):
+        own, other = (safetensors.numpy.load(run.outcome.files[path]) for run in (streamed, stored))
+        np.testing.assert_allclose(own["weight_0"], other["weight_0"], atol=1e-6)
+
+
 def test_two_layers_are_on_disk_at_most_and_nothing_stays(deep_gpt2, few_sentences, empty_cache, monkeypatch):
     held, bring = [], Stream.bring
     monkeypatch.setattr(

@@ -38,6 +38,7 @@ class Passes:
     def fit(self) -> list[FoldFits]:
         if self.settings.l2 == "auto" and self.folds[0].fitter.kind.wants_penalty_search:
             self._settle_penalties()
+            self.states.rest()  # so that a second pass goes from the bottom, as a stored one does
         for fold in self.folds:
             fold.unconverged.clear()  # of fits under a penalty that did not stand
         return self._pass(self.states.sites, in_full=True)
@@ -45,6 +46,8 @@ class Passes:
     def _settle_penalties(self) -> None:
         states = self.states
         middle = _middle(states.sites)
+        for fold in self.folds:
+            fold.cold_layers = (1, middle.layer)  # where a stream may not have come from the layer below
         if states.is_streamed:
             self._fit_on_the_way_to(middle)
         for fold in self.folds:

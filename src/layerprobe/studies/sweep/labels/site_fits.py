@@ -5,6 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,6 +50,14 @@ class SiteFit:
         return all(part.converged for part in (self.probe_fit, self.code, *sparse) if part)
 
 
+class _Link(NamedTuple):
+    """The latest fit at one offset, which the next may start from."""
+
+    series: tuple  # what the two must have in common
+    site: Site
+    fits: list[ProbeFit]
+
+
 @dataclass
 class FoldFitting:
     """`fitter` takes on the penalty once it has been chosen, so that every later fit shares it.
@@ -63,14 +72,15 @@ class FoldFitting:
     name: str = ""  # of the fold, for progress bars and the journal
     search: PenaltySearch | None = None
     unconverged: list[str] = field(default_factory=list)
-    _latest: dict[int, tuple[str, list[ProbeFit]]] = field(default_factory=dict)  # by offset, with its owner
+    cold_layers: tuple[int, ...] = ()  # no fit at or above one of these starts from a fit below it
+    _latest: dict[int, _Link] = field(default_factory=dict)  # by offset
 
     def fit(self, description: str, states: StateSource, owner: str = "model") -> dict[Site, ProbeFit]:
         """Under the penalty as it stands. `owner` says whose states these are."""
         names = self._names(owner, states.sites)
         missing = [site for site, name in names.items() if not self.journal.has(name, self.tasks)]
         bundles = list(_bundles(states, missing))
-        jobs = [([states.features(site) for site in bundle], bundle[0].offset) for bundle in bundles]
+        jobs = [([states.features(site) for site in bundle], bundle[0]) for bundle in bundles]
 
         def record(number: int, fits: list[ProbeFit]) -> None:
             for site, fit in zip(bundles[number], fits, strict=True):
@@ -79,7 +89,7 @@ class FoldFitting:
         if jobs and self.executor is None:
             run_jobs(description + self.name, partial(self._fit_after_last, owner), jobs, None, record)
         elif jobs:
-            cold = [(features, self.tasks[offset]) for features, offset in jobs]
+            cold = [(features, self.tasks[first.offset]) for features, first in jobs]
             run_jobs(description + self.name, self.fitter.fit, cold, self.executor, record)
         return {site: self.journal[name] for site, name in names.items()}
 
@@ -147,11 +157,20 @@ class FoldFitting:
     def adopt(self, search: PenaltySearch) -> None:
         self.search, self.fitter = search, replace(self.fitter, kind=self.fitter.kind.with_penalty(search.l2))
 
-    def _fit_after_last(self, owner: str, sites: list[Features], offset: int) -> list[ProbeFit]:
-        """The search may start from the fit before, which is usually that of the layer below."""
-        last_owner, previous = self._latest.pop(offset, (owner, None))
-        fits = self.fitter.fit(sites, self.tasks[offset], previous if last_owner == owner else None)
-        self._latest[offset] = owner, fits
+    def _fit_after_last(self, owner: str, sites: list[Features], first: Site) -> list[ProbeFit]:
+        """The search starts from the fit below, but only where stored and streamed sweeps both have that in hand.
+
+        A start moves a prediction here and there, which on a small test set would set the two apart. Narrow sites
+        start cold, since only a stored sweep bundles them across layers.
+        """
+        width, task = sites[0].shape[1], self.tasks[first.offset]
+        if width <= _NARROW:
+            return self.fitter.fit(sites, task)
+        series = owner, self.fitter.kind.l2, width, sum(layer <= first.layer for layer in self.cold_layers)
+        last = self._latest.pop(first.offset, None)
+        follows = last is not None and last.series == series and last.site < first
+        fits = self.fitter.fit(sites, task, last.fits if last and follows else None)
+        self._latest[first.offset] = _Link(series, first, fits)
         return list(fits)
 
     def _layer_0_alone(self, layer_0: StateSource, base: Site) -> ProbeFit:
