@@ -144,7 +144,8 @@ def test_wide_layers_start_their_fits_from_the_same_place_on_both_paths(l2, few_
     streamed, stored = both_ways(lp.sweep, pair, few_sentences, **QUICK | {"l2": l2})
     for path in filter(lambda path: path.startswith("probes/"), stored.outcome.files):
         own, other = (safetensors.numpy.load(run.outcome.files[path]) for run in (streamed, stored))
-        np.testing.assert_allclose(own["weight_0"], other["weight_0"], atol=1e-6)
+        for name, expected in other.items():
+            np.testing.assert_allclose(own[name], expected, atol=1e-6, rtol=1e-5)
 
 
 def test_two_layers_are_on_disk_at_most_and_nothing_stays(deep_gpt2, few_sentences, empty_cache, monkeypatch):
