@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from layerprobe.data.readers.minimal_pairs import read_pairs
 from layerprobe.grid.study_file import read_study
 from scripts.options import generated
 from tests.surface import surface
@@ -39,21 +40,48 @@ def test_the_python_examples_of_the_readme_and_the_api_page(tmp_path, monkeypatc
     assert run_all(blocks("docs/commands.md", "python"))["run"].result.at(6).selectivity.above_zero
 
 
-@pytest.mark.checkpoint
-def test_the_tutorial():
+@pytest.fixture(scope="module")
+def tutorial():
+    """The notebook's variables, once every cell has run."""
     cells = json.loads((ROOT / "docs/tutorial.ipynb").read_text())["cells"]
-    names = run_all("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    assert names["task"] > 0.9 > names["control"] > 0.5 > 0.2 > names["broken"]
-    assert names["run"].result.peaks.selectivity.layer == 12 > names["run"].result.peaks.score.layer
-    marked, stripped = names["results"].values()
+    return run_all("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+
+
+@pytest.mark.checkpoint
+def test_the_tutorial_shows_controls_and_shortcuts(tutorial):
+    assert tutorial["task"] > 0.9 > tutorial["control"] > 0.5 > 0.2 > tutorial["broken"]
+    peaks = tutorial["run"].result.peaks
+    assert peaks.selectivity.layer == 12 > peaks.score.layer
+    marked, stripped = tutorial["results"].values()
     assert marked.at(0).score.value > 0.95 > 0.7 > stripped.at(0).score.value
     assert stripped.at(6).score.low > 0.5  # reliably above chance
+
+
+@pytest.mark.checkpoint
+def test_the_tutorial_shows_two_decodable_properties_of_which_one_is_used(tutorial):
+    plural, early = (tutorial["runs"][name].result for name in ("plural", "early"))
+    assert min(plural.at(3).score.value, early.at(3).score.value) > 0.9
+    assert (plural.verdict.causal, early.verdict.causal) == ("used", "no_effect_found")
+    (used,), (idle,) = plural.erasure, early.erasure
+    margin = used.base_margin.value
+    assert used.swap_increase.low > margin / 3 and used.swap_accuracy_change.high < 0
+    assert idle.swap_increase.high < margin / 20
+    assert idle.surviving_share < 0.5  # or the lack of an effect would be the eraser's fault
+
+
+@pytest.mark.checkpoint
+def test_the_tutorial_shows_number_moving_from_the_subject_to_the_last_word(tutorial):
+    subject, last = tutorial["moved"]["subject"], tutorial["moved"]["last word"]
+    assert min(subject[0], subject[3]) > 0.8 and max(last[0], last[3]) < 0.1
+    assert last[9] > subject[9] and (subject[12], last[12]) == (0, 1)
 
 
 def test_the_study_files_are_valid(tmp_path):
     (tmp_path / "study.toml").write_text(blocks("docs/studies.md", "toml")[0])
     assert len(read_study(tmp_path / "study.toml")) == 36
-    assert len(read_study(ROOT / "examples/study.toml")) == 6
+    cells = read_study(ROOT / "examples/study.toml")
+    pairs = [read_pairs(options["on"]) for cell in cells for options in cell.erase if "on" in options]
+    assert len(cells) == 6 and [(len(read.pairs), read.warnings) for read in pairs] == [(40, [])] * 4
 
 
 def test_what_is_generated_from_the_settings_is_not_stale():
