@@ -31,7 +31,7 @@ bench: install
 	$(BIN)/python -m benchmarks.speed
 
 bench-all: bench
-	for name in released heads wide scale methods precision calibration; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in released heads wide scale methods precision patching monitor streaming calibration twins; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 lock:
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

@@ -1,4 +1,4 @@
-"""What format 1 wrote must open whole in every later version. Never regenerate the fixture."""
+"""What each format wrote must open whole in every later version. Never regenerate a fixture."""
 
 import json
 import pickle
@@ -11,6 +11,7 @@ import torch
 import layerprobe as lp
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
+FORMAT_2 = FIXTURE.with_name("format-2")  # runs on the model and the data of format 1
 
 
 @pytest.fixture
@@ -31,6 +32,23 @@ def test_a_format_1_run_opens_whole_and_still_works(folder, cli):
     assert stored.pop("format_version") == 1 and contains(run.result.model_dump(mode="json"), stored)
     assert cli("report", folder)[0] == 0 and (folder / "figures" / "steering.pdf").exists()
     assert [p.label for p in run.probe(1, model=FIXTURE / "model").predict("w1 w2 w7")] == ["hi", "lo", "hi"]
+    assert run.direction(1, source="lo", target="hi").vector[0] == pytest.approx(2, abs=0.01)
+    assert run.eraser(1)(torch.eye(32)[0])[0].abs() < 0.2
+    lp.erase(run, layers=0, model=FIXTURE / "model", data=FIXTURE / "words.jsonl")
+    assert [entry.layers for entry in run.result.erasure if entry.beats_controls] == [[1], [0]]
+
+
+@pytest.mark.parametrize("name", ["words", "heads"])
+def test_a_format_2_run_opens_whole_and_still_predicts(name, tmp_path):
+    folder = shutil.copytree(FORMAT_2 / name, tmp_path / "run")
+    run, stored = lp.load(folder), json.loads((folder / "results.json").read_text())
+    assert stored.pop("format_version") == 2 and contains(run.result.model_dump(mode="json"), stored)
+    labels = [p.label for p in run.probe(model=FIXTURE / "model").predict("w1 w2 w7")]
+    assert len(labels) == 3 and (name == "heads" or labels == ["hi", "lo", "hi"])
+
+
+def test_the_edits_of_a_format_2_run_still_work(tmp_path, quick_reports):
+    run = lp.load(shutil.copytree(FORMAT_2 / "words", tmp_path / "run"))
     assert run.direction(1, source="lo", target="hi").vector[0] == pytest.approx(2, abs=0.01)
     assert run.eraser(1)(torch.eye(32)[0])[0].abs() < 0.2
     lp.erase(run, layers=0, model=FIXTURE / "model", data=FIXTURE / "words.jsonl")

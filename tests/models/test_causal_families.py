@@ -39,8 +39,6 @@ REFUSED = by_family(
         # The decoder alone of an encoder-decoder. The whole model is probed at its encoder.
         "DecoderWrapper": "bart bigbird_pegasus blenderbot blenderbot-small marian mbart mvp pegasus plbart "
         "prophetnet trocr",
-        # transformers gives the whole model, head and all, as its base model.
-        "no attribute 'last_hidden_state'": "llama4 llama4_text mllama",
     }
 )
 PROBED = [family for family in families.CAUSAL_FAMILIES if family not in NOT_BUILT | REFUSED]
@@ -81,8 +79,10 @@ def test_the_fast_paths_equal_an_unbatched_pass(family, tokenizer, monkeypatch):
     runner = runners.tuned_runner(model)
     found = states_of(runner, TEXTS, [last, *parts])
 
+    # For these, transformers gives the whole model, head and all, as its base model.
+    trunk = network.model if family in ("llama4", "llama4_text", "mllama") else network.base_model
     with torch.no_grad():
-        alone = [network.base_model(input_ids=torch.tensor([ids]), use_cache=False) for ids in TEXTS]
+        alone = [trunk(input_ids=torch.tensor([ids]), use_cache=False) for ids in TEXTS]
     expected = torch.cat([output.last_hidden_state[0] for output in alone]).numpy()
     assert oracles.relative_error(found[last], expected) < 1e-4
     start = sum(map(len, TEXTS[:2]))

@@ -118,6 +118,7 @@ def test_what_a_template_rewrites_is_found_and_what_it_drops_is_said(
 ):
     ((passage, tokens),) = tokens_of(template, data, **options)
     assert (tokens.text[slice(*tokens.locate(passage.spans[0]))], tokens.omitted) == (expected, omitted)
+    lp.align(with_template(template), data, **options)
     assert all(f"leaves out {what}" in caplog.text for what in omitted)
 
 

@@ -15,6 +15,7 @@ from layerprobe.settings.keywords import StructureOptions, SweepArraysOptions, S
 from layerprobe.settings.sweep import ArraySettings, StructureSettings, SweepSettings
 from layerprobe.studies.inputs import array_files
 from layerprobe.studies.sweep import array_origin
+from layerprobe.studies.sweep import arrays as array_study
 from layerprobe.studies.sweep import structure as structure_study
 from layerprobe.studies.sweep import sweep as sweep_study
 
@@ -171,7 +172,7 @@ def sweep_arrays(
                 "--table goes with a file of states. With arrays, pass its columns themselves."
             )
         origin = array_origin.from_python(columns, settings)
-        return Run(sweep_study.sweep_arrays(states, columns, settings, origin))
+        return Run(array_study.sweep_arrays(states, columns, settings, origin))
 
 
 def _sweep_file(states: Path, table: Path | None, names: dict[str, Any], settings: ArraySettings) -> Run:
@@ -181,7 +182,7 @@ def _sweep_file(states: Path, table: Path | None, names: dict[str, Any], setting
         )
     arrays, columns = array_files.read_arrays(states, table, names, settings.regression)
     origin = array_origin.from_files(states, table, names, settings)
-    return Run(sweep_study.sweep_arrays(arrays, columns, settings, origin))
+    return Run(array_study.sweep_arrays(arrays, columns, settings, origin))
 
 
 def _run(outcome: Outcome, model: Any, data: Any) -> Run:

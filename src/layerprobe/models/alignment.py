@@ -12,6 +12,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.models.model import Model
 from layerprobe.models.tokens import Tokens, omission_warnings, tokenize
 from layerprobe.passage import Passage
+from layerprobe.progress import log
 from layerprobe.results.provenance import LONG_TEXT_FATES, AlignedText, Alignment, Unit
 from layerprobe.settings.model import ModelSettings
 
@@ -55,6 +56,11 @@ class Encoding:
     def piece_counts(self) -> np.ndarray:
         """[spans]"""
         return np.array([len(pieces) for passage in self.passages for pieces in passage.pieces], dtype=int)
+
+    def warn(self) -> None:
+        """Say what the model never sees. A sweep keeps these in its result instead."""
+        for warning in self.warnings:
+            log.warning("%s", warning)
 
 
 def choose_rule(model: Model, unit: Unit, settings: ModelSettings) -> str:

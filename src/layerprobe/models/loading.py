@@ -193,7 +193,8 @@ def _checked_pair(source: Any) -> tuple[Any, Any]:
 def _wrap_objects(source: Any, settings: LoadSettings) -> Model:
     original, tokenizer = _checked_pair(source)
     name = original.name_or_path or type(original).__name__
-    require_input(name, original.config, None)
+    if type(original).__name__ != "WhisperForCausalLM":  # the decoder alone does read text
+        require_input(name, original.config, None)
     network = private_network(original, name, settings)
     # Encoding changes a tokenizer's padding and special-token state.
     return Model(name, find_sites(network), network, copy.deepcopy(tokenizer))

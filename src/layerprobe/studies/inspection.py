@@ -49,4 +49,6 @@ def _encoded(
         log.warning("%s", warning)
     unit, passages = unlabelled_passages(corpus, settings.part(TargetSettings))
     loaded = load_backbone(model, corpus.medium, settings.part(LoadSettings))
-    return loaded, encode_inputs(loaded, passages, unit, settings, samples=samples)
+    encoding = encode_inputs(loaded, passages, unit, settings, samples=samples)
+    encoding.warn()
+    return loaded, encoding

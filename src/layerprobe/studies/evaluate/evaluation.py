@@ -53,6 +53,7 @@ def evaluate(
     unsliced = trained.model_copy(update={"by": ()})
     prepared = align_targets(corpus, targets, loaded, unsliced, mask=trained.mask).for_probe(trained)
     announce(prepared.targets)
+    prepared.encoding.warn()
     sites = sites or [entry.place for entry in result.layers]
     in_model = sorted({site.in_model for site in sites})
     (states,) = run_extractions([Extraction(loaded, prepared.encoding, in_model, trained, corpus.name)])
@@ -62,9 +63,9 @@ def evaluate(
     for part in (settings, corpus.settings, choices):
         used |= part.model_dump(mode="json")
     fields = scored_fields(outcome, prepared.targets, prepared.source(states, sites), corpus.name)
-    if (
-        loaded.fingerprint != result.model.fingerprint
-    ):  # it must not pass for, or replace, one on the run's own
+    fields["warnings"] += prepared.encoding.warnings
+    if loaded.fingerprint != result.model.fingerprint:
+        # It must not pass for, or replace, an evaluation on the run's own model.
         fields["fingerprint"] += loaded.fingerprint
         fields["warnings"].append(f"The states came from another model than the run's: {loaded.name}.")
     evaluation = Evaluation(

@@ -62,6 +62,7 @@ class NewTexts:
         encoding = encode_inputs(
             self.scorer.model, passages, self.unit, trained, samples=0, mask=trained.mask
         )
+        encoding.warn()
         kept = encoding.piece_counts > 0
         readable = (kept[spans] & (spans >= 0)).all(1)
         rows = (np.cumsum(kept) - 1)[spans[readable]]

@@ -16,15 +16,12 @@ from layerprobe.settings.sweep import SweepSettings
 from layerprobe.studies.inputs.extraction import Extraction
 from layerprobe.studies.inputs.preparation import Prepared, announce, choose_rows, prepare_rows
 from layerprobe.studies.inputs.training_hashes import HASHES_PATH, training_hashes
-from layerprobe.studies.sweep.arrays import sweep_arrays
 from layerprobe.studies.sweep.labels.experiment import LabelExperiment
 from layerprobe.studies.sweep.loop import run_sweep
 from layerprobe.studies.sweep.model_states import Wanted
 from layerprobe.studies.sweep.model_subject import model_subject
 from layerprobe.studies.sweep.planning import load_as_planned, plan_sweep
 from layerprobe.studies.sweep.token_evidence import with_token_evidence
-
-__all__ = ["sweep", "sweep_arrays", "sweep_extractions", "sweep_plan"]
 
 
 def sweep(model: Any, data: Any, settings: SweepSettings, executor: Executor | None = None) -> Outcome:
