@@ -10,6 +10,14 @@ settings.load_profile("seeded")
 REAL_DATA = Path(os.environ.get("LAYERPROBE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A worker dies if its report is not UTF-8, as when a test logs a file name that is not."""
+    report = yield
+    report.sections = [(name, text.encode(errors="replace").decode()) for name, text in report.sections]
+    return report
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of public data sets, which are not part of the repository."""

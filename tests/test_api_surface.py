@@ -45,7 +45,8 @@ failures: dict[str, str] = lp.study("study.toml", out="out").failures
 print(lp.study("study.toml", "out", dry_run=True)[0].bytes, lp.compare([run, "run", Path("b")]).differences)
 lp.sweeep("gpt2", corpus)  # sweeep
 lp.sweep("gpt2", corpus, labell="upos")  # labell
-lp.sweep("gpt2", corpus, max_steps="many")  # max_steps
+lp.sweep("gpt2", corpus, max_steps="many")  # No overload
+lp.sweep_arrays(states, [0, 1], max_steps="many")  # max_steps
 lp.extract("gpt2", corpus, controls=3)  # controls
 lp.erase(run, scrubb=True)  # scrubb
 run.probe(6).predikt("text")  # predikt
@@ -63,7 +64,8 @@ def test_mypy_catches_slips_and_accepts_what_users_pass(tmp_path):
         capture_output=True,
         text=True,
     ).stdout
-    errors = {int(line): message for line, message in re.findall(r"script.py:(\d+): error: (.*)", printed)}
+    found = re.findall(r"script.py:(\d+): error: (.*)", printed)
+    errors = {int(line): message for line, message in reversed(found)}  # each line's first
     slips = {number: line.split("# ")[1] for number, line in enumerate(SCRIPT.split("\n"), 1) if "# " in line}
     assert set(errors) == set(slips), printed
     assert all(word in errors[number] for number, word in slips.items())

@@ -55,6 +55,6 @@ def test_arrays_have_keywords_of_their_own(monkeypatch):
     def refuse(*_):
         raise lp.LayerprobeError("Check --label, --group and --control-key.")
 
-    monkeypatch.setattr("layerprobe.studies.sweep.sweep.sweep_arrays", refuse)
+    monkeypatch.setattr("layerprobe.studies.sweep.arrays.sweep_arrays", refuse)
     with pytest.raises(lp.LayerprobeError, match="Check `labels`, `groups` and `keys`"):
         lp.sweep_arrays({0: np.eye(2)}, [0, 1])

@@ -29,6 +29,7 @@ def run_all(sources):
 
 
 @pytest.mark.checkpoint
+@pytest.mark.slow
 def test_the_python_examples_of_the_readme_and_the_api_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = run_all(blocks("README.md", "python"))["run"].result
@@ -40,15 +41,17 @@ def test_the_python_examples_of_the_readme_and_the_api_page(tmp_path, monkeypatc
     assert run_all(blocks("docs/commands.md", "python"))["run"].result.at(6).selectivity.above_zero
 
 
-@pytest.fixture(scope="module")
-def tutorial():
-    """The notebook's variables, once every cell has run."""
-    cells = json.loads((ROOT / "docs/tutorial.ipynb").read_text())["cells"]
-    return run_all("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-
-
 @pytest.mark.checkpoint
-def test_the_tutorial_shows_controls_and_shortcuts(tutorial):
+def test_the_tutorial_shows_what_it_says():
+    """One test, since each worker would run the notebook again for a shared fixture."""
+    cells = json.loads((ROOT / "docs/tutorial.ipynb").read_text())["cells"]
+    tutorial = run_all("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    assert_controls_and_shortcuts(tutorial)
+    assert_two_decodable_properties_of_which_one_is_used(tutorial)
+    assert_number_moving_from_the_subject_to_the_last_word(tutorial)
+
+
+def assert_controls_and_shortcuts(tutorial):
     assert tutorial["task"] > 0.9 > tutorial["control"] > 0.5 > 0.2 > tutorial["broken"]
     peaks = tutorial["run"].result.peaks
     assert peaks.selectivity.layer == 12 > peaks.score.layer
@@ -57,8 +60,7 @@ def test_the_tutorial_shows_controls_and_shortcuts(tutorial):
     assert stripped.at(6).score.low > 0.5  # reliably above chance
 
 
-@pytest.mark.checkpoint
-def test_the_tutorial_shows_two_decodable_properties_of_which_one_is_used(tutorial):
+def assert_two_decodable_properties_of_which_one_is_used(tutorial):
     plural, early = (tutorial["runs"][name].result for name in ("plural", "early"))
     assert min(plural.at(3).score.value, early.at(3).score.value) > 0.9
     assert (plural.verdict.causal, early.verdict.causal) == ("used", "no_effect_found")
@@ -69,8 +71,7 @@ def test_the_tutorial_shows_two_decodable_properties_of_which_one_is_used(tutori
     assert idle.surviving_share < 0.5  # or the lack of an effect would be the eraser's fault
 
 
-@pytest.mark.checkpoint
-def test_the_tutorial_shows_number_moving_from_the_subject_to_the_last_word(tutorial):
+def assert_number_moving_from_the_subject_to_the_last_word(tutorial):
     subject, last = tutorial["moved"]["subject"], tutorial["moved"]["last word"]
     assert min(subject[0], subject[3]) > 0.8 and max(last[0], last[3]) < 0.1
     assert last[9] > subject[9] and (subject[12], last[12]) == (0, 1)

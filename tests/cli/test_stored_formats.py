@@ -55,7 +55,7 @@ def test_the_edits_of_a_format_2_run_still_work(tmp_path, quick_reports):
     assert [entry.layers for entry in run.result.erasure if entry.beats_controls] == [[1], [0]]
 
 
-def test_report_repeats_the_runs_warnings(folder, cli):
+def test_report_repeats_the_runs_warnings(folder, cli, quick_reports):
     assert "Warning: The chosen penalty" in cli("report", folder)[2]
 
 
@@ -103,7 +103,7 @@ def test_the_named_arrays_of_a_format_1_run_lose_their_order(folder):
     assert "first named array for layer 0" in result.warnings[-1]
 
 
-def test_a_measure_or_field_from_a_later_release_survives(folder, cli):
+def test_a_measure_or_field_from_a_later_release_survives(folder, cli, quick_reports):
     lp.load(folder).save(folder)
     edit(folder, lambda stored: stored["layers"][1].update(measures={"novelty": {"value": 0.25}}, extra=[1]))
     assert cli("report", folder)[0] == 0 and "novelty" in (folder / "layers.csv").read_text()

@@ -238,6 +238,7 @@ def scheduler():
         yield local, workers
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_local_results_even_when_a_worker_is_killed(
     scheduler, cli, tmp_path, monkeypatch
 ):

@@ -43,6 +43,7 @@ def test_states_equal_an_unbatched_pass(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["bert-base-multilingual-cased", "gpt2", "xlm-roberta-base"])
+@pytest.mark.slow
 def test_every_word_of_five_treebanks_is_aligned_or_counted(name, real_data):
     model = load_model(name, LoadSettings())
     tokenizer = model.tokenizer

@@ -209,6 +209,7 @@ def test_words_arrays_and_edits_are_refused(few_sentences):
 
 
 @pytest.mark.checkpoint
+@pytest.mark.slow
 def test_attention_finds_one_word_in_long_real_texts_and_nothing_in_random_labels():
     rows = planted_texts(400)
     options = {"text": "text", "label": "label", "layers": 2, **QUICK}

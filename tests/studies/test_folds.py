@@ -98,7 +98,7 @@ def test_erase_steer_and_evaluate_work_on_rows_that_the_saved_probe_never_saw(em
     targets = reopen(run.result, model, data, ReopenSettings(), with_head=False).targets
     train = targets.rows_of("train")
     states = lp.extract(model, data, layers=1)[1]
-    np.testing.assert_allclose(run.probe()._fitted.scaling.mean, states[train].mean(0), atol=1e-5)
+    np.testing.assert_allclose(run.probe()._reader.fitted.scaling.mean, states[train].mean(0), atol=1e-5)
     assert lp.evaluate(run, data).result.evaluations[0].shared_texts == len(train) // 10
     assert lp.erase(run).result.verdict.causal == "used"
 

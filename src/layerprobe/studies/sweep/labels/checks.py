@@ -6,6 +6,7 @@ import numpy as np
 
 from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.errors.spelling import Flag
 from layerprobe.probes.kind import ProbeKind
 from layerprobe.probes.scaling import LARGEST_NUMBER
 from layerprobe.settings.sweep import ProbeSettings
@@ -28,7 +29,7 @@ def check_labels(targets: Targets, kind: ProbeKind, settings: ProbeSettings) -> 
         "--conditional": settings.conditional,
         "--capacity": settings.capacity,
     }
-    if asked := [name for name, given in for_classes.items() if given]:
+    if asked := [Flag(name) for name, given in for_classes.items() if given]:
         raise LayerprobeError(
             f"{targets.label} is a number, fitted by ridge regression. Drop {listing(asked)}."
         )
