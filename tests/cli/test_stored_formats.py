@@ -103,7 +103,7 @@ def test_the_named_arrays_of_a_format_1_run_lose_their_order(folder):
     assert "first named array for layer 0" in result.warnings[-1]
 
 
-def test_a_measure_or_field_from_a_later_release_survives(folder, cli, quick_reports):
+def test_a_measure_or_field_from_a_later_release_survives(folder, cli):
     lp.load(folder).save(folder)
     edit(folder, lambda stored: stored["layers"][1].update(measures={"novelty": {"value": 0.25}}, extra=[1]))
     assert cli("report", folder)[0] == 0 and "novelty" in (folder / "layers.csv").read_text()

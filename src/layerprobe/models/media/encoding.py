@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.errors.spelling import Flag
 from layerprobe.media.file import MediaFile
 from layerprobe.models.alignment import Encoded, Encoding
 from layerprobe.models.media.audio import AudioModel
@@ -53,7 +54,7 @@ def _refuse_text_options(model: MediaModel, settings: ModelSettings) -> None:
         "--no-bos": not settings.bos,
         "--long window": settings.long == "window",
     }
-    if given := [option for option, is_given in asked.items() if is_given]:
+    if given := [Flag(option) for option, is_given in asked.items() if is_given]:
         raise LayerprobeError(
             f"{listing(given)} is for texts, and these rows are {model.medium}s. Leave it out."
         )
