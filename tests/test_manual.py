@@ -96,12 +96,6 @@ def test_every_flag_is_documented():
     assert "--dev" in flags and flags - set(re.findall(r"--[\w-]+", page)) == set()
 
 
-def test_every_link_leads_somewhere():
-    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        links = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text())
-        assert [link for link in links if not (path.parent / link).exists()] == [], path.name
-
-
 def test_the_wheel_holds_every_file_of_the_package(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True

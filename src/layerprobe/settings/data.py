@@ -38,19 +38,29 @@ Conditions = Annotated[Repeatable, BeforeValidator(_as_conditions)]
 class ReadSettings(Settings):
     """How DATA becomes a Corpus. Columns go by name, or by position from 1."""
 
-    dev: Name | None = Field(None, description="File to use as the dev set.")
-    test: Name | None = Field(None, description="File to use as the test set.")
-    text: Names = Field((), description="Column that holds the text or word list; two for text pairs.")
-    contrast: Names = Field((), description="Two columns, A,B, whose texts become two classes.")
-    split: Name | None = Field(None, description="Column that says train, dev or test; 'none' ignores it.")
-    limit: int | None = Field(None, ge=1, description="Keep about this many sentences, for a quick look.")
+    dev: Name | None = Field(
+        None, description="File to use as the dev set, on which the layer and the penalty are chosen."
+    )
+    test: Name | None = Field(None, description="File to use as the test set, on which scores are reported.")
+    text: Names = Field(
+        (), description="Column that holds the text or word list. For text pairs, name two: A,B."
+    )
+    contrast: Names = Field(
+        (), description="Two columns of contrasting texts, like chosen,rejected. Each becomes a class."
+    )
+    split: Name | None = Field(
+        None, description="Column that says train, dev or test. Give 'none' to ignore such a column."
+    )
+    limit: int | None = Field(None, ge=1, description="Keep about this many texts, for a quick look.")
     format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | None = (
         Field(None, description="File format, when the name and content leave doubt.")
     )
     encoding: str | None = Field(None, description="Text encoding, when it is not recognised.")
     delimiter: str | None = Field(None, description="Column separator, when it is not recognised.")
     header: bool | None = Field(None, description="Whether the first row names the columns.")
-    chat: bool = Field(False, description="Wrap each text as a user turn of the model's chat template.")
+    chat: bool = Field(
+        False, description="Give each text to the model as a user's turn in its chat template."
+    )
     system: Name | None = Field(None, description="Column that holds the system prompt.")
     user: Name | None = Field(None, description="Column that holds the user's turn.")
     assistant: Name | None = Field(None, description="Column that holds the assistant's turn.")
@@ -67,25 +77,47 @@ class TargetSettings(Settings):
     """Which rows of a Corpus are predicted, and how they are split."""
 
     label: Name | None = Field(
-        None, description="What to predict: a column, upos, xpos, deprel or a feature; A,B for two numbers."
+        None,
+        description="Column to predict, like sentiment, upos or Number. A,B predicts two numbers at once.",
     )
-    task: str | None = Field(None, description="Build a diagnostic sentence task from a treebank.")
+    task: str | None = Field(
+        None, description="Build one of ten ready-made sentence tasks from a treebank, like tense."
+    )
     unit: Literal["word", "span", "pair", "sentence"] | None = Field(
-        None, description="What a row is: a word, a span, a word with its head, or a sentence."
+        None,
+        description="What each label belongs to: a word, a span, a word and its syntactic head, or a text.",
     )
     span: Names = Field(
-        (), description="Column with the target word or its index, or START,END offset columns."
+        (),
+        description="Column that holds the word to probe or its index, or two of character offsets: START,END.",
     )
     index_from: int | None = Field(
-        None, ge=0, le=1, description="Read --span as a word's index, where the first word is 0 or 1."
+        None,
+        ge=0,
+        le=1,
+        description="Read --span as a word's index, and count the first word as this: 0 or 1.",
     )
-    regression: bool | None = Field(None, description="Treat the label as numbers, or as classes.")
-    decimal: Literal[".", ","] | None = Field(None, description="Decimal mark, when numbers are ambiguous.")
-    where: Conditions = Field((), description="Keep rows with COLUMN=VALUE; A|B allows either. Repeatable.")
-    group: Name | None = Field(None, description="Column whose values must stay on one side of the split.")
-    control_key: Name | None = Field(None, description="Column that names what a probe could memorise.")
-    by: Names = Field((), description="Break scores down by columns, arc_length, pieces or frequency.")
+    regression: bool | None = Field(
+        None,
+        description="Whether the label is a quantity and not a class. Guessed from its values by default.",
+    )
+    decimal: Literal[".", ","] | None = Field(
+        None, description="Decimal mark of numeric labels, when a value like 1,234 leaves doubt."
+    )
+    where: Conditions = Field(
+        (), description="Keep only rows that match, like upos=NOUN, upos=NOUN|PROPN or upos!=X. Repeatable."
+    )
+    group: Name | None = Field(
+        None, description="Column, like author, whose rows with one value must stay on one side of the split."
+    )
+    control_key: Name | None = Field(
+        None,
+        description="Column that a probe could memorise. The control task gives each value a random label.",
+    )
+    by: Names = Field(
+        (), description="Also score each value of these columns, or of arc_length, pieces or frequency."
+    )
     role: Literal["system", "user", "assistant", "tool"] | None = Field(
-        None, description="Pool over the last turn with this role, not the last turn of all."
+        None, description="In a conversation, probe the last turn with this role, not the last turn of all."
     )
     seed: int = Field(0, ge=0, description="Seed for splits, controls and intervals.")

@@ -17,31 +17,48 @@ class LoadSettings(Settings):
     """Which checkpoint runs, and where."""
 
     revision: Name | None = Field(None, description="Branch, tag or commit of the checkpoint.")
-    device: str = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
+    device: str = Field("auto", description="Where to compute: auto, cpu, cuda, cuda:N or mps.")
     dtype: Literal[Precision, "auto"] | None = Field(
         None,
-        description="Precision of the forward pass; auto is the checkpoint's own. By default float32, if it fits.",
+        description="Precision of the forward pass: float32 by default, if it fits. auto is the checkpoint's own.",
     )
-    device_map: str | None = Field(None, description="Spread the model over several GPUs, such as 'auto'.")
+    device_map: str | None = Field(
+        None, description="How to spread the model over several GPUs, such as 'auto'."
+    )
     trust_remote_code: bool = Field(False, description="Allow the checkpoint's own Python code to run.")
-    chat_date: date = Field(CHAT_DATE, description="The date that a chat template takes for today.")
+    chat_date: date = Field(
+        CHAT_DATE, description="Date to show to a chat template that prints today's date."
+    )
 
 
 class ModelSettings(LoadSettings):
     """How texts are encoded and which states are kept."""
 
-    layers: Layers = Field(None, description="Layers, like 0,6,9-12; 0 is the embeddings. All by default.")
+    layers: Layers = Field(
+        None, description="Layers to read, like 0,6,9-12, where 0 is the embeddings. All by default."
+    )
     site: Literal["residual", "attention", "mlp", "heads", "neurons"] = Field(
-        "residual", description="What to read at each layer: its output, or a part of its block."
+        "residual", description="What to read at each layer: the residual stream, or a part of the block."
     )
     align: Literal["first", "last", "mean"] | None = Field(
-        None, description="Pieces that stand for a word or span: last on causal models, else mean."
+        None,
+        description="Which tokens stand for a word or span. By default last on causal models, else mean.",
     )
-    pool: Rule | None = Field(None, description="What stands for a text, image or clip: mean by default.")
-    bos: bool = Field(True, description="Prepend the BOS token on causal models whose tokenizer omits it.")
-    end_of_turn: bool = Field(False, description="Pool a turn's closing token along with its content.")
+    pool: Rule | None = Field(
+        None, description="How to make one vector of a whole text, image or clip. By default mean."
+    )
+    bos: bool = Field(
+        True, description="Add a beginning-of-sequence token where a causal model's tokenizer omits it."
+    )
+    end_of_turn: bool = Field(
+        False, description="In a conversation, also read the token that closes the probed turn."
+    )
     long: Literal["refuse", "truncate", "drop", "window"] = Field(
         "refuse", description="What to do with texts longer than the model allows."
     )
-    store_dtype: Precision = Field("float32", description="Precision of stored states.")
-    batch_tokens: int | None = Field(None, ge=1, description="Tokens in one forward pass.")
+    store_dtype: Precision = Field(
+        "float32", description="Precision in which hidden states are kept on disk."
+    )
+    batch_tokens: int | None = Field(
+        None, ge=1, description="Most tokens in one forward pass. Chosen for the device by default."
+    )

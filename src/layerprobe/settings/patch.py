@@ -23,16 +23,22 @@ class PatchSettings(ModelSettings, ReadSettings):
     """Every option of `patch`."""
 
     method: Annotated[Names, "metavar:mean|probe|das|whole"] = Field(
-        ("mean",), description="Directions to swap, like mean,das. The whole state is always swapped too."
+        ("mean",),
+        description="How to find a direction to swap, like mean,das. The whole state is always swapped too.",
     )
     positions: Annotated[tuple[int, ...] | None, BeforeValidator(_parse_positions)] = Field(
-        None, description="Regions to patch, counted from 0, like 1,3-4. All by default."
+        None,
+        description="Words or regions of the sentence to patch, counted from 0, like 1,3-4. All by default.",
     )
     limit: int | None = Field(
         None, ge=1, description="Use this many pairs: all by default, and 200 from a SyntaxGym suite."
     )
-    draws: int = Field(8, ge=2, le=100, description="Random directions to compare with.")
-    das_steps: int = Field(100, ge=1, description="Batches of four that each DAS direction is trained on.")
+    draws: int = Field(8, ge=2, le=100, description="How many random directions to compare with.")
+    das_steps: int = Field(
+        100,
+        ge=1,
+        description="Training steps for each direction of --method das, with four examples in each.",
+    )
     seed: int = Field(0, ge=0, description="Seed for the folds, the directions and the intervals.")
 
     not_applicable: ClassVar = frozenset(

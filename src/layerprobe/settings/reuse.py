@@ -13,14 +13,14 @@ from layerprobe.settings.data import ReadSettings, TargetSettings
 class ReopenSettings(Settings):
     """How the run's model is loaded again."""
 
-    device: str = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
+    device: str = Field("auto", description="Where to compute: auto, cpu, cuda, cuda:N or mps.")
     trust_remote_code: bool = Field(False, description="Allow the checkpoint's own Python code to run.")
 
 
 class EvaluateSettings(ReopenSettings, TargetSettings, ReadSettings):
     """Every option of `evaluate`. Columns default to those of the run."""
 
-    name: Name | None = Field(None, description="What the report calls this set: its file name by default.")
+    name: Name | None = Field(None, description="What the report calls this set. By default its file name.")
 
     not_applicable: ClassVar = frozenset(
         {"dev", "test", "task", "unit", "regression", "control_key", "by", "role", "seed"}
@@ -60,12 +60,14 @@ class InterventionSettings(ReopenSettings):
         None, description="What to edit at each layer. The run's site by default."
     )
     heads: int | None = Field(
-        None, ge=1, description="How many heads to edit, the best on dev: 4 by default."
+        None, ge=1, description="Edit this many heads, those that are best on dev. 4 by default."
     )
     head: Annotated[tuple[tuple[int, int], ...] | None, BeforeValidator(_parse_heads)] = Field(
         None, description="The heads to edit, like 5.3,6.0: head 3 of layer 5, and head 0 of layer 6."
     )
-    fit_words: int = Field(25_000, ge=50, description="Most words of training text to fit on.")
+    fit_words: int = Field(
+        25_000, ge=50, description="Most words of training text to fit an eraser or a direction on."
+    )
     seed: int = Field(0, ge=0, description="Seed for the samples of text, the controls and the intervals.")
 
     @model_validator(mode="after")
@@ -82,22 +84,36 @@ class InterventionSettings(ReopenSettings):
 class EraseSettings(InterventionSettings):
     """Every option of `erase`."""
 
-    layers: Layers = Field(None, description="Layers to erase at, one at a time. The run's by default.")
-    method: Literal["leace", "inlp", "mean"] = Field("leace", description="The eraser.")
-    scrub: bool = Field(False, description="Erase at all the layers, or heads, at once.")
+    layers: Layers = Field(
+        None, description="Layers to erase at, one at a time. By default all that the run probed."
+    )
+    method: Literal["leace", "inlp", "mean"] = Field(
+        "leace", description="How to find the part of a state that carries the property."
+    )
+    scrub: bool = Field(
+        False, description="Erase at all the chosen layers or heads at once, not one at a time."
+    )
     on: Annotated[str | list[Any] | None, BeforeValidator(_path_or_rows)] = Field(
-        None, description="Minimal pairs to measure on: BLiMP's files, or rows of prompt, good and bad."
+        None,
+        description="Measure the damage on minimal pairs: BLiMP's files, or rows of prompt, good and bad.",
     )
-    limit: int | None = Field(None, ge=1, description="Most pairs of --on to use, drawn at random.")
+    limit: int | None = Field(
+        None, ge=1, description="Use at most this many of the pairs of --on, drawn at random."
+    )
     positions: Literal["labelled", "all", "prompt", "last"] | None = Field(
-        None, description="Tokens to edit: the labelled ones by default, and all with --on."
+        None, description="Tokens to edit. By default those of the labelled rows, or all with --on."
     )
-    by: Names = Field((), description="Columns to break the damage down by: the pairs', else the data's.")
+    by: Names = Field(
+        (), description="Also give the damage for each value of these columns, of the pairs or else the data."
+    )
     measure_tokens: int = Field(
-        2500, ge=20, description="About how many test tokens to measure on, without --on."
+        2500, ge=20, description="About how many test tokens to measure the loss on, when there is no --on."
     )
     draws: int | None = Field(
-        None, ge=2, le=100, description="Control-label erasers at each layer: 8, or 5 for over four layers."
+        None,
+        ge=2,
+        le=100,
+        description="How many erasers of random labels to compare with. By default 8, or 5 for over four sites.",
     )
 
     @model_validator(mode="after")
@@ -119,15 +135,19 @@ class SteerSettings(InterventionSettings):
     layers: Layers = Field(None, description="Layers to steer, one at a time. The best layer by default.")
     band: Layers = Field(None, description="Layers to steer all at once, like 8-14.")
     readout: Annotated[tuple[str, str] | None, "pair"] = Field(
-        None, description="Continuations that stand for the source and the target, like ' is' ' are'."
+        None, description="Two continuations that show the source and the target class, like ' is' ' are'."
     )
     positions: Literal["last", "all", "generated", "prompt", "turn"] | None = Field(
-        None, description="Tokens to edit: by default, where the probe was trained to read."
+        None, description="Tokens to push. By default those that the probe was trained to read."
     )
-    doses: Numbers = Field((-2, -1, 1, 2), description="Multiples of the gap between the class means.")
-    draws: int = Field(8, ge=2, le=100, description="Random directions, and sets of heads, to compare with.")
-    generations: int = Field(4, ge=0, description="Prompts to generate from at each dose.")
-    new_tokens: int = Field(16, ge=1, description="Length of each generation.")
+    doses: Numbers = Field(
+        (-2, -1, 1, 2), description="How hard to push, in multiples of the gap between the two class means."
+    )
+    draws: int = Field(
+        8, ge=2, le=100, description="How many random directions, and random sets of heads, to compare with."
+    )
+    generations: int = Field(4, ge=0, description="How many prompts to generate text from at each dose.")
+    new_tokens: int = Field(16, ge=1, description="Length of each generated text, in tokens.")
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:

@@ -12,7 +12,7 @@ from layerprobe.settings.model import ModelSettings
 _FURTHEST_OFFSET = 50
 TOKEN_PROBES = ("attention", "rolling")  # they read every token of a text
 _WINDOW = 16
-_TWINS = "Untrained models to probe: one, or four when the lead over the first is small."
+_TWINS = "How many untrained models to probe. By default one, or four if the lead over it is small."
 
 
 def parse_offsets(given: Any) -> tuple[int, ...]:
@@ -58,35 +58,55 @@ class ProbeSettings(Settings):
         "linear", description="The kind of probe, or a scikit-learn estimator like sklearn.svm.LinearSVC."
     )
     l2: Literal["auto"] | Annotated[float, Field(gt=0, le=1e12)] = Field(
-        "auto", description="Weight penalty: a number, or auto to choose one on dev."
+        "auto", description="Strength of the L2 penalty on the probe's weights, or auto to choose it on dev."
     )
     folds: int | None = Field(
-        None, ge=2, le=100, description="Cross-validate, so that every row is tested once."
+        None,
+        ge=2,
+        le=100,
+        description="Cross-validate with this many folds, so that every row is tested once.",
     )
     sparse: Annotated[Integers, AfterValidator(_rising)] = Field(
-        (), description="Also probe the best few features, like 1,4,16."
+        (), description="Also fit probes that may use only this many features, like 1,4,16."
     )
-    controls: int = Field(3, ge=1, le=100, description="Control tasks, each with its own seed.")
+    controls: int = Field(
+        3, ge=1, le=100, description="How many control tasks to fit, each with its own random labels."
+    )
     control_labels: Literal["empirical", "uniform"] = Field(
-        "empirical", description="Distribution that control labels are drawn from."
+        "empirical", description="Draw control labels as often as they occur in train, or all equally often."
     )
-    rank: int | None = Field(None, ge=1, description="Limit the linear probe to this rank.")
-    hidden: Integers = Field((1000,), description="Widths of the MLP's one or two hidden layers.")
-    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout of the MLP.")
-    covariance: bool = Field(False, description="Correct the mean probe by the within-class covariance.")
-    window: int = Field(_WINDOW, ge=1, le=10_000, description="Tokens that the rolling probe averages over.")
+    rank: int | None = Field(None, ge=1, description="Limit the linear probe's weight matrix to this rank.")
+    hidden: Integers = Field((1000,), description="Widths of the MLP probe's one or two hidden layers.")
+    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout rate of the MLP probe.")
+    covariance: bool = Field(False, description="Let the mean probe allow for the covariance within classes.")
+    window: int = Field(
+        _WINDOW, ge=1, le=10_000, description="How many tokens the rolling probe averages over."
+    )
     balance: bool = Field(False, description="Weight classes equally, and score by balanced accuracy.")
     max_steps: int = Field(1000, ge=1, description="Most solver steps before a fit counts as unconverged.")
-    memory: Size = Field(None, gt=0, description="Memory for one layer, like 2GB; larger ones are streamed.")
+    memory: Size = Field(
+        None,
+        gt=0,
+        description="Memory for one layer's training rows, like 2GB. The rest are read from disk as needed.",
+    )
     untrained: bool | None = Field(
-        None, description="Also probe the architecture with random weights. On for sentence tasks."
+        None,
+        description="Also probe the model with random weights. On by default for whole inputs and --mask.",
     )
     twins: int | None = Field(None, ge=1, le=20, description=_TWINS)
-    mdl: bool = Field(False, description="Measure online code length and a learning curve.")
-    conditional: bool = Field(False, description="Measure the bits that each layer adds beyond layer 0.")
-    capacity: bool = Field(False, description="Compare probes from low rank to MLP at one layer.")
-    capacity_layer: int | None = Field(None, ge=0, description="Layer for --capacity: the best by default.")
-    device: str = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
+    mdl: bool = Field(
+        False, description="Also measure how quickly the probe learns: its code length and a learning curve."
+    )
+    conditional: bool = Field(
+        False, description="Also measure how many bits about the label each layer adds to layer 0."
+    )
+    capacity: bool = Field(
+        False, description="Also compare probes of rising power, from rank 1 to an MLP, at one layer."
+    )
+    capacity_layer: int | None = Field(
+        None, ge=0, description="Layer for --capacity. By default the best on dev."
+    )
+    device: str = Field("auto", description="Where to compute: auto, cpu, cuda, cuda:N or mps.")
     seed: int = Field(0, ge=0, description="Seed for splits, controls and intervals.")
 
     @property
@@ -146,7 +166,8 @@ class StreamSettings(ExtractSettings):
     """The same, for a study that can fit each layer as soon as it has been computed."""
 
     stream: bool | None = Field(
-        None, description="Go block by block, storing nothing. On when the model or its states would not fit."
+        None,
+        description="Hold one block of the model at a time. On by default if the model or its states would not fit.",
     )
 
     @model_validator(mode="after")
@@ -159,8 +180,13 @@ class StreamSettings(ExtractSettings):
 class SweepSettings(ProbeSettings, StreamSettings):
     """Every option of `sweep`."""
 
-    offsets: Offsets = Field((0,), description="Also read the words around each row's own, like -3..1.")
-    mask: bool = Field(False, description="Hide each row's word from a masked model, and read there.")
+    offsets: Offsets = Field(
+        (0,), description="Also probe neighbouring words: -3..1 goes from three words before to one after."
+    )
+    mask: bool = Field(
+        False,
+        description="Replace each labelled word with a masked model's mask token, and probe that token.",
+    )
 
     @model_validator(mode="after")
     def _folds_suit_the_task(self) -> Self:
@@ -179,8 +205,13 @@ class ArraySettings(ProbeSettings):
     """Every option of a sweep over ready-made states."""
 
     layers: Layers = Field(None, description="Layers to probe. All by default.")
-    order: Names = Field((), description="Named arrays from the input onward; the first counts as layer 0.")
-    regression: bool | None = Field(None, description="Treat the label as numbers, or as classes.")
+    order: Names = Field(
+        (), description="Names of the arrays in order, from the input onward. The first counts as layer 0."
+    )
+    regression: bool | None = Field(
+        None,
+        description="Whether the label is a quantity and not a class. Guessed from its values by default.",
+    )
 
     @model_validator(mode="after")
     def _probe_suits_arrays(self) -> Self:
@@ -196,9 +227,13 @@ class StructureSettings(StreamSettings):
     """Every option of `structure`."""
 
     rank: int = Field(128, ge=1, description="Rank of the structural probes.")
-    controls: int = Field(3, ge=1, le=100, description="Control tasks, each with its own seed.")
-    epochs: int | None = Field(None, ge=1, description="Passes over train: by default, about 4,000 steps.")
-    untrained: bool = Field(True, description="Also probe the architecture with random weights.")
+    controls: int = Field(
+        3, ge=1, le=100, description="How many control tasks to fit, each with its own random labels."
+    )
+    epochs: int | None = Field(
+        None, ge=1, description="Passes over train. By default, enough for about 4,000 steps, and at most 40."
+    )
+    untrained: bool = Field(True, description="Also probe the model with random weights.")
     twins: int | None = Field(None, ge=1, le=20, description=_TWINS)
 
     not_applicable: ClassVar = frozenset(
@@ -218,7 +253,7 @@ class StatesSettings(ExtractSettings):
 class AlignSettings(StatesSettings):
     """Every option of `align`."""
 
-    show: int = Field(5, ge=0, description="Texts to show.")
+    show: int = Field(5, ge=0, description="How many texts to show.")
 
     not_applicable: ClassVar = StatesSettings.not_applicable | {
         "layers",
