@@ -3,6 +3,7 @@
 At a release, `python -m tests.surface > tests/fixtures/surface-N.json` records it for good.
 """
 
+import ast
 import inspect
 import json
 import tempfile
@@ -24,8 +25,12 @@ def surface():
     found = {}
     for name in lp.__all__:
         found[f"export {name}"] = True
-        if inspect.isfunction(function := getattr(lp, name)):
-            found |= _parameters(name, function)
+        if inspect.isfunction(exported := getattr(lp, name)):
+            found |= _parameters(name, exported)
+        elif inspect.isclass(exported):
+            for kind in _records(exported, {}) or [exported]:
+                found |= _members(kind)
+    found |= _parameters("Site", lp.Site)  # the one class that programs make by calling it
     for kind in _returned_classes():
         found |= _members(kind)
     for name, command in _commands(typer.main.get_command(app), "layerprobe"):
@@ -75,15 +80,26 @@ def _records(annotation, found):
 def _members(kind):
     is_record = issubclass(kind, BaseModel)
     stored = kind.model_fields if is_record else [f.name for f in fields(kind)] if is_dataclass(kind) else []
-    inherited = dir(BaseModel) if is_record else []
+    inherited = dir(BaseModel) if is_record else dir(Exception) if issubclass(kind, Exception) else []
     found = {}
-    for name in {*stored, *dir(kind)} - set(inherited):
+    for name in {*stored, *dir(kind), *_attributes(kind)} - set(inherited):
         if not name.startswith("_"):
             found[f"member {kind.__name__}.{name}"] = True
             method = getattr(kind, name, None)
             if inspect.isfunction(method) or inspect.ismethod(method):
                 found |= _parameters(f"{kind.__name__}.{name}", method)
     return found
+
+
+def _attributes(kind):
+    """Those that a class declares or sets on its objects, which `dir` does not list."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("layerprobe")]
+    for base in ours:
+        yield from inspect.get_annotations(base)
+        for node in ast.walk(ast.parse(inspect.getsource(base))):
+            is_set = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if is_set and ast.unparse(node.value) == "self":
+                yield node.attr
 
 
 def _commands(command, name):
@@ -109,4 +125,5 @@ def _flags(name, command):
 
 
 if __name__ == "__main__":
-    print(json.dumps(surface(), indent=0, sort_keys=True))
+    lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in sorted(surface().items())]
+    print("{", ",\n".join(lines), "}", sep="\n")
