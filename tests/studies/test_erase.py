@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import layerprobe as lp
+from layerprobe.report.page import write_report
 from layerprobe.report.prose import erasure as erasure_findings
 from tests import tiny, wired
 
@@ -158,9 +159,10 @@ def test_changes_and_failures_are_named_and_leave_the_run_as_it_was(
     lp.steer(other_process, source="lo", target="hi", data=moved, generations=1)
     result = lp.load(folder).result
     assert result.verdict.causal == "used" and result.erasure and result.steering
-    assert (folder / "figures" / "erasure.png").exists() and "Steering" in (
-        folder / "report.html"
-    ).read_text()
+    assert result.verdict.text in (folder / "report.html").read_text()
+    write_report(result, tmp_path)  # the real one
+    assert (tmp_path / "figures" / "erasure.png").exists()
+    assert "Steering" in (tmp_path / "report.html").read_text()
     generations = [
         json.loads(line) for line in (folder / "generations" / f"{result.steering[0].id}.jsonl").open()
     ]
