@@ -22,6 +22,10 @@ from layerprobe.probes.ridge import RidgeProbe
 from layerprobe.studies.sweep.labels.fitting import Fitter
 from tests.probes.test_solvers import design_of, objective, problem
 
+# Without the processor's help oneDNN refuses bfloat16, so a plain product rounds in its place.
+HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+ROUGH = products.BFLOAT16 if HAS_BFLOAT16 else replace(products.BFLOAT16, product=torch.bmm)
+
 
 def objectives(probes, features, labellings, l2, balance=False):
     return [
@@ -95,15 +99,51 @@ def test_bfloat16_takes_the_early_steps_and_float32_the_last(classes, exact, mon
     training = Training(design_of(features), torch.tensor(labellings), classes)
     expected = objectives(LinearProbe(1e-3).fit(training), features, labellings, 1e-3)
     passes, one_pass = [], linear.mean_cross_entropy
-    monkeypatch.setattr(linear, "choose_arithmetic", lambda *_: (exact, products.BFLOAT16))
+    monkeypatch.setattr(linear, "choose_arithmetic", lambda *_: (exact, ROUGH))
     monkeypatch.setattr(
         linear, "mean_cross_entropy", lambda *given: passes.append(given[-1]) or one_pass(*given)
     )
     probes = LinearProbe(1e-3).fit(training)
-    rough = passes.count(products.BFLOAT16)
-    assert rough >= 2 and passes[rough:] == [exact] * (len(passes) - rough) and len(passes) > rough
+    rough = passes.count(ROUGH)
+    assert rough >= 5 and passes[rough:] == [exact] * (len(passes) - rough) and len(passes) > rough
     assert all(probe.converged for probe in probes)
     assert objectives(probes, features, labellings, 1e-3) == pytest.approx(expected, rel=3e-4)
+
+
+def _hidden_by_a_shared_direction(rng, features, labels):
+    """Every feature is mostly one shared value, so bfloat16 rounds much of the signal away."""
+    return features + 300 * rng.normal(size=(len(features), 1))
+
+
+def _separable(rng, features, labels):
+    return features + 20 * np.eye(features.shape[1])[labels]
+
+
+def _with_outliers(rng, features, labels):
+    return features * np.where(rng.random((len(features), 1)) < 0.01, 100, 1)
+
+
+@pytest.mark.parametrize("l2", [1e-4, 0.01, 10])
+@pytest.mark.parametrize("spoil", [_hidden_by_a_shared_direction, _separable, _with_outliers])
+def test_rounding_to_bfloat16_neither_stops_the_search_early_nor_stalls_it(spoil, l2, monkeypatch):
+    features, labellings = problem(5)
+    features = spoil(np.random.default_rng(0), features, labellings[0]).astype(np.float32)
+    training = Training(design_of(features), torch.tensor(labellings), 5)
+    plain = LinearProbe(l2).fit(training)
+    monkeypatch.setattr(linear, "choose_arithmetic", lambda *_: (products.PLAIN, ROUGH))
+    probes = LinearProbe(l2).fit(training)
+    assert all(probe.converged for probe in probes)
+    assert max(probe.steps for probe in probes) <= 10 + 2 * max(probe.steps for probe in plain)
+    expected = objectives(plain, features, labellings, l2)
+    assert objectives(probes, features, labellings, l2) == pytest.approx(expected, rel=5e-4)
+
+
+def test_the_memory_budget_does_not_change_what_bfloat16_finds(monkeypatch):
+    features, labellings = problem(5)
+    monkeypatch.setattr(linear, "choose_arithmetic", lambda *_: (products.PLAIN, ROUGH))
+    both = [Design(ArrayFeatures(features), np.arange(len(features)), memory=size) for size in (None, 1)]
+    held, streamed = (LinearProbe().fit(Training(one, torch.tensor(labellings), 5))[0] for one in both)
+    assert torch.equal(held.maps[0][0], streamed.maps[0][0])
 
 
 @pytest.mark.parametrize(

@@ -75,16 +75,15 @@ class Shards:
 
     def read(self, site: Site, rows: np.ndarray) -> Tensor:
         """Float32 [len(rows), width]. Each file is mapped only while its rows are copied."""
-        result = torch.empty(len(rows), self.width(site))
+        by_shard = torch.empty(len(rows), self.width(site), dtype=getattr(torch, self.dtype))
         ends = np.cumsum(self.sizes)
         owners = np.searchsorted(ends, rows, side="right")
         order = np.argsort(owners, kind="stable")
         shards, firsts = np.unique(owners[order], return_index=True)
-        for shard, chosen in zip(shards, np.split(order, firsts[1:]), strict=False):
-            local = rows[chosen] - (ends[shard] - self.sizes[shard])
-            picked = self._mapped(shard, site).index_select(0, torch.from_numpy(local))
-            result.index_copy_(0, torch.from_numpy(chosen), picked.float())
-        return result
+        for shard, first, end in zip(shards, firsts, [*firsts[1:], len(rows)], strict=False):
+            local = torch.from_numpy(rows[order[first:end]] - (ends[shard] - self.sizes[shard]))
+            torch.index_select(self._mapped(shard, site), 0, local, out=by_shard[first:end])
+        return by_shard.index_select(0, torch.from_numpy(np.argsort(order))).float()
 
     def _mapped(self, shard: int, site: Site) -> Tensor:
         """[the shard's rows, width]"""

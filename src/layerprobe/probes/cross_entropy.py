@@ -34,10 +34,10 @@ def mean_cross_entropy(
     weights, bias = relative[..., :-1].flatten(1, 2).to(arithmetic.dtype).contiguous(), relative[..., -1:]
     weight_gradient = maps.new_zeros(weights.shape)
     losses, sums = [], maps.new_zeros(2, count, classes, labellings)
-    streams = [design.blocks(count * classes * labellings) for design in designs]
+    streams = [design.blocks(count * classes * labellings, arithmetic.dtype) for design in designs]
     for side_by_side in zip(*streams, strict=True):
         rows, blocks = side_by_side[0][0], [block for _, block in side_by_side]
-        stacked = (blocks[0][None] if count == 1 else torch.stack(blocks)).to(arithmetic.dtype)
+        stacked = blocks[0][None] if count == 1 else torch.stack(blocks)
         logits = maps.new_empty(count, classes, labellings, len(blocks[0]))
         torch.add(arithmetic.product(weights, stacked.mT).view_as(logits[:, :-1]), bias, out=logits[:, :-1])
         logits[:, -1] = 0

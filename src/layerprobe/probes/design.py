@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from layerprobe.devices import eigh_on_device, finest
+from layerprobe.probes.products import product
 from layerprobe.probes.scaling import Scaling
 
-_BLOCK_VALUES = 1 << 20  # 4 MB stays in cache between the two products that use it
+_BLOCK_BYTES = 1 << 22  # stays in cache between the two products that use it
 _OUTPUT_VALUES = 1 << 18  # a block's logits are passed over several times, so they need a nearer cache
 _LEAST_BLOCK_ROWS = 512
 DEVICE_BLOCK_VALUES = 1 << 25  # a GPU wants few, large products
@@ -168,18 +169,20 @@ class Design:
             return self._resident.index_select(0, chosen.to(self.device))
         return self.scaling(self.features[self.rows[chosen.numpy()]], self.device)
 
-    def block_rows(self, outputs: int) -> int:
+    def block_rows(self, outputs: int, dtype: torch.dtype = torch.float32) -> int:
         """The most rows in a block, when each row leads to `outputs` values."""
         if self.device.type == "cpu":
-            return max(_LEAST_BLOCK_ROWS, min(_BLOCK_VALUES // self.width, _OUTPUT_VALUES // outputs))
+            in_cache = _BLOCK_BYTES // (self.width * dtype.itemsize)
+            return max(_LEAST_BLOCK_ROWS, min(in_cache, _OUTPUT_VALUES // outputs))
         return max(_LEAST_BLOCK_ROWS, DEVICE_BLOCK_VALUES // max(self.width, outputs))
 
-    def blocks(self, outputs: int = 1) -> Iterator[tuple[slice, Tensor]]:
+    def blocks(self, outputs: int = 1, dtype: torch.dtype = torch.float32) -> Iterator[tuple[slice, Tensor]]:
         """Standardised [rows, width] blocks with their places."""
-        start, most = 0, self.block_rows(outputs)
-        for part in self.parts():
+        start, most = 0, self.block_rows(outputs, dtype)
+        has_room_for_copy = self.memory is None or 6 * self.width * len(self.rows) <= self.memory
+        for part in self.kept(_halved) if dtype == torch.bfloat16 and has_room_for_copy else self.parts():
             for block in part.tensor_split(ceil(len(part) / most)):
-                yield slice(start, start + len(block)), block
+                yield slice(start, start + len(block)), block.to(dtype)
                 start += len(block)
 
     def first(self, count: int) -> "Design":
@@ -226,6 +229,10 @@ class Design:
             held.copy_(self.scaling(part))
 
 
+def _halved(design: Design) -> list[Tensor]:
+    return [part.bfloat16() for part in design.parts()]
+
+
 def _exact_spectrum(design: Design) -> tuple[Tensor, Tensor]:
     values, vectors = torch.linalg.eigh(design.covariance())
     return values.clamp(min=0), vectors
@@ -236,10 +243,10 @@ def _sampled_spectrum(design: Design) -> tuple[Tensor, Tensor]:
     stride = max(1, design.count // max(_LEAST_SPECTRUM_ROWS, _SPECTRUM_ROWS_PER_FEATURE * width))
     total, seen, half = torch.zeros(width, width, device=device), 0, width // 2
     for part in design.parts():  # eigh reads only the lower triangle
-        sample = part[::stride]
-        total[:half, :half] += sample[:, :half].T @ sample[:, :half]
-        total[half:] += sample[:, half:].T @ sample
-        seen += len(sample)
+        sample = part[::stride].T.contiguous()
+        total[:half, :half] += product(sample[:half], sample[:half].T)
+        total[half:] += product(sample[half:], sample.T)
+        seen += sample.shape[1]
     total.div_(seen).diagonal().clamp_(min=_LEAST_SAMPLED_VARIANCE)
     values, vectors = eigh_on_device(total)
     return values.clamp(min=0), vectors

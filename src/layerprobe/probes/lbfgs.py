@@ -14,7 +14,8 @@ from torch import Tensor
 _HISTORY = 10
 # The predicted decrease understates the true gap about sixfold, so this leaves it near 0.02%.
 TOLERANCE = 3e-5
-_ROUGH_TOLERANCE = 5e-4  # below it, the noise of a bfloat16 objective would mislead the search
+_ROUGH_BLUR = 5e-4  # a smaller change in a bfloat16 objective, as a share of it, may be rounding alone
+_ROUGH_TOLERANCE = 2 * TOLERANCE  # one exact step follows, and usually covers the rest
 _NO_LOSS = 1e-7  # no objective is negative, so this is the minimum as far as float32 can tell
 _SUFFICIENT_DECREASE = 1e-4
 _SHORTEST_STEP = 1e-7
@@ -107,10 +108,13 @@ class _Search:
         self.steps = np.zeros(count, dtype=int)
 
     def approach(self, rough: Objective, max_steps: int) -> None:
-        """Step until some problem is nearly solved."""
+        """Step until most problems are nearly solved, or rounding begins to hide the way from one."""
         self.aim()
-        while self.steps.max() < max_steps and self._all_promise_more_than(_ROUGH_TOLERANCE):
-            self.try_step(rough)
+        while self.steps.max() < max_steps and self._is_flat(_ROUGH_TOLERANCE).mean() <= 0.5:
+            is_fine_work = self.lengths * self.predicted <= _ROUGH_BLUR * self.values + _NO_LOSS
+            self.try_step(rough, _ROUGH_BLUR)
+            if (is_fine_work & ~self.has_moved).any() or (self.values <= _NO_LOSS).any():
+                return
             self.aim()
 
     def look_again(self, objective: Objective) -> None:
@@ -118,6 +122,7 @@ class _Search:
         here = objective(self.problems, self.points)
         self.values, self.gradients, self.curvatures = here.values, here.gradients, here.curvatures
         self.has_moved[:], self.is_stuck[:] = True, False
+        self.last_gains[:] = np.inf  # so that no problem is solved before a step under this objective
 
     def aim(self) -> None:
         """Choose a direction and a first length for each problem that has just moved."""
@@ -130,9 +135,8 @@ class _Search:
 
     def retire(self, max_steps: int) -> dict[int, Solution]:
         """Take out the problems that are finished."""
-        is_flat = np.maximum(self.predicted, self.last_gains / 2) <= TOLERANCE * self.values + 1e-9
         is_nearly_flat = self.predicted <= 10 * TOLERANCE * self.values + 1e-7
-        converged = is_flat | (self.values <= _NO_LOSS) | (self.is_stuck & is_nearly_flat)
+        converged = self._is_flat(TOLERANCE) | (self.values <= _NO_LOSS) | (self.is_stuck & is_nearly_flat)
         finished = converged | self.is_stuck | (self.steps == max_steps)
         solutions = {
             int(self.problems[line]): Solution(
@@ -144,24 +148,29 @@ class _Search:
             self._keep(np.flatnonzero(~finished))
         return solutions
 
-    def try_step(self, objective: Objective) -> None:
+    def try_step(self, objective: Objective, blur: float = 0.0) -> None:
+        """`blur` is the share of its value by which the objective may be off."""
         is_whole = (self.lengths == 1).all()
         moves = self.directions if is_whole else self.directions * self._column(self.lengths)
         trials = self.points + moves
         there = objective(self.problems, trials)
         promised = self.lengths * self.predicted
-        accepted = there.values <= self.values - _SUFFICIENT_DECREASE * promised
+        gains = self.values - there.values
+        if blur:  # rounding spoils a small difference of values long before it spoils the slopes
+            by_slopes = (promised - _on_host(_dots(there.gradients, moves))) / 2
+            gains = np.where(abs(gains) <= blur * self.values, by_slopes, gains)
+        accepted = gains >= _SUFFICIENT_DECREASE * promised
         self._remember(moves, there, accepted)
-        self._shorten(~accepted, promised, there.values)
-        self.last_gains = np.where(accepted, self.values - there.values, self.last_gains)
+        self._shorten(~accepted, promised, gains)
+        self.last_gains = np.where(accepted, gains, self.last_gains)
         self.values = np.where(accepted, there.values, self.values)
         self.points = self._where(accepted, trials, self.points)
         self.gradients = self._where(accepted, there.gradients, self.gradients)
         self.curvatures = self._where(accepted, there.curvatures, self.curvatures)
         self.steps, self.has_moved = self.steps + accepted, accepted
 
-    def _all_promise_more_than(self, share: float) -> bool:
-        return bool((self.lengths * self.predicted > share * self.values + _NO_LOSS).all())
+    def _is_flat(self, tolerance: float) -> np.ndarray:
+        return np.maximum(self.predicted, self.last_gains / 2) <= tolerance * self.values + 1e-9
 
     def _remember(self, moves: Tensor, there: Slopes, accepted: np.ndarray) -> None:
         changes = there.gradients - self.gradients
@@ -172,12 +181,12 @@ class _Search:
         self.has_history |= useful
         self.history.add(moves, self._where(useful, changes, 0), self._where(useful, bends, 0))
 
-    def _shorten(self, rejected: np.ndarray, promised: np.ndarray, reached: np.ndarray) -> None:
+    def _shorten(self, rejected: np.ndarray, promised: np.ndarray, gains: np.ndarray) -> None:
         """To the bottom of a parabola through what was seen, until float32 can see no further."""
         self.is_stuck = rejected & ((self.lengths < _SHORTEST_STEP) | (promised < 1e-7 * self.values))
         if not rejected.any():
             return
-        overshoot = np.where(rejected, np.nan_to_num(reached - self.values + promised, nan=np.inf), 1)
+        overshoot = np.where(rejected, np.nan_to_num(promised - gains, nan=np.inf), 1)
         shares = np.clip(promised / np.maximum(overshoot, 1e-300) / 2, 0.1, 0.5)
         self.lengths = np.where(rejected, self.lengths * shares, self.lengths)
 

@@ -113,14 +113,14 @@ class SoftmaxObjective:
         bases = _chosen(self.bases, designs)
         loss, gradient, spreads = mean_cross_entropy(
             [self.trainings[design].design for design in designs.tolist()],
-            _rotated(padded.view(len(designs), len(labellings), self.classes, -1), bases.mT),
+            self._rotated(padded.view(len(designs), len(labellings), self.classes, -1), bases.mT),
             _chosen(_chosen(self.labels, designs), labellings, 1),
             None if self.row_weights is None else _chosen(_chosen(self.row_weights, designs), labellings, 1),
             arithmetic,
         )
         return (
             _chosen(loss.flatten(), asked),
-            _chosen(_rotated(gradient, bases).flatten(0, 1), asked),
+            _chosen(self._rotated(gradient, bases).flatten(0, 1), asked),
             _chosen(spreads.flatten(0, 1), asked),
         )
 
@@ -129,7 +129,7 @@ class SoftmaxObjective:
         training, device = self.trainings[design], self.bases.device
         if maps := [probe.maps[0] for probe in training.starts or () if isinstance(probe, AffineProbe)]:
             matrices = torch.stack([torch.cat([weights, bias[:, None]], dim=1) for weights, bias in maps])
-            return _rotated(matrices[None].to(device), self.bases[design, None])[0]
+            return self._rotated(matrices[None].to(device), self.bases[design, None])[0]
         if training.earlier_logits is not None:
             return self._near(training.earlier_logits.to(device), design)
         counts = torch.stack([torch.bincount(labels, minlength=self.classes) for labels in training.labels])
@@ -151,17 +151,17 @@ class SoftmaxObjective:
         bias = logits.mean(2, keepdim=True)
         targets = (logits - bias).mul_(spreads).sub_(errors[0]).flatten(0, 1)[None]
         cross = logits.new_zeros(1, targets.shape[1], rows.width)
-        for places, block in rows.blocks(targets.shape[1]):
-            cross += self.exact.product(targets[..., places], block[None])
+        quickest = self.rough or self.exact
+        for places, block in rows.blocks(targets.shape[1], quickest.dtype):
+            cross += quickest.product(targets[..., places].to(quickest.dtype), block[None])
         slopes = (cross[0] @ self.bases[design] / rows.count).unflatten(0, logits.shape[:2])
         weights = slopes / (spreads * self.variances[design, :-1] + self.penalty[:-1])
         return torch.cat([weights - weights.mean(0), bias], dim=2).transpose(0, 1)
 
-
-def _rotated(matrices: Tensor, bases: Tensor) -> Tensor:
-    """[designs, labellings, classes, width + 1], with all but the bias multiplied by each design's basis."""
-    weights = torch.bmm(matrices[..., :-1].flatten(1, 2), bases).unflatten(1, matrices.shape[1:3])
-    return torch.cat([weights, matrices[..., -1:]], dim=3)
+    def _rotated(self, matrices: Tensor, bases: Tensor) -> Tensor:
+        """[designs, labellings, classes, width + 1], with all but the bias multiplied by each design's basis."""
+        weights = self.exact.product(matrices[..., :-1].flatten(1, 2), bases)
+        return torch.cat([weights.unflatten(1, matrices.shape[1:3]), matrices[..., -1:]], dim=3)
 
 
 def _chosen(tensor: Tensor, places: np.ndarray, axis: int = 0) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layerprobe.probes.design import Design, Features, read_in_parts
+from layerprobe.probes.products import product
 from layerprobe.probes.scaling import Scaling
 
 NEVER = -1e30  # the logit of a class that had no training rows
@@ -79,7 +80,7 @@ class AffineProbe(FittedProbe):
             return
         weights, bias = map(torch.cat, zip(*(probe.maps[0] for probe in probes), strict=True))
         for part in read_in_parts(features, rows, device):
-            outputs = _mapped(probes[0].scaling(part, device), weights, bias).detach()
+            outputs = _mapped(probes[0].scaling(part, device).detach(), weights, bias)
             yield outputs.unflatten(1, (len(probes), -1)).transpose(0, 1)
 
     def raw_weights(self) -> Tensor:
@@ -101,6 +102,8 @@ class AffineProbe(FittedProbe):
 
 
 def _mapped(rows: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
+    if rows.dtype == weights.dtype == torch.float32 and not (rows.requires_grad or weights.requires_grad):
+        return product(rows, weights.to(rows.device).T).add_(bias.to(rows.device))
     if rows.is_cpu or weights.dtype != torch.float64:
         return torch.addmm(bias.to(rows.device), rows.to(weights.dtype), weights.to(rows.device).T)
     sizes = weights.abs().amax(1).clamp(min=1e-300)  # a label's scale and offset may not fit in float32

@@ -1,4 +1,4 @@
-"""The solver's two narrow matrix products, by whichever route is fastest on this processor."""
+"""The solver's narrow matrix products, by whichever route is fastest on this processor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _RACE_SHAPE = (64, 768, 1024)  # outputs, width, rows
 _LAPS = 9
 # Each route rounds differently, so a close race must not go its way on some runs only.
 _MOST_TIME_FOR_ONEDNN = 0.85
-_MOST_TIME_FOR_BFLOAT16 = 0.7
+_MOST_TIME_FOR_BFLOAT16 = 0.8
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
 
 PLAIN = Arithmetic(torch.float32, torch.bmm)
 ONEDNN = Arithmetic(torch.float32, _onednn_product)
-BFLOAT16 = Arithmetic(torch.bfloat16, torch.bmm)
+BFLOAT16 = Arithmetic(torch.bfloat16, _onednn_product)
 
 
 def choose_arithmetic(device: torch.device, multiplications: int) -> tuple[Arithmetic, Arithmetic | None]:
@@ -44,6 +44,12 @@ def choose_arithmetic(device: torch.device, multiplications: int) -> tuple[Arith
     # Only with AVX-512 can either win: MKL leaves it unused on AMD, and bfloat16 instructions come with it.
     may_win = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return race() if may_win and multiplications >= _LEAST_WORK else (PLAIN, None)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Float32 [a, b] by [b, c]."""
+    exact, _ = choose_arithmetic(left.device, left.numel() * right.shape[1])
+    return exact.product(left[None], right[None])[0]
 
 
 @cache
@@ -54,11 +60,12 @@ def race() -> tuple[Arithmetic, Arithmetic | None]:
 
 def _share_of_time(rival: Arithmetic, leader: Arithmetic) -> float:
     outputs, width, rows = _RACE_SHAPE
-    weights, block = torch.ones(1, outputs, width), torch.ones(1, rows, width)
+    weights = torch.ones(1, outputs, width)
+    blocks = {dtype: torch.ones(1, rows, width, dtype=dtype) for dtype in (rival.dtype, leader.dtype)}
 
     def both_products(arithmetic: Arithmetic) -> None:
-        typed = block.to(arithmetic.dtype)
-        arithmetic.product(arithmetic.product(weights.to(arithmetic.dtype), typed.mT), typed)
+        block = blocks[arithmetic.dtype]
+        arithmetic.product(arithmetic.product(weights.to(arithmetic.dtype), block.mT), block)
 
     def seconds(arithmetic: Arithmetic) -> float:
         return timeit(partial(both_products, arithmetic), number=1)

@@ -17,6 +17,7 @@ from layerprobe.folders import size_text
 from layerprobe.probes.design import DEVICE_BLOCK_VALUES, Design, Features
 from layerprobe.probes.kind import ProbeKind, Training
 from layerprobe.probes.probe import AffineProbe, FittedProbe
+from layerprobe.probes.products import product
 
 _MOST_LOGITS = 1 << 26  # that one fit hands on to the next
 _LOGIT_COPIES = 4  # while a start is made from them
@@ -127,10 +128,8 @@ def _training_logits(probes: Sequence[FittedProbe], design: Design) -> Tensor:
     """[classes, labellings, rows], on the design's device."""
     maps = [probe.maps[0] for probe in probes if isinstance(probe, AffineProbe)]
     weights, bias = (torch.stack(some, dim=1).to(design.device) for some in zip(*maps, strict=True))
-    logits = bias.new_empty(bias.numel(), design.count)
-    for rows, block in design.blocks(bias.numel()):
-        logits[:, rows] = torch.addmm(bias.view(-1, 1), weights.flatten(0, 1), block.T)
-    return logits.unflatten(0, bias.shape)
+    logits = torch.cat([product(weights.flatten(0, 1), part.T) for part in design.parts()], dim=1)
+    return logits.unflatten(0, bias.shape).add_(bias[..., None])
 
 
 def _take_logits(previous: Sequence[ProbeFit] | None, task: Task) -> Tensor | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy import sparse
+from threadpoolctl import threadpool_limits
 
 from layerprobe.evidence.measures import Answers
 from layerprobe.evidence.task import Task, key_numbers
@@ -65,9 +66,10 @@ class Spelling:
         if len(set(labels)) == 1:
             expected[:, labels[0]] = 1
             return expected
-        with warnings.catch_warnings():
+        # Its dense products are of single vectors, which threads only slow down.
+        with warnings.catch_warnings(), threadpool_limits(1, "blas"):
             warnings.filterwarnings("ignore", "The number of unique classes")
-            model = LogisticRegression(tol=1e-3, max_iter=300)
+            model = LogisticRegression(solver="newton-cg", tol=1e-3, max_iter=300)
             model.fit(
                 self._features[types], labels, sample_weight=(totals / np.maximum(counts, 1))[types, labels]
             )
