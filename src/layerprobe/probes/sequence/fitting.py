@@ -17,6 +17,7 @@ from layerprobe.devices import eigh_on_device
 from layerprobe.probes.design import Design
 from layerprobe.probes.kind import ProbeKind, Training, class_weights
 from layerprobe.probes.lbfgs import Slopes, minimise
+from layerprobe.probes.products import choose_arithmetic
 from layerprobe.probes.scaling import Scaling
 from layerprobe.probes.sequence.features import TokenFeatures
 from layerprobe.probes.sequence.probe import SequenceProbe, TokenPooling
@@ -24,6 +25,7 @@ from layerprobe.probes.sequence.probe import SequenceProbe, TokenPooling
 _SAMPLE_TOKENS_PER_FEATURE = 8
 _SPREAD = 0.005  # a typical p (1 - p) of a fitted probe, times the share of variance that pooling leaves
 _STEPS = 60
+_TOKENS_PER_OUTPUT = 8  # from here, a product for each text beats one long, narrow product for all
 
 
 class Stage(NamedTuple):
@@ -91,6 +93,7 @@ class TrainingTexts:
     def __init__(self, design: Design) -> None:
         self._features, self._rows = TokenFeatures.of(design.features), design.rows[: design.count]
         self.device, self.width = design.device, design.width
+        self.tokens = int(self._features.lengths[self._rows].sum())
         self._places = list(self._features.batches(self._rows))
         self._resident: list[tuple[Tensor, Tensor]] = []
         self._sample: list[Tensor] = []
@@ -114,8 +117,7 @@ class TrainingTexts:
 
     def _keeping_raw_batches(self, memory: int | None) -> Iterator[Tensor]:
         """Every training token, a text at a time. The batches that fit, and a sample, are kept as they pass."""
-        lengths = self._features.lengths[self._rows]
-        stride, used = max(1, int(lengths.sum()) // (_SAMPLE_TOKENS_PER_FEATURE * self.width)), 0
+        stride, used = max(1, self.tokens // (_SAMPLE_TOKENS_PER_FEATURE * self.width)), 0
         for places in self._places:
             states, mask = self._features.padded(self._rows[places])
             tokens = states[mask]
@@ -141,6 +143,7 @@ class _Objective:
         variances, self.basis = texts.spectrum()
         of_weights = (_SPREAD * variances + l2).repeat(self.classes + pooling.further_projections)
         self.curvatures = torch.cat([of_weights, of_weights.new_full((self.classes,), 0.1)])
+        self.product = choose_arithmetic(texts.device, texts.tokens * len(of_weights))[0].product
 
     def starts(self) -> Tensor:
         """[labellings, size] the class frequencies alone."""
@@ -159,20 +162,24 @@ class _Objective:
         labels, row_weights = self.labels[problems], self.row_weights[problems]
         losses, weight_gradient, bias_gradient = [], torch.zeros_like(weights), torch.zeros_like(bias)
         for places, states, mask in self.texts:
-            tokens = states.flatten(0, 1)
-            projected = (
-                (tokens @ weights.flatten(0, 1).T).T.reshape(*weights.shape[:2], *mask.shape).contiguous()
-            )
+            by_token = self.product(states.flatten(0, 1)[None], weights.flatten(0, 1).T[None])[0]
+            projected = by_token.T.reshape(*weights.shape[:2], *mask.shape).contiguous()
             loss, of_projected, of_bias = self._loss(
                 projected, bias, mask, labels[:, places], row_weights[:, places]
             )
             losses.append(loss)
-            weight_gradient.flatten(0, 1).addmm_(of_projected.reshape(-1, len(tokens)), tokens)
+            weight_gradient += self._weighted_sums(of_projected.flatten(0, 1), states).view_as(weights)
             bias_gradient += of_bias
         weight_gradient = (weight_gradient + self.l2 * weights) @ self.basis
         values = torch.stack([*losses, self.l2 / 2 * weights.square().sum((1, 2))]).cpu().double().sum(0)
         gradients = torch.cat([weight_gradient.flatten(1), bias_gradient], dim=1)
         return Slopes(values.numpy(), gradients, self.curvatures.expand_as(points))
+
+    def _weighted_sums(self, factors: Tensor, states: Tensor) -> Tensor:
+        """[outputs, width] from factors [outputs, texts, tokens] and states [texts, tokens, width]."""
+        if states.shape[1] >= _TOKENS_PER_OUTPUT * len(factors):
+            return torch.bmm(factors.transpose(0, 1), states).sum(0)
+        return self.product(factors.flatten(1)[None], states.flatten(0, 1)[None])[0]
 
     @torch.inference_mode(False)
     @torch.enable_grad()
