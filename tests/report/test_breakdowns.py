@@ -63,8 +63,8 @@ def test_a_slice_below_chance_is_pointed_out_however_many_there_are():
 def test_sparse_probes_stand_beside_the_dense_probe_and_both_controls():
     result = synthetic_sites.sparse()
     against_k, sparsest, _, other_sets = map(plotted, draw(result, "sparse").axes)
-    assert against_k["Best k features"] == pytest.approx([0.45, 0.63, 0.81])
-    assert against_k["k random features"] == pytest.approx([0.2, 0.28, 0.36])
+    assert against_k["Best k neurons"] == pytest.approx([0.45, 0.63, 0.81])
+    assert against_k["k random neurons"] == pytest.approx([0.2, 0.28, 0.36])
     assert against_k["Control task, its own best k"] == pytest.approx([0.15, 0.21, 0.27])
     assert against_k["Dense probe"] == [0.9, 0.9]
     assert sparsest["Dense probe"] == [0.95, 0.95]  # the last layer, whose single neuron is best on dev

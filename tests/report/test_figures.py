@@ -95,7 +95,7 @@ def test_a_figure_saved_by_the_user_keeps_text_and_fonts_and_changes_no_setting(
     saved = {kind: io.BytesIO() for kind in ("svg", "pdf", "png")}
     for kind, buffer in saved.items():
         figure.savefig(buffer, format=kind, bbox_inches="tight")
-    assert "$\\frac{$ 名词 \\x1b" in ElementTree.fromstring(saved["svg"].getvalue()).itertext()
+    assert "Class $\\frac{$ 名词 \\x1b" in ElementTree.fromstring(saved["svg"].getvalue()).itertext()
     assert b"/FontFile2" in saved["pdf"].getvalue()
     assert b"/Type3" not in saved["pdf"].getvalue()
     assert matplotlib.rcParams.copy() == before

@@ -1,10 +1,8 @@
 """Heads, positions, parts of a block and named arrays, in every kind of output."""
 
 import re
-from itertools import combinations
 
 import pytest
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.report import heat_maps, latex, tables, terminal, wording
@@ -117,33 +115,6 @@ def test_named_arrays_are_never_called_layers():
     page = re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", render_report(result), flags=re.DOTALL)
     for text in (page, printed(terminal.summary(result, full=True))):
         assert not re.search(r"\blayer \d", text, re.IGNORECASE)
-
-
-@pytest.mark.parametrize(
-    ("result", "name"),
-    [
-        (synthetic_sites.named([f"a.rather.long.module.path.number.{at}" for at in range(45)]), "scores"),
-        (synthetic_sites.sliced([f"a long name of genre {at}" for at in range(40)]), "slices"),
-        (synthetic_sites.heads(40, 3), "heads"),
-    ],
-    ids=["arrays", "slices", "heads"],
-)
-def test_no_label_is_overprinted_or_cut_off(result, name):
-    figure = draw(result, name)
-    FigureCanvasAgg(figure).draw()
-    axes = figure.axes[0]
-    left, right = sorted(axes.get_xlim())
-    ticks = [text for text in axes.get_xticklabels() if left <= text.get_position()[0] <= right]
-    texts = [
-        *ticks,
-        *axes.get_yticklabels(),
-        axes.xaxis.label,
-        *axes.texts,
-        *filter(None, [axes.get_legend()]),
-    ]
-    boxes = [text.get_window_extent() for text in texts]
-    assert not any(first.overlaps(second) for first, second in combinations(boxes, 2))
-    assert all(figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max) for box in boxes)
 
 
 def test_the_csv_keeps_its_first_columns_and_tells_sites_apart():

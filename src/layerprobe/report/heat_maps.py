@@ -42,6 +42,7 @@ class HeatMap:
     outlined: frozenset[Square]  # the best on dev
     start: float | None = None  # a value that the scale reaches down to, however high the others are
     ordered: bool = True  # whether the columns are layers, of which a crowded axis may name only some
+    unit: str = ""  # of the values, where the title does not give it
 
     @cached_property
     def scale(self) -> Scale:
@@ -146,7 +147,7 @@ def _of_runs(group: list[Compared], statistic: str) -> HeatMap:
     values = _measured(squares, statistic)
     return HeatMap(
         title=title,
-        subject=wording.properties(run.result for run in group),
+        subject=wording.shared_title([run.result for run in group]),
         x_label=sites.heading(first),
         y_label="",
         rows=list(dict.fromkeys(row for row, _ in squares)),

@@ -18,7 +18,7 @@ METHOD_PHRASES = {
     "probe": "the probe's direction",
     "das": "the DAS direction",
 }
-UNIT = "Change in log odds, toward the other side"
+UNIT = "Change in log odds"
 
 _CONTROLS = {"random_effect": "random", "control_effect": "control task"}
 _NARROWEST_SCALE = 0.01
@@ -29,6 +29,7 @@ _LONGEST_REGION = 40
 class PatchMap(HeatMap):
     """The maps of one run share their scale, so that a control's map looks as faint as it is."""
 
+    unit: str = UNIT
     reach: float = 1.0
     flagged: frozenset[tuple[str, str]] = frozenset()  # where a direction outdoes the whole state
 
@@ -89,7 +90,7 @@ def sentence_maps(result: Result, *, with_controls: bool) -> list[PatchMap]:
         squares = {(str(layer), str(position)): cell for (layer, position), cell in cells.items()}
         axes = {
             "x_label": "Position",
-            "y_label": "Layer",
+            "y_label": "Layer" if has_heads(result) else wording.layer_axis(chosen.site),
             "rows": [str(layer) for layer in reversed(layers(result))],
             "columns": [str(position) for position in positions(result)],
         }

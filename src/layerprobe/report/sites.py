@@ -13,13 +13,6 @@ from layerprobe.site import Site, position_name
 FOLDS_ROW = "By fold"
 _MOST_LISTED = 30
 _BEST_LISTED = 10
-_COMPONENT_NOUNS = {
-    "residual": "layer",
-    "attention": "attention output",
-    "mlp": "MLP output",
-    "head": "head",
-    "neurons": "neuron layer",
-}
 
 
 def layer_numbers(result: Result) -> list[int]:
@@ -68,6 +61,11 @@ def name(result: Result, place: Site) -> str:
     return ", ".join(parts)
 
 
+def input_label(result: Result) -> str:
+    """The site nearest to the input, which the others are compared with."""
+    return result.layers[0].name or "layer 0"
+
+
 def offset_name(offset: int) -> str:
     return f"{offset:+d}" if offset else "0"
 
@@ -78,10 +76,14 @@ def extent(result: Result) -> str:
         return wording.counted(len(result.layers), "array")
     kinds, read_at = components(result), offsets(result)
     in_model = {entry.place.in_model for entry in result.layers}
-    counted = wording.counted(len(in_model), _COMPONENT_NOUNS[kinds[0]] if len(kinds) == 1 else "site")
+    counted = wording.counted(len(in_model), _countable(kinds[0]) if len(kinds) == 1 else "site")
     if len(read_at) > 1:
         return f"{counted} at {len(read_at)} positions"
     return f"{counted} at {position_name(read_at[0])}" if read_at[0] else counted
+
+
+def _countable(component: str) -> str:
+    return {"residual": "layer", "neurons": "neuron layer"}.get(component) or wording.PARTS[component][0]
 
 
 def ranked(result: Result, entries: Iterable[LayerResult]) -> list[LayerResult]:
@@ -166,9 +168,7 @@ def profile_note(result: Result) -> str:
     if len(kinds) > 1:
         notes.append("best site on dev")
     elif kinds != ["residual"]:
-        notes.append(
-            {"head": "best head on dev", "neurons": "neurons"}.get(kinds[0], _COMPONENT_NOUNS[kinds[0]])
-        )
+        notes.append("best head on dev" if kinds == ["head"] else wording.PARTS[kinds[0]][0])
     if offsets(result) != [0]:
         notes.append(f"at {position_name(result.verdict.offset)}")
     return ", ".join(notes)

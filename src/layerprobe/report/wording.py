@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from pathlib import PurePath
 from typing import NamedTuple
 
 from layerprobe.errors import listing
@@ -16,6 +17,13 @@ from layerprobe.site import Site
 METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "r2": "R²", "uuas": "UUAS"}
 ERASERS = {"leace": "LEACE", "inlp": "INLP", "mean": "Mean projection"}
 DIRECTIONS = {"probe": "probe", "mean_difference": "mean difference"}
+# The parts of a block: one of them, and several.
+PARTS = {
+    "attention": ("attention output", "attention outputs"),
+    "mlp": ("MLP output", "MLP outputs"),
+    "head": ("head", "heads"),
+    "neurons": ("neurons", "neurons"),
+}
 # Each as a heading, and as it stands in a sentence.
 _BASELINES = {
     "majority": ("Majority class", "the majority class"),
@@ -60,7 +68,9 @@ _MEASURE_NOTES = {
     "within_words": "how well the probe orders the rows of one {type}, which takes context (chance is {chance})",
     "held_out_types": "that of a probe whose training rows held none of the tested {types}",
 }
+ROUNDING_NOISE = 1e-7
 _MOST_NAMED_SITES = 4
+_GENERIC_LABELS = {"label", "labels", "class", "target"}
 _BEHAVIOURS = {
     "next_token_loss": "next-token loss",
     "masked_token_loss": "masked-token loss",
@@ -84,7 +94,7 @@ def direction(texts: Iterable[str]) -> str:
 def number(value: float) -> str:
     """Three decimals, unless that would hide a small effect or pad a large count."""
     size = abs(value)
-    if size < 1e-7:
+    if size < ROUNDING_NOISE:
         return "0.000"
     if size < 0.0005:
         return f"{value:.4f}" if size >= 0.00005 else f"{value:.0e}"
@@ -124,6 +134,11 @@ def site(layers: list[int]) -> str:
     return f"layer{'s' if len(layers) > 1 else ''} {ranges(layers)}"
 
 
+def layer_axis(component: str) -> str:
+    """The label of an axis of layers, which says what part of each was read."""
+    return f"Layer ({PARTS[component][0]})" if component in PARTS else "Layer"
+
+
 def sites_phrase(places: Sequence[Site]) -> str:
     """For a sentence: "layers 3-6", "the MLP outputs of layers 3-6", or a few labels and a count of the rest."""
     first = places[0]
@@ -133,8 +148,7 @@ def sites_phrase(places: Sequence[Site]) -> str:
     )
     if len(places) > 1 and is_alike:
         layers = site([place.layer for place in places])
-        part = {"attention": "the attention outputs", "mlp": "the MLP outputs", "neurons": "the neurons"}
-        return f"{part[first.component]} of {layers}" if first.component in part else layers
+        return f"the {PARTS[first.component][1]} of {layers}" if first.component in PARTS else layers
     return listing((place.label for place in places), _MOST_NAMED_SITES)
 
 
@@ -215,15 +229,46 @@ def in_sentence(name: str) -> str:
 
 
 def property_name(result: Result) -> str:
-    return "Tree structure" if result.method.study == "structure" else result.method.label
+    """For a title. A column called "label" names nothing, so its two classes or its data do."""
+    label, classes = result.method.label, result.data.classes
+    if result.method.study == "structure":
+        return "Tree structure"
+    if label.lower() not in _GENERIC_LABELS:
+        return ", ".join(result.data.outputs) or label
+    if len(classes) == 2 and all(map(_is_telling, classes)):
+        return " vs ".join(classes)
+    return label if result.method.unit == "array" else f"{capitalised(label)} of {result.data.name}"
+
+
+def _is_telling(class_name: str) -> bool:
+    return any(map(str.isalpha, class_name)) and class_name.lower() not in ("true", "false", "yes", "no")
+
+
+def property_phrase(result: Result) -> str:
+    """In a sentence: "upos", "the label"."""
+    label = result.method.label
+    return f"the {label}" if label.lower() in _GENERIC_LABELS else label
+
+
+def model_name(result: Result) -> str:
+    """For a title: a model on disk goes by its folder's name, and not by the whole path."""
+    path = PurePath(result.model.name)
+    return path.name if path.is_absolute() else result.model.name
 
 
 def title(result: Result) -> str:
-    return f"{property_name(result)} in {result.model.name}"
+    return f"{property_name(result)} in {model_name(result)}"
 
 
-def properties(results: Iterable[Result]) -> str:
-    return listing(dict.fromkeys(map(property_name, results)), 3)
+def shared_title(results: Sequence[Result]) -> str:
+    """The properties and the models of several runs."""
+    properties, models = (dict.fromkeys(map(name, results)) for name in (property_name, model_name))
+    return f"{listing(properties, 3)} in {listing(models, 3)}"
+
+
+def swapped_noun(result: Result) -> str:
+    """What trades its component of the property with another in a swap."""
+    return result.method.medium or "token"
 
 
 def erasure_measure(entry: Erasure) -> str:
@@ -309,16 +354,12 @@ def answers(result: Result) -> list[Answer]:
         selective = "not tested"
     if result.verdict.obstacle == "held_out_types":
         selective = "cannot be tested"
-    causal_test = "Does swapping it between tokens hurt more than swapping control labels does?"
+    causal_test = f"Does swapping it between {swapped_noun(result)}s hurt more than swapping control labels?"
     if any(entry.swap_increase is None for entry in result.erasure):  # as in a run of format 1
         causal_test = "Does erasing it hurt more than matched edits do?"
     used = {"untested": "not tested", "no_effect_found": "no effect found", "used": "yes"}
     return [
         Answer("Decodable?", decodable, "Can a probe read it better than a guess that ignores the states?"),
         Answer("Selective?", selective, "Is that more than the probe memorising its inputs?"),
-        Answer(
-            "Used?",
-            used[result.verdict.causal],
-            causal_test,
-        ),
+        Answer("Used?", used[result.verdict.causal], causal_test),
     ]

@@ -11,7 +11,7 @@ from layerprobe.report.figures import interventions, slices, sparse, sweep
 from layerprobe.report.figures.drawing import compose
 from layerprobe.report.figures.heat_maps import compose_maps
 from layerprobe.report.figures.panels import Panel
-from layerprobe.report.figures.patching import draw_patching
+from layerprobe.report.figures.patching import patching_figures
 from layerprobe.report.heat_maps import MAPS, HeatMap, require_measured
 from layerprobe.results.result import Result
 
@@ -75,21 +75,24 @@ def draw(result: Result, name: str = "overview", statistic: str | None = None) -
     if statistic is not None:
         check_statistic(result, statistic)
     if result.patching:
-        return draw_patching(result, name)
+        figures = patching_figures(result)
+        if name not in figures:
+            raise _nothing_to_draw(name, list(figures))
+        return figures[name]()
     charts, maps = available(result), available_maps(result, statistic)
     if name in maps:
         return compose_maps(maps[name])
     if name not in charts:
-        known = [*charts, *maps]
-        if name in FIGURES or name in MAPS:
-            raise LayerprobeError(
-                f"This run has nothing to draw for {name!r}. Choose from: {listing(known)}."
-            )
-        raise LayerprobeError(
-            f"No figure is named {name!r}. Choose from: {listing(known)}.{suggestion(name, known)}"
-        )
+        raise _nothing_to_draw(name, [*charts, *maps])
     if statistic is not None:
         raise LayerprobeError(
             f"--statistic chooses what a heat map shows, and {name!r} is not one. Choose from: {listing(maps)}."
         )
     return compose(charts[name])
+
+
+def _nothing_to_draw(name: str, known: list[str]) -> LayerprobeError:
+    choose = f"Choose from: {listing(known)}."
+    if name in (*FIGURES, *MAPS, "patching"):
+        return LayerprobeError(f"This run has nothing to draw for {name!r}. {choose}")
+    return LayerprobeError(f"No figure is named {name!r}. {choose}{suggestion(name, known)}")

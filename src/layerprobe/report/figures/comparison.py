@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from layerprobe.report import sites, wording
-from layerprobe.report.figures.panels import MOST_NAMES, Panel, curve, nth_style
+from layerprobe.report.figures.panels import MOST_NAMES, Panel, curve, legible, nth_style
 from layerprobe.results.comparison import Compared, Comparison
 from layerprobe.results.layers import LayerResult
 from layerprobe.results.result import Result
@@ -86,11 +86,11 @@ def _group_panels(group: list[Compared], axis: _Axis) -> list[Panel]:
                 facet.title,
                 axis.label,
                 facet.y_label,
-                curves,
+                curves if axis.by_name else legible(curves),
                 ticks=axis.ticks,
                 zero=facet.measure != "score",
                 by_name=axis.by_name,
-                subject=wording.properties(run.result for run in runs),
+                subject=wording.shared_title([run.result for run in runs]),
             )
         )
     return panels

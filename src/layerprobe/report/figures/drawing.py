@@ -2,24 +2,36 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from layerprobe.report.figures.panels import Curve, Panel, Style
-from layerprobe.report.figures.style import CHARACTER_WIDTH, PaperFigure, house_style, label
+from layerprobe.report import wording
+from layerprobe.report.figures.panels import Curve, Panel, Style, with_levels_apart
+from layerprobe.report.figures.style import (
+    TICK_POINTS,
+    TITLE_POINTS,
+    PaperFigure,
+    fitted,
+    house_style,
+    label,
+    widest,
+)
 
 SLANT: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
 # Inches. Every panel takes the same room in a grid, legend included, so a page can show panels apart.
 _PANEL_WIDTH = 4.8
-_LEFT, _RIGHT, _TOP, _PLOT_HEIGHT, _AXIS_TEXT, _LEGEND_LINE = 0.74, 0.14, 0.54, 2.45, 0.5, 0.185
-_SLANT_PER_CHARACTER = 0.04
+_LEFT, _RIGHT, _TOP, _PLOT_HEIGHT, _AXIS_TEXT, _LEGEND_LINE = 0.84, 0.2, 0.54, 2.45, 0.5, 0.185
+_LEGEND_WIDTH, _LEGEND_HANDLE = 4.45, 0.57
 _NAME_HEIGHT = 0.2
 _MOST_TICKS = 17
-_LONGEST_NAME = 26
+_LONGEST_NAME, _LONGEST_TICK = 26, 18
 _RULE: dict[str, Any] = {"color": "#555555", "linewidth": 0.7, "zorder": 1}
 _CHOSEN: dict[str, Any] = {"color": "#DDDDDD", "linewidth": 4, "zorder": 0.6}
 
@@ -32,6 +44,7 @@ def grid_shape(panels: int) -> tuple[int, int]:
 
 def compose(panels: Sequence[Panel]) -> Figure:
     """One figure of equal panels, filled row by row."""
+    panels = list(map(with_levels_apart, panels))
     rows, columns = grid_shape(len(panels))
     below = max(_axis_text_height(panel) + _LEGEND_LINE * _legend_shape(panel)[0] for panel in panels) + 0.12
     most_names = max(len(panel.ticks) if panel.by_name else 0 for panel in panels)
@@ -49,18 +62,20 @@ def compose(panels: Sequence[Panel]) -> Figure:
     return figure
 
 
-def draw_titles(axes: Axes, title: str, subject: str, indent: float = 0) -> None:
-    """The title, beneath the property and the model. Both start `indent` inches left of the axes."""
+def draw_titles(axes: Axes, title: str, subject: str, inches: float, indent: float = 0) -> None:
+    """The title, beneath the property and the model. Both start `indent` left of the axes, and fit in `inches`."""
+    line, points = fitted(title, inches, TITLE_POINTS)
     axes.set_title(
-        title, loc="left", x=-indent * axes.figure.dpi / axes.bbox.width, y=1, pad=9, fontsize=10.5
+        line, loc="left", x=-indent * axes.figure.dpi / axes.bbox.width, y=1, pad=9, fontsize=points
     )
+    line, points = fitted(subject, inches, TICK_POINTS)
     axes.annotate(
-        label(subject, 60),
+        line,
         (0, 1),
         xycoords="axes fraction",
         xytext=(-72 * indent, 23),
         textcoords="offset points",
-        fontsize=8.5,
+        fontsize=points,
         color="#555555",
     )
 
@@ -68,14 +83,14 @@ def draw_titles(axes: Axes, title: str, subject: str, indent: float = 0) -> None
 def _draw_panel(axes: Axes, panel: Panel, plot_height: float) -> None:
     handles = _draw_by_name(axes, panel) if panel.by_name else _draw_along_x(axes, panel)
     indent = _left_margin(panel) - _LEFT
-    draw_titles(axes, label(panel.title, 50), panel.subject, indent)
+    draw_titles(axes, panel.title, panel.subject, _PANEL_WIDTH - _LEFT - 0.05, indent)
     # Fixed positions spare matplotlib from measuring every tick label.
     axes.xaxis.set_label_coords(0.5, -(_axis_text_height(panel) - 0.22) / plot_height)
     axes.legend(
         handles,
         _legend_labels(panel),
         loc="upper left",
-        bbox_to_anchor=(-(indent + 0.39) / _plot_width(panel), -_axis_text_height(panel) / plot_height),
+        bbox_to_anchor=(-(indent + 0.49) / _plot_width(panel), -_axis_text_height(panel) / plot_height),
         ncols=_legend_shape(panel)[1],
         frameon=False,
         borderaxespad=0,
@@ -94,12 +109,12 @@ def _draw_along_x(axes: Axes, panel: Panel) -> list[Any]:
         handles.append(axes.axvline(panel.chosen, **_CHOSEN))
     if panel.zero:
         axes.axhline(0, **_RULE)
-    axes.set_xlabel(label(panel.x_label, 52))
+    _set_x_label(axes, panel, panel.x_label)
     y_label = textwrap.wrap(label(panel.y_label, 76), 42, max_lines=2, placeholder="…")
     axes.set_ylabel("\n".join(y_label), fontsize=8 if len(panel.y_label) > 34 else 9.5)
-    axes.yaxis.set_label_coords(-(0.52 if len(y_label) == 1 else 0.44) / _plot_width(panel), 0.5)
-    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_label_coords(-(0.6 if len(y_label) == 1 else 0.54) / _plot_width(panel), 0.5)
     axes.margins(y=0.07)
+    _scale_values(axes.yaxis, axes.set_ylim, panel, most_ticks=7)
     axes.grid(visible=False, axis="x")
     axes.grid(visible=True, axis="y")
     _draw_x_axis(axes, panel)
@@ -128,15 +143,29 @@ def _draw_by_name(axes: Axes, panel: Panel) -> list[Any]:
         handles.append(axes.axhspan(row - 0.45, row + 0.45, color="#EEEEEE", linewidth=0, zorder=0.4))
     if panel.zero:
         axes.axvline(0, **_RULE)
-    axes.set_xlabel(label(panel.y_label, 52), fontsize=8 if len(panel.y_label) > 34 else 9.5)
+    _set_x_label(axes, panel, panel.y_label)
     axes.set_yticks(list(rows.values()), [label(panel.ticks[place], _LONGEST_NAME) for place in rows])
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
-    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.margins(x=0.07)
-    axes.grid(visible=False, axis="y")
-    axes.grid(visible=True, axis="x")
+    _scale_values(axes.xaxis, axes.set_xlim, panel, most_ticks=6)
+    axes.grid(visible=True)
     return handles
+
+
+def _scale_values(axis: Axis, set_limits: Callable[..., Any], panel: Panel, most_ticks: int) -> None:
+    """Ticks that need no power of ten above the axes, where the title is."""
+    low, high = panel.value_range
+    axis.set_major_locator(MaxNLocator(most_ticks, steps=[1, 2, 5, 10], min_n_ticks=3))
+    if max(abs(low), abs(high)) < wording.ROUNDING_NOISE:
+        set_limits(-0.05, 0.05)
+    elif not 1e-3 < max(abs(low), abs(high)) < 1e5:
+        axis.set_major_formatter(lambda value, _: f"{value:.2g}".replace("e-0", "e-").replace("e+0", "e"))
+
+
+def _set_x_label(axes: Axes, panel: Panel, text: str) -> None:
+    line, points = fitted(text, _plot_width(panel) + _RIGHT, 9.5)
+    axes.set_xlabel(line, fontsize=points)
 
 
 def _gap(panel: Panel, curves: list[Curve]) -> float:
@@ -163,8 +192,7 @@ def _bounds(line: Curve) -> tuple[list[float], list[float]]:
 def _left_margin(panel: Panel) -> float:
     if not panel.by_name:
         return _LEFT
-    longest = max(len(label(name, _LONGEST_NAME)) for name in panel.ticks.values())
-    return max(_LEFT, 0.15 + CHARACTER_WIDTH * longest)
+    return max(_LEFT, 0.2 + widest(label(name, _LONGEST_NAME) for name in panel.ticks.values()))
 
 
 def _plot_width(panel: Panel) -> float:
@@ -175,6 +203,7 @@ def _draw_curve(axes: Axes, line: Curve, shift: float) -> Any:
     xs, ys = [x + shift for x, _ in line.points], [y.value for _, y in line.points]
     lows, highs = _bounds(line)
     colour = line.style.colour
+    is_hollow = bool(line.style.dashes)  # so that a curve beneath shows through the markers too
     if line.steps:
         axes.fill_between(xs, ys, step="post", color=colour, alpha=0.18, linewidth=0)
     elif not all(map(math.isnan, lows)):
@@ -186,7 +215,8 @@ def _draw_curve(axes: Axes, line: Curve, shift: float) -> Any:
         xs,
         ys,
         marker=line.style.marker,
-        markersize=4.5 if len(xs) <= 25 else 2.5,
+        markersize=(4.5 if len(xs) <= 25 else 2.5) + is_hollow,
+        markerfacecolor="none" if is_hollow else colour,
         linewidth=1.6,
         drawstyle="steps-post" if line.steps else "default",
         zorder=3,
@@ -209,41 +239,59 @@ def _draw_x_axis(axes: Axes, panel: Panel) -> None:
         axes.xaxis.set_minor_locator(NullLocator())
     if not panel.ticks:
         return
-    places = sorted(panel.ticks)
-    reach = places[-1] - places[0]
-    margin = max(0.04 * reach, 0.3) if reach else 0.6
-    shown = places[:1]
-    for place in places[1:]:
-        if place - shown[-1] > reach / _MOST_TICKS:
+    names = _tick_names(panel)
+    axes.set_xticks(list(names), list(names.values()), **(SLANT if _slanted_width(panel) else {}))
+    axes.set_xlim(*_x_limits(panel))
+
+
+def _x_limits(panel: Panel) -> tuple[float, float]:
+    first, last = min(panel.ticks), max(panel.ticks)
+    margin = max(0.04 * (last - first), 0.3) if last > first else 0.6
+    return first - margin, last + margin
+
+
+def _tick_names(panel: Panel) -> dict[float, str]:
+    """The ticks that have room for a name."""
+    first, *later = sorted(panel.ticks)
+    shown = [first]
+    for place in later:
+        if place - shown[-1] > (later[-1] - first) / _MOST_TICKS:
             shown.append(place)
-    names = [label(panel.ticks[place], 16) for place in shown]
-    axes.set_xticks(shown, names, **(SLANT if _slanted_characters(panel) else {}))
-    axes.set_xlim(places[0] - margin, places[-1] + margin)
+    return {place: label(panel.ticks[place], _LONGEST_TICK) for place in shown}
 
 
-def _slanted_characters(panel: Panel) -> int:
-    """The length of the longest tick label, when they are too long to stand level."""
-    if panel.by_name:
+def _slanted_width(panel: Panel) -> float:
+    """The width of the longest tick's name, when the names are too long to stand level."""
+    if panel.by_name or not panel.ticks:
         return 0
-    longest = max((len(label(name, 16)) for name in panel.ticks.values()), default=0)
-    return longest if longest > 3 and longest * len(panel.ticks) > 44 else 0
+    names, (left, right) = _tick_names(panel), _x_limits(panel)
+    closest = min((after - before for before, after in pairwise(names)), default=right - left)
+    longest = widest(names.values())
+    return longest if longest > 0.95 * _plot_width(panel) * closest / (right - left) else 0
 
 
 def _axis_text_height(panel: Panel) -> float:
-    return _AXIS_TEXT + _SLANT_PER_CHARACTER * _slanted_characters(panel)
+    return _AXIS_TEXT + 0.57 * _slanted_width(panel)  # the sine of the slant
 
 
 def _legend_labels(panel: Panel) -> list[str]:
     names = [line.label for line in panel.curves if line.points] + [level.label for level in panel.levels]
     chosen = [] if panel.chosen is None else [panel.chosen_label]
-    return [textwrap.fill(label(name, 110), 56) for name in names + chosen]
+    return [
+        _wrapped(label(name, 110), _LEGEND_WIDTH - _LEGEND_HANDLE, TICK_POINTS) for name in names + chosen
+    ]
+
+
+def _wrapped(text: str, inches: float, points: float) -> str:
+    tries = (textwrap.fill(text, characters) for characters in range(80, 0, -4))
+    return next(lines for lines in tries if widest([lines], points) <= inches)
 
 
 def _legend_shape(panel: Panel) -> tuple[int, int]:
-    """Lines and columns: the fewest lines that the longest labels leave room for."""
-    labels = _legend_labels(panel)
-    lengths = sorted(map(len, labels), reverse=True)
-    shapes = [
-        (math.ceil(len(labels) / count), count) for count in (2, 3) if sum(lengths[:count]) + 9 * count <= 68
-    ]
-    return min([(sum(name.count("\n") + 1 for name in labels), 1), *shapes])
+    """Lines and columns: the fewest lines that the labels leave room for."""
+    labels, shapes = _legend_labels(panel), []
+    for count in (1, 2, 3):
+        columns = [column.tolist() for column in np.array_split(labels, count)]  # as matplotlib fills them
+        if count == 1 or sum(widest(column) + _LEGEND_HANDLE for column in columns) <= _LEGEND_WIDTH:
+            shapes.append((max(sum(name.count("\n") + 1 for name in column) for column in columns), count))
+    return min(shapes)

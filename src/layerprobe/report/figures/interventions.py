@@ -23,6 +23,7 @@ from layerprobe.report.figures.panels import (
     nth_style,
 )
 from layerprobe.results.interventions import Dose, Erasure, Steering
+from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
 
 Entry = TypeVar("Entry", bound=Erasure | Steering)
@@ -35,7 +36,6 @@ _SWAPS: _Series = [
     ("Swap", "swap_increase", TASK),
     ("Swap of control labels", "swap_control_increase", CONTROL),
 ]
-_PARTS = {"attention": "attention output", "mlp": "MLP output", "neurons": "neurons"}
 _COST = "Increase in loss (nats)"
 
 
@@ -94,7 +94,7 @@ def _removal(result: Result, entries: list[Erasure]) -> list[Panel]:
         ("Eraser of control labels", "control_increase", CONTROL),
         ("Random subspace", "random_increase", THIRD),
     ]
-    title = f"Damage from erasure ({_method(entries)})"
+    title = f"Damage from removal ({_method(entries)})"
     panels = _over_sites(result, entries, title, _harm(entries[0]), series, zero=True)
     return panels if entries[0].scrub or entries[0].site == "head" else list(map(_taming_outliers, panels))
 
@@ -126,11 +126,7 @@ def _over_sites(
         for label, field, style in series
     ]
     if is_layered:
-        x_label = "Layer" if first.site == "residual" else f"Layer ({_PARTS[first.site]})"
-        return [
-            replace(panel, x_label=x_label)
-            for panel in layer_panel(result, title, y_label, curves, zero=zero)
-        ]
+        return layer_panel(result, title, first.site, y_label, curves, zero=zero)
     if first.scrub:
         name = f"{len(first.heads)} heads" if first.heads else wording.ranges(first.layers)
         x_label = "Erased at once" if first.heads else "Layers erased at once"
@@ -140,12 +136,14 @@ def _over_sites(
 
 
 def _method(entries: list[Erasure]) -> str:
-    method = wording.ERASERS[entries[0].method]
+    method = wording.in_sentence(wording.ERASERS[entries[0].method])
     return f"the {method} scrub" if entries[0].scrub else method
 
 
 def _harm(entry: Erasure) -> str:
     harm = "Fall in the pairs' margin" if entry.pairs else f"Increase in {wording.erasure_measure(entry)}"
+    if entry.pairs or entry.kl:  # a metric of the user's own has neither, and no known unit
+        harm += " (nats)"
     return f"{harm}, editing {positions}" if (positions := wording.unusual_positions(entry)) else harm
 
 
@@ -188,10 +186,18 @@ def steering(result: Result) -> list[Panel]:
         effects, costs = _responses((entry, dose.dose, dose) for entry in group for dose in entry.doses)
         first, where = group[0], _short_place(group[0])
         title = f"{first.source} → {first.target} at {where}"
-        panels.append(Panel(title, x_label, f"Change in {first.measure}", effects, zero=True))
+        ticks = {dose.dose: f"{dose.dose:g}" for dose in first.doses}
+        panels.append(Panel(title, x_label, f"Change in {first.measure}", effects, ticks=ticks, zero=True))
         if costs and len(sites) <= _MOST_SITES_WITH_COST:
-            panels.append(Panel(f"Cost at {where}", x_label, _COST, costs, zero=True))
+            costs = list(map(_through_the_origin, costs))
+            panels.append(Panel(f"Cost at {where}", x_label, _COST, costs, ticks=ticks, zero=True))
     return panels
+
+
+def _through_the_origin(cost: Curve) -> Curve:
+    """Dose 0 is no edit, so it costs nothing. A line straight from -1 to 1 would say otherwise."""
+    points = {0.0: Estimate(value=0, low=0, high=0)} | dict(cost.points)
+    return curve(cost.label, points.items(), cost.style)
 
 
 def _short_place(entry: Steering) -> str:
@@ -209,8 +215,8 @@ def _across_layers(result: Result, entries: list[Steering]) -> list[Panel]:
     )
     title = f"{first.source} → {first.target} at dose {size:g}"
     return [
-        *layer_panel(result, title, f"Change in {first.measure}", effects, zero=True),
-        *layer_panel(result, f"Cost at dose {size:g}", _COST, costs, zero=True),
+        *layer_panel(result, title, first.site, f"Change in {first.measure}", effects, zero=True),
+        *layer_panel(result, f"Cost at dose {size:g}", first.site, _COST, costs, zero=True),
     ]
 
 
@@ -226,7 +232,7 @@ def _responses(points: Iterable[tuple[Steering, float, Dose]]) -> tuple[list[Cur
         effects += [
             curve(name, ((x, dose.effect) for x, dose in doses), style),
             curve(
-                f"Random, {name.lower()} norm",
+                f"Random, sized like {name.lower()}",
                 ((x, dose.random_effect) for x, dose in doses),
                 Style(GREY, marker, style.dashes),
             ),

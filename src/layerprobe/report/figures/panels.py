@@ -1,10 +1,11 @@
 """What a chart shows, as plain data: cheap to build, and drawn by one piece of code."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from layerprobe.report import sites
+from layerprobe.report import sites, wording
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
 from layerprobe.site import Site
@@ -16,6 +17,7 @@ _COLOURS = (BLUE, ORANGE, GREEN, PINK, AMBER, SKY, BLACK)
 _MARKERS = "os^DvPX<>"
 _DASHES = ((), (4, 2), (6, 2, 1, 2), (1, 1.5), (8, 3))
 _MOST_BANDS = 3
+_LINE = 0.01  # a level's thickness with a little air, as a share of the range of values
 MOST_NAMES = 30  # in a panel that is drawn by name
 
 
@@ -62,12 +64,34 @@ class Panel:
     levels: Sequence[Level] = ()
     ticks: Mapping[float, str] = field(default_factory=dict)
     chosen: float | None = None  # the tick to mark
+    chosen_label: str = "Best layer on dev"
     zero: bool = False  # keep zero in view, and rule it
+    by_name: bool = False  # the ticks have no order: each gets a row of points, and no line joins them
     log_x: bool = False
     linear_up_to: float | None = None  # larger values are on a log scale
-    by_name: bool = False  # the ticks have no order: each gets a row of points, and no line joins them
-    chosen_label: str = "Best layer on dev"
     subject: str = ""  # the property and the model
+
+    @property
+    def value_range(self) -> tuple[float, float]:
+        """The lowest and the highest value that the panel shows, intervals included."""
+        drawn = [value for line in self.curves for _, y in line.points for value in (y.low, y.value, y.high)]
+        drawn += [level.value for level in self.levels] + [0.0] * self.zero
+        known = [value for value in drawn if value is not None] or [0.0]
+        return min(known), max(known)
+
+
+def with_levels_apart(panel: Panel) -> Panel:
+    """Levels that would be printed over each other become one line, whose label names them all."""
+    low, high = panel.value_range
+    apart: list[Level] = []
+    for level in panel.levels:
+        close = (at for at, kept in enumerate(apart) if abs(kept.value - level.value) <= _LINE * (high - low))
+        if (at := next(close, None)) is None:
+            apart.append(level)
+        else:
+            sign = "=" if math.isclose(apart[at].value, level.value) else "≈"
+            apart[at] = apart[at]._replace(label=f"{apart[at].label} {sign} {level.label}")
+    return replace(panel, levels=apart)
 
 
 def curve(
@@ -136,30 +160,11 @@ def site_panel(
         ticks = {x: place.name or str(place.layer) for place, x in axis.items()}
     chosen = axis[result.verdict.place] if len(axis) > 1 else None
     x_label = sites.with_profile_note("Layer", result)
-    return [
-        Panel(
-            title,
-            x_label,
-            y_label,
-            curves,
-            levels,
-            ticks,
-            chosen,
-            zero,
-            by_name=by_name,
-            chosen_label=chosen_label,
-        )
-    ]
+    return [Panel(title, x_label, y_label, curves, levels, ticks, chosen, chosen_label, zero, by_name)]
 
 
 def layer_panel(
-    result: Result,
-    title: str,
-    y_label: str,
-    curves: Sequence[Curve],
-    levels: Sequence[Level] = (),
-    *,
-    zero: bool = False,
+    result: Result, title: str, component: str, y_label: str, curves: Sequence[Curve], *, zero: bool = False
 ) -> list[Panel]:
     """A panel whose curves have a layer's number for x, or none when its first curve was not measured."""
     if not curves or not curves[0].points:
@@ -167,4 +172,6 @@ def layer_panel(
     ticks: dict[float, str] = {x: str(x) for line in curves for x, _ in line.points}
     ticks |= {entry.layer: entry.name or str(entry.layer) for entry in result.layers}
     chosen = result.verdict.layer if len(ticks) > 1 else None
-    return [Panel(title, "Layer", y_label, curves, levels, ticks, chosen, zero)]
+    return [
+        Panel(title, wording.layer_axis(component), y_label, curves, ticks=ticks, chosen=chosen, zero=zero)
+    ]

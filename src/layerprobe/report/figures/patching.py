@@ -7,17 +7,15 @@ from functools import partial
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from layerprobe.errors import LayerprobeError, listing, suggestion
-from layerprobe.report import patch_maps, wording
+from layerprobe.report import patch_maps
 from layerprobe.report.figures.drawing import draw_titles
-from layerprobe.report.figures.heat_maps import compose_maps, draw_squares
-from layerprobe.report.figures.style import CHARACTER_WIDTH, PaperFigure, house_style, label
+from layerprobe.report.figures.heat_maps import SCALE_WIDTH, compose_maps, draw_scale, draw_squares
+from layerprobe.report.figures.style import PaperFigure, fitted, house_style, label, widest
 from layerprobe.report.patch_maps import PatchMap
 from layerprobe.results.result import Result
 
-_LEFT, _RIGHT, _TOP, _KEY = 0.7, 0.95, 0.65, 0.3
+_LEFT, _TOP, _KEY = 0.7, 0.65, 0.3
 _ROW, _LINE = 0.24, 0.15
 _LEAST_WIDTH, _LEAST_HEIGHT, _WIDEST_FIGURE = 2.8, 1.2, 13
 _LONGEST_LINE, _MOST_FLAT_COLUMNS = 12, 14
@@ -37,25 +35,16 @@ def patching_figures(result: Result) -> dict[str, Callable[[], Figure]]:
     return dict(figures)
 
 
-def draw_patching(result: Result, name: str) -> Figure:
-    figures = patching_figures(result)
-    if name not in figures:
-        raise LayerprobeError(
-            f"This run has nothing to draw for {name!r}. Choose from: {listing(figures)}.{suggestion(name, figures)}"
-        )
-    return figures[name]()
-
-
 def _over_sentence(result: Result, maps: Sequence[PatchMap]) -> Figure:
     words = [patch_maps.region_words(result, position) for position in patch_maps.positions(result)]
     is_flat = len(words) <= _MOST_FLAT_COLUMNS
     ticks = [_tick(some, is_flat) for some in words]
-    longest = CHARACTER_WIDTH * max(len(line) for tick in ticks for line in tick.split("\n"))
+    longest = widest(ticks)
     below = 0.25 + (_LINE * max(tick.count("\n") + 1 for tick in ticks) if is_flat else longest)
-    map_width = max(_LEAST_WIDTH, len(ticks) * (max(longest + 0.05, 0.45) if is_flat else _UPRIGHT_COLUMN))
+    map_width = max(_LEAST_WIDTH, len(ticks) * (max(longest + 0.12, 0.45) if is_flat else _UPRIGHT_COLUMN))
     map_height = max(_LEAST_HEIGHT, _ROW * len(maps[0].rows))
     across = min(len(maps), max(1, int(_WIDEST_FIGURE // (_LEFT + map_width))))
-    width = across * (_LEFT + map_width) + _RIGHT
+    width = across * (_LEFT + map_width) + SCALE_WIDTH
     height = math.ceil(len(maps) / across) * (_TOP + map_height + below) + _KEY
     with house_style():
         figure = PaperFigure(figsize=(width, height))
@@ -69,9 +58,11 @@ def _over_sentence(result: Result, maps: Sequence[PatchMap]) -> Figure:
             axes = add_axes(_LEFT + column * (_LEFT + map_width), row, map_width)
             squares = draw_squares(axes, heat_map)
             _draw_axes(axes, heat_map, ticks, is_flat)
-        bar = add_axes(width - _RIGHT + 0.15, 0, 0.13)
-        figure.colorbar(squares, cax=bar, ticks=MaxNLocator(5), label="Change in log odds")
-        figure.text(_LEFT / width, 0.12 / height, _key(result, maps), fontsize=8, color="#555555")
+            draw_titles(axes, heat_map.title, heat_map.subject, map_width + _LEFT - 0.15)
+        bar = add_axes(width - SCALE_WIDTH + 0.15, 0, 0.13)
+        draw_scale(bar, squares, patch_maps.UNIT)
+        key, points = fitted(_key(result, maps), width - _LEFT - 0.05, 8)
+        figure.text(_LEFT / width, 0.12 / height, key, fontsize=points, color="#555555")
     return figure
 
 
@@ -91,13 +82,10 @@ def _draw_axes(axes: Axes, heat_map: PatchMap, ticks: Sequence[str], is_flat: bo
         _, ink = heat_map.colours(heat_map.values[row, column].value)
         place = (heat_map.columns.index(column) + 0.4, heat_map.rows.index(row))
         axes.text(*place, "!", ha="center", va="center", fontsize=8, fontweight="bold", color=ink)
-    draw_titles(axes, heat_map.title, heat_map.subject)
-    axes.spines[:].set_visible(False)
-    axes.tick_params(length=0)
 
 
 def _key(result: Result, maps: Sequence[PatchMap]) -> str:
     example = patch_maps.summary_of(result).example
-    ends = (label(wording.printable(text.strip()), 20) for text in (example.base_next, example.source_next))
-    key = f"Next: {' / '.join(ends)}. Outlined: best on dev."
+    ends = (label(text.strip(), 20) for text in (example.base_next, example.source_next))
+    key = f"Continuations: {' / '.join(ends)}. Outlined: best on dev."
     return f"{key} ! Outdoes the whole state." if any(heat_map.flagged for heat_map in maps) else key

@@ -39,11 +39,11 @@ def sparse(result: Result) -> list[Panel]:
 def _at_site(result: Result, entry: LayerResult, where: str, sizes: list[int]) -> Panel:
     probes = [(math.log2(probe.k), probe) for probe in entry.sparse]
     curves = [
-        curve("Best k features", ((x, probe.score) for x, probe in probes), bars=True),
+        curve(f"Best k {_features(result)}", ((x, probe.score) for x, probe in probes), bars=True),
         curve(
             "Control task, its own best k", ((x, probe.control) for x, probe in probes), CONTROL, bars=True
         ),
-        curve("k random features", ((x, probe.random) for x, probe in probes), THIRD, bars=True),
+        curve(f"k random {_features(result)}", ((x, probe.random) for x, probe in probes), THIRD, bars=True),
     ]
     levels = [Level("Dense probe", entry.score.value, Style(BLUE, dashes=(1, 1.5)))]
     levels += [
@@ -54,11 +54,16 @@ def _at_site(result: Result, entry: LayerResult, where: str, sizes: list[int]) -
     return _against_k(result, f"Sparse probes at {where}", sizes, curves, levels)
 
 
+def _features(result: Result) -> str:
+    return "neurons" if sites.components(result) == ["neurons"] else "features"
+
+
 def _against_k(
     result: Result, title: str, sizes: list[int], curves: list[Curve], levels: Sequence[Level] = ()
 ) -> Panel:
     ticks = {math.log2(k): str(k) for k in sizes}
-    return Panel(title, "Features, k (log scale)", wording.METRICS[result.metric], curves, levels, ticks)
+    x_label = f"Number of {_features(result)}, k (log scale)"
+    return Panel(title, x_label, wording.METRICS[result.metric], curves, levels, ticks)
 
 
 def _across_sites(result: Result, sizes: list[int]) -> list[Panel]:

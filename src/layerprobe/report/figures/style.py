@@ -2,19 +2,20 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.font_manager import fontManager
+from matplotlib.font_manager import FontProperties, fontManager
+from matplotlib.textpath import text_to_path
 
 from layerprobe.report import wording
 from layerprobe.report.figures.panels import BLACK
 
-CHARACTER_WIDTH = 0.075  # inches, in a tick's label
+TITLE_POINTS, TICK_POINTS, _SMALLEST_POINTS = 10.5, 8.5, 7.5
 _FALLBACK_FONTS = (
     *("Noto Sans CJK SC", "Noto Sans CJK JP", "Noto Sans Arabic", "Noto Sans Devanagari", "Noto Sans Thai"),
     *("Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic", "WenQuanYi Zen Hei", "Droid Sans Fallback"),
@@ -50,8 +51,8 @@ def _settings() -> dict[Any, Any]:
         "axes.formatter.use_mathtext": False,
         "grid.color": "#E8E8E8",
         "legend.fontsize": 8.5,
-        "xtick.labelsize": 8.5,
-        "ytick.labelsize": 8.5,
+        "xtick.labelsize": TICK_POINTS,
+        "ytick.labelsize": TICK_POINTS,
         **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], BLACK),
     }
 
@@ -88,3 +89,25 @@ def label(text: str, most: int) -> str:
     """Text that fits, cut in the middle since names tend to differ at their ends."""
     text = wording.printable(text)
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+
+
+def widest(texts: Iterable[str], points: float = TICK_POINTS) -> float:
+    """The width in inches of the longest line among these."""
+    lines = {line for text in texts for line in text.split("\n") if line}
+    return max(map(_width_per_point, lines), default=0) * points
+
+
+@lru_cache(4096)
+def _width_per_point(line: str) -> float:
+    with house_style():
+        width, _, _ = text_to_path.get_text_width_height_descent(line, FontProperties(size=1), ismath=False)
+    return 1.03 * width / 72  # hinting widens small type a little
+
+
+def fitted(text: str, inches: float, points: float) -> tuple[str, float]:
+    """One line that fits, and its size: the type is made smaller first, and then the text is cut."""
+    most = min(len(wording.printable(text)), 200)
+    while most > 3 and widest([label(text, most)], _SMALLEST_POINTS) > inches:
+        most -= 1 + most // 30
+    line = label(text, most)
+    return line, min(points, inches / widest([line], 1)) if line else points

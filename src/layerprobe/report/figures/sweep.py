@@ -7,6 +7,7 @@ from layerprobe.report.figures.panels import (
     CONTROL,
     FLOOR,
     FOURTH,
+    GREEN,
     GREY,
     ORANGE,
     PINK,
@@ -17,6 +18,7 @@ from layerprobe.report.figures.panels import (
     Style,
     by_site,
     curve,
+    legible,
     nth_style,
     site_curve,
     site_panel,
@@ -31,6 +33,7 @@ _BASELINE_STYLES = {
     "ceiling": Style(ORANGE, dashes=(1, 1.5)),
     "lookup": Style(BLACK, dashes=(6, 2, 1, 2)),
     "random_vectors": Style(PINK, dashes=(3, 2)),
+    "untrained": Style(GREEN, dashes=(6, 2, 1, 2)),
     "spelling": Style(AMBER, dashes=(2, 1)),
     "bag_of_words": Style(AMBER, dashes=(6, 2, 1, 2, 1, 2)),
     "bag_of_words_conversation": Style(PINK, dashes=(2, 1)),
@@ -39,6 +42,12 @@ _BASELINE_STYLES = {
     "log_mel": Style(AMBER, dashes=(6, 2, 1, 2, 1, 2)),
     "duration": Style(SKY, dashes=(4, 4)),
     "length": Style(SKY, dashes=(4, 4)),
+}
+_TREE_MEASURES = {
+    "uuas": ("Distance probe", "UUAS", "Share of edges found"),
+    "dspr": ("Distance probe", "DSpr", "Rank correlation with distances"),
+    "root_accuracy": ("Depth probe", "root accuracy", "Share of roots found"),
+    "nspr": ("Depth probe", "NSpr", "Rank correlation with depths"),
 }
 
 
@@ -138,20 +147,20 @@ def learning_curve(result: Result) -> list[Panel]:
 
 def conditional(result: Result) -> list[Panel]:
     bits = by_site(result, "conditional_bits", "Conditional information")
-    return site_panel(result, "Information beyond layer 0", "Bits per label", [bits], zero=True)
+    return site_panel(
+        result, f"Information beyond {sites.input_label(result)}", "Bits per label", [bits], zero=True
+    )
 
 
 def structure(result: Result) -> list[Panel]:
     panels = []
-    measures = {"uuas": "UUAS", "dspr": "DSpr", "root_accuracy": "Root accuracy", "nspr": "NSpr"}
-    for measure, name in measures.items():
+    for measure, (probe, name, meaning) in _TREE_MEASURES.items():
         levels = [
             baseline_level(result, key, found.value)
             for key, baseline in result.baselines.items()
             if (found := getattr(baseline, "score" if measure == "uuas" else measure))
         ]
-        probe = "Distance probe" if measure in ("uuas", "dspr") else "Depth probe"
-        panels += site_panel(result, f"{probe}: {name}", name, [by_site(result, measure, probe)], levels)
+        panels += site_panel(result, f"{probe}: {name}", meaning, [by_site(result, measure, probe)], levels)
     return panels
 
 
@@ -179,9 +188,9 @@ def evaluations(result: Result) -> list[Panel]:
         levels.append(
             Level(label, result.evaluations[first].majority_score or 0, Style(colour, dashes=(1, 1.5)))
         )
-    metric = wording.METRICS[result.metric]
-    return site_panel(result, f"{metric} on every set", metric, scored, levels) + site_panel(
-        result, "AUROC on every set", "AUROC", ranked, [Level("Chance", 0.5, Style(GREY, dashes=(1, 1.5)))]
+    metric, chance = wording.METRICS[result.metric], Level("Chance", 0.5, Style(GREY, dashes=(1, 1.5)))
+    return site_panel(result, f"{metric} on every set", metric, legible(scored), levels) + site_panel(
+        result, "AUROC on every set", "AUROC", legible(ranked), [chance]
     )
 
 
@@ -190,14 +199,14 @@ def detection(result: Result) -> list[Panel]:
     panels = site_panel(result, "Detection", "AUROC", [auroc], [Level("Chance", 0.5)])
     entry, where = sites.judged_with(result, "detection")
     if found := entry.detection:
-        score = f"Probe's probability of {found.positive}"
+        score = f"Probe's probability of class {found.positive}"
         calibration = [
             curve("Probe", ((mean, share) for mean, share, _ in found.calibration), bars=True),
             curve("Perfect calibration", [(0, 0.0), (1, 1.0)], FLOOR),
         ]
         histograms = [
             curve(
-                name,
+                f"Class {name}",
                 ((edge / len(counts), rows) for edge, rows in enumerate([*counts, counts[-1]])),
                 nth_style(index)._replace(marker=""),
                 steps=True,
@@ -205,7 +214,7 @@ def detection(result: Result) -> list[Panel]:
             for index, (name, counts) in enumerate(found.histograms.items())
         ]
         panels += [
-            Panel(f"Calibration at {where}", score, "Share that is positive", calibration),
+            Panel(f"Calibration at {where}", score, f"Share that is in class {found.positive}", calibration),
             Panel(f"Scores at {where}", score, "Test rows", histograms, zero=True),
         ]
     return panels

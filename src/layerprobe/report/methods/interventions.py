@@ -15,8 +15,9 @@ def erasure(result: Result) -> list[str]:
         "from an eraser of control labels, both scaled to the real edit's RMS size."
     ]
     if any(entry.swap_increase for entry in result.erasure):
+        one = wording.swapped_noun(result)
         sentences.append(
-            "We tested use by giving each token the erased component of a random held-out token, against the "
+            f"We tested use by giving each {one} the erased component of a random held-out {one}, against the "
             "same swap for control labels, with no rescaling."
         )
     if any(entry.pairs for entry in result.erasure):

@@ -13,17 +13,18 @@ def worded(result: Result) -> Result:
     if not result.erasure:
         return result
     entries = [
-        entry if entry.text else entry.model_copy(update={"text": _text(entry)}) for entry in result.erasure
+        entry if entry.text else entry.model_copy(update={"text": _text(result, entry)})
+        for entry in result.erasure
     ]
     finding = result.findings.get("erasure") or _findings(result)
     return result.model_copy(update={"erasure": entries, "findings": result.findings | {"erasure": finding}})
 
 
-def _text(entry: Erasure) -> str:
+def _text(result: Result, entry: Erasure) -> str:
     if entry.swap_increase is None:
         tests = [_removal(entry), _judgement(entry, "both")]
     else:
-        tests = [_swap(entry), _judgement(entry, "the control"), _removal(entry)]
+        tests = [_swap(result, entry), _judgement(entry, "the control"), _removal(entry)]
     return _joined(*tests, _survival(entry), entry.caveat)
 
 
@@ -44,7 +45,7 @@ def _obstacle(entry: Erasure) -> str:
     return f"too few independent {'pairs' if entry.pairs else 'texts'} were measured"
 
 
-def _swap(entry: Erasure) -> str:
+def _swap(result: Result, entry: Erasure) -> str:
     assert entry.swap_increase and entry.swap_control_increase
     accuracy = ""
     if entry.pairs and entry.base_accuracy is not None and entry.swap_accuracy_change:
@@ -53,8 +54,8 @@ def _swap(entry: Erasure) -> str:
             f"; the share of pairs that it gets right goes from {entry.base_accuracy:.1%} to {after:.1%}"
         )
     return (
-        f"Swapping it between tokens at {_where(entry)} changes {wording.erasure_measure(entry)} by "
-        f"{interval(_change(entry, entry.swap_increase), '+.3f')}, against "
+        f"Swapping it between {wording.swapped_noun(result)}s at {_where(entry)} changes "
+        f"{wording.erasure_measure(entry)} by {interval(_change(entry, entry.swap_increase), '+.3f')}, against "
         f"{_change(entry, entry.swap_control_increase).value:+.3f} for control labels{accuracy}."
     )
 
@@ -87,15 +88,16 @@ def _findings(result: Result) -> str:
     for entry in sorted(result.erasure, key=lambda entry: not entry.beats_controls):
         positions = wording.unusual_positions(entry)
         alike.setdefault((entry.yardstick, positions, entry.swap_increase is None), []).append(entry)
-    return " ".join(_finding(result.method.label, entries) for entries in alike.values())
+    return " ".join(_finding(result, entries) for entries in alike.values())
 
 
-def _finding(label: str, entries: list[Erasure]) -> str:
+def _finding(result: Result, entries: list[Erasure]) -> str:
+    label = wording.property_phrase(result)
     winners = [entry for entry in entries if entry.beats_controls]
     top = max(winners or entries, key=_lead)
     measure, has_swap = wording.erasure_measure(top), top.swap_increase is not None
     act, controls = ("swapping", "the control does") if has_swap else ("erasing", "both controls do")
-    figures = _swap(top) if has_swap else _removal(top)
+    figures = _swap(result, top) if has_swap else _removal(top)
     if winners:
         opening = (
             f"The model uses {label}, or something that goes with it in this data: {_places_of(winners)}, "

@@ -10,7 +10,6 @@ from layerprobe.results.result import Result
 
 _MOST_STAGES = 5
 _MOST_NAMED_CELLS = 3
-_PARTS = {"head": "heads", "attention": "attention outputs", "mlp": "MLP outputs", "neurons": "neurons"}
 
 
 def worded(result: Result) -> Result:
@@ -28,7 +27,7 @@ def _nats(estimate: Estimate | None) -> str:
 
 
 def _verdict(result: Result) -> str:
-    summary, model = summary_of(result), result.model.name
+    summary, model = summary_of(result), wording.model_name(result)
     chosen = summary.judged_patch
     subject = "whatever tells the bases from the sources"
     if not summary.does_task:
@@ -108,7 +107,7 @@ def _stage(result: Result, stage: Stage) -> str:
 
 def _strongest_parts(result: Result, route: list[Stage]) -> str:
     """A part adds to the residual stream and hands nothing on, so the strongest are named."""
-    part = _PARTS[route[0].peak.site]
+    _, part = wording.PARTS[route[0].peak.site]
     cells = [cell for cell in cells_of(result, "whole") if cell.reliable] or [stage.peak for stage in route]
     cells.sort(key=lambda cell: -cell.effect.value)
     toward = [cell for cell in cells[:_MOST_NAMED_CELLS] if cell.effect.value > 0]

@@ -66,7 +66,8 @@ def _too_little_to_judge(result: Result) -> list[str]:
     if method.resample_unit not in ("row", *WHOLE_INPUTS):
         remedy += " If smaller units are independent, name them with --group."
     return [
-        f"The test set is too small to judge {method.label}: it has {size}, {cause}. {remedy}",
+        f"The test set is too small to judge {wording.property_phrase(result)}: it has {size}, {cause}.",
+        remedy,
         f"At {result.verdict.place.label}, the best on dev: {_scores(result)}.",
     ]
 
@@ -74,8 +75,8 @@ def _too_little_to_judge(result: Result) -> list[str]:
 def _no_evidence(result: Result) -> str:
     ranking = f", and {_ranking(result)}" if "ranking" in result.judged.measures else ""
     return (
-        f"No evidence that this probe can read {result.method.label}: at {result.verdict.place.label}, "
-        f"the best on dev, {_scores(result)}{ranking}."
+        f"No evidence that this probe can read {wording.property_phrase(result)}: "
+        f"at {result.verdict.place.label}, the best on dev, {_scores(result)}{ranking}."
     )
 
 
@@ -87,7 +88,7 @@ def _on_a_shifted_majority(result: Result) -> str:
 
 
 def _headline(result: Result) -> str:
-    best, label, site = result.judged, result.method.label, result.verdict.place
+    best, label, site = result.judged, wording.property_phrase(result), result.verdict.place
     where = site.label if site.name else wording.capitalised(site.label)
     encodes, lets = ("encode", "let") if site.component == "neurons" else ("encodes", "lets")
     if result.verdict.obstacle == "only_ranks":

@@ -75,13 +75,12 @@ def leads(result: Result) -> list[Row]:
     metric = wording.METRICS[result.metric]
     guess = {"r2": "the training mean", "uuas": "the chain"}.get(result.metric, "the majority class")
     best = wording.in_sentence(wording.baseline_name(result.best_baseline, result))
-    first = result.layers[0].name or "layer 0"
     differences = {
         f"{metric} over {guess}": entry.over_majority,
         f"{metric} over the best baseline ({best})": entry.margin,
         f"{metric} over the control (selectivity)": entry.selectivity,
         f"Selectivity over that of {wording.baseline_phrase('random_vectors', result)}": entry.over_floor,
-        f"{metric} over {first}": entry.over_layer_0,
+        f"{metric} over {sites.input_label(result)}": entry.over_layer_0,
         f"{metric} over the untrained model": entry.over_untrained,
     }
     for key, rival in _RIVALS.items():

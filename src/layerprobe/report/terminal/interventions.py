@@ -28,7 +28,7 @@ def _damage(group: list[Erasure]) -> list[RenderableType | None]:
         only(tables.damage(group), _DAMAGE_COLUMNS),
     )
     parts = [
-        _titled(f"{heading}, when tokens swap the property", swaps, {"Swap"}),
+        _titled(f"{heading}, when the property is swapped", swaps, {"Swap"}),
         _titled(
             f"{heading}, when it is removed, beside edits of the same size", removals, {"Increase", "Fall"}
         ),

@@ -18,7 +18,7 @@ def patching_summary(result: Result, full: bool) -> RenderableType:
     groups = wording.counted(result.method.resample_count, "group")
     about = f"\n{result.data.name}: {wording.counted(summary.pairs, 'pair')} in {groups}, each run both ways"
     maps = patch_maps.sentence_maps(result, with_controls=True)
-    key = f"{patch_maps.UNIT}. * Best on dev."
+    key = f"{patch_maps.UNIT}, toward the other side. * Best on dev."
     if full and any(heat_map.flagged for heat_map in maps):
         key += " ! Outdoes the whole state."
     return spaced(
@@ -35,7 +35,7 @@ def _map_table(result: Result, heat_map: PatchMap) -> RenderableType:
     parts: list[RenderableType] = [plain(heat_map.title, "bold")]
     for first in range(0, len(heat_map.columns), _COLUMNS_AT_ONCE):
         columns, drawn = heat_map.columns[first : first + _COLUMNS_AT_ONCE], empty_table()
-        drawn.add_column("Layer")
+        drawn.add_column(heat_map.y_label)
         for column in columns:
             words = [_short(text) for text in patch_maps.region_words(result, int(column))]
             drawn.add_column(plain("\n".join([*words[::-1], column])), justify="right", no_wrap=True)
