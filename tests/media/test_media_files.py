@@ -155,8 +155,26 @@ def test_texts_stay_texts(tmp_path):
     assert lp.read(tmp_path).medium is None
     for name in ("a.wav", "b.wav"):
         files.save_sound(files.tone(440, 0.1), tmp_path / name)
-    assert lp.read(table).medium == "clip"
-    assert lp.read(table, text="text").per_text("text") == ["A dog barks.", "It rains."]
+    assert lp.read(table).per_text("text") == ["A dog barks.", "It rains."]
+
+
+@pytest.mark.parametrize(
+    "column, cells, medium",
+    [
+        ("caption", ["A dog barks at it.", "It rains all day.", "Why not go home?", "We sing a song."], None),
+        ("word", ["dog", "cat", "dog", "cat"], None),
+        ("breed", ["golden retriever", "border collie"] * 2, "image"),
+        ("text", [""] * 4, "image"),
+    ],
+)
+def test_a_table_of_files_is_text_only_if_it_has_some(tmp_path, column, cells, medium):
+    names = [files.save_image(files.noise(seed), tmp_path / f"{seed}.png").name for seed in range(4)]
+    table = files.write_table(
+        tmp_path / "table.csv", [("file_name", column), *zip(names, cells, strict=True)]
+    )
+    corpus = lp.read(table)
+    assert corpus.medium == medium
+    assert [text.text for text in corpus.texts] == (names if medium else cells)
 
 
 def test_copies_stay_on_one_side_whatever_their_name_or_format(tmp_path):

@@ -15,6 +15,8 @@ from PIL import Image
 import layerprobe as lp
 from layerprobe.report.methods import methods_paragraph
 from layerprobe.report.picker import picker_data
+from layerprobe.settings.reuse import ReopenSettings
+from layerprobe.studies.inputs.saved_run import reopen
 from tests.media import files, networks
 
 QUICK = {"l2": 0.1, "untrained": False}
@@ -47,6 +49,24 @@ def clips(tmp_path_factory):
 @pytest.fixture(scope="module")
 def image_run(dinov2, pictures):
     return lp.sweep(dinov2, pictures, l2=0.1, twins=1)
+
+
+def test_the_model_decides_whether_a_table_gives_its_files_or_its_transcripts(whisper, tiny_gpt2, clips):
+    header, *rows = csv.reader(clips.read_text().splitlines())
+    said = [[*row, f"Take {number} is {row[1]}."] for number, row in enumerate(rows)]
+    table = files.write_table(clips.with_name("said.csv"), [[*header, "sentence"], *said])
+    options = QUICK | {"label": "pitch", "layers": [1]}
+
+    on_text = lp.sweep(tiny_gpt2, table, **options).result
+    assert on_text.method.unit == "sentence"
+    assert on_text.layers == lp.sweep(tiny_gpt2, table, text="sentence", **options).result.layers
+
+    run = lp.sweep(whisper, table, **options)
+    assert run.result.layers == lp.sweep(whisper, clips, **options).result.layers
+    assert [one.text for one in run.probe().predict(table)] == [row[0] for row in rows]
+    assert reopen(run.result, None, None, ReopenSettings(), with_head=False).corpus.medium == "clip"
+    from_corpus = lp.extract(networks.network("whisper"), lp.read(table, limit=10), layers=[1])
+    np.testing.assert_allclose(from_corpus[1], lp.extract(whisper, clips, limit=10, layers=[1])[1], atol=1e-3)
 
 
 def test_images_have_pixels_and_an_untrained_network_for_baselines(image_run):

@@ -46,6 +46,7 @@ class Corpus:
     dropped: Mapping[str, int] = field(default_factory=dict)  # reason -> rows
     notes: tuple[str, ...] = ()  # choices made for the user
     warnings: tuple[str, ...] = ()
+    names_files: bool = False  # these are texts, and their table could be read for its images or clips too
 
     def __len__(self) -> int:
         return len(self.texts)

@@ -23,11 +23,18 @@ _Parts = dict[Split | None, list[Text]]
 _ORDER: tuple[Split | None, ...] = (None, "train", *HELD_OUT)
 
 
-def read(source: object, settings: ReadSettings | None = None) -> Corpus:
-    """Read a file, a folder, `ud:NAME`, `sample:`, or data that is already in memory."""
+def read(source: object, settings: ReadSettings | None = None, *, as_files: bool = False) -> Corpus:
+    """Read a file, a folder, `ud:NAME`, `sample:`, or data that is already in memory.
+
+    A table that has both texts and the names of images or clips gives its texts, unless `as_files`.
+    """
     settings = (settings or ReadSettings()).part(ReadSettings)
     if isinstance(source, Corpus):
-        return _reuse(source, settings)
+        corpus = _reuse(source, settings)
+        if as_files and corpus.names_files and corpus.source:
+            limit = settings.limit or corpus.settings.limit
+            return read(corpus.source, corpus.settings.model_copy(update={"limit": limit}), as_files=True)
+        return corpus
     reading_log = ReadingLog()
     held_out = {split: locate(name) for split in HELD_OUT if (name := getattr(settings, split))}
     location = locate(source) if isinstance(source, str | os.PathLike) else None
@@ -36,11 +43,11 @@ def read(source: object, settings: ReadSettings | None = None) -> Corpus:
     parts: _Parts = {}
     if location is None:
         parts[None] = texts_of_tables(
-            object_tables(source, name, settings, reading_log), Path(), settings, reading_log
+            object_tables(source, name, settings, reading_log), Path(), settings, reading_log, as_files
         )
         if not parts[None]:
             raise LayerprobeError("The data holds no texts.")
-    parts |= _read_files(files, settings, reading_log)
+    parts |= _read_files(files, settings, reading_log, as_files)
     texts = _with_splits(parts, set(held_out), reading_log)
     require_one_medium(texts, settings)
     corpus = Corpus(
@@ -51,6 +58,7 @@ def read(source: object, settings: ReadSettings | None = None) -> Corpus:
         dict(reading_log.dropped),
         reading_log.worded_notes(),
         tuple(reading_log.warnings),
+        reading_log.names_files,
     )
     return with_checked_files(limited(corpus, settings.limit))
 
@@ -67,7 +75,8 @@ def _reuse(corpus: Corpus, settings: ReadSettings) -> Corpus:
     if limit is None or limit == earlier or limit >= len(corpus):
         return corpus
     if earlier and corpus.source:  # a sample of a sample could not be read again from its settings
-        return read(corpus.source, corpus.settings.model_copy(update={"limit": limit}))
+        smaller = corpus.settings.model_copy(update={"limit": limit})
+        return read(corpus.source, smaller, as_files=corpus.medium is not None)
     return limited(corpus, limit)
 
 
@@ -86,14 +95,14 @@ def _choose_files(
     return files
 
 
-def _read_files(files: _Files, settings: ReadSettings, reading_log: ReadingLog) -> _Parts:
+def _read_files(files: _Files, settings: ReadSettings, reading_log: ReadingLog, as_files: bool) -> _Parts:
     uses = Counter(path.name for path in {file.path for own in files.values() for file in own})
     parts: _Parts = {}
     for split in [split for split in _ORDER if split in files]:
         read_in = {}
         for file in files[split]:
             name = file.path.name if uses[file.path.name] == 1 else str(file.path)
-            texts = read_file(file, name, settings_for(split, settings), reading_log)
+            texts = read_file(file, name, settings_for(split, settings), reading_log, as_files)
             if not texts:
                 raise LayerprobeError(f"{name}, line 1: the file holds no texts.")
             if split:

@@ -11,6 +11,7 @@ from layerprobe.grid.study_file import Cell
 from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.settings.data import ReadSettings, TargetSettings
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
+from layerprobe.studies.inputs.preparation import read_for
 
 # Left to themselves, cells would each choose their own, and their scores could not be compared.
 _SHARED_FOR_WORDS = {"align": "last", "l2": 0.01}
@@ -62,8 +63,8 @@ def check_cells(cells: list[Cell]) -> None:
         )
 
 
-def data_of(cell: Cell, settings: ReadSettings) -> Corpus:
-    return _corpus(cell.data, settings.part(ReadSettings))
+def data_of(cell: Cell, settings: SweepSettings | StructureSettings) -> Corpus:
+    return read_for(cell.model, _corpus(cell.data, settings.part(ReadSettings)), settings)
 
 
 def forget_data() -> None:

@@ -1,16 +1,19 @@
 """The backbone that some data calls for, and that data as it reads it."""
 
 from collections.abc import Sequence
+from os import PathLike
 from typing import Any
 
 from layerprobe.media.file import Medium
 from layerprobe.models.alignment import Encoding, encode
-from layerprobe.models.loading import HeadWanted, load_model, needing_memory, quiet_transformers
+from layerprobe.models.loading import HeadWanted, checked_name, explaining_failure, load_model, needing_memory, quiet_transformers
 from layerprobe.models.media.encoding import encode_files
+from layerprobe.models.media.families import READS, is_media_network
 from layerprobe.models.media.loading import load_media_model
 from layerprobe.models.media.model import MediaModel
 from layerprobe.models.model import Model
 from layerprobe.models.pretrained import Pretrained
+from layerprobe.models.reading import checkpoint_config
 from layerprobe.models.untrained import untrained_twin
 from layerprobe.passage import Passage
 from layerprobe.results.provenance import Unit
@@ -24,6 +27,16 @@ def load_backbone(
     if medium is None:
         return load_model(source, settings, with_head=with_head)
     return load_media_model(source, medium, settings, with_head=bool(with_head))
+
+
+def reads_files(source: Any, settings: LoadSettings) -> bool:
+    """Whether this is a model of images or sound. Of a checkpoint, only the config is read."""
+    if isinstance(source, str | PathLike):
+        name = checked_name(source)
+        with quiet_transformers(), explaining_failure(name, None, settings):
+            return checkpoint_config(name, settings).model_type in READS
+    network = source[0] if isinstance(source, tuple | list) and source else None
+    return is_media_network(network)
 
 
 def untrained_backbone(model: Pretrained, seed: int) -> Pretrained:

@@ -21,6 +21,7 @@ from layerprobe.models.casting import converted
 from layerprobe.models.clone import settled, share_weights
 from layerprobe.models.layout import Layout
 from layerprobe.models.load_failures import explain_failure, require_input
+from layerprobe.models.media.families import is_media_network
 from layerprobe.models.model import Model
 from layerprobe.models.reading import checkpoint_config, checkpoint_tokenizer, read_network
 from layerprobe.models.sites import base_of, find_sites, trunk_of
@@ -193,7 +194,7 @@ def _checked_pair(source: Any) -> tuple[Any, Any]:
 def _wrap_objects(source: Any, settings: LoadSettings) -> Model:
     original, tokenizer = _checked_pair(source)
     name = original.name_or_path or type(original).__name__
-    if type(original).__name__ != "WhisperForCausalLM":  # the decoder alone does read text
+    if is_media_network(original):
         require_input(name, original.config, None)
     network = private_network(original, name, settings)
     # Encoding changes a tokenizer's padding and special-token state.

@@ -4,7 +4,6 @@ from typing import Any
 
 from layerprobe.activations.states import States
 from layerprobe.data.corpus import Corpus
-from layerprobe.data.reading import read
 from layerprobe.data.targets.selection import unlabelled_passages
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoding
@@ -16,17 +15,18 @@ from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import AlignSettings, ExtractSettings, StatesSettings
 from layerprobe.studies.inputs.extraction import Extraction, run_extractions
+from layerprobe.studies.inputs.preparation import read_for
 
 
 def align(model: Any, data: Any, settings: AlignSettings) -> Alignment:
-    corpus = read(data, settings)
+    corpus = read_for(model, data, settings)
     if corpus.medium:
         raise LayerprobeError(f"align shows how words meet tokens, and {corpus.name} holds {corpus.medium}s.")
     return _encoded(model, corpus, settings, settings.show)[1].summary
 
 
 def extract(model: Any, data: Any, settings: StatesSettings) -> States:
-    corpus = read(data, settings)
+    corpus = read_for(model, data, settings)
     loaded, encoding = _encoded(model, corpus, settings, 0)
     sites, summary = loaded.choose_sites(settings.layers, settings.site), encoding.summary
     if summary.vanished + summary.cut == summary.words:

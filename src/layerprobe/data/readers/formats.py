@@ -40,10 +40,10 @@ class _WordLines(NamedTuple):
     kind: str
 
 
-def read_file(file: DataFile, name: str, settings: ReadSettings, reading_log: ReadingLog) -> list[Text]:
+def read_file(file: DataFile, name: str, settings: ReadSettings, reading_log: ReadingLog, as_files: bool) -> list[Text]:
     """The texts of one file, which messages call `name`."""
     try:
-        return _texts(file, name, settings, reading_log)
+        return _texts(file, name, settings, reading_log, as_files)
     except MemoryError:
         pass  # the refusal is raised below, once the half-read data has been let go
     raise LayerprobeError(f"{file.path} does not fit in memory. Give a sample of its rows.")
@@ -57,7 +57,7 @@ def read_tables(path: Path, name: str, settings: ReadSettings, reading_log: Read
     return opened
 
 
-def _texts(file: DataFile, name: str, settings: ReadSettings, reading_log: ReadingLog) -> list[Text]:
+def _texts(file: DataFile, name: str, settings: ReadSettings, reading_log: ReadingLog, as_files: bool) -> list[Text]:
     if file.path.is_dir() or (medium_of(file.path.name) and not settings.format):
         return folder_texts(file.path, name, reading_log)
     if file.labels:
@@ -67,7 +67,7 @@ def _texts(file: DataFile, name: str, settings: ReadSettings, reading_log: Readi
     opened = _open(file.path, name, settings, reading_log)
     if isinstance(opened, _WordLines):
         return _read_word_lines(opened, name, settings, reading_log)
-    return texts_of_tables(opened, file.path.parent, settings, reading_log)
+    return texts_of_tables(opened, file.path.parent, settings, reading_log, as_files)
 
 
 def _half_of_pair(path: Path, settings: ReadSettings, reading_log: ReadingLog) -> str:
@@ -119,14 +119,14 @@ def _read_word_lines(
 
 
 def texts_of_tables(
-    tables: _Tables, folder: Path, settings: ReadSettings, reading_log: ReadingLog
+    tables: _Tables, folder: Path, settings: ReadSettings, reading_log: ReadingLog, as_files: bool
 ) -> list[Text]:
     """The texts of one table, or of a table for each split. Any files that they name are found from `folder`."""
     texts = []
     for split in (None, "train", "dev", "test"):
         if split in tables:
             table, own = tables[split], settings_for(split, settings)
-            if column := file_column(table, folder, own):
+            if column := file_column(table, own, reading_log, as_files):
                 found = table_files(table, column, folder, own, reading_log)
             else:
                 found = table_texts(table, own, reading_log)

@@ -1,12 +1,12 @@
 """Rows that are images or clips: a table's `file_name` column, and the check of the files themselves."""
 
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 
 from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.readers import column_names as names
+from layerprobe.data.readers.guess.text_column import has_text_beside
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_column import row_splits
 from layerprobe.data.readers.table import Table
@@ -19,17 +19,19 @@ from layerprobe.settings.data import ReadSettings
 _TEXT_OPTIONS = ("text", "contrast", "chat", "system", "user", "assistant")
 
 
-def file_column(table: Table, folder: Path, settings: ReadSettings) -> str | None:
+def file_column(table: Table, settings: ReadSettings, reading_log: ReadingLog, as_files: bool) -> str | None:
     """The column that names each row's image or clip, unless the table is to be read for its text."""
     column = next(iter(table.named(names.FILE)), None)
     if column is None or _text_options(settings):
         return None
-    cells = [str(cell) for cell in table.sample(column)]
+    cells = [str(cell).strip() for cell in table.sample(column)]
     if 2 * sum(bool(medium_of(cell)) for cell in cells) <= len(cells):
         return None
-    has_text = table.named(*names.TEXT, *names.LIKELY_TEXT)
-    are_transcripts = has_text and not any(os.path.isfile(_path(folder, cell)) for cell in cells)  # noqa: PTH113
-    return None if are_transcripts else column
+    if as_files or not has_text_beside(table, column):
+        return column
+    reading_log.names_files = True
+    reading_log.note(table.name, f"read for its text. A model of images or sound reads {column!r} instead.")
+    return None
 
 
 def table_files(

@@ -28,3 +28,9 @@ def is_classifier(class_name: str) -> bool:
     return class_name.endswith(
         ("ForImageClassification", "ForAudioClassification", "ForSequenceClassification")
     )
+
+
+def is_media_network(network: Any) -> bool:
+    """False too for Whisper's decoder alone, which reads text."""
+    family = getattr(getattr(network, "config", None), "model_type", None)
+    return family in READS and type(network).__name__ != "WhisperForCausalLM"

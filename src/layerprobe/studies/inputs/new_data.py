@@ -20,17 +20,21 @@ def read_like_run(data: Any, given: Settings, trained: SweepSettings, result: Re
     medium = result.method.medium
     if medium and isinstance(data, list | tuple) and all(isinstance(one, str | os.PathLike) for one in data):
         data = [{"file_name": os.fspath(path)} for path in data]
+
+    def read_with(options: dict[str, Any]) -> Corpus:
+        return read(data, ReadSettings.of(options), as_files=medium is not None)
+
     if isinstance(data, Corpus):
-        corpus = read(data, ReadSettings.of(own))
+        corpus = read_with(own)
     else:
         own = {"chat": trained.chat} | own
         inherited = {} if _COLUMN_OPTIONS & set(own) else trained.model_dump(include=_COLUMN_OPTIONS)
         try:
-            corpus = read(data, ReadSettings.of(inherited | own))
+            corpus = read_with(inherited | own)
         except LayerprobeError:
             if not any(inherited.values()):
                 raise
-            corpus = read(data, ReadSettings.of(own))
+            corpus = read_with(own)
     if corpus.medium != medium:
         raise LayerprobeError(
             f"This run's probes were trained on {medium or 'text'}s, but {corpus.name} holds "

@@ -1,6 +1,6 @@
 """The quick steps before any slow one: read, choose rows, load, align. Most mistakes are caught here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from layerprobe.data.targets.selection import build_targets, check_targets
 from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoding
-from layerprobe.models.backbones import encode_inputs, load_backbone
+from layerprobe.models.backbones import encode_inputs, load_backbone, reads_files
 from layerprobe.models.model import Model
 from layerprobe.models.pretrained import Pretrained
 from layerprobe.probes.sequence.features import TokenFeatures
@@ -83,8 +83,17 @@ class Prepared:
         return found
 
 
-def prepare(model: Any, data: Any, settings: SweepSettings) -> Prepared:
+def read_for(model: Any, data: Any, settings: ExtractSettings) -> Corpus:
+    """Of a table that has both texts and the names of files, whichever this model reads."""
+    data = list(data) if isinstance(data, Iterator) else data  # it may be read twice
     corpus = read(data, settings)
+    if corpus.names_files and reads_files(model, settings.part(LoadSettings)):
+        return read(data, settings, as_files=True)
+    return corpus
+
+
+def prepare(model: Any, data: Any, settings: SweepSettings) -> Prepared:
+    corpus = read_for(model, data, settings)
     targets = choose_rows(corpus, settings)
     loaded = load_backbone(model, corpus.medium, settings.part(LoadSettings))
     return prepare_rows(corpus, targets, loaded, settings)

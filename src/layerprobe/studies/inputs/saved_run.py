@@ -126,7 +126,8 @@ def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_h
         raise LayerprobeError("This run's data came as Python objects. Give it again with data=.")
     try:
         source = result.data.source if data is None else data
-        corpus = source if isinstance(source, Corpus) else read(source, _read_settings(settings, source))
+        reading = None if isinstance(source, Corpus) else _read_settings(settings, source)
+        corpus = read(source, reading, as_files=result.method.medium is not None)
         prepared = _prepared_again(result, corpus, loaded, settings)
         if result.migrated_from == 1 and data_fingerprint(prepared.targets) != result.data.fingerprint:
             prepared = _prepared_again(result, with_single_spaces(corpus), loaded, settings)

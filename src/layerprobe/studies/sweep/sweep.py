@@ -4,7 +4,6 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
-from layerprobe.data.reading import read
 from layerprobe.data.targets.targets import Targets
 from layerprobe.models.backbones import load_backbone
 from layerprobe.probes.registry import probe_kind
@@ -14,7 +13,7 @@ from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import SweepSettings
 from layerprobe.studies.inputs.extraction import Extraction
-from layerprobe.studies.inputs.preparation import Prepared, announce, choose_rows, prepare_rows
+from layerprobe.studies.inputs.preparation import Prepared, announce, choose_rows, prepare_rows, read_for
 from layerprobe.studies.inputs.training_hashes import HASHES_PATH, training_hashes
 from layerprobe.studies.sweep.labels.experiment import LabelExperiment
 from layerprobe.studies.sweep.loop import run_sweep
@@ -26,7 +25,7 @@ from layerprobe.studies.sweep.token_evidence import with_token_evidence
 
 def sweep(model: Any, data: Any, settings: SweepSettings, executor: Executor | None = None) -> Outcome:
     probe_kind(settings)  # a mistake in it should not wait for the model to load
-    corpus = read(data, settings)
+    corpus = read_for(model, data, settings)
     rows = choose_rows(corpus, settings)
     plan = plan_sweep(model, rows, settings, with_twin=_wants_twin(rows, settings))
     if corpus.medium:
@@ -59,7 +58,7 @@ def sweep(model: Any, data: Any, settings: SweepSettings, executor: Executor | N
 def sweep_plan(model: Any, data: Any, settings: SweepSettings) -> SweepPlan:
     """What `sweep` would do. Only the data and the model's config are read."""
     probe_kind(settings)
-    rows = choose_rows(read(data, settings), settings)
+    rows = choose_rows(read_for(model, data, settings), settings)
     return plan_sweep(model, rows, settings, with_twin=_wants_twin(rows, settings))
 
 

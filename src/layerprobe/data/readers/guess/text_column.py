@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from layerprobe.data.readers import column_names as names
-from layerprobe.data.readers.table import Table, is_number
+from layerprobe.data.readers.table import Table, is_number, name_key
 
 _WIDE_SCRIPTS = "\u2e80"  # from here on, a character is about a word
 
@@ -28,6 +28,19 @@ def likely_text(table: Table, free: list[str]) -> tuple[tuple[str, ...], bool]:
         found = [column for column in wordy if variety[column] == max(variety.values())]
     is_text_pair = len(found) == 2 and not table.has_header and len(_prose(wordy)) == 2
     return tuple(found), len(found) == 1 or is_text_pair
+
+
+def has_text_beside(table: Table, files: str) -> bool:
+    """Whether a table with this column of file names also has an evident text, such as a transcript."""
+    columns, is_settled = likely_text(table, table.columns)
+    if not is_settled or files in columns or not (cells := table.sample(columns[0])):
+        return False
+    if name_key(columns[0]) in names.KNOWN:
+        return True
+    phrases = list(map(str, cells))
+    return bool(_prose({columns[0]: phrases})) and 2 * len(set(phrases)) > len(
+        phrases
+    )  # else they are classes
 
 
 def _text_by_name(table: Table, free: list[str]) -> tuple[str, ...]:
