@@ -96,13 +96,17 @@ def test_a_masked_model_is_measured_on_masked_tokens():
     assert sum(damage.rows for damage in entry.by_class) == entry.measured_rows
 
 
-def test_a_classifier_is_measured_on_its_own_task():
+@pytest.mark.parametrize("first_class", [0, 1])
+def test_a_classifier_is_measured_on_its_own_task(first_class):
     network, tokenizer = pair = tiny.model("bert", head="SequenceClassification")
+    if first_class:
+        network.config.id2label = {0: "1", 1: "2"}
     texts = [text.text for text in lp.sample().texts]
     with torch.no_grad():
         logits = network(**tokenizer(texts, padding=True, return_tensors="pt")).logits
         network.classifier.bias[1] -= (logits[:, 1] - logits[:, 0]).median()
-        answers = network(**tokenizer(texts, padding=True, return_tensors="pt")).logits.argmax(1).tolist()
+        answers = network(**tokenizer(texts, padding=True, return_tensors="pt")).logits.argmax(1)
+    answers = (answers + first_class).tolist()
     for labels, metric in ((answers, "task_loss"), ([len(text) % 2 for text in texts], "own_answer_loss")):
         run = lp.sweep(
             pair, list(zip(texts, labels, strict=True)), layers=tiny.DEPTH, pool="first", untrained=False

@@ -24,7 +24,10 @@ class Measure(ABC):
 
 
 class PredictionQuality(Measure):
-    """The columns LOSS, top-1 ACCURACY, and KL from the unedited model."""
+    """The columns LOSS, top-1 ACCURACY, and KL from the unedited model.
+
+    Where several answers tie for the top, accuracy is the chance that a draw among them is right.
+    """
 
     def __init__(self, gold: np.ndarray | None = None) -> None:
         """Without `gold` [predictions], the model's own unedited answers are the truth."""
@@ -41,7 +44,9 @@ class PredictionQuality(Measure):
         loss = -after.gather(1, self._truth[:, None])[:, 0]
         cross_entropy = -(self._chances[:, None] @ after[:, :, None]).flatten()
         divergence = (cross_entropy - self._entropy).clamp(min=0)
-        return torch.stack([loss, -loss >= after.amax(1), divergence], dim=1)
+        at_top = after.ge_(after.amax(1, keepdim=True))
+        accuracy = at_top.gather(1, self._truth[:, None])[:, 0] / at_top.sum(1)
+        return torch.stack([loss, accuracy, divergence], dim=1)
 
 
 class TokenChances(Measure):

@@ -90,7 +90,9 @@ def _task_labels(
 ) -> np.ndarray | None:
     """The run's labels, if they are this classifier's task: it must name them and mostly get them right."""
     names = model.network.config.id2label
-    numbers = {str(key).lower(): number for number, name in names.items() for key in (number, name)}
+    # A class's name outranks another's number, since classes may be called 1 to 5.
+    numbers = {str(number): number for number in names}
+    numbers |= {str(name).lower(): number for number, name in names.items()}
     if targets.unit not in WHOLE_INPUTS or targets.is_regression:
         return None
     gold = np.array([numbers.get(label.lower(), -1) for label in targets.labels[rows]])
