@@ -75,3 +75,40 @@ def test_other_models_are_padded(architecture, dtype):
     model = load_model(tiny.model(architecture), LoadSettings(dtype=dtype))
     (batch,) = model.batches([[5, 6, 7], [5]], [0, 1], 100, packs=False)
     assert batch.ids.shape == (2, 3)
+
+
+def scaled_rope(kind, switch, head=None):
+    factors = {
+        "short_factor": [1.0] * 4,
+        "long_factor": [4.0] * 4,
+        "original_max_position_embeddings": switch,
+    }
+    rope = {"rope_type": kind, "rope_theta": 10_000.0, "factor": 2.0} | (
+        factors if kind == "longrope" else {}
+    )
+    return tiny.model("llama", head=head, max_position_embeddings=400, rope_parameters=rope)
+
+
+@pytest.mark.parametrize("kind, switch", [("longrope", 20), ("longrope", 150), ("dynamic", 150)])
+@pytest.mark.parametrize("worth_tuning", [0, np.inf])
+def test_a_longer_neighbour_does_not_change_a_texts_rotary_frequencies(
+    kind, switch, worth_tuning, monkeypatch
+):
+    monkeypatch.setattr(runners, "_WORTH_TUNING", worth_tuning)
+    network, tokenizer = pair = scaled_rope(kind, switch)
+    texts = ["A" + " the" * (length - 2) for length in (5, switch - 1, switch, switch + 1, 400)]
+    ids = [[2, *tokenizer(text).input_ids] for text in texts]
+    assert len(ids[2]) == switch
+    with torch.no_grad():
+        alone = np.stack([network(torch.tensor([own])).last_hidden_state[0, -1] for own in ids])
+    found = lp.extract(pair, texts, pool="last", batch_tokens=8192)[tiny.DEPTH]
+    assert oracles.relative_error(found, alone) < 1e-4
+
+
+def test_pairs_on_both_sides_of_a_switch_of_frequencies_are_not_patched():
+    pairs = [
+        {"base": f"{start}dog", "source": f"{start}cat", "base_next": " is", "source_next": " are"}
+        for start in ("A ", "the " * 30)
+    ]
+    with pytest.raises(lp.LayerprobeError, match="over 20 tokens"):
+        lp.patch(scaled_rope("longrope", 20, head="CausalLM"), pairs)

@@ -27,6 +27,12 @@ class Contest(NamedTuple):
     other: list[Scoring]
 
 
+def shared_length(one: list[int], other: list[int]) -> int:
+    """How many tokens both begin with."""
+    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
+
+
 def continuing(prompt: list[int], continuation: list[int], edited: list[int]) -> Scoring:
     """The pass in which a causal model scores a continuation."""
     ids = prompt + continuation[:-1]

@@ -1,6 +1,7 @@
 """A loaded text model with its tokenizer, its sites and its identity."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -15,6 +16,7 @@ from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_
 from layerprobe.models.clone import share_weights
 from layerprobe.models.fast.proof import agree_in_float32
 from layerprobe.models.pretrained import SIGNATURE_SIZE, Pretrained
+from layerprobe.models.rotary import frequency_switches
 from layerprobe.models.sites import trial_ids, trunk_of
 from layerprobe.results.provenance import ModelRecord
 from layerprobe.settings.model import CHAT_DATE
@@ -89,12 +91,14 @@ class Model(Pretrained):
     def batches(
         self, sequences: Sequence[list[int]], members: list[int], batch_tokens: int, packs: bool
     ) -> Iterator[Batch]:
-        room = PACKED_ROW if packs else 0
-        long = [member for member in members if len(sequences[member]) > room]
-        short = [member for member in members if len(sequences[member]) <= room]
-        if long:
-            yield from padded_batches(sequences, long, batch_tokens, self.pad_id, self._ignores_padding)
-        yield from packed_batches(sequences, short, batch_tokens, self.pad_id)
+        room, switches = PACKED_ROW if packs else 0, frequency_switches(self.trunk)
+        for passed in range(len(switches), -1, -1):  # a longer neighbour must not change a text's frequencies
+            alike = [member for member in members if bisect_left(switches, len(sequences[member])) == passed]
+            long = [member for member in alike if len(sequences[member]) > room]
+            short = [member for member in alike if len(sequences[member]) <= room]
+            if long:
+                yield from padded_batches(sequences, long, batch_tokens, self.pad_id, self._ignores_padding)
+            yield from packed_batches(sequences, short, batch_tokens, self.pad_id)
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
         return {**batch.inputs(self.device, self.trunk.dtype), **self.without_cache}

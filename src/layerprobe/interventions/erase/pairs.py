@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from layerprobe.data.readers.minimal_pairs import MinimalPair
 from layerprobe.errors import LayerprobeError
-from layerprobe.interventions.margins import Contest, Scoring, continuing
+from layerprobe.interventions.margins import Contest, Scoring, continuing, shared_length
 from layerprobe.interventions.trials import Trial
 from layerprobe.models.heads import head_of
 from layerprobe.models.model import Model
@@ -40,7 +40,7 @@ def pair_contests(
 
 def _causal_contest(pair: MinimalPair, good: Tokens, bad: Tokens, positions: str) -> Contest:
     sides = [tokens.ids[: len(tokens.ids) - tokens.trail] for tokens in (good, bad)]
-    shared = _shared_length(*sides)
+    shared = _unscored_length(*sides)
     if not shared:
         raise LayerprobeError(
             f"{pair.origin}: the sides differ in their first token, which has no probability without a BOS "
@@ -56,8 +56,8 @@ def _masked_contest(
     pair: MinimalPair, good: Tokens, bad: Tokens, positions: str, mask_id: int, edits_cls: bool
 ) -> Contest:
     """The differing tokens are masked, and then revealed from left to right, a pass for each."""
-    before = _shared_length(good.ids[: len(good.ids) - good.trail], bad.ids[: len(bad.ids) - bad.trail])
-    after = _shared_length(good.ids[before:][::-1], bad.ids[before:][::-1])
+    before = _unscored_length(good.ids[: len(good.ids) - good.trail], bad.ids[: len(bad.ids) - bad.trail])
+    after = _unscored_length(good.ids[before:][::-1], bad.ids[before:][::-1])
     prompt = range(good.lead, _prompt_length(pair, good, before))
 
     def scorings(tokens: Tokens) -> list[Scoring]:
@@ -73,10 +73,9 @@ def _masked_contest(
     return Contest(scorings(good), scorings(bad))
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
+def _unscored_length(first: list[int], second: list[int]) -> int:
     """How many tokens both begin with, leaving each at least one to be scored on."""
-    most = min(len(first), len(second)) - 1
-    return next((at for at in range(most) if first[at] != second[at]), most)
+    return shared_length(first[:-1], second[:-1])
 
 
 def _prompt_length(pair: MinimalPair, tokens: Tokens, shared: int) -> int:

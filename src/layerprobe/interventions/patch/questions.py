@@ -8,7 +8,9 @@ import numpy as np
 
 from layerprobe.data.counterfactuals import Counterfactual, Side
 from layerprobe.errors import LayerprobeError
+from layerprobe.interventions.margins import shared_length
 from layerprobe.models.model import Model
+from layerprobe.models.rotary import frequency_switches
 from layerprobe.models.tokens import Tokens, continuation_ids, tokenize
 from layerprobe.passage import Passage
 
@@ -40,7 +42,7 @@ class Question:
 
     @classmethod
     def of(cls, context: list[int], own: list[int], other: list[int]) -> "Question":
-        shared = _shared_length(own, other)
+        shared = shared_length(own, other)
         return cls(context + own[:shared], (own[shared:], other[shared:]))
 
     @property
@@ -79,7 +81,7 @@ class EncodedPairs:
     @property
     def differing(self) -> np.ndarray:
         """[pairs, regions] where the two sides have read different tokens, so their states can differ."""
-        shared = np.array([*map(_shared_length, self.texts[0::2], self.texts[1::2])])[:, None]
+        shared = np.array([*map(shared_length, self.texts[0::2], self.texts[1::2])])[:, None]
         base, source = self.ends[0::2], self.ends[1::2]
         return self.present & ((base != source) | (base >= shared))
 
@@ -97,7 +99,19 @@ def encode_pairs(
         texts.append(tokens.ids[: len(tokens.ids) - tokens.trail])
         questions.append(_question(model, texts[-1], own, other, pair.origin))
         ends.append(_region_ends(tokens, own, pair.origin))
+    _require_one_set_of_frequencies(model, texts, questions)
     return EncodedPairs(texts, questions, np.array(ends)[:, positions], encoded[0].has_bos)
+
+
+def _require_one_set_of_frequencies(model: Model, texts: list[list[int]], questions: list[Question]) -> None:
+    """Passes share batches and cached keys, and a state goes from one text into another."""
+    longest = max(len(reading.ids) for question in questions for reading in question.readings())
+    for switch in frequency_switches(model.trunk):
+        if min(map(len, texts)) <= switch < longest:
+            raise LayerprobeError(
+                f"{model.name} encodes positions in another way in texts of over {switch:,} tokens, and these "
+                "pairs lie on both sides of that length. Patch the shorter and the longer ones apart."
+            )
 
 
 def _question(model: Model, ids: list[int], own: Side, other: Side, origin: str) -> Question:
@@ -133,8 +147,3 @@ def _region_ends(tokens: Tokens, side: Side, origin: str) -> list[int]:
             )
         ends.append(int(inside[-1]))
     return ends
-
-
-def _shared_length(one: list[int], other: list[int]) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
