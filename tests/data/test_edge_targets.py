@@ -33,6 +33,10 @@ def test_single_spans_are_split_by_text_and_keyed_by_their_words():
     assert not targets.warnings
 
 
+def test_whole_numbers_may_have_a_zero_fraction():
+    assert covered(build(records(AGENT | {"span1": [0.0, 1.0]}), held_out=True))[0] == ("Otters",)
+
+
 def test_a_targets_fields_are_columns():
     targets = build(records(AGENT, THEME), held_out=True, where="info.n=2")
     assert covered(targets) == [(f"{n} fish",) for n in range(20)]

@@ -40,7 +40,9 @@ class _WordLines(NamedTuple):
     kind: str
 
 
-def read_file(file: DataFile, name: str, settings: ReadSettings, reading_log: ReadingLog, as_files: bool) -> list[Text]:
+def read_file(
+    file: DataFile, name: str, settings: ReadSettings, reading_log: ReadingLog, as_files: bool
+) -> list[Text]:
     """The texts of one file, which messages call `name`."""
     try:
         return _texts(file, name, settings, reading_log, as_files)
@@ -57,7 +59,9 @@ def read_tables(path: Path, name: str, settings: ReadSettings, reading_log: Read
     return opened
 
 
-def _texts(file: DataFile, name: str, settings: ReadSettings, reading_log: ReadingLog, as_files: bool) -> list[Text]:
+def _texts(
+    file: DataFile, name: str, settings: ReadSettings, reading_log: ReadingLog, as_files: bool
+) -> list[Text]:
     if file.path.is_dir() or (medium_of(file.path.name) and not settings.format):
         return folder_texts(file.path, name, reading_log)
     if file.labels:

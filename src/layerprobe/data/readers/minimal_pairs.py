@@ -9,9 +9,10 @@ from layerprobe.data.readers.folder import data_files
 from layerprobe.data.readers.formats import read_tables
 from layerprobe.data.readers.locations import locate
 from layerprobe.data.readers.objects import object_tables
+from layerprobe.data.readers.pair_spacing import Joint, spacing_warnings
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.table import Row, Table, name_key
-from layerprobe.errors import LayerprobeError, listing
+from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
 
 _GOOD = ("good", "sentencegood", "goodsentence")
@@ -44,11 +45,7 @@ def read_pairs(source: Any, by: Sequence[str] = ()) -> MinimalPairs:
     pairs = [pair for table in tables for pair in _pairs_of(table, by)]
     if not pairs:
         raise LayerprobeError(f"{name} holds no pairs. {_SHAPE}")
-    if glued := [pair for pair in pairs if _runs_on(pair)]:
-        reading_log.warnings.append(
-            f"In {len(glued):,} of {len(pairs):,} pairs both continuations join the prompt's last word, as in "
-            f"{glued[0].continued[0][-40:]!r}. If they are new words, start each with a space."
-        )
+    reading_log.warnings += spacing_warnings([pair.origin for pair in pairs], list(map(_joints, pairs)))
     return MinimalPairs(name, pairs, reading_log.warnings)
 
 
@@ -68,8 +65,7 @@ def _tables(source: Any, reading_log: ReadingLog) -> tuple[str, list[Table]]:
 
 def _pairs_of(table: Table, by: Sequence[str]) -> list[MinimalPair]:
     if table.rows and not (table.named(*_GOOD) and table.named(*_BAD)):
-        has = f"Its columns are {listing(table.columns)}." if table.columns else "It has no columns."
-        raise LayerprobeError(f"{table.name} has no good and bad columns. {has} {_SHAPE}")
+        raise LayerprobeError(f"{table.name} has no good and bad columns. {table.offer()} {_SHAPE}")
     by_file = not table.named("file")
     columns = {name: None if name == "file" and by_file else table.find(name, "--by") for name in by}
     pairs = []
@@ -101,11 +97,11 @@ def _pair(row: Row, slices: dict[str, str]) -> MinimalPair:
     prefix, good_word, bad_word = (text(key).strip() for key in _BLIMP_PREFIX)
     if not prompt and prefix and good_word and bad_word and good_word != bad_word:
         prompt, continued = prefix, (f"{prefix} {good_word}", f"{prefix} {bad_word}")
-    group = f"group {text('group')}" if text("group") else f"text {prompt or good}"
+    named = text("group").strip()
+    group = f"group {named}" if named else f"text {prompt or good}"
     return MinimalPair(row.origin, prompt, continued, sentences, group, slices)
 
 
-def _runs_on(pair: MinimalPair) -> bool:
-    end = len(pair.prompt)
-    joints = [text[end - 1 : end + 1] for text in pair.continued]
-    return bool(end) and all(joint.isascii() and joint.isalpha() for joint in joints)
+def _joints(pair: MinimalPair) -> tuple[Joint, Joint]:
+    good, bad = (Joint(pair.prompt, text[len(pair.prompt) :]) for text in pair.continued)
+    return good, bad

@@ -17,6 +17,7 @@ from layerprobe.data.readers.guess.file_format import format_by_name
 from layerprobe.data.readers.large_files import bytes_that_fit
 from layerprobe.data.readers.locations import locate
 from layerprobe.data.readers.objects import object_tables
+from layerprobe.data.readers.pair_spacing import Joint, spacing_warnings
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.syntaxgym import is_suite, suite_pairs
 from layerprobe.data.readers.table import Row, Table, name_key
@@ -99,8 +100,7 @@ def _pairs_of(table: Table) -> list[Counterfactual]:
     if not table.rows:
         return []
     if missing := [column for column in _COLUMNS if not table.named(name_key(column))]:
-        has = f"Its columns are {listing(table.columns)}." if table.columns else "It has no columns."
-        raise LayerprobeError(f"{table.name} lacks {listing(missing)}. {has} {_SHAPE}")
+        raise LayerprobeError(f"{table.name} lacks {listing(missing)}. {table.offer()} {_SHAPE}")
     texts = table.named("base", "source")
     read_lists(replace(table, columns=texts))
     for column in texts:
@@ -195,19 +195,12 @@ def _with_equal_regions(pairs: list[Counterfactual], reading_log: ReadingLog) ->
 
 
 def _doubts(pairs: Sequence[Counterfactual]) -> list[str]:
-    doubts = []
-    if glued := [pair for pair in pairs if all(map(_runs_on, pair.sides))]:
-        example = glued[0].base.text[-30:] + glued[0].base.continuation[:20]
-        doubts.append(
-            f"In {len(glued):,} of {len(pairs):,} pairs both continuations join the last word, as in "
-            f"{example!r}. If they are new words, start each with a space."
-        )
-    return doubts + _mixed_classes(pairs)
+    joints = [(_joint(pair.base), _joint(pair.source)) for pair in pairs]
+    return spacing_warnings([pair.origin for pair in pairs], joints) + _mixed_classes(pairs)
 
 
-def _runs_on(side: Side) -> bool:
-    joint = side.text[-1] + side.continuation[0]
-    return joint.isascii() and joint.isalpha()
+def _joint(side: Side) -> Joint:
+    return Joint(side.text, side.continuation)
 
 
 def _mixed_classes(pairs: Sequence[Counterfactual]) -> list[str]:

@@ -44,10 +44,11 @@ class Table:
             if self.has_header
             else " If its first row names them, give --header."
         )
-        raise LayerprobeError(
-            f"{self.name} has no column {wanted!r} for {option}. "
-            f"Its columns are {listing(self.columns)}.{hint}"
-        )
+        raise LayerprobeError(f"{self.name} has no column {wanted!r} for {option}. {self.offer()}{hint}")
+
+    def offer(self) -> str:
+        """A sentence that lists the columns."""
+        return f"Its columns are {listing(self.columns)}." if self.columns else "It has no columns."
 
     def named(self, *keys: str) -> list[str]:
         """The columns with these keys, in the order of the keys."""

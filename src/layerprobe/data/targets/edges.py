@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from layerprobe.data.corpus import Corpus, Text
+from layerprobe.data.numerals import without_zero_fraction
 from layerprobe.data.targets.columns import Columns
 from layerprobe.data.targets.labels import obvious_labels
 from layerprobe.data.targets.spans import spaced_words
@@ -77,8 +78,9 @@ def _text_of_target(text: Text, words: tuple[Span, ...], target: dict[str, Any],
 
 
 def _span(ends: Any, words: tuple[Span, ...], origin: str) -> Span:
-    if isinstance(ends, list) and len(ends) == 2 and all(re.fullmatch(r"\d{1,9}", str(end)) for end in ends):
-        first, after_last = map(int, ends)
+    numbers = [without_zero_fraction(str(end)) for end in ends] if isinstance(ends, list) else []
+    if len(numbers) == 2 and all(re.fullmatch(r"\d{1,9}", number) for number in numbers):
+        first, after_last = map(int, numbers)
         if first < after_last <= len(words):
             return words[first][0], words[after_last - 1][1]
     written = ", ".join(map(str, ends)) if isinstance(ends, list) else ends

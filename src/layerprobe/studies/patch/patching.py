@@ -37,6 +37,8 @@ def patch(source: Any, given: Any, settings: PatchSettings) -> Outcome:
     positions = _positions(data, settings)
     folds = Folds.of([pair.group for pair in data.pairs], settings.seed)
     methods, too_few = _methods_that_can_run(data, folds, settings)
+    for note in (*data.notes, *(f"Left out: {count:,} ({why})." for why, count in data.dropped.items())):
+        log.info("%s", note)
     warnings = _announced([*data.warnings, *too_few])
 
     model = _causal_model(source, settings)
