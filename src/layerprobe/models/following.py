@@ -1,10 +1,9 @@
 """Reading one site while someone else calls a model: each token once, in order, or a refusal."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -12,12 +11,18 @@ import transformers
 from torch import Tensor, nn
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.clone import replaced_method
+from layerprobe.models.calls import (
+    CACHE_NAMES,
+    around_generate,
+    first_given,
+    generation_option,
+    is_recurrent,
+    named_arguments,
+)
 from layerprobe.models.layout import Layout
 from layerprobe.models.sites import trunk_of, visiting
 from layerprobe.site import Site
 
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
 _DRAFTS = "the model reads drafted tokens that may be taken back"
 # Options of `generate`: the values that leave each unused, and what happens otherwise.
 _UNFOLLOWED: dict[str, tuple[tuple, str]] = {
@@ -59,29 +64,17 @@ def following(network: Any, layout: Layout, site: Site, follower: Follower) -> I
     # These are functions and not methods, so that a copy of the model shares them and does not copy `passes`.
     def before_pass(module: nn.Module, args: tuple, kwargs: dict) -> None:
         if module is network:
-            passes.before(_named(module.forward, args, kwargs))
+            passes.before(named_arguments(module.forward, args, kwargs))
 
     def after_pass(module: nn.Module, *_: Any) -> None:
         if module is network:
             passes.after()
 
-    def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with passes.generating(_named(original, args, kwargs)):
-            return original(*args, **kwargs)
-
     with ExitStack() as undo:
         undo.enter_context(network.register_forward_pre_hook(before_pass, with_kwargs=True))
         undo.enter_context(network.register_forward_hook(after_pass))
-        if hasattr(network, "generate"):
-            replacements = {
-                "generate": update_wrapper(partial(generate, network.generate), network.generate),
-                "generate_batch": lambda *_, **__: _refuse("With generate_batch, many texts share one row"),
-                "get_compiled_call": lambda _: (
-                    network.__call__
-                ),  # an earlier compilation would skip the hooks
-            }
-            for name, method in replacements.items():
-                undo.enter_context(replaced_method(network, name, method))
+        refuse_batch = partial(_refuse, "With generate_batch, many texts share one row")
+        undo.enter_context(around_generate(network, passes.generating, refuse_batch))
         visitors = {site: lambda states: passes.keep(states)}
         undo.enter_context(visiting(trunk_of(network), layout, visitors, first=False))
         yield
@@ -105,7 +98,7 @@ class _Passes:
 
     @contextmanager
     def generating(self, arguments: Mapping[str, Any]) -> Iterator[None]:
-        option = partial(_option, self._network, arguments)
+        option = partial(generation_option, self._network, arguments)
         for name, (unused, consequence) in _UNFOLLOWED.items():
             if option(name) is not None and option(name) not in unused:
                 _refuse(f"With {name}, {consequence}")
@@ -169,10 +162,10 @@ class _Passes:
 
 
 def _prompts(arguments: Mapping[str, Any], *, goes_on: bool, filler: int | None = None) -> Prompts:
-    ids = next((arguments[name] for name in ("input_ids", "inputs") if arguments.get(name) is not None), None)
+    ids = first_given(arguments, "input_ids", "inputs")
     if ids is None:
         _refuse("Without input_ids, the prompt's tokens are unknown")
-    if any(_holds_tokens(arguments.get(name)) for name in _CACHE_NAMES):
+    if any(_holds_tokens(arguments.get(name)) for name in CACHE_NAMES):
         _refuse("This call continues a cache, whose tokens went by unscored")
     mask = arguments.get("attention_mask")
     if mask is None and len(ids) > 1 and filler is not None and 0 < (ids[:, 0] == filler).sum() < len(ids):
@@ -186,23 +179,9 @@ def _prompts(arguments: Mapping[str, Any], *, goes_on: bool, filler: int | None 
 def _holds_tokens(cache: Any) -> bool:
     if cache is None:
         return False
-    is_linear = getattr(cache, "is_linear", ())
-    if is_linear and all(is_linear):  # a recurrent state does not count its tokens
+    if is_recurrent(cache):
         return cache.has_previous_state()
     return not hasattr(cache, "get_seq_length") or bool(cache.get_seq_length())
-
-
-def _option(network: Any, arguments: Mapping[str, Any], name: str) -> Any:
-    """As `generate` settles it: the keyword, or the given config, or the model's own."""
-    configs = (arguments.get("generation_config"), network.generation_config)
-    values = [arguments.get(name), *(getattr(config, name, None) for config in configs)]
-    return next((value for value in values if value is not None), None)
-
-
-def _named(function: Callable[..., Any], args: tuple, kwargs: dict) -> dict[str, Any]:
-    """Another block may have wrapped `generate`, and hidden the name of its first parameter."""
-    names = [name if name != "args" else "inputs" for name in inspect.signature(function).parameters]
-    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _refuse(obstacle: str) -> NoReturn:

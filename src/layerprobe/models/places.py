@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.models.calls import CACHE_NAMES, first_given, is_recurrent
 from layerprobe.models.edit import ChosenTokens, Origins
 
 POSITIONS = ("all", "prompt", "last", "generated")
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _NOTES = "_layerprobe_edits"  # an attribute of a cache, so that its copies carry it too
 
 
@@ -66,8 +66,7 @@ class Tracker:
         """The prompt comes from `generate`'s arguments: its first call may hold a chunk, or drafts too."""
         mask = arguments.get("attention_mask")
         if mask is None:
-            names = ("inputs_embeds", "inputs", "input_ids")
-            prompt = next((arguments[name] for name in names if arguments.get(name) is not None), None)
+            prompt = first_given(arguments, "inputs_embeds", "inputs", "input_ids")
             mask = torch.ones((1, 1) if prompt is None else prompt.shape[:2])
         if _is_uncounted(_cache_in(arguments)) and self.positions.name != "all":
             raise LayerprobeError(
@@ -174,7 +173,7 @@ class Tracker:
 
 
 def _cache_in(values: Mapping[str, Any]) -> Any:
-    cache = next((values[name] for name in _CACHE_NAMES if values.get(name) is not None), None)
+    cache = first_given(values, *CACHE_NAMES)
     return cache[0] if isinstance(cache, list) else cache  # RWKV's state is a list of tensors
 
 
@@ -182,8 +181,7 @@ def _is_uncounted(cache: Any) -> bool:
     """Whether it is a recurrent state, which has seen tokens and cannot say how many."""
     if cache is None or isinstance(cache, Tensor):
         return cache is not None
-    is_linear = getattr(cache, "is_linear", ())
-    return bool(is_linear) and all(is_linear) and cache.has_previous_state()
+    return is_recurrent(cache) and cache.has_previous_state()
 
 
 def _unmasked(mask: Any, columns: Tensor) -> Tensor:
