@@ -38,6 +38,15 @@ def test_a_setting_that_moves_scores_is_named(probe, option, values, phrase):
     assert phrase in warning
 
 
+def test_the_window_of_a_rolling_probe_is_named():
+    first, second = (
+        synthetic.revised(run_with("rolling", window=window), method={"rule": "rolling"})
+        for window in (5, 20)
+    )
+    (warning,) = warnings_of(a=first, b=second)
+    assert "window (5, 20)" in warning
+
+
 def test_a_setting_without_effect_is_not():
     first, second = run_with(long_texts=0, long="drop", hidden=[8]), run_with(long="window", hidden=[9])
     assert warnings_of(a=first, b=second) == []

@@ -47,6 +47,17 @@ def test_cross_validated_runs_are_paired_on_what_each_fold_chose_and_only_with_e
     assert any("do not all share their test rows" in warning for warning in comparison.warnings)
 
 
+def test_a_cross_validated_difference_counts_the_spread_over_training_sets():
+    def width(result, column):
+        (difference,) = lp.compare([run_with(result, column, right) for right in (150, 110)]).differences
+        return difference.score.high - difference.score.low
+
+    single = synthetic.sweep()
+    assert width(synthetic_sites.folds(), "chosen") == pytest.approx(
+        2**0.5 * width(single, single.verdict.place.key)
+    )
+
+
 @pytest.mark.parametrize(
     ("other", "phrase"), [("mlp", "(residual, mlp)"), ("positions", "offsets"), ("folds", "number of folds")]
 )

@@ -63,6 +63,11 @@ class Statistic:
         centre = lead.draws.mean(0)
         return replace(lead, draws=centre + (lead.draws - centre) * np.sqrt(len(lead.draws) + 1))
 
+    def across_folds(self) -> "Statistic":
+        """Widened for the spread over training sets, for cross-validated rows whose folds are no longer known."""
+        observed = self.draws[:, :1]
+        return replace(self, draws=observed + (self.draws - observed) * np.sqrt(TRAINING_SET_VARIANCE))
+
     def estimate(self, least_rows: int = LEAST_ROWS) -> Estimate:
         if (spread := self._spread(least_rows)) is None:
             return Estimate(value=self.value)
@@ -72,7 +77,7 @@ class Statistic:
         if self.counting_bounds:
             low, high = min(low, self.counting_bounds[0]), max(high, self.counting_bounds[1])
         if self.bounds == FRACTION and self.value in FRACTION:  # every resample agrees, which proves less
-            unseen = 1 - 0.025 ** (1 / self.units)  # Clopper and Pearson's bound
+            unseen = unseen_share(self.units)
             low, high = min(low, max(0, self.value - unseen)), max(high, min(1, self.value + unseen))
         return Estimate(value=self.value, low=low, high=high)
 
@@ -129,6 +134,20 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
     for rank, (p, index) in enumerate(sorted((p, i) for i, p in enumerate(p_values) if p is not None)):
         adjusted[index] = running = max(running, min(1.0, p * (len(p_values) - rank)))
     return adjusted
+
+
+def is_significant(p_value: float | None) -> bool:
+    return p_value is not None and p_value < SIGNIFICANT
+
+
+def judged(uncorrected: Sequence[float | None]) -> list[tuple[float | None, bool]]:
+    """Each test's p-value corrected for all of them, and whether it passes."""
+    return [(p_value, is_significant(p_value)) for p_value in holm(uncorrected)]
+
+
+def unseen_share(units: int) -> float:
+    """How common something could be that none of these independent units showed (Clopper and Pearson's bound)."""
+    return 1 - SIGNIFICANT ** (1 / units)
 
 
 class Resampler:

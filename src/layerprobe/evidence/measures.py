@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from layerprobe.data.targets.targets import Targets
-from layerprobe.evidence.bootstrap import SIGNIFICANT, Resampler, Statistic, holm
+from layerprobe.evidence.bootstrap import Resampler, Statistic, judged
 from layerprobe.evidence.comparisons import Scored, estimate
 from layerprobe.evidence.detection import alarm_threshold, auroc, detection
 from layerprobe.evidence.matthews import matthews_correlation
@@ -159,8 +159,8 @@ class Measurer:
                     )
                     p_values.append(self._p_not_below_chance(statistic, score))
         return [
-            one.model_copy(update={"below_chance": p is not None and p < SIGNIFICANT})
-            for one, p in zip(slices, holm(p_values), strict=True)
+            one.model_copy(update={"below_chance": is_below})
+            for one, (_, is_below) in zip(slices, judged(p_values), strict=True)
         ]
 
     def _p_not_below_chance(self, statistic: Statistic, score: Estimate) -> float | None:

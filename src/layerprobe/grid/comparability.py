@@ -50,6 +50,7 @@ _MUST_AGREE: dict[str, Reader] = {
     "the probe's rank": _option("rank", unset="full"),
     "the MLP's hidden widths": _option("hidden", lambda result: result.method.probe == "mlp"),
     "dropout": _option("dropout", lambda result: result.method.probe == "mlp"),
+    "the rolling window": _option("window", lambda result: result.method.rule == "rolling"),
     "the covariance correction": _option("covariance", lambda result: result.method.probe == "mean"),
     "epochs": _option("epochs", lambda result: result.method.study == "structure", unset="default"),
     "the metric": lambda result: result.metric,

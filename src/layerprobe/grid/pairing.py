@@ -55,7 +55,8 @@ def _differences(outcomes: Mapping[str, Outcome]) -> list[Difference]:
 
     def difference(a: str, b: str) -> Difference:
         first, second = outcomes[a].result, outcomes[b].result
-        estimates = [(score(a, own) - score(b, own)).estimate() for own in {groupings[a], groupings[b]}]
+        leads = [score(a, own) - score(b, own) for own in {groupings[a], groupings[b]}]
+        estimates = [(lead.across_folds() if first.cross_validation else lead).estimate() for lead in leads]
         return Difference(
             first=a,
             second=b,

@@ -5,7 +5,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from layerprobe.evidence.bootstrap import SIGNIFICANT, Resampler, Statistic, across_seeds, weakest_p
+from layerprobe.evidence.bootstrap import (
+    Resampler,
+    Statistic,
+    across_seeds,
+    is_significant,
+    unseen_share,
+    weakest_p,
+)
 from layerprobe.interventions.erase.behaviour import Behaviour
 from layerprobe.interventions.erase.erasers import ScaledErasure
 from layerprobe.interventions.measures import ACCURACY, KL, LOSS
@@ -15,7 +22,7 @@ from layerprobe.results.record import Estimate
 from layerprobe.site import Site
 from layerprobe.studies.editing.sites import Sites
 from layerprobe.studies.erase.fitting import FittedErasure
-from layerprobe.studies.erase.judging import is_significant, swap_p
+from layerprobe.studies.erase.judging import swap_p
 
 Kind = Literal["removal", "random", "control", "swap", "swap_control"]
 
@@ -149,6 +156,6 @@ class Damage:
         change = self._change(kind, column, mask)
         estimate = change.estimate()
         if column == ACCURACY and estimate.low == estimate.high == 0:  # no answer changed, which proves less
-            unseen = 1 - SIGNIFICANT ** (1 / change.units)  # Clopper and Pearson's bound
+            unseen = unseen_share(change.units)
             return Estimate(value=0, low=-unseen, high=unseen)
         return estimate

@@ -1,9 +1,8 @@
 """The swap test, and judging all of a run's erasures together."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from layerprobe.evidence.bootstrap import SIGNIFICANT, Statistic, holm, weakest_p
+from layerprobe.evidence.bootstrap import Statistic, judged, weakest_p
 from layerprobe.results.interventions import Erasure
 from layerprobe.results.outcome import Outcome
 
@@ -11,15 +10,6 @@ from layerprobe.results.outcome import Outcome
 def swap_p(swap: Statistic, control_swaps: Statistic) -> float | None:
     """For the claim that the swap does damage, and more than a further draw of control labels would."""
     return weakest_p([swap, swap.beyond(control_swaps)])
-
-
-def is_significant(p_value: float | None) -> bool:
-    return p_value is not None and p_value < SIGNIFICANT
-
-
-def judged(uncorrected: Sequence[float | None]) -> list[tuple[float | None, bool]]:
-    """Each test's p-value corrected for all of them, and whether it passes."""
-    return [(p_value, is_significant(p_value)) for p_value in holm(uncorrected)]
 
 
 @dataclass(frozen=True)

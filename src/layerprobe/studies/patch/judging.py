@@ -11,10 +11,10 @@ import numpy as np
 from layerprobe.evidence.bootstrap import (
     FRACTION,
     LEAST_ROWS,
-    SIGNIFICANT,
     Resampler,
     Statistic,
     holm,
+    is_significant,
     weakest_p,
 )
 from layerprobe.results.patching import ChosenPatch, Patch, Stage
@@ -54,7 +54,7 @@ class Judge:
             if effects.own[cell].any():
                 p_values[cell] = p_value
         for cell, p_value in zip(p_values, holm(list(p_values.values())), strict=True):
-            entries[cell] = entries[cell].model_copy(update={"reliable": _is_significant(p_value)})
+            entries[cell] = entries[cell].model_copy(update={"reliable": is_significant(p_value)})
         return entries
 
     def chosen(self, measured: Measurements, method: str) -> ChosenPatch:
@@ -71,7 +71,7 @@ class Judge:
         cell, times = Counter(choices).most_common(1)[0]
         found, p_value = self._judged(measured, method, np.array(choices)[self._folds.tested_in], 1)
         return ChosenPatch(
-            **self._place(measured, cell), **found, folds=times, reliable=_is_significant(p_value)
+            **self._place(measured, cell), **found, folds=times, reliable=is_significant(p_value)
         )
 
     def _place(self, measured: Measurements, cell: int) -> dict[str, Any]:
@@ -141,7 +141,3 @@ def _size(cell: Patch) -> float:
 def _is_above(estimate: Estimate, level: float) -> bool:
     """Reliably so, where there is an interval."""
     return estimate.value > level if estimate.low is None else estimate.is_above(level)
-
-
-def _is_significant(p_value: float | None) -> bool:
-    return p_value is not None and p_value < SIGNIFICANT

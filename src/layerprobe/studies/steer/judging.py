@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from layerprobe.evidence.bootstrap import judged
 from layerprobe.results.interventions import Steering
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.saved_edits import generations_path
-from layerprobe.studies.erase.judging import judged
 
 
 @dataclass(frozen=True)

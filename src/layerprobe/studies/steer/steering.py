@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from layerprobe.errors import LayerprobeError, listing, suggestion
-from layerprobe.evidence.bootstrap import Resampler, Statistic, across_seeds, weakest_p
+from layerprobe.evidence.bootstrap import Resampler, Statistic, across_seeds, is_significant, weakest_p
 from layerprobe.folders import file_name
 from layerprobe.interventions.steer.prompts import read_prompts
 from layerprobe.interventions.trials import Measured, Overflow
@@ -24,7 +24,6 @@ from layerprobe.settings.reuse import SteerSettings
 from layerprobe.studies.editing import sites as editing
 from layerprobe.studies.editing.pieces import LabelledWalk
 from layerprobe.studies.editing.sites import Sites
-from layerprobe.studies.erase.judging import is_significant
 from layerprobe.studies.inputs.saved_probes import trained_classes
 from layerprobe.studies.inputs.saved_run import reopen_for_passes, require_editable, settings_of
 from layerprobe.studies.steer.bench import Bench
