@@ -7,7 +7,9 @@ import pytest
 from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.readers.word_lists import text_of_words
 from layerprobe.data.reading import read
-from layerprobe.data.targets.selection import array_targets, build_targets, check_targets, unlabelled_passages
+from layerprobe.data.targets.arrays import array_targets
+from layerprobe.data.targets.checks import check_targets
+from layerprobe.data.targets.selection import build_targets, unlabelled_passages
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Message
 from layerprobe.settings.data import ReadSettings, TargetSettings

@@ -196,6 +196,7 @@ def test_a_threshold_from_ones_own_harmless_texts_counts_exactly(marked_run):
     assert sum(column is not None for column in watch.alarms) == 9
     with pytest.raises(lp.LayerprobeError, match=r"at least 199 texts without 'wrong'.*there are 99"):
         probe.calibrate(false_alarms=0.005)
+    assert probe.calibrate(data=marked_run.inputs()[1]).harmless_texts == 200
 
 
 def test_a_row_stops_one_token_after_its_alarm_and_the_last_token_has_no_score():

@@ -101,7 +101,7 @@ def test_predict_and_evaluate_from_the_command_line(cli, tmp_path):
     (runs,) = json.loads(cli("predict", folder, "w1 w2 <b>", "--html", "--class", "hi", "--json")[1])["texts"]
     assert "".join(text for text, _ in runs) == "w1 w2 <b>" and runs[0][1] > 0.9 > 0.1 > runs[2][1]
     assert "&lt;b&gt;" in (folder / "tokens.html").read_text()
-    assert cli("predict", folder, "missing.txt")[0] == 2
+    assert cli("predict", folder, "missing.txt")[0] == cli("predict", folder, "missing.xlsx")[0] == 2
     status, printed, _ = cli("evaluate", folder, data, "--name", "again")
     assert status == 0 and "On again" in printed
     assert lp.load(folder).result.evaluations[0].layers[0].score.value == 1

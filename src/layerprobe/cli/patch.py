@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import typer
 
 import layerprobe as lp
+from layerprobe.cli.new_run import check_request, save_and_show
 from layerprobe.cli.options import AsJson, ModelArgument, Out, Overwrite, flags_of
-from layerprobe.cli.output import show_run
 from layerprobe.settings.patch import PatchSettings
 
 PairsArgument = Annotated[
@@ -27,10 +27,5 @@ def patch(
     **options: Any,
 ) -> None:
     """Swap states between paired texts, to map where a difference acts."""
-    PatchSettings.of(options)
-    from layerprobe.run.folder import check_destination
-
-    check_destination(out, overwrite)
-    run = lp.patch(model, pairs, **options)
-    run.save(out, overwrite=overwrite)
-    show_run(run, as_json)
+    check_request(PatchSettings, options, out, overwrite)
+    save_and_show(lp.patch(model, pairs, **options), out, overwrite, as_json)

@@ -24,7 +24,6 @@ from layerprobe.settings.reuse import EvaluateSettings, PredictSettings
 if TYPE_CHECKING:
     from layerprobe.studies.prediction import Probe
 
-_DATA_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".conllu", ".conll", ".parquet", ".gz")
 
 RunOrProbe = Annotated[
     Path, typer.Argument(metavar="RUN", help="A folder that sweep wrote, or a probe that export wrote.")
@@ -110,9 +109,7 @@ def predict(
 
     if (out or colour_by) and not html:
         raise LayerprobeError("--out and --class shape the page that --html writes. Add --html.")
-    looks_like_a_file = source.lower().endswith(_DATA_SUFFIXES) and " " not in source
-    is_file = os.path.isfile(source) or (os.sep in source and os.path.isdir(source))  # noqa: PTH112, PTH113 (no error on long texts)
-    data = Path(source) if looks_like_a_file or is_file else source
+    data = Path(source) if _names_a_file(source) else source
     probe = _probe(run, layer_or_key(layer), head, offset, model)
     options["allow_other_model"] = allow_other_model
     if html:
@@ -132,6 +129,16 @@ def predict(
         show_json(predictions)
     else:
         show(prediction_table(predictions))
+
+
+def _names_a_file(source: str) -> bool:
+    """A missing file must be reported, or its name would be labelled as if it were a text."""
+    from layerprobe.data.readers.guess.file_format import format_by_name
+
+    if os.path.isfile(source) or (os.sep in source and os.path.isdir(source)):  # noqa: PTH112, PTH113 (no error on long texts)
+        return True
+    has_data_suffix = source.lower().endswith((".txt", ".gz")) or format_by_name(Path(source)) is not None
+    return has_data_suffix and " " not in source
 
 
 def _probe(path: Path, layer: int | str | None, head: int | None, offset: int, model: str | None) -> "Probe":

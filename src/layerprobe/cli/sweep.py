@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import layerprobe as lp
+from layerprobe.cli.new_run import check_request, save_and_show
 from layerprobe.cli.options import AsJson, DataArgument, ModelArgument, Out, Overwrite, flags_of
-from layerprobe.cli.output import show_json, show_line, show_run
+from layerprobe.cli.output import show_json, show_line
 from layerprobe.folders import size_text
-from layerprobe.settings.base import Settings
 from layerprobe.settings.sweep import ArraySettings, StructureSettings, SweepSettings
 
 OutUnlessDry = Annotated[
@@ -36,8 +36,8 @@ def sweep(
         _show_plan(lp.sweep(model, data, dry_run=True, **options), as_json)
         return
     out = _required(out)
-    _check(SweepSettings, options, out, overwrite)
-    _finish(lp.sweep(model, data, **options), out, overwrite, as_json)
+    check_request(SweepSettings, options, out, overwrite)
+    save_and_show(lp.sweep(model, data, **options), out, overwrite, as_json)
 
 
 @flags_of(StructureSettings)
@@ -55,8 +55,8 @@ def structure(
         _show_plan(lp.structure(model, data, dry_run=True, **options), as_json)
         return
     out = _required(out)
-    _check(StructureSettings, options, out, overwrite)
-    _finish(lp.structure(model, data, **options), out, overwrite, as_json)
+    check_request(StructureSettings, options, out, overwrite)
+    save_and_show(lp.structure(model, data, **options), out, overwrite, as_json)
 
 
 @flags_of(ArraySettings)
@@ -79,9 +79,9 @@ def sweep_arrays(
     **options: Any,
 ) -> None:
     """Probe states that were saved from anywhere."""
-    _check(ArraySettings, options, out, overwrite)
+    check_request(ArraySettings, options, out, overwrite)
     run = lp.sweep_arrays(states, label, groups=group, keys=control_key, split=split, table=table, **options)
-    _finish(run, out, overwrite, as_json)
+    save_and_show(run, out, overwrite, as_json)
 
 
 def _required(out: Path | None) -> Path:
@@ -102,16 +102,3 @@ def _show_plan(plan: "lp.SweepPlan", as_json: bool) -> None:
     show_line(f"Disk:    about {size_text(plan.disk)}")
     for note in plan.notes:
         show_line(note)
-
-
-def _check(settings: type[Settings], options: dict[str, Any], out: Path, overwrite: bool) -> None:
-    """The mistakes that can be caught before torch is even imported."""
-    settings.of(options)
-    from layerprobe.run.folder import check_destination
-
-    check_destination(out, overwrite)
-
-
-def _finish(run: "lp.Run", out: Path, overwrite: bool, as_json: bool) -> None:
-    run.save(out, overwrite=overwrite)
-    show_run(run, as_json)

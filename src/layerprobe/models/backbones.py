@@ -6,7 +6,14 @@ from typing import Any
 
 from layerprobe.media.file import Medium
 from layerprobe.models.alignment import Encoding, encode
-from layerprobe.models.loading import HeadWanted, checked_name, explaining_failure, load_model, needing_memory, quiet_transformers
+from layerprobe.models.loading import (
+    HeadWanted,
+    checked_name,
+    explaining_failure,
+    load_model,
+    needing_memory,
+    quiet_transformers,
+)
 from layerprobe.models.media.encoding import encode_files
 from layerprobe.models.media.families import READS, is_media_network
 from layerprobe.models.media.loading import load_media_model

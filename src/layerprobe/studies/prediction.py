@@ -192,7 +192,8 @@ class Probe:
         on, warm_up = alarms.watched_class(on), alarms.warm_up if warm_up is None else warm_up
         if not isinstance(warm_up, int) or warm_up < 0:
             raise LayerprobeError(f"--warm-up is a number of tokens from 0, not {warm_up!r}.")
-        calibration = alarms.calibration if warm_up == alarms.warm_up and model is None else None
+        still_holds = warm_up == alarms.warm_up and model is None and data is None
+        calibration = alarms.calibration if still_holds else None
         if harmless is not None:
             texts = self._new_texts(harmless, model, allow_other_model, options)
             peaks = harmless_peaks(texts.scorer, texts.encoding().passages, warm_up)

@@ -9,7 +9,6 @@ import numpy as np
 from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.diagnostic.tasks import task_corpus
 from layerprobe.data.splits.related_texts import normalised
-from layerprobe.data.targets.arrays import array_targets
 from layerprobe.data.targets.assembly import Labelling, assemble
 from layerprobe.data.targets.checks import check_targets
 from layerprobe.data.targets.columns import Column, Columns
@@ -34,16 +33,6 @@ from layerprobe.passage import Passage
 from layerprobe.results.provenance import Unit
 from layerprobe.settings.base import flag
 from layerprobe.settings.data import TargetSettings
-
-__all__ = [
-    "array_targets",
-    "build_targets",
-    "check_targets",
-    "group_values",
-    "tree_targets",
-    "unlabelled_passages",
-    "unlabelled_rows",
-]
 
 
 def build_targets(

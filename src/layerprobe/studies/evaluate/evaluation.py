@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from layerprobe.data.corpus import Corpus
+from layerprobe.data.targets.filters import Condition
 from layerprobe.data.targets.positions import with_positions
 from layerprobe.data.targets.selection import build_targets, group_values
 from layerprobe.errors import LayerprobeError
@@ -104,4 +105,4 @@ def _target_settings(
 
 
 def _filtered_column(condition: str) -> str:
-    return condition.partition("=")[0].strip(" !").lower()
+    return Condition.parse(condition).column.lower()

@@ -10,8 +10,9 @@ from layerprobe.activations.sources import GivenFeatures, StateSource, StoredSou
 from layerprobe.activations.states import States
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.reading import read
+from layerprobe.data.targets.checks import check_targets
 from layerprobe.data.targets.positions import with_positions
-from layerprobe.data.targets.selection import build_targets, check_targets
+from layerprobe.data.targets.selection import build_targets
 from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoding
