@@ -167,7 +167,7 @@ def test_the_mean_difference_is_fitted_on_the_other_groups(gpt2):
 def test_a_random_direction_moves_the_state_as_far_as_the_method_does():
     source = torch.Generator().manual_seed(0)
     site, sides, differences = Site(1), np.arange(4), torch.randn(4, 2, 3, 8, generator=source)
-    swap = effects.Swap({site: random_directions((2, 2, 3, 8), "own")}, rounds=np.array([0, 0, 1, 1]))
+    swap = effects.Interchange({site: random_directions((2, 2, 3, 8), "own")}, rounds=np.array([0, 0, 1, 1]))
     random = random_directions((2, 2, 3, 8), "random")
     control = replace(swap, random={site: random}, draws=np.array([1, -1, -1, 0]))
     own, moved = (some.shifts(site, sides, differences) for some in (swap, control))

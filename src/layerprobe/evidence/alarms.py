@@ -23,7 +23,7 @@ _LOWEST = -1e30  # stands for the peak of a text that ends within the warm-up
 
 
 @dataclass(frozen=True, repr=False)
-class Peaks:
+class PeakOdds:
     """Of some whole texts."""
 
     odds: np.ndarray  # [texts, classes] the highest running log odds of each class
@@ -35,8 +35,8 @@ class Peaks:
 class Calibration:
     """Enough to set an alarm on any class at any rate, without the model or the texts."""
 
-    dev: Peaks
-    test: Peaks | None
+    dev: PeakOdds
+    test: PeakOdds | None
     warm_up: int = 0
 
     def alarm(self, classes: Sequence[str], on: str, false_alarms: float) -> Alarm:
@@ -74,7 +74,7 @@ def log_odds(logits: Tensor) -> Tensor:
     return shares - (-shares.exp()).log1p().scatter(-1, likeliest, rivals)
 
 
-def _on_test(test: Peaks, column: int, odds: float) -> dict:
+def _on_test(test: PeakOdds, column: int, odds: float) -> dict:
     resampler, raised, holds = Resampler(test.groups, 0), test.odds[:, column] > odds, test.holds[:, column]
     kinds = {"test_false_alarms": ~holds, "test_recall": holds}
     return {name: share(resampler, raised, rows).estimate() for name, rows in kinds.items() if rows.any()}

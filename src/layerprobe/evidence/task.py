@@ -35,10 +35,6 @@ class Task:
         return not self.classes
 
     @property
-    def has_controls(self) -> bool:
-        return len(self.labellings) > 1
-
-    @property
     def metric(self) -> Metric:
         return metric_of(self.is_regression, self.balance)
 

@@ -121,13 +121,7 @@ def encode(
         pooled = [[0] if reads_cls and own else _pooled(own, rule) for own in pieces]
         encoded.append(Encoded(ids, tokens.lead, tokens.trail, pieces, pooled))
         cut += [bool(before and not after) for before, after in zip(found, pieces, strict=True)]
-        uses = Counter(piece for own in pieces for piece in own)
-        odd = Counter(
-            vanished=sum(not own for own in found),
-            unknown=sum(any(ids[piece] == unknown for piece in own) for own in pieces),
-            shared=sum(any(uses[piece] > 1 for piece in own) for own in pieces),
-            split=sum(len(own) > 1 for own in pieces),
-        )
+        odd = _odd_cases(ids, found, pieces, unknown)
         counts += odd
         oddness.append(len(+odd) if 0 < len(ids) <= _SAMPLE_PIECES else -1)
         has_bos |= tokens.has_bos
@@ -144,6 +138,19 @@ def encode(
     )
     warnings = (*_unseen_text_warnings(summary, settings.long), *omission_warnings(omissions))
     return Encoding(encoded, rule, has_bos, np.array(cut, dtype=bool), summary, warnings)
+
+
+def _odd_cases(
+    ids: list[int], found: list[list[int]], kept: list[list[int]], unknown_id: int | None
+) -> Counter[str]:
+    """How many of a passage's spans are odd in each way, given their pieces before and after it was shortened."""
+    uses = Counter(piece for own in kept for piece in own)
+    return Counter(
+        vanished=sum(not own for own in found),
+        unknown=sum(any(ids[piece] == unknown_id for piece in own) for own in kept),
+        shared=sum(any(uses[piece] > 1 for piece in own) for own in kept),
+        split=sum(len(own) > 1 for own in kept),
+    )
 
 
 def _unseen_text_warnings(summary: Alignment, long: str) -> list[str]:

@@ -16,7 +16,7 @@ _OTHER_INPUTS = {"pixel_values": "images", "input_values": "sound", "input_featu
 
 
 def explain_failure(
-    error: Exception, name: str, config: Any, settings: LoadSettings, medium: Medium | None = None
+    error: Exception, config: Any, settings: LoadSettings, medium: Medium | None = None
 ) -> str:
     """Finishes the sentence "Cannot load the model: ...". `config` is None if even that was not read."""
     if "gated repo" in str(error):

@@ -108,7 +108,7 @@ def explaining_failure(
     except LayerprobeError:
         raise
     except Exception as error:  # every backend, from the hub to a weights parser, has its own types
-        cause = explain_failure(error, name, config, settings, medium)
+        cause = explain_failure(error, config, settings, medium)
         raise LayerprobeError(f"Cannot load the model {name!r}: {cause}") from error
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from layerprobe.models.clone import share_weights
 from layerprobe.models.discovery.layers import find_layers
-from layerprobe.models.discovery.watching import Trial, input_of, searching_for, state_of
+from layerprobe.models.discovery.watching import TrialInputs, input_of, searching_for, state_of
 from layerprobe.models.layout import Layout, whole_of
 from layerprobe.site import Site
 
@@ -56,7 +56,7 @@ def find_sites(model: Any) -> Layout:
     trunk = share_weights(trunk_of(model), keep_hooks=False)
     remedy = "Record its modules by name with layerprobe.capture and probe them with sweep_arrays."
     with searching_for(f"the layers of {type(model).__name__}", remedy):
-        return find_layers(trunk, Trial.of_ids(trial_ids(trunk)))
+        return find_layers(trunk, TrialInputs.of_ids(trial_ids(trunk)))
 
 
 def trial_ids(trunk: Any, length: int = 7) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import numpy as np
 from torch import Tensor
 
-from layerprobe.errors import LayerprobeError, listing
+from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.alarms import Calibration
 from layerprobe.models.following import following
 from layerprobe.passage import Passage, Span
@@ -31,7 +31,7 @@ from layerprobe.studies.monitor.alarm_settings import AlarmSettings
 from layerprobe.studies.monitor.calibrating import calibration_of_run, harmless_peaks
 from layerprobe.studies.monitor.given_states import outputs_for_states
 from layerprobe.studies.monitor.new_texts import NewTexts
-from layerprobe.studies.monitor.offline import Scorer
+from layerprobe.studies.monitor.offline import ProbeRunner
 from layerprobe.studies.monitor.probe_file import ProbeFile, read_probe_file, write_probe_file
 from layerprobe.studies.monitor.probe_model import ProbeModel
 from layerprobe.studies.monitor.reading import Reader, why_not_running
@@ -152,10 +152,8 @@ class Probe:
             raise LayerprobeError(
                 "--html colours tokens by a class of one word or text, which this run lacks."
             )
-        if wanted is None and (self.alarm or len(self.classes) == 2):
-            wanted = self._alarms.watched_class(None)
-        if wanted is not None and wanted not in self.classes:
-            raise LayerprobeError(f"There is no class {wanted!r}. The probe knows: {listing(self.classes)}.")
+        if wanted is not None or self.alarm or len(self.classes) == 2:
+            wanted = self._alarms.watched_class(wanted)
         texts = self._new_texts(data, model, allow_other_model, options)
         column = None if wanted is None else self.classes.index(wanted)
         about = f"Probability of {wanted or 'the likeliest class'}, by the probe of {self.site.label},"
@@ -196,7 +194,7 @@ class Probe:
         calibration = alarms.calibration if still_holds else None
         if harmless is not None:
             texts = self._new_texts(harmless, model, allow_other_model, options)
-            peaks = harmless_peaks(texts.scorer, texts.encoding().passages, warm_up)
+            peaks = harmless_peaks(texts.probe_runner, texts.encoding().passages, warm_up)
             calibration = Calibration(peaks, calibration.test if calibration else None, warm_up)
         elif calibration is None:
             calibration = self._on_the_runs_texts(warm_up, model, data, allow_other_model, **options)
@@ -262,8 +260,8 @@ class Probe:
         loaded = self._model.loaded(trained, model, allow_other)
         is_a_text = isinstance(data, str) and not self.result.method.medium
         corpus = read_like_run([data] if is_a_text else data, settings, trained, self.result)
-        scorer = Scorer(loaded, self.site, self._reader, trained.batch_tokens)
-        return NewTexts.of(scorer, trained, self.result.method.unit, corpus)
+        probe_runner = ProbeRunner(loaded, self.site, self._reader, trained.batch_tokens)
+        return NewTexts.of(probe_runner, trained, self.result.method.unit, corpus)
 
     def _require_watchable(self) -> None:
         if obstacle := why_not_watchable(self.result, self.site):
@@ -284,8 +282,8 @@ class Probe:
         loaded = self._model.loaded(trained, model, allow_other)
         admitted = self.result.model_copy(update={"model": loaded.record()})
         prepared = reopen(admitted, loaded, data, now, with_head=False)
-        scorer = Scorer(loaded, self.site, self._reader, trained.batch_tokens)
-        return calibration_of_run(scorer, prepared, self.classes, warm_up)
+        probe_runner = ProbeRunner(loaded, self.site, self._reader, trained.batch_tokens)
+        return calibration_of_run(probe_runner, prepared, self.classes, warm_up)
 
     def _calibrate_if_possible(self) -> None:
         alarms = self._alarms

@@ -7,7 +7,7 @@ from layerprobe.data.corpus import Text
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.contrasts import contrasted_texts
 from layerprobe.data.readers.conversations import as_conversation, text_of_messages, with_tools
-from layerprobe.data.readers.guess.layout import Layout, choose_layout
+from layerprobe.data.readers.guess.layout import ColumnLayout, choose_layout
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_column import row_splits
 from layerprobe.data.readers.table import Row, Table
@@ -21,7 +21,7 @@ from layerprobe.settings.data import ReadSettings
 class _Plan:
     """What each column of one table is for."""
 
-    layout: Layout
+    layout: ColumnLayout
     per_word: list[str]
     system: str | None
     assistant: str | None
@@ -137,7 +137,7 @@ def _beside_classes(name: str) -> str:
     return "pair_label" if name.lower() == "label" else name
 
 
-def _report_lost_line_breaks(table: Table, layout: Layout, reading_log: ReadingLog) -> None:
+def _report_lost_line_breaks(table: Table, layout: ColumnLayout, reading_log: ReadingLog) -> None:
     """A line break at the end is a token to the model, and may have been meant as the last one."""
     cells = ((row.origin, row.cells[column]) for row in table.rows for column in layout.columns)
     texts = [(origin, cell) for origin, cell in cells if isinstance(cell, str) and cell.strip()]

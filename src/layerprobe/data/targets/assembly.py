@@ -9,7 +9,7 @@ from layerprobe.data.corpus import Corpus
 from layerprobe.data.splits.dividing import count_by_side, leak_warnings, shared_with_train
 from layerprobe.data.splits.related_texts import relate_texts
 from layerprobe.data.targets.breakdowns import break_down
-from layerprobe.data.targets.placement import Placement, place_rows
+from layerprobe.data.targets.placement import PlacedRows, place_rows
 from layerprobe.data.targets.rows import Rows
 from layerprobe.data.targets.targets import Targets
 from layerprobe.results.provenance import MEDIA, WHOLE_INPUTS
@@ -106,7 +106,7 @@ def _dev_repeats_test(copies: np.ndarray, split: np.ndarray, noun: str) -> list[
     ]
 
 
-def _contradictions(rows: Rows, placement: Placement, copies: np.ndarray, labels: np.ndarray) -> list[str]:
+def _contradictions(rows: Rows, placement: PlacedRows, copies: np.ndarray, labels: np.ndarray) -> list[str]:
     """Point out identical texts that give the same word, span or whole different labels."""
     spans = [span for passage in placement.passages for span in passage.spans]
     repeated = np.bincount(copies)[copies] > 1

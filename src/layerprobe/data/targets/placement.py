@@ -15,7 +15,7 @@ from layerprobe.settings.data import TargetSettings
 
 
 @dataclass(frozen=True)
-class Placement:
+class PlacedRows:
     """The fields of Targets that depend on the unit."""
 
     passages: tuple[Passage, ...]
@@ -51,7 +51,7 @@ def content_passage(text: Text, role: str | None) -> Passage:
     return replace(content, messages=whole.messages, turn=whole.turn)
 
 
-def place_rows(rows: Rows, settings: TargetSettings) -> Placement:
+def place_rows(rows: Rows, settings: TargetSettings) -> PlacedRows:
     """Passages for the rows. Word and pair tasks get every word, so that all labels share their states."""
     if rows.columns.texts[0].marked_spans:
         return _edges(rows, settings)
@@ -64,7 +64,7 @@ def place_rows(rows: Rows, settings: TargetSettings) -> Placement:
         passages.append(whole_passage(text, settings.role))
         if rows.unit == "text_pair":
             passages.append(_spanning(text.second_text or "", text))
-    return Placement(tuple(passages), np.arange(len(passages)).reshape(len(rows), -1))
+    return PlacedRows(tuple(passages), np.arange(len(passages)).reshape(len(rows), -1))
 
 
 def _spanning(content: str, text: Text) -> Passage:
@@ -82,7 +82,7 @@ def _over_words(text: Text, spans: tuple[Span, ...], role: str | None) -> Passag
     return replace(whole, spans=spans)
 
 
-def _words(rows: Rows, settings: TargetSettings) -> Placement:
+def _words(rows: Rows, settings: TargetSettings) -> PlacedRows:
     assert rows.words is not None
     texts = rows.columns.texts
     passages = tuple(_over_words(text, text.words, settings.role) for text in texts if text.words)
@@ -92,13 +92,13 @@ def _words(rows: Rows, settings: TargetSettings) -> Placement:
     else:
         forms = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
     if rows.unit == "word":
-        return Placement(passages, rows.words, forms[rows.words[:, 0]], "word type")
-    return Placement(
+        return PlacedRows(passages, rows.words, forms[rows.words[:, 0]], "word type")
+    return PlacedRows(
         passages, rows.words, forms[rows.words[:, 0]] + " ← " + forms[rows.words[:, 1]], "word pair"
     )
 
 
-def _tagged_spans(rows: Rows, settings: TargetSettings) -> Placement:
+def _tagged_spans(rows: Rows, settings: TargetSettings) -> PlacedRows:
     assert rows.words is not None
     places = rows.words - rows.columns.word_starts[rows.text, None]
     owners, starts = np.unique(rows.text, return_index=True)
@@ -110,7 +110,7 @@ def _tagged_spans(rows: Rows, settings: TargetSettings) -> Placement:
     return _keyed_by_text(passages)
 
 
-def _table_spans(rows: Rows, settings: TargetSettings) -> Placement:
+def _table_spans(rows: Rows, settings: TargetSettings) -> PlacedRows:
     if len(settings.span) > 2:
         raise LayerprobeError(
             "--span takes one column with the target word or its index, or two with offsets: START,END."
@@ -127,7 +127,7 @@ def _table_spans(rows: Rows, settings: TargetSettings) -> Placement:
     return replace(_keyed_by_text(passages), warnings=tuple(warnings))
 
 
-def _edges(rows: Rows, settings: TargetSettings) -> Placement:
+def _edges(rows: Rows, settings: TargetSettings) -> PlacedRows:
     """One passage for all the targets of a text, so that the model reads it once."""
     passages = []
     places = []
@@ -142,11 +142,11 @@ def _edges(rows: Rows, settings: TargetSettings) -> Placement:
         spans_before += len(spans)
     covered = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
     keys = strings(" → ".join(covered[row]) for row in places)
-    return Placement(
+    return PlacedRows(
         tuple(passages), np.array(places), keys, "span pair" if rows.unit == "pair" else "span text"
     )
 
 
-def _keyed_by_text(passages: list[Passage]) -> Placement:
+def _keyed_by_text(passages: list[Passage]) -> PlacedRows:
     keys = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
-    return Placement(tuple(passages), np.arange(len(keys))[:, None], keys, "span text")
+    return PlacedRows(tuple(passages), np.arange(len(keys))[:, None], keys, "span text")

@@ -16,7 +16,7 @@ NO_NEIGHBOUR = "too near its text's edge to have a word at every offset"
 
 
 @dataclass(frozen=True)
-class Positions:
+class OffsetSpans:
     passages: tuple[Passage, ...]
     spans: Mapping[int, np.ndarray]  # offset -> [rows] indices into all the spans; -1 past the text's edge
 
@@ -38,7 +38,7 @@ def find_positions(
     corpus: Corpus,
     offsets: Sequence[int],
     mask: bool,
-) -> Positions:
+) -> OffsetSpans:
     """With `mask`, each row gets a passage of its own, whose first span is the one to hide."""
     if unit in MEDIA:
         raise LayerprobeError(
@@ -54,7 +54,7 @@ def find_positions(
     if unit == "word" and not mask:  # every word is a span already, so the stored states serve
         sizes = np.array([len(passage.spans) for passage in passages])[owners[:, 0]]
         inside = {offset: (owners[:, 1] + offset >= 0) & (owners[:, 1] + offset < sizes) for offset in wanted}
-        return Positions(tuple(passages), {o: np.where(inside[o], spans + o, -1) for o in wanted})
+        return OffsetSpans(tuple(passages), {o: np.where(inside[o], spans + o, -1) for o in wanted})
     known_words = {text.text: text.words for text in corpus.texts if text.words}
     own_passages, places, count = [], np.full((len(wanted), len(spans)), -1), 0
     for row, (owner, place) in enumerate(owners.tolist()):
@@ -69,7 +69,7 @@ def find_positions(
         own_passages.append(replace(passage, spans=tuple(around[wanted[column]] for column in present)))
         places[present, row] = count + np.arange(len(present))
         count += len(present)
-    return Positions(tuple(own_passages), dict(zip(wanted, places, strict=True)))
+    return OffsetSpans(tuple(own_passages), dict(zip(wanted, places, strict=True)))
 
 
 def _words_around(span: Span, words: Sequence[Span]) -> tuple[Sequence[Span], Sequence[Span]]:

@@ -23,7 +23,7 @@ from layerprobe.data.targets.labels import (
     read_numbers,
     refuse_unknown,
 )
-from layerprobe.data.targets.placement import Placement, content_passage, place_rows
+from layerprobe.data.targets.placement import PlacedRows, content_passage, place_rows
 from layerprobe.data.targets.rows import Rows, pair_rows, tagged_rows, text_rows, word_rows
 from layerprobe.data.targets.targets import Targets
 from layerprobe.data.trees import checked_heads
@@ -76,7 +76,7 @@ def unlabelled_passages(corpus: Corpus, settings: TargetSettings) -> tuple[Unit,
     return unit, placement.passages
 
 
-def unlabelled_rows(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, Placement]:
+def unlabelled_rows(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, PlacedRows]:
     """The same, with each row's spans."""
     _refuse_text_options(corpus, settings)
     corpus, settings = with_edges_as_texts(corpus, settings)

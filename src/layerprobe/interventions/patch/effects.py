@@ -25,7 +25,7 @@ _KEPT_COPIES = 6  # of a token's state in each block: the layer, keys and values
 
 
 @dataclass(frozen=True, repr=False)
-class Swap:
+class Interchange:
     """Each side gets the other's whole state, or the other's coordinate along a direction."""
 
     directions: Mapping[Site, Tensor] | None = None  # [rounds, regions, heads, width]
@@ -60,7 +60,7 @@ def swap_effects(
     engine: Engine,
     pairs: EncodedPairs,
     states: Mapping[Site, Tensor],
-    swaps: Mapping[Key, Swap],
+    swaps: Mapping[Key, Interchange],
     description: str,
 ) -> dict[Key, dict[Site, np.ndarray]]:
     """[sides, regions, heads] how far the log odds move toward the other side's continuation."""

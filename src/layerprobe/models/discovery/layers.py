@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from layerprobe.models.discovery.parts import find_parts
-from layerprobe.models.discovery.watching import Call, Trial, same_values, watch
+from layerprobe.models.discovery.watching import Call, TrialInputs, same_values, watch
 from layerprobe.models.layout import Layout
 
 
-def find_layers(trunk: Any, trial: Trial) -> Layout:
+def find_layers(trunk: Any, trial: TrialInputs) -> Layout:
     """Raises ValueError with the reason if it cannot."""
     recording = watch(trunk, trial, output_hidden_states=True)
     calls, last = recording.calls, recording.output.last_hidden_state

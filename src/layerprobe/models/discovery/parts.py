@@ -11,7 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerprobe.models.discovery.watching import Call, Recording, Trial, same_values, searching_for, watch
+from layerprobe.models.discovery.watching import (
+    Call,
+    Recording,
+    TrialInputs,
+    same_values,
+    searching_for,
+    watch,
+)
 from layerprobe.models.layout import Absent, BlockParts, Part
 from layerprobe.models.precision import InFloat32
 
@@ -28,7 +35,7 @@ _NOT_ADDED = Absent("its block does not simply add one such module's output to t
 _REPEATED = Absent("the module that holds it runs more than once in its block")
 
 
-def find_parts(trunk: Any, trial: Trial, blocks: Sequence[str]) -> list[BlockParts]:
+def find_parts(trunk: Any, trial: TrialInputs, blocks: Sequence[str]) -> list[BlockParts]:
     """For each block, in calling order. `trunk` is a private clone."""
     remedy = "Use --site residual, or record its modules by name with layerprobe.capture."
     with searching_for(f"the parts of the blocks of {type(trunk).__name__}", remedy):

@@ -49,7 +49,7 @@ class Recording:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialInputs:
     """The two inputs of a watched pass."""
 
     arguments: dict[str, Any]
@@ -82,7 +82,7 @@ def same_values(first: Any, second: Any) -> bool:
     return torch.allclose(first.to(second), second, rtol=0, atol=0, equal_nan=True)
 
 
-def watch(trunk: Any, trial: Trial, **options: Any) -> Recording:
+def watch(trunk: Any, trial: TrialInputs, **options: Any) -> Recording:
     clock = count()
     calls: list[Call] = []
     running: list[tuple[Any, int]] = []  # the input and start of each call that has yet to return

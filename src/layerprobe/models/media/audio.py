@@ -11,7 +11,7 @@ from layerprobe.media.decoders import decoder_of
 from layerprobe.media.file import MediaFile
 from layerprobe.models.clone import share_weights
 from layerprobe.models.discovery.layers import find_layers
-from layerprobe.models.discovery.watching import Trial
+from layerprobe.models.discovery.watching import TrialInputs
 from layerprobe.models.layout import Layout
 from layerprobe.models.media.families import media_trunk
 from layerprobe.models.media.model import FileIds, MediaModel, for_trunk
@@ -34,7 +34,7 @@ class AudioModel(MediaModel):
         arguments = _trial_arguments(trunk, processor)
         if _is_whisper(trunk):
             arguments = _shortened(trunk, arguments)
-        layout = find_layers(trunk, Trial.of_files(trunk, arguments))
+        layout = find_layers(trunk, TrialInputs.of_files(trunk, arguments))
         return replace(layout, unused=(*layout.unused, ONLY_IN_TRAINING))
 
     @property

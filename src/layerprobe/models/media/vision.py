@@ -13,7 +13,7 @@ from layerprobe.media import images
 from layerprobe.media.file import MediaFile
 from layerprobe.models.clone import share_weights
 from layerprobe.models.discovery.layers import find_layers
-from layerprobe.models.discovery.watching import Trial
+from layerprobe.models.discovery.watching import TrialInputs
 from layerprobe.models.layout import PART_NAMES, Absent, BlockParts, Layout
 from layerprobe.models.media.families import media_trunk
 from layerprobe.models.media.model import FileIds, MediaModel, for_trunk
@@ -34,7 +34,7 @@ class ImageModel(MediaModel):
         arguments = _trial_arguments(trunk, processor)
         if trunk.config.model_type == "resnet":
             return _stages(trunk)
-        return find_layers(trunk, Trial.of_files(trunk, arguments))
+        return find_layers(trunk, TrialInputs.of_files(trunk, arguments))
 
     @property
     def max_tokens(self) -> None:

@@ -136,11 +136,15 @@ def align_targets(
     if not len(targets):
         raise LayerprobeError(f"No row of {corpus.name} is left: {dropped_text(targets)}.")
     if "pieces" in settings.by:
-        counts = pieces[targets.spans].sum(1)
-        lows = np.where(counts < 5, counts, 2 ** np.floor(np.log2(np.maximum(counts - 1, 1))) + 1).astype(int)
-        names = np.array([str(low) if low < 5 else f"{low}-{2 * low - 2}" for low in lows], dtype=object)
+        names = _piece_bins(pieces[targets.spans].sum(1))
         targets = replace(targets, breakdowns={**targets.breakdowns, "pieces": names})
     return Prepared(corpus, targets, model, encoding)
+
+
+def _piece_bins(counts: np.ndarray) -> np.ndarray:
+    """1, 2, 3 and 4, and then ranges that double: 5-8, 9-16 and so on."""
+    lows = np.where(counts < 5, counts, 2 ** np.floor(np.log2(np.maximum(counts - 1, 1))) + 1).astype(int)
+    return np.array([str(low) if low < 5 else f"{low}-{2 * low - 2}" for low in lows], dtype=object)
 
 
 def announce(targets: Targets, folds: int | None = None) -> None:

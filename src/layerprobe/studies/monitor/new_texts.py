@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layerprobe.activations.states import join_spans
 from layerprobe.data.corpus import Corpus
-from layerprobe.data.targets.placement import Placement
+from layerprobe.data.targets.placement import PlacedRows
 from layerprobe.data.targets.positions import find_positions
 from layerprobe.data.targets.selection import unlabelled_rows
 from layerprobe.errors import LayerprobeError
@@ -21,19 +21,19 @@ from layerprobe.results.provenance import Unit
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.sweep import SweepSettings
 from layerprobe.studies.inputs.scored_text import ScoredText, scored_spans, scored_text
-from layerprobe.studies.monitor.offline import Scorer
+from layerprobe.studies.monitor.offline import ProbeRunner
 
 
 @dataclass(frozen=True, repr=False)
 class NewTexts:
-    scorer: Scorer
+    probe_runner: ProbeRunner
     trained: SweepSettings
     unit: Unit
     corpus: Corpus
-    placed: Placement
+    placed: PlacedRows
 
     @classmethod
-    def of(cls, scorer: Scorer, trained: SweepSettings, unit: Unit, corpus: Corpus) -> "NewTexts":
+    def of(cls, probe_runner: ProbeRunner, trained: SweepSettings, unit: Unit, corpus: Corpus) -> "NewTexts":
         choices = trained.model_dump(include={"span", "index_from", "role"})
         if not corpus.medium:
             choices["unit"] = "sentence" if unit == "text_pair" else unit
@@ -42,10 +42,12 @@ class NewTexts:
         found, placed = unlabelled_rows(corpus, TargetSettings.of(choices))
         if found != unit:
             raise LayerprobeError(f"This probe reads a {unit} in each row, and the data gives a {found}.")
-        return cls(scorer, trained, unit, corpus, placed)
+        return cls(probe_runner, trained, unit, corpus, placed)
 
     def encoding(self) -> Encoding:
-        return encode_inputs(self.scorer.model, self.placed.passages, self.unit, self.trained, samples=0)
+        return encode_inputs(
+            self.probe_runner.model, self.placed.passages, self.unit, self.trained, samples=0
+        )
 
     def places(self) -> list[list[tuple[Passage, Span]]]:
         """The one or two spans of each row."""
@@ -54,23 +56,23 @@ class NewTexts:
 
     def outputs(self) -> tuple[Tensor, np.ndarray]:
         """[readable rows, outputs], and which of all the rows have tokens to read [rows]."""
-        trained, offset = self.trained, self.scorer.site.offset
+        trained, offset = self.trained, self.probe_runner.site.offset
         passages, spans = self.placed.passages, self.placed.spans
         if offset or trained.mask:
             found = find_positions(self.unit, passages, spans[:, 0], self.corpus, [offset], trained.mask)
             passages, spans = found.passages, found.spans[offset][:, None]
         encoding = encode_inputs(
-            self.scorer.model, passages, self.unit, trained, samples=0, mask=trained.mask
+            self.probe_runner.model, passages, self.unit, trained, samples=0, mask=trained.mask
         )
         encoding.warn()
         kept = encoding.piece_counts > 0
         readable = (kept[spans] & (spans >= 0)).all(1)
         rows = (np.cumsum(kept) - 1)[spans[readable]]
         if trained.reads_tokens:
-            return self.scorer.text_outputs(encoding.passages)[rows[:, 0]], readable
-        states = self.scorer.span_states(encoding.passages, encoding.rule)
+            return self.probe_runner.text_outputs(encoding.passages)[rows[:, 0]], readable
+        states = self.probe_runner.span_states(encoding.passages, encoding.rule)
         joined = join_spans([states[column] for column in rows.T], self.unit == "text_pair")
-        return self.scorer.reader.fitted(joined), readable
+        return self.probe_runner.reader.fitted(joined), readable
 
     def with_row_scores(self, column: int | None) -> list[ScoredText]:
         """Each word, span or whole text with its own probability of one class, or of its likeliest."""
@@ -88,8 +90,8 @@ class NewTexts:
     def with_running_scores(self, column: int | None) -> list[ScoredText]:
         """Each token with the same probability for the text that ends there."""
         encoded = self.encoding().passages
-        running = iter(list(self.scorer.running_outputs(encoded)))
-        tokenized = tokenize(self.scorer.text_model, self.placed.passages, bos=self.trained.bos)
+        running = iter(list(self.probe_runner.running_outputs(encoded)))
+        tokenized = tokenize(self.probe_runner.text_model, self.placed.passages, bos=self.trained.bos)
         texts = []
         for passage, tokens in zip(encoded, tokenized, strict=True):
             scores = _probabilities(next(running), column) if any(passage.pieces) else []

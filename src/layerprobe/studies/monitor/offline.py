@@ -24,7 +24,7 @@ _TOKENS_AT_ONCE = 20_000
 
 
 @dataclass(frozen=True, repr=False)
-class Scorer:
+class ProbeRunner:
     model: Pretrained
     site: Site
     reader: Reader

@@ -15,7 +15,7 @@ import safetensors.numpy
 import xxhash
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.evidence.alarms import Calibration, Peaks
+from layerprobe.evidence.alarms import Calibration, PeakOdds
 from layerprobe.folders import output_file, user_path
 from layerprobe.results.alarm import Alarm
 from layerprobe.results.outcome import Outcome
@@ -70,7 +70,7 @@ def read_probe_file(path: str | os.PathLike) -> ProbeFile:
             files[HASHES_PATH] = safetensors.numpy.save(hashes)
         outcome = Outcome(result, ([], []), files)
         stored_probe(outcome, site)
-        dev, test = (Peaks(**own) if (own := _under(split, arrays)) else None for split in ("dev", "test"))
+        dev, test = (PeakOdds(**own) if (own := _under(split, arrays)) else None for split in ("dev", "test"))
         return ProbeFile(
             outcome,
             site,
@@ -134,7 +134,7 @@ def _arrays(saved: ProbeFile) -> Arrays:
     if HASHES_PATH in outcome.files:
         parts["training"] = safetensors.numpy.load(outcome.files[HASHES_PATH])
     for split, peaks in (("dev", calibration.dev), ("test", calibration.test)) if calibration else ():
-        parts[split] = {field.name: getattr(peaks, field.name) for field in fields(Peaks)} if peaks else {}
+        parts[split] = {field.name: getattr(peaks, field.name) for field in fields(PeakOdds)} if peaks else {}
     arrays = {
         f"{part}.{name}": np.ascontiguousarray(a) for part, own in parts.items() for name, a in own.items()
     }

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from layerprobe.interventions.patch.das import control_task, das_directions
 from layerprobe.interventions.patch.directions import FITS, fitted_directions, random_directions
-from layerprobe.interventions.patch.effects import Swap, swap_effects
+from layerprobe.interventions.patch.effects import Interchange, swap_effects
 from layerprobe.interventions.patch.passes import Engine
 from layerprobe.interventions.patch.questions import EncodedPairs
 from layerprobe.settings.patch import PatchSettings
@@ -40,7 +40,7 @@ class Measurements:
 
 
 @dataclass(frozen=True, repr=False)
-class Measurer:
+class SwapMeasurer:
     engine: Engine
     trainer: Engine  # the same model without the kernels that have no gradients
     pairs: EncodedPairs
@@ -55,7 +55,7 @@ class Measurer:
             site: random_directions((self.settings.draws, *found.shape[1:]), self.settings.seed, site.key)
             for site, found in self.states.items()
         }
-        swaps = {("whole", "own"): Swap()}
+        swaps = {("whole", "own"): Interchange()}
         for method in methods:
             swaps[method, "own"] = self._fitted_swap(method, self.pairs, "Training DAS")
             swaps[method, "random"] = replace(swaps[method, "own"], random=random, draws=random_sides)
@@ -76,7 +76,7 @@ class Measurer:
         sides[2 * np.arange(len(turns)) + (turns // self.settings.draws + draws) % 2] = draws
         return draws, sides
 
-    def _fitted_swap(self, method: str, task: EncodedPairs, description: str) -> Swap:
+    def _fitted_swap(self, method: str, task: EncodedPairs, description: str) -> Interchange:
         training, settings = self.folds.training, self.settings
         if method == "das":
             directions = das_directions(
@@ -87,7 +87,7 @@ class Measurer:
                 site: fitted_directions(FITS[method], found, task.present, training)
                 for site, found in self.states.items()
             }
-        return Swap(directions, self.folds.rounds.repeat(2))
+        return Interchange(directions, self.folds.rounds.repeat(2))
 
     def _by_cell(
         self, found: Mapping[tuple[str, str], Mapping[Site, np.ndarray]], draws: np.ndarray

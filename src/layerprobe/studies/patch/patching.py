@@ -29,7 +29,7 @@ from layerprobe.settings.patch import PatchSettings
 from layerprobe.studies.patch import records
 from layerprobe.studies.patch.folds import Folds
 from layerprobe.studies.patch.judging import LEAST_PAIRS, Judge, route
-from layerprobe.studies.patch.measuring import Measurer
+from layerprobe.studies.patch.measuring import SwapMeasurer
 
 
 def patch(source: Any, given: Any, settings: PatchSettings) -> Outcome:
@@ -53,7 +53,7 @@ def patch(source: Any, given: Any, settings: PatchSettings) -> Outcome:
     warnings += _announced([] if judge.does_task else [_cannot_do_task(model, judge)])
 
     control = control_tokens(model, pairs, settings.seed) if "das" in methods else []
-    measurer = Measurer(engine, trainer, pairs, region_states(engine, pairs, sites), folds, settings)
+    measurer = SwapMeasurer(engine, trainer, pairs, region_states(engine, pairs, sites), folds, settings)
     measured = measurer.measure(methods, control)
     cells = {method: judge.cells(measured, method) for method in measured.effects}
     summary = PatchSummary(

@@ -24,7 +24,7 @@ _CONTENTS = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnLayout:
     """`columns` holds the text: two for a text pair, a minimal pair or a contrast, else one."""
 
     kind: Literal["text", "minimal pair", "contrast", "words", "messages"]
@@ -34,10 +34,10 @@ class Layout:
     prompt: str | None = None  # the column that comes before both texts of a contrast
 
 
-def choose_layout(table: Table, settings: ReadSettings, reading_log: ReadingLog) -> Layout:
+def choose_layout(table: Table, settings: ReadSettings, reading_log: ReadingLog) -> ColumnLayout:
     """Follow the options, or else pick the obvious columns and say so."""
     if not table.columns and not (settings.text or settings.user or settings.contrast):
-        return Layout("text", ("",))
+        return ColumnLayout("text", ("",))
     if len(settings.text) > 2:
         raise LayerprobeError("--text takes one column, or two for text pairs.")
     if settings.user and settings.text:
@@ -61,7 +61,7 @@ def choose_layout(table: Table, settings: ReadSettings, reading_log: ReadingLog)
     label = None if table.has_header else evident_label(table, [c for c in free if c not in columns])
     if label:
         reading_log.note(table.name, f"column {label} is also named 'label'.")
-    return Layout(kind, columns, label, classes=("good", "bad") if kind == "minimal pair" else ())
+    return ColumnLayout(kind, columns, label, classes=("good", "bad") if kind == "minimal pair" else ())
 
 
 def _named_text(table: Table, settings: ReadSettings) -> tuple[str, ...]:
@@ -86,7 +86,7 @@ def _no_obvious_text(table: Table, candidates: tuple[str, ...]) -> LayerprobeErr
 
 def _contrast_layout(
     table: Table, sides: tuple[str, ...], free: list[str], settings: ReadSettings, reading_log: ReadingLog
-) -> Layout:
+) -> ColumnLayout:
     if settings.assistant:
         raise LayerprobeError("--contrast names the two replies, so leave out --assistant.")
     if len(settings.text) > 1:
@@ -109,7 +109,7 @@ def _contrast_layout(
             refuse_unread_lists(table, column)
     # The option's own spelling, since the train and test files may spell a header differently.
     classes = tuple(column if side.isdecimal() else side for side, column in zip(sides, columns, strict=True))
-    return Layout("contrast", columns, classes=classes, prompt=prompt)
+    return ColumnLayout("contrast", columns, classes=classes, prompt=prompt)
 
 
 def _contrasted_column(table: Table, name: str) -> str:
