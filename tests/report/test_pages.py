@@ -11,6 +11,7 @@ from layerprobe.report.layer_rows import layer_rows
 from layerprobe.report.methods import methods_paragraph
 from layerprobe.report.page import notebook_html, render_report, write_report
 from layerprobe.report.picker import picker_data
+from layerprobe.report.prose import worded
 from layerprobe.report.tokens import render_token_scores
 from layerprobe.results.comparison import Compared, Comparison
 from tests.report import synthetic
@@ -164,3 +165,21 @@ def test_a_threshold_has_no_interval_and_is_not_compared(tmp_path):
 def test_the_ceiling_is_a_score_on_the_control():
     (row,) = (row for row in tables.baselines(synthetic.sweep()) if row["Baseline"] == "Control ceiling")
     assert (row["Accuracy"], row["Control"].value) == (None, 0.84)
+
+
+@pytest.mark.parametrize("medium", ["image", "clip"])
+def test_a_page_on_files_speaks_of_files(medium):
+    swap = {"swap_increase": synthetic.estimate(1), "swap_control_increase": synthetic.estimate(0)}
+    erasure = synthetic.erasure([6]) | swap | {"metric": "task_loss", "text": ""}
+    result = synthetic.revised(
+        synthetic.sentences(),
+        method={"unit": medium},
+        verdict={"text": ""},
+        baselines={"majority": {"score": synthetic.estimate(0.5)}},
+        best_baseline="majority",
+        no_selectivity_reason=None,
+        erasure=[erasure],
+    )
+    page = re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", render_report(worded(result)), flags=re.DOTALL)
+    assert f"Swapping it between {medium}s at layer 6" in page
+    assert re.findall(r".{20}\b(?:token|text|word|piece)s?\b", page, re.IGNORECASE) == []

@@ -1,9 +1,7 @@
 """The rows of erasure.csv: one for each erasure, and one for each of its classes and slices."""
 
-from typing import Any
-
+from layerprobe.report.layer_rows import FlatRow, estimate_columns
 from layerprobe.results.interventions import ClassDamage, Erasure
-from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
 
 _VALUES = ("base", "base_accuracy", "p_value", "beats_controls")
@@ -14,7 +12,7 @@ _ESTIMATES = (
 )
 
 
-def erasure_rows(result: Result) -> list[dict[str, Any]]:
+def erasure_rows(result: Result) -> list[FlatRow]:
     rows = []
     for entry in result.erasure:
         rows.append(_row(entry, None, None, entry.measured_rows) | _figures(entry))
@@ -23,7 +21,7 @@ def erasure_rows(result: Result) -> list[dict[str, Any]]:
     return rows
 
 
-def _row(entry: Erasure, column: str | None, value: str | None, count: int) -> dict[str, Any]:
+def _row(entry: Erasure, column: str | None, value: str | None, count: int) -> FlatRow:
     return {
         "id": entry.id,
         "method": entry.method,
@@ -37,11 +35,9 @@ def _row(entry: Erasure, column: str | None, value: str | None, count: int) -> d
     }
 
 
-def _figures(record: Erasure | ClassDamage) -> dict[str, Any]:
+def _figures(record: Erasure | ClassDamage) -> FlatRow:
     """Under their names in results.json. A slice has fewer of them, and some without intervals."""
-    figures = {name: getattr(record, name, None) for name in _VALUES}
+    figures: FlatRow = {name: getattr(record, name, None) for name in _VALUES}
     for name in _ESTIMATES:
-        found = getattr(record, name, None)
-        bounded = (found.value, found.low, found.high) if isinstance(found, Estimate) else (found, None, None)
-        figures |= zip((name, f"{name}_low", f"{name}_high"), bounded, strict=True)
+        figures |= estimate_columns(name, getattr(record, name, None))
     return figures

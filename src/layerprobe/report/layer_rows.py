@@ -30,12 +30,12 @@ def layer_rows(result: Result) -> list[FlatRow]:
         if is_named:
             row["name"] = entry.name
         for name in fields:
-            row |= _columns(name, found.get(name))
+            row |= estimate_columns(name, found.get(name))
         row |= {"converged": entry.converged, "steps": entry.steps}
         # Newer columns come last, so that a script which counts columns keeps working.
         row |= {"site": entry.site, "index": entry.index, "offset": entry.offset}
         for name in further:
-            row |= _columns(name, entry.measures.get(name))
+            row |= estimate_columns(name, entry.measures.get(name))
         rows.append(row)
     return rows
 
@@ -55,8 +55,8 @@ def slice_rows(result: Result) -> list[FlatRow]:
     return [
         _place(entry)
         | {"column": part.column, "value": part.value, "rows": part.rows}
-        | _columns("score", part.score)
-        | _columns("control", part.control)
+        | estimate_columns("score", part.score)
+        | estimate_columns("control", part.control)
         | {"below_chance": part.below_chance}
         for entry in result.layers
         for part in entry.slices
@@ -68,10 +68,10 @@ def sparse_rows(result: Result) -> list[FlatRow]:
     return [
         _place(entry)
         | {"k": probe.k, "dev_score": probe.dev_score}
-        | _columns("score", probe.score)
-        | _columns("control", probe.control)
-        | _columns("random", probe.random)
-        | _columns("dense", entry.score)
+        | estimate_columns("score", probe.score)
+        | estimate_columns("control", probe.control)
+        | estimate_columns("random", probe.random)
+        | estimate_columns("dense", entry.score)
         | {"features": " ".join(map(str, probe.features))}
         for entry in result.layers
         for probe in entry.sparse
@@ -92,9 +92,12 @@ def _place(entry: AtSite) -> FlatRow:
     return entry.model_dump(include=set(AtSite.model_fields))
 
 
-def _columns(name: str, estimate: Estimate | None) -> FlatRow:
+def estimate_columns(name: str, estimate: Estimate | float | None) -> FlatRow:
+    """NAME, NAME_low and NAME_high."""
     value, low, high = (
-        (None, None, None) if estimate is None else (estimate.value, estimate.low, estimate.high)
+        (estimate.value, estimate.low, estimate.high)
+        if isinstance(estimate, Estimate)
+        else (estimate, None, None)
     )
     if name in _WITHOUT_INTERVAL:
         return {name: value}

@@ -14,7 +14,7 @@ from layerprobe.report.layer_rows import cross_validation_rows, layer_rows, slic
 from layerprobe.report.methods import methods_paragraph
 from layerprobe.report.patch_page import PATCHING_FILES, patching_page, write_patching_report
 from layerprobe.report.picker import picker_data
-from layerprobe.report.spreadsheet import write_csv
+from layerprobe.report.spreadsheet import write_records
 from layerprobe.report.tokens import shade
 from layerprobe.results.result import Result
 
@@ -43,10 +43,7 @@ def write_report(result: Result, folder: Path) -> Path:
     files.save_maps(maps, folder / "figures")
     files.remove(set(_FIGURE_NAMES) - {*drawn, *maps}, folder / "figures")
     for name, flatten in _CSV_FILES.items():
-        if rows := flatten(result):
-            write_csv(folder / name, list(rows[0]), (list(row.values()) for row in rows))
-        else:
-            (folder / name).unlink(missing_ok=True)
+        write_records(folder / name, flatten(result))
     return markup.write_text(folder / "report.html", _page(result, drawn))
 
 

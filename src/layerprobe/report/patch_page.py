@@ -6,7 +6,7 @@ from layerprobe.report import markup, patch_maps
 from layerprobe.report.figures import files
 from layerprobe.report.figures.patching import patching_figures
 from layerprobe.report.methods.patching import patching_paragraph
-from layerprobe.report.spreadsheet import write_csv
+from layerprobe.report.spreadsheet import write_records
 from layerprobe.report.tables.patching import chosen_cells, patching_rows
 from layerprobe.results.result import Result
 
@@ -16,8 +16,7 @@ PATCHING_FILES = ("patching.csv", *(f"figures/{name}" for name in files.file_nam
 def write_patching_report(result: Result, folder: Path) -> Path:
     for name, draw in patching_figures(result).items():
         files.save_figure(draw(), folder / "figures", name)
-    rows = patching_rows(result)
-    write_csv(folder / "patching.csv", list(rows[0]), (list(row.values()) for row in rows))
+    write_records(folder / "patching.csv", patching_rows(result))
     return markup.write_text(folder / "report.html", patching_page(result))
 
 

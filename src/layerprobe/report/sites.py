@@ -136,15 +136,27 @@ def judged_with(result: Result, field: str) -> tuple[LayerResult, str]:
     return result.at(result.verdict.place), result.verdict.place.label
 
 
+def sparsest(result: Result) -> LayerResult:
+    """The site that is best on dev with the fewest features, which need not be the verdict's."""
+    return max(result.layers, key=lambda entry: entry.sparse[0].dev_score)
+
+
+def feature_noun(result: Result) -> str:
+    return "neuron" if components(result) == ["neurons"] else "feature"
+
+
+def higher_on_test(result: Result) -> list[Site]:
+    """The sites that score reliably higher on test than the one that dev chose."""
+    return [entry.place for entry in result.layers if entry.place.key in result.peaks.score.higher_sites]
+
+
 def sparse_sites(result: Result) -> list[tuple[LayerResult, str]]:
-    """The verdict's sparse probes, and those of the site that is best on dev with the fewest features."""
+    """The verdict's sparse probes, and those of the `sparsest` site."""
     judged, label = judged_with(result, "sparse")
     if not judged.sparse:
         return []
-    sparsest = max(result.layers, key=lambda entry: entry.sparse[0].dev_score)
-    if sparsest.place.label == label:
-        return [(judged, label)]
-    return [(judged, label), (sparsest, sparsest.place.label)]
+    other = sparsest(result)
+    return [(judged, label)] if other.place.label == label else [(judged, label), (other, other.place.label)]
 
 
 def best_by_layer(result: Result, offset: int) -> list[LayerResult]:

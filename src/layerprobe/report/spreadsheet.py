@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from layerprobe.errors import LayerprobeError
@@ -23,6 +23,14 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
         writer = csv.writer(file)
         writer.writerow(map(_guarded, header))
         writer.writerows(map(_guarded, row) for row in rows)
+
+
+def write_records(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """The same for rows that share their keys. With no rows, there is no file."""
+    if rows:
+        write_csv(path, list(rows[0]), (list(row.values()) for row in rows))
+    else:
+        path.unlink(missing_ok=True)
 
 
 def read_csv(path: Path) -> tuple[list[str], list[list[str]]]:

@@ -65,7 +65,7 @@ _MEASURE_NOTES = {
     "unseen": "the score on test rows whose {key} does not occur in train",
     "without_overlap": "the score on test rows that share no text or group with train",
     "ranking": "how well the probe orders the test rows, whatever its threshold (chance is {chance})",
-    "within_words": "how well the probe orders the rows of one {type}, which takes context (chance is {chance})",
+    "within_words": "how well the probe orders the rows of one {type}, where identity is no help (chance is {chance})",
     "held_out_types": "that of a probe whose training rows held none of the tested {types}",
 }
 ROUNDING_NOISE = 1e-7
@@ -182,6 +182,11 @@ def baseline_phrase(key: str, result: Result) -> str:
     return _BASELINES[key][1].format(**key_terms(result)) if key in _BASELINES else key.replace("_", " ")
 
 
+def best_baseline_name(result: Result) -> str:
+    """In a legend or a key: "majority class"."""
+    return in_sentence(baseline_name(result.best_baseline, result))
+
+
 def metric_phrase(metric: str) -> str:
     """In a sentence: "balanced accuracy", "R²"."""
     return in_sentence(METRICS[metric])
@@ -264,6 +269,10 @@ def shared_title(results: Sequence[Result]) -> str:
     """The properties and the models of several runs."""
     properties, models = (dict.fromkeys(map(name, results)) for name in (property_name, model_name))
     return f"{listing(properties, 3)} in {listing(models, 3)}"
+
+
+def input_noun(result: Result) -> str:
+    return result.method.medium or "text"
 
 
 def swapped_noun(result: Result) -> str:

@@ -39,11 +39,16 @@ def sparse(result: Result) -> list[Panel]:
 def _at_site(result: Result, entry: LayerResult, where: str, sizes: list[int]) -> Panel:
     probes = [(math.log2(probe.k), probe) for probe in entry.sparse]
     curves = [
-        curve(f"Best k {_features(result)}", ((x, probe.score) for x, probe in probes), bars=True),
+        curve(f"Best k {sites.feature_noun(result)}s", ((x, probe.score) for x, probe in probes), bars=True),
         curve(
             "Control task, its own best k", ((x, probe.control) for x, probe in probes), CONTROL, bars=True
         ),
-        curve(f"k random {_features(result)}", ((x, probe.random) for x, probe in probes), THIRD, bars=True),
+        curve(
+            f"k random {sites.feature_noun(result)}s",
+            ((x, probe.random) for x, probe in probes),
+            THIRD,
+            bars=True,
+        ),
     ]
     levels = [Level("Dense probe", entry.score.value, Style(BLUE, dashes=(1, 1.5)))]
     levels += [
@@ -54,15 +59,11 @@ def _at_site(result: Result, entry: LayerResult, where: str, sizes: list[int]) -
     return _against_k(result, f"Sparse probes at {where}", sizes, curves, levels)
 
 
-def _features(result: Result) -> str:
-    return "neurons" if sites.components(result) == ["neurons"] else "features"
-
-
 def _against_k(
     result: Result, title: str, sizes: list[int], curves: list[Curve], levels: Sequence[Level] = ()
 ) -> Panel:
     ticks = {math.log2(k): str(k) for k in sizes}
-    x_label = f"Number of {_features(result)}, k (log scale)"
+    x_label = f"Number of {sites.feature_noun(result)}s, k (log scale)"
     return Panel(title, x_label, wording.METRICS[result.metric], curves, levels, ticks)
 
 

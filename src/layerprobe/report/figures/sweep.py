@@ -75,7 +75,7 @@ def selectivity(result: Result) -> list[Panel]:
     metric = wording.METRICS[result.metric]
     line = by_site(result, "selectivity", "Selectivity")
     if not line.points:
-        best = wording.in_sentence(wording.baseline_name(result.best_baseline, result))
+        best = wording.best_baseline_name(result)
         margin = by_site(result, "margin", f"Margin over {best}")
         return site_panel(
             result, "Margin over the best baseline", f"{metric} − baseline", [margin], zero=True

@@ -4,6 +4,7 @@ from layerprobe.errors import listing
 from layerprobe.report import sites, wording
 from layerprobe.report.methods.files import file_baselines, file_states
 from layerprobe.report.methods.interventions import erasure, steering
+from layerprobe.report.methods.provenance import model_details, software
 from layerprobe.report.methods.statistics import statistics
 from layerprobe.results.provenance import LONG_TEXT_FATES, MEDIA
 from layerprobe.results.result import Result
@@ -53,20 +54,16 @@ def methods_paragraph(result: Result) -> str:
         statistics,
         erasure,
         steering,
-        _software,
+        software,
     )
     return " ".join(sentence for part in parts for sentence in part(result) if sentence)
 
 
 def _subject(result: Result) -> list[str]:
-    model, method = result.model, result.method
-    width = f"width {'up to ' if model.architecture == 'resnet' else ''}{model.width}"
-    details = [f"revision {model.revision}" if model.revision else "", model.dtype, width]
+    method = result.method
     noun = "value" if result.metric == "r2" else "label"
     target = "dependency tree structure" if method.study == "structure" else f"the {noun} “{method.label}”"
-    sentences = [
-        f"We probed {_probed(result)} of {model.name} ({', '.join(filter(None, details))}) for {target}."
-    ]
+    sentences = [f"We probed {_probed(result)} of {model_details(result)} for {target}."]
     if not result.ordered:
         return [*sentences, "The arrays were treated as having no order."]
     if method.unit not in ("array", *MEDIA) and sites.layer_numbers(result)[0] == 0:
@@ -99,7 +96,7 @@ def _data(result: Result) -> list[str]:
         f"Rows were limited to {listing(filters)}." if filters else "",
         data.split_text,
         f"We left out {wording.counted(data.dropped, 'row')}." if data.dropped else "",
-        f"Training also held {data.overlap:,} of the test {result.method.medium or 'text'}s."
+        f"Training also held {data.overlap:,} of the test {wording.input_noun(result)}s."
         if data.overlap
         else "",
     ]
@@ -219,8 +216,3 @@ def _baselines(result: Result) -> list[str]:
             "and scored it on those."
         )
     return sentences
-
-
-def _software(result: Result) -> list[str]:
-    versions = ", ".join(f"{name} {version}" for name, version in result.method.versions.items())
-    return [f"The seed was {result.method.seed}.", f"Software: {versions}." if versions else ""]

@@ -2,6 +2,7 @@
 
 from layerprobe.errors import listing
 from layerprobe.report import wording
+from layerprobe.report.methods.provenance import model_details, software
 from layerprobe.report.patch_maps import layers, positions, summary_of
 from layerprobe.results.result import Result
 
@@ -20,16 +21,15 @@ _DIRECTIONS = {
 
 
 def patching_paragraph(result: Result) -> str:
-    return " ".join(sentence for part in (_swaps, _directions, _statistics) for sentence in part(result))
+    return " ".join(
+        sentence for part in (_swaps, _directions, _statistics, software) for sentence in part(result)
+    )
 
 
 def _swaps(result: Result) -> list[str]:
-    model, summary = result.model, summary_of(result)
-    details = filter(
-        None, [model.revision and f"revision {model.revision}", model.dtype, f"width {model.width}"]
-    )
+    summary = summary_of(result)
     return [
-        f"We ran interchange interventions on {model.name} ({', '.join(details)}), with "
+        f"We ran interchange interventions on {model_details(result)}, with "
         f"{wording.counted(summary.pairs, 'pair')} ({result.data.name}), each in both directions, and "
         f"{'a' if result.method.bos else 'no'} BOS token.",
         f"One at a time, we patched {_SITES[result.patching[0].site]} in {wording.site(layers(result))} at the "
@@ -73,5 +73,4 @@ def _statistics(result: Result) -> list[str]:
             f"({method.resample_count:,} in all), which keep a pair with its reverse. Statements about the whole "
             "map are corrected for its cells by Holm's method.",
         ]
-    versions = ", ".join(f"{name} {version}" for name, version in method.versions.items())
-    return [*sentences, f"The seed was {method.seed}.", f"Software: {versions}."]
+    return sentences

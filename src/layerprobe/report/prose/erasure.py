@@ -120,7 +120,7 @@ def _doubts(entry: Erasure) -> list[str]:
         )
     if min((entry.swap_increase or entry.increase).value, _lead(entry)) > 0:
         more = "pairs" if entry.pairs else "--measure-tokens"
-        doubts.append(f"It leads on average: more --draws or {more} would sharpen the test.")
+        doubts.append(f"The harm is greater on average, so more --draws or {more} may show an effect.")
     return doubts
 
 

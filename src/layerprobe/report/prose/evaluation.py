@@ -32,7 +32,7 @@ def _described(evaluation: Evaluation, result: Result) -> str:
         sentences.append("The probe is inverted here: it is reliably below chance.")
     if evaluation.shared_texts:
         sentences.append(
-            f"{evaluation.shared_texts:,} of its {result.method.medium or 'text'}s are also in train."
+            f"{evaluation.shared_texts:,} of its {wording.input_noun(result)}s are also in train."
         )
     if evaluation.shared_groups:
         group = result.method.settings.get("group")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from layerprobe.errors import listing
-from layerprobe.report import wording
+from layerprobe.report import sites, wording
 from layerprobe.report.prose.numbers import interval
 from layerprobe.results.layers import Capacity
 from layerprobe.results.result import Result
@@ -17,20 +17,14 @@ def worded(result: Result) -> Result:
     return result.model_copy(update={"findings": findings | result.findings, "capacity": capacity})
 
 
-def _at(result: Result) -> str:
-    folds = result.cross_validation.folds if result.cross_validation else []
-    if any(fold.place != result.verdict.place for fold in folds):
-        return "At each fold's own site"
-    return f"At {result.verdict.place.label}"
-
-
 def _untrained(result: Result) -> str:
     best, twins = result.judged, result.method.twins or 1
     if not (best.untrained and best.over_untrained):
         return ""
     drawn = f" (the mean of {twins} draws)" if twins > 1 else ""
     opening = (
-        f"{_at(result)}, the same architecture with random weights scores {interval(best.untrained)}{drawn}"
+        f"At {sites.judged_label(result)}, the same architecture with random weights scores "
+        f"{interval(best.untrained)}{drawn}"
     )
     if not best.over_untrained.above_zero:
         return f"{opening}; training adds nothing reliable: {interval(best.over_untrained)}."
@@ -74,26 +68,25 @@ def _detection(result: Result) -> str:
         f"{interval(found.recall_at_1_fpr)} and the false-positive rate {interval(found.false_positive_rate)}."
     )
     if result.verdict.level == "none" or result.verdict.obstacle == "only_ranks":
-        return recall  # the verdict has just given the AUROC, with the more cautious interval of its test
-    return f"{_at(result)}, AUROC is {interval(best.auroc)}. {recall}"
+        # The verdict has just given the AUROC, with the more cautious interval of its test.
+        return "" if found.note else recall
+    return f"At {sites.judged_label(result)}, AUROC is {interval(best.auroc)}. {recall}"
 
 
 def _sparse(result: Result) -> str:
-    """About the site that dev chooses for the sparsest probe, which need not be the verdict's."""
     if not result.judged.sparse:
         return ""
-    entry = max(result.layers, key=lambda entry: entry.sparse[0].dev_score)
-    noun = "neuron" if entry.site == "neurons" else "feature"
+    entry, noun = sites.sparsest(result), sites.feature_noun(result)
     fewest, most = entry.sparse[0], entry.sparse[-1]
     text = (
-        f"At {entry.place.label}, the best on dev for {wording.counted(fewest.k, noun)} "
-        f"({listing(fewest.features, 4)}), that probe scores {interval(fewest.score)}, "
-        f"against {fewest.random.value:.3f} for as many at random"
+        f"On dev, the best probe of {wording.counted(fewest.k, noun)} ({listing(fewest.features, 4)}) is at "
+        f"{entry.place.label}. It scores {interval(fewest.score)}, against {fewest.random.value:.3f} for as many "
+        f"{noun}s drawn at random"
     )
     if fewest.control:
-        text += f" and {fewest.control.value:.3f} for a control that chooses its own"
-    further = f"{most.k} {noun}s score {most.score.value:.3f}, and all" if most.k > fewest.k else "All"
-    return f"{text}. {further} of them {entry.score.value:.3f}."
+        text += f" and {fewest.control.value:.3f} for a control task that chooses its own"
+    further = f"{most.k} {noun}s score {most.score.value:.3f}, and " if most.k > fewest.k else ""
+    return f"{text}. There, {further}all {noun}s together score {entry.score.value:.3f}."
 
 
 def _slices(result: Result) -> str:

@@ -29,7 +29,7 @@ def _nats(estimate: Estimate | None) -> str:
 def _verdict(result: Result) -> str:
     summary, model = summary_of(result), wording.model_name(result)
     chosen = summary.judged_patch
-    subject = "whatever tells the bases from the sources"
+    subject = "what differs between the two texts of a pair"
     if not summary.does_task:
         claim = (
             f"Use cannot be tested, because {model} cannot do this task unedited, as far as these pairs show."
@@ -37,7 +37,7 @@ def _verdict(result: Result) -> str:
     elif result.verdict.causal == "untested":
         claim = "Use cannot be tested, because there are too few pairs or groups for intervals."
     elif result.verdict.causal == "used":
-        claim = f"{model} uses {subject}: swapping it moves the odds toward the other side's continuation."
+        claim = f"{model} uses {subject}: swapping it moves the odds toward the other text's continuation."
     else:
         claim = f"No effect was found of swapping {subject}, at the places that were patched."
     return f"{claim} {_support(result, chosen)} Decodability was not tested: no probe was scored."

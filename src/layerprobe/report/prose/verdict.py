@@ -1,6 +1,6 @@
 """The verdict in words: what matters most comes first, and no claim is stronger than its evidence."""
 
-from layerprobe.report import wording
+from layerprobe.report import sites, wording
 from layerprobe.report.prose.numbers import interval
 from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.results.result import Result
@@ -192,7 +192,7 @@ def _on_context(result: Result) -> str:
 
 
 def _on_higher_sites(result: Result) -> str:
-    higher = [result.at(key).place for key in result.peaks.score.higher_sites]
+    higher = sites.higher_on_test(result)
     if not higher:
         return ""
     return f"Dev chose it, but the test score is reliably higher at {wording.sites_phrase(higher)}."

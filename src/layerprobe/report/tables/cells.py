@@ -34,6 +34,8 @@ def filled(rows: Iterable[Row]) -> list[Row]:
 
 def textual(rows: list[Row]) -> set[str]:
     """The headings of the columns that hold words, which are set flush left."""
-    return {
-        name for row in rows for name, cell in row.items() if isinstance(cell, str) and not cell.endswith("%")
-    }
+    return {name for row in rows for name, cell in row.items() if _is_words(cell)}
+
+
+def _is_words(cell: TableValue) -> bool:
+    return isinstance(cell, str) and not cell.endswith("%") and not cell.startswith("< ")

@@ -1,7 +1,7 @@
 """The tables of a patching run."""
 
 from layerprobe.report import patch_maps
-from layerprobe.report.layer_rows import FlatRow
+from layerprobe.report.layer_rows import FlatRow, estimate_columns
 from layerprobe.report.tables.cells import Row, filled
 from layerprobe.results.result import Result
 
@@ -32,9 +32,7 @@ def patching_rows(result: Result) -> list[FlatRow]:
             name: getattr(cell, name) for name in ("layer", "site", "index", "position", "method", "pairs")
         }
         for name in _ESTIMATES:
-            estimate = getattr(cell, name)
-            for suffix, part in (("", "value"), ("_low", "low"), ("_high", "high")):
-                row[name + suffix] = getattr(estimate, part) if estimate else None
+            row |= estimate_columns(name, getattr(cell, name))
         words = {"example_base": example.base[cell.position], "example_source": example.source[cell.position]}
         rows.append(row | {"reliable": cell.reliable, "outdoes_whole": cell.outdoes_whole} | words)
     return rows

@@ -74,7 +74,7 @@ def leads(result: Result) -> list[Row]:
     entry = result.judged
     metric = wording.METRICS[result.metric]
     guess = {"r2": "the training mean", "uuas": "the chain"}.get(result.metric, "the majority class")
-    best = wording.in_sentence(wording.baseline_name(result.best_baseline, result))
+    best = wording.best_baseline_name(result)
     differences = {
         f"{metric} over {guess}": entry.over_majority,
         f"{metric} over the best baseline ({best})": entry.margin,
@@ -197,7 +197,7 @@ def data_counts(result: Result) -> list[Row]:
         "Dev rows": data.counts.dev,
         "Test rows": data.counts.test,
         "Classes": len(data.classes) or None,
-        f"Test {result.method.medium or 'text'}s also in train": data.overlap,
+        f"Test {wording.input_noun(result)}s also in train": data.overlap,
         "Test groups also in train": data.group_overlap or None,
         "Test rows whose control key is in train": None
         if data.seen_share is None

@@ -49,7 +49,7 @@ function mistakes(layer) {
   return block(
     "",
     "Commonest confusions",
-    layer.mistakeKinds ? table(["Gold", "Predicted", "Rows"], rows) : hint("No test row is wrong here."),
+    layer.mistakeKinds ? table(["True", "Predicted", "Rows"], rows) : hint("No test row is wrong here."),
     cut ? hint(`The top ${layer.mistakes.length} of ${count(layer.mistakeKinds)} pairs; results.json has them all.`) : null,
   );
 }
@@ -71,7 +71,7 @@ function matrix(layer) {
     cell.title = `${data.classes[shown[row][0]]} as ${data.classes[shown[column][0]]}: ${(100 * share).toFixed(1)}%`;
   });
   const cut = size < layer.scores.length ? ` These are the ${size} commonest of ${count(layer.scores.length)} classes.` : "";
-  return block("", "Confusion matrix", box, hint(`Rows are gold, columns predicted; shading is the share of the gold class.${cut}`));
+  return block("", "Confusion matrix", box, hint(`Rows are the true classes and columns the predicted ones. Shading is the share of its row.${cut}`));
 }
 
 function slices(layer) {
@@ -93,7 +93,7 @@ function tag({ gold, predicted }, at) {
   const wrong = !data.regression && predicted[at] !== gold;
   const [truth, guess] = [isolated(gold), isolated(predicted[at])];
   let content = wrong ? [element("s", "", guess), " ", truth] : [truth];
-  if (data.regression) content = ["predicted ", guess, " · gold ", truth];
+  if (data.regression) content = ["predicted ", guess, " · true ", truth];
   const node = element("span", wrong ? "tag wrong" : "tag", content);
   node.dir = "ltr";
   return node;
@@ -110,7 +110,7 @@ function thumbnails(at) {
   });
   const key = [
     data.medium === "clip" ? "Each picture is a spectrogram: time runs to the right, pitch upward, and darker is louder." : "",
-    data.regression ? "" : "Gold labels are under the pictures, and errors are shaded. " +
+    data.regression ? "" : "True labels are under the pictures, and errors are shaded. " +
       "Errors at the best site were favoured, so these are worse than average.",
   ].join(" ");
   return block("", "Examples from the test set", hint(key), element("div", "thumbnails", cards));
@@ -129,7 +129,7 @@ function examples(at) {
     });
     return Object.assign(element("p", "example", tokens), { dir: direction });
   });
-  const key = "Gold labels are under the text. Errors are shaded, with the wrong prediction struck out. " +
+  const key = "True labels are under the text. Errors are shaded, with the wrong prediction struck out. " +
     "Texts with errors at the best site were favoured, so these are worse than average.";
   return block("", "Examples from the test set", data.regression ? null : hint(key), lines);
 }

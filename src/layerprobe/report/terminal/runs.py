@@ -106,7 +106,7 @@ def _site_table(result: Result) -> RenderableType:
         if result.cross_validation
         else "Best on dev"
     )
-    best = wording.in_sentence(wording.baseline_name(result.best_baseline, result))
+    best = wording.best_baseline_name(result)
     key = f"* {star}. 95% intervals. Margin: lead over {best}. {_shortlist_note(result)}"
     return Group(
         table(rows, intervals, sites.judged_row(result)), plain(key.strip(), "dim"), *_higher_sites(result)
@@ -126,7 +126,7 @@ def _position_table(result: Result) -> RenderableType | None:
 
 
 def _higher_sites(result: Result) -> list[Text]:
-    places = [entry.place for entry in result.layers if entry.place.key in result.peaks.score.higher_sites]
+    places = sites.higher_on_test(result)
     return [plain(f"Reliably higher on test: {wording.sites_phrase(places)}.", "dim")] if places else []
 
 
