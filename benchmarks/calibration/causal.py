@@ -16,14 +16,14 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from benchmarks.calibration.world import World, whether
-from layerprobe.evidence.bootstrap import Resampler, across_seeds
+from layerprobe.evidence.bootstrap import Resampler, across_seeds, judged
 from layerprobe.evidence.controls import control_labels, control_seeds
 from layerprobe.interventions.erase.erasers import EraserFitter
 from layerprobe.interventions.erase.swaps import Donors, Swap
 from layerprobe.models.edit import Origins
 from layerprobe.site import Site
 from layerprobe.studies.erase.fitting import default_draws
-from layerprobe.studies.erase.judging import judged, swap_p
+from layerprobe.studies.erase.judging import swap_p
 
 USED = "used"
 LAYERS = 13

@@ -13,7 +13,7 @@ import layerprobe as lp
 from layerprobe.errors import LayerprobeError
 from layerprobe.models import sizing
 from layerprobe.models.loading import load_model
-from layerprobe.models.on_demand.weights import DeferredWeight, is_on_demand
+from layerprobe.models.on_demand.weights import DeferredWeight
 from layerprobe.settings.model import LoadSettings
 from tests import tiny
 
@@ -181,7 +181,7 @@ def in_float8(folder):
 def test_a_quantised_checkpoint_is_loaded_whole_or_refused_with_the_remedy(tmp_path, monkeypatch):
     network = in_float8(tmp_path)
     model = load_model(tmp_path, LoadSettings(device="cpu"), on_demand=True)
-    assert not is_on_demand(model.trunk)
+    assert not any(isinstance(weight, DeferredWeight) for weight in model.trunk.parameters())
     assert_same_states(model, network)
     sweep_erase_and_steer(tmp_path, device="cpu")
     monkeypatch.setattr(sizing, "free_memory", lambda _: 1)

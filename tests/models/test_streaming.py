@@ -12,7 +12,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.models import runner as runners
 from layerprobe.models import sizing, streaming
 from layerprobe.models.loading import load_model, measure_model
-from layerprobe.models.on_demand.weights import is_on_demand
+from layerprobe.models.on_demand.weights import DeferredWeight
 from layerprobe.models.streaming import Streamer, proved_tuning
 from layerprobe.models.untrained import untrained_twin
 from layerprobe.settings.model import LoadSettings
@@ -20,6 +20,10 @@ from layerprobe.site import Site
 from tests import tiny
 
 TEXTS = [[5, 80, 81, 82, 83, 84, 85, 86, 87], [5, 80, 90, 91], [5, 80, 81], [70, 71, 72, 73, 74, 75, 76, 77]]
+
+
+def is_on_demand(network):
+    return any(isinstance(weight, DeferredWeight) for weight in network.parameters())
 
 
 def both_ways(folder, with_head=False, **options):

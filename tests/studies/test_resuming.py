@@ -78,6 +78,14 @@ def test_finished_layers_are_not_fitted_again(options, stream, fitted, tiny_gpt2
     assert not fit_files()
 
 
+def test_a_sweep_resumes_under_a_smaller_memory_budget(fitted, tiny_gpt2, few_sentences):
+    fitted.during(lp.sweep, tiny_gpt2, few_sentences, **QUICK)
+    whole = fitted.count
+    fitted.during(lp.sweep, tiny_gpt2, few_sentences, stop_at=4, **QUICK)
+    fitted.during(lp.sweep, tiny_gpt2, few_sentences, memory="1MB", **QUICK)
+    assert fitted.count == whole - 3
+
+
 def test_every_kind_of_evidence_comes_back_exactly(fitted, tiny_gpt2, few_sentences):
     options = QUICK | {
         "sparse": 2,

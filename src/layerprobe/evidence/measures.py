@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from layerprobe.data.targets.columns import numbered
 from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.bootstrap import Resampler, Statistic, judged
 from layerprobe.evidence.comparisons import Scored, estimate
@@ -15,7 +16,7 @@ from layerprobe.evidence.matthews import matthews_correlation
 from layerprobe.evidence.predictions import Predictions, joined
 from layerprobe.evidence.ranking import Ranking
 from layerprobe.evidence.scores import Scorer, class_scores, confusions, plain_score
-from layerprobe.evidence.task import Task, key_numbers
+from layerprobe.evidence.task import Task
 from layerprobe.results.layers import Slice
 from layerprobe.results.record import Estimate
 
@@ -105,9 +106,7 @@ class Measurer:
         rounded = np.round(
             (scores - np.median(scores, axis=0)) / np.where(spread > 0, spread * _SAME_SCORE, 1)
         )
-        types = key_numbers(
-            np.concatenate([np.asarray(one.task.keys)[one.task.fold.test] for one in answers])
-        )
+        types = numbered(np.concatenate([np.asarray(one.task.keys)[one.task.fold.test] for one in answers]))
         found = self._ranking(rounded, types * len(answers) + self.folds)
         return None if found.low is None else found
 

@@ -102,12 +102,6 @@ def class_numbers(labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     return np.array([numbers[label] for label in labels], dtype=np.int64)
 
 
-def key_numbers(keys: np.ndarray) -> np.ndarray:
-    """[rows] a number for each different key, counted in order of first appearance."""
-    numbers: dict[str, int] = {}
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-
-
 def _seen_in_train(keys: np.ndarray, fold: Fold) -> np.ndarray:
     known = set(keys[fold.train])
     return np.array([key in known for key in keys[fold.test]])

@@ -18,7 +18,7 @@ def strings(values: Iterable[str]) -> np.ndarray:
 
 
 def numbered(values: Iterable[object]) -> np.ndarray:
-    """Integers from 0, equal where the values are."""
+    """Integers from 0 in order of first appearance, equal where the values are."""
     seen: dict[object, int] = {}
     return np.fromiter((seen.setdefault(value, len(seen)) for value in values), dtype=np.int64)
 

@@ -92,10 +92,6 @@ def put_tensor(network: nn.Module, name: str, tensor: Tensor) -> None:
     (module._parameters if attribute in module._parameters else module._buffers)[attribute] = tensor
 
 
-def is_on_demand(network: nn.Module) -> bool:
-    return any(isinstance(weight, DeferredWeight) for weight in network.parameters())
-
-
 def _with_values(arguments: Any) -> Any:
     return tree_map_only(DeferredWeight, DeferredWeight.fetched, arguments)
 

@@ -50,7 +50,8 @@ def model_subject(
 def _journal_key(states: ModelStates, wanted: Wanted, experiment: Experiment) -> str:
     targets = wanted.prepared.targets
     spans = [targets.spans_at(offset) for offset in targets.offsets]
-    options = wanted.settings.model_dump(mode="json")
+    # A sweep that ran out of memory is resumed with less, which changes no fit.
+    options = wanted.settings.model_dump(mode="json", exclude={"memory"})
     parts = [states.key, spans, experiment.question(), options, library_versions()]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=_array_summary).encode())
 

@@ -50,7 +50,7 @@ def sweep(model: Any, data: Any, settings: SweepSettings, executor: Executor | N
         experiment.layer_0 = subject.layer_0
         outcome = run_sweep(subject, experiment, settings)
         trained = experiment.split_for(outcome.result)
-        outcome = with_token_evidence(outcome, prepared, subject.states, trained)
+        outcome = with_token_evidence(outcome, prepared, subject.states, trained, experiment.measurer)
     hashes = training_hashes(prepared.corpus, trained, settings.group)
     return replace(outcome, files={**outcome.files, HASHES_PATH: hashes})
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from layerprobe.activations.sources import StateSource
 from layerprobe.data.targets.targets import Targets
-from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.lengths import errors_by_length
+from layerprobe.evidence.measures import Measurer
 from layerprobe.evidence.task import class_numbers
 from layerprobe.models.tokens import tokenize
 from layerprobe.probes.sequence.features import TokenFeatures
@@ -29,7 +29,9 @@ _REACH = 80  # pieces that are kept on each side of the heaviest
 _LONGEST_UNREAD = 100  # characters
 
 
-def with_token_evidence(outcome: Outcome, prepared: Prepared, states: StateSource, split: Targets) -> Outcome:
+def with_token_evidence(
+    outcome: Outcome, prepared: Prepared, states: StateSource, split: Targets, measurer: Measurer
+) -> Outcome:
     """`split` is that of the saved probes. Any other kind of probe gets nothing added."""
     if prepared.token_counts is None:
         return outcome
@@ -40,24 +42,23 @@ def with_token_evidence(outcome: Outcome, prepared: Prepared, states: StateSourc
     texts = list(_attended(outcome, prepared, probe, features, rows))
     evidence = TokenEvidence(
         **site_fields(site),
-        by_length=_by_length(outcome, prepared.targets, features.lengths),
+        by_length=_by_length(outcome, measurer, features.lengths),
         texts=_shown(texts),
         heaviest=_heaviest(texts, result.method.rule == "rolling"),
     )
     return replace(outcome, result=result.model_copy(update={"tokens": evidence}))
 
 
-def _by_length(outcome: Outcome, targets: Targets, lengths: np.ndarray) -> list[LengthErrors]:
+def _by_length(outcome: Outcome, measurer: Measurer, lengths: np.ndarray) -> list[LengthErrors]:
     """Of the very predictions that the verdict judges, which under folds cover every row."""
     result, (header, lines) = outcome.result, outcome.predictions
     columns = dict(zip(header, zip(*lines, strict=True), strict=True))
-    rows = np.arange(len(targets)) if result.cross_validation else targets.rows_of("test")
+    places = np.argsort(np.argsort(measurer.rows))  # the sheet is in the data's order, and not fold by fold
     judged = "chosen" if result.cross_validation else result.verdict.place.key
     gold, predicted = (
-        class_numbers(np.array(columns[name]), result.data.classes) for name in ("gold", judged)
+        class_numbers(np.array(columns[name])[places], result.data.classes) for name in ("gold", judged)
     )
-    resampler = Resampler(targets.groups[rows], result.method.seed)
-    return errors_by_length(resampler, lengths[rows], gold, predicted, result.data.classes)
+    return errors_by_length(measurer.resampler, lengths[measurer.rows], gold, predicted, result.data.classes)
 
 
 def _attended(

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
+from layerprobe.data.targets.columns import numbered
 from layerprobe.data.targets.targets import Targets
 from layerprobe.data.words import UNSPACED
 from layerprobe.evidence.measures import Answers
 from layerprobe.evidence.predictions import Predictions
-from layerprobe.evidence.task import Task, key_numbers
+from layerprobe.evidence.task import Task
 from layerprobe.media.decoders import raw_features
 from layerprobe.passage import Passage
 from layerprobe.probes.design import ArrayFeatures, Features, JoinedFeatures
@@ -54,7 +55,7 @@ def random_vectors(targets: Targets, width: int, seed: int, offset: int = 0) -> 
         table = np.empty((len(distinct), width // len(columns)), dtype=np.float32)
         for vector, key in zip(table, distinct, strict=True):
             generator(seed, "vector", str(key)).standard_normal(dtype=np.float32, out=vector)
-        parts.append(ArrayFeatures(table, key_numbers(keys)))
+        parts.append(ArrayFeatures(table, numbered(keys)))
     return parts[0] if len(parts) == 1 else JoinedFeatures(tuple(parts))
 
 
@@ -91,7 +92,7 @@ def _of_unit_length(features: np.ndarray, task: Task) -> np.ndarray:
 
 def _lookup(keys: np.ndarray, task: Task, fallback: np.ndarray) -> np.ndarray:
     """Each key's commonest training label, or its mean value. On a control, this is its ceiling."""
-    key = key_numbers(keys)
+    key = numbered(keys)
     counts = np.bincount(key[task.fold.train], minlength=key.max() + 1)
     predicted = fallback.copy()
     seen = counts[key] > 0

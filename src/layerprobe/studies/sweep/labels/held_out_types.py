@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from layerprobe.data.splits.folds import Fold, deal
+from layerprobe.data.targets.columns import numbered
 from layerprobe.evidence.bootstrap import LEAST_GROUPS, Resampler
 from layerprobe.evidence.comparisons import estimate
 from layerprobe.evidence.predictions import joined
 from layerprobe.evidence.ranking import Ranking
 from layerprobe.evidence.scores import Scorer
-from layerprobe.evidence.task import Task, key_numbers
+from layerprobe.evidence.task import Task
 from layerprobe.probes.design import Features
 from layerprobe.results.record import Estimate
 from layerprobe.seeds import generator
@@ -25,7 +26,7 @@ def held_out_types(
     features: Features, task: Task, fitter: Fitter, spelling: Spelling, seed: int
 ) -> dict[str, Estimate]:
     """Fit again without each fifth of the types, and score on that fifth's test rows. Types are resampled."""
-    types = key_numbers(np.asarray(task.keys))
+    types = numbered(np.asarray(task.keys))
     tasks = _without_each_part(task.without_controls(), types, seed)
     rows = np.concatenate([one.fold.test for one in tasks] or [np.arange(0)])
     if len(np.unique(types[rows])) < LEAST_GROUPS:

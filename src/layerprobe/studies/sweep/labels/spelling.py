@@ -8,8 +8,9 @@ import numpy as np
 from scipy import sparse
 from threadpoolctl import threadpool_limits
 
+from layerprobe.data.targets.columns import numbered
 from layerprobe.evidence.measures import Answers
-from layerprobe.evidence.task import Task, key_numbers
+from layerprobe.evidence.task import Task
 from layerprobe.studies.sweep.labels.baselines import answers_from
 
 Pieces = Mapping[str, Sequence[int]]
@@ -27,7 +28,7 @@ class Spelling:
     """A regression from spelling over word types, corrected by each word's own training labels."""
 
     def __init__(self, keys: np.ndarray, pieces: Pieces, outputs: int) -> None:
-        self._types = key_numbers(keys)
+        self._types = numbered(keys)
         counts = np.bincount(self._types)
         described = [
             _clues(str(word), pieces.get(word, ()), count)
