@@ -56,6 +56,7 @@ CROWDED = {
     "positions": (synthetic_sites.heads_and_positions, "positions"),
     "deep": (lambda: synthetic.sweep(layers=range(127)), "scores"),
     "capacity": (wide_names, "capacity"),
+    "odd characters": (synthetic.hostile, "learning_curve"),
     "steering": (wide_names, "steering"),
     "detection": (lambda: synthetic.sentences(classes=("a", WIDE)), "detection"),
 }
@@ -98,3 +99,11 @@ def test_the_cost_of_steering_passes_through_nothing_at_dose_zero():
 )
 def test_the_title_names_the_property_even_when_its_column_does_not(label, classes, model, title):
     assert wording.title(synthetic.sweep(label=label, classes=classes, name=model)) == title
+
+
+@pytest.mark.parametrize(("label", "phrase"), [("lat,long", "lat and long"), ("place", "place")])
+def test_several_predicted_columns_are_named_as_the_user_named_them(label, phrase):
+    result = synthetic.revised(
+        synthetic.regression(), method={"label": label}, data={"outputs": ["lat", "long"]}
+    )
+    assert wording.property_phrase(result) == phrase

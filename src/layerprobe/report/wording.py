@@ -239,7 +239,7 @@ def property_name(result: Result) -> str:
     if result.method.study == "structure":
         return "Tree structure"
     if label.lower() not in _GENERIC_LABELS:
-        return ", ".join(result.data.outputs) or label
+        return property_phrase(result)
     if len(classes) == 2 and all(map(_is_telling, classes)):
         return " vs ".join(classes)
     return label if result.method.unit == "array" else f"{capitalised(label)} of {result.data.name}"
@@ -251,8 +251,10 @@ def _is_telling(class_name: str) -> bool:
 
 def property_phrase(result: Result) -> str:
     """In a sentence: "upos", "the label"."""
-    label = result.method.label
-    return f"the {label}" if label.lower() in _GENERIC_LABELS else label
+    label, outputs = result.method.label, result.data.outputs
+    if label.lower() in _GENERIC_LABELS:
+        return f"the {label}"
+    return " and ".join(outputs) if label == ",".join(outputs) else label
 
 
 def model_name(result: Result) -> str:

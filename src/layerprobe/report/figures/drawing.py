@@ -172,10 +172,11 @@ def _gap(panel: Panel, curves: list[Curve]) -> float:
     """How far apart to set the points of one tick, so that their error bars do not hide each other."""
     if not panel.ticks:
         return 0
+    reach = max(panel.ticks) - min(panel.ticks)
     if all(len(line.points) == 1 for line in curves):
-        return 0.12
+        return max(0.12, 0.025 * reach)
     if all(line.bars for line in curves):
-        return 0.015 * (max(panel.ticks) - min(panel.ticks))
+        return 0.015 * reach
     return 0
 
 

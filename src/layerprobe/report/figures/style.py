@@ -34,6 +34,7 @@ def _settings() -> dict[Any, Any]:
         "font.size": 9.5,
         "text.parse_math": False,
         "text.usetex": False,
+        "text.hinting": "no_hinting",  # so that text is as wide as measured, at any resolution
         "pdf.fonttype": 42,
         "ps.fonttype": 42,
         "svg.fonttype": "none",
@@ -101,7 +102,7 @@ def widest(texts: Iterable[str], points: float = TICK_POINTS) -> float:
 def _width_per_point(line: str) -> float:
     with house_style():
         width, _, _ = text_to_path.get_text_width_height_descent(line, FontProperties(size=1), ismath=False)
-    return 1.03 * width / 72  # hinting widens small type a little
+    return 1.03 * width / 72  # with room for a viewer's own font
 
 
 def fitted(text: str, inches: float, points: float) -> tuple[str, float]:
