@@ -106,6 +106,7 @@ def predict(
     """Label new text with the run's probe."""
     from layerprobe.report.terminal import prediction_table
     from layerprobe.report.tokens import render_token_scores
+    from layerprobe.report.wording import title
 
     if (out or colour_by) and not html:
         raise LayerprobeError("--out and --class shape the page that --html writes. Add --html.")
@@ -116,9 +117,9 @@ def predict(
         page = out or (run / "tokens.html" if run.is_dir() else run.with_suffix(".tokens.html"))
         check_new_file(page, overwrite or out is None)
         texts, legend = probe.token_scores(data, colour_by, **options)
-        title = f"{probe.result.method.label} in {probe.result.model.name}"
+        shaded = render_token_scores(texts, title=title(probe.result), legend=legend)
         with output_file(page) as scratch:
-            scratch.write_text(render_token_scores(texts, title=title, legend=legend), encoding="utf-8")
+            scratch.write_text(shaded, encoding="utf-8")
         if as_json:
             show_json({"page": str(page), "texts": texts})
         else:

@@ -113,7 +113,7 @@ def _why_no_control(targets: Targets, keys: np.ndarray | None, folds: Sequence[F
             return "No keys were given, so there is nothing for a control task to memorise."
         noun = targets.unit if targets.unit in MEDIA else "text"
         return (
-            f"Whole {noun}s have no word type to memorise, and random labels would only score at chance. "
+            f"Whole {noun}s give a control task nothing to memorise, and random labels would score at chance. "
             "Name what could be memorised with --control-key."
         )
     seen = np.concatenate([_seen_in_train(keys, fold) for fold in folds]).mean()
