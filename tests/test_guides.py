@@ -1,0 +1,115 @@
+"""Every command and Python block of the guides runs as written.
+
+Each model's name is a folder that holds a tiny random model, so these tests check what a guide says
+that its commands make, and not the numbers that it quotes.
+"""
+
+import csv
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import layerprobe as lp
+from tests import tiny
+from tests.media import files, networks
+
+ROOT = Path(__file__).parents[1]
+GUIDES = ROOT / "docs/guides"
+
+
+@pytest.fixture
+def follow(cli, quick_reports, empty_cache, tmp_path, monkeypatch):
+    """Runs a guide's blocks in order, and returns what its commands print and its Python defines."""
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+
+    def command(line):
+        program, *arguments = shlex.split(line)
+        if program == "python":
+            monkeypatch.setattr(sys, "argv", arguments)
+            runpy.run_path(arguments[0], run_name="__main__")
+            return ""
+        assert program == "layerprobe"
+        status, printed, errors = cli(*arguments)
+        assert status == 0, f"{line}\n{errors}"
+        return printed
+
+    def guide(name):
+        page, printed, names = (GUIDES / f"{name}.md").read_text(), [], {}
+        for language, block in re.findall(r"```(sh|python)\n(.*?)```", page, flags=re.DOTALL):
+            if language == "python":
+                exec(block, names)
+            else:
+                printed += map(command, block.replace("\\\n", "").splitlines())
+        return printed, names
+
+    return guide
+
+
+def result_of(name):
+    return lp.load(f"runs/{name}").result
+
+
+def test_every_guide_is_followed_here_and_listed_in_the_readme_and_has_a_picture():
+    tests, readme = Path(__file__).read_text(), (ROOT / "README.md").read_text()
+    for page in GUIDES.glob("*.md"):
+        assert f'follow("{page.stem}")' in tests and f"docs/guides/{page.name}" in readme
+        assert ".png)" in page.read_text()
+
+
+def test_the_study_of_number(follow):
+    gpt2 = tiny.model("gpt2", head="CausalLM", num_hidden_layers=12, num_attention_heads=12, hidden_size=24)
+    tiny.saved(gpt2, "gpt2")
+    (_, predicted), _ = follow("own-file")
+    assert {"majority", "bag_of_words", "length", "untrained"} == set(result_of("number").baselines)
+    assert re.search("singular|plural", predicted) and Path("scores.pdf").exists()
+
+    follow("heads-and-neurons")
+    assert len(result_of("heads").layers) == 144
+    with Path("runs/neurons/sparse.csv").open() as table:
+        assert {row["k"] for row in csv.DictReader(table)} == {"1", "4", "16"}
+
+    follow("does-the-model-use-it")
+    assert (len(result_of("number").erasure), len(result_of("heads").erasure)) == (5, 2)
+    assert {cell.position for cell in result_of("patch").patching} == {0, 1, 2, 3, 4}
+    assert len(result_of("patch-heads").patching) == 144
+
+
+def test_folds_give_a_verdict_where_one_split_cannot(follow):
+    tiny.saved(tiny.model("gpt2"), "gpt2")
+    follow("small-data")
+    assert result_of("one-split").verdict.level == "inconclusive" != result_of("folds").verdict.level
+
+
+def test_a_monitor_is_trained_handed_over_and_scores_a_generation(follow):
+    chat_model = tiny.model("llama", head="CausalLM", chat=True, num_hidden_layers=15)
+    tiny.saved(chat_model, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    _, names = follow("monitor")
+    assert [one.name for one in result_of("money").evaluations] == ["other styles"]
+    assert names["watch"].scores.shape == (1, names["output"].shape[1] - 1, 2)
+
+
+def test_a_large_model_is_planned_and_streamed(follow):
+
+    tiny.sharded(tiny.model("llama", head="CausalLM"), "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    follow("large-model")
+
+
+def test_images_and_speech(follow):
+    networks.saved(networks.network("dinov2"), "facebook/dinov2-small")
+    networks.saved(networks.network("vit", classes=("cat", "dog")), "google/vit-base-patch16-224")
+    networks.saved(networks.network("whisper"), "openai/whisper-tiny")
+    clips = [
+        (f"{digit}_{speaker}.wav", digit, f"speaker {speaker}") for digit in range(10) for speaker in range(6)
+    ]
+    for number, (name, digit, _) in enumerate(clips):
+        files.save_sound(files.tone(200 + 300 * digit + number, 0.1), Path("clips", name))
+    files.write_table(Path("clips/metadata.csv"), [("file_name", "digit", "speaker"), *clips])
+    follow("images-and-speech")
+    assert {"pixels", "untrained"} < set(result_of("shapes").baselines)
+    assert "log_mel" in result_of("digits").baselines and result_of("control").judged.selectivity
+    assert len(result_of("vit").erasure) == len(result_of("vit").layers)
