@@ -172,3 +172,21 @@ def test_a_random_direction_beats_other_random_ones_at_the_stated_rate(source):
         real, *others = (resampler.mean(np.full(20, effect)) for effect in effects)
         wins += real.beyond(across_seeds(others)).p_not_positive() < 0.025
     assert 10 <= wins <= 32
+
+
+def test_the_lead_of_a_nearly_perfect_score_is_covered(source):
+    """Each group is a minimal pair, of which a blind guess always gets one right."""
+    gold, scorer = np.tile([0, 1], 18), Scorer("accuracy", Resampler(np.arange(18).repeat(2), 0))
+    blind, covered = scorer.score(gold, np.zeros_like(gold)), []
+    for _ in range(200):
+        score = scorer.score(gold, np.where(source.random(36) < 0.97, gold, 1 - gold))
+        lead, lag = (score - blind).estimate(), (blind - score).estimate()
+        assert lead.above_zero and (lag.low, lag.high) == pytest.approx((-lead.high, -lead.low))
+        covered.append(lead.low <= 0.47 <= lead.high)
+    assert np.mean(covered) >= 0.9
+
+
+def test_two_perfect_scores_may_still_differ():
+    gold, scorer = np.tile([0, 1], 18), Scorer("accuracy", Resampler(np.arange(18).repeat(2), 0))
+    lead = (scorer.score(gold, gold) - scorer.score(gold, gold)).estimate()
+    assert (lead.low, lead.high) == pytest.approx(np.array([-1, 1]) * stats.beta.ppf(0.975, 1, 18))

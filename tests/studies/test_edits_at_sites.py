@@ -11,7 +11,9 @@ from layerprobe.models.loading import load_model
 from layerprobe.models.sites import visiting
 from layerprobe.report.figures import available
 from layerprobe.settings.model import LoadSettings
+from layerprobe.settings.reuse import EraseSettings
 from layerprobe.site import Site
+from layerprobe.studies.editing.sites import chosen_sites
 from tests import tiny, wired
 
 QUICK = {"measure_tokens": 400, "fit_words": 1200, "draws": 4}
@@ -120,6 +122,15 @@ def test_a_walk_with_edits_equals_whole_passes_under_the_same_edits(architecture
 def test_impossible_sites_are_refused(options, cause):
     with pytest.raises(lp.LayerprobeError, match=cause):
         lp.erase(swept(layers=0), **options)
+
+
+def test_a_tie_among_the_best_heads_is_pointed_out(caplog):
+    result, model = swept(site="heads").result, load_model(wired.circuit(), LoadSettings())
+    chosen_sites(model, result, EraseSettings(heads=2), None)
+    assert "partly arbitrary" not in caplog.text
+    level = [entry.model_copy(update={"dev_score": 1.0}) for entry in result.layers]
+    chosen_sites(model, result.model_copy(update={"layers": level}), EraseSettings(heads=2), None)
+    assert f"left out ({len(result.layers) - 2} of them)" in caplog.text
 
 
 def test_a_run_of_heads_edits_the_best_on_dev_against_random_heads():

@@ -35,6 +35,10 @@ class Statistic:
     equal_units: float  # as many groups of equal size would tell as much
     bounds: tuple[float, float] = (-np.inf, np.inf)  # what is possible
     counting_bounds: tuple[float, float] | None = None  # what so few rows allow, whatever the resamples show
+    perfect_terms: tuple[bool, bool] = (
+        False,
+        False,
+    )  # of a difference: which of its two scores made no error
 
     @property
     def value(self) -> float:
@@ -47,7 +51,8 @@ class Statistic:
             min(self.rows, other.rows),
             min(self.equal_units, other.equal_units),
         )
-        return Statistic(self.draws - other.draws, *sizes, bounds)
+        perfect = (self._is_perfect(), other._is_perfect())
+        return Statistic(self.draws - other.draws, *sizes, bounds, perfect_terms=perfect)
 
     def averaged(self) -> "Statistic":
         """The mean over its seeds, as a single draw."""
@@ -79,6 +84,7 @@ class Statistic:
         if self.bounds == FRACTION and self.value in FRACTION:  # every resample agrees, which proves less
             unseen = unseen_share(self.units)
             low, high = min(low, max(0, self.value - unseen)), max(high, min(1, self.value + unseen))
+        low, high = self._allowing_unseen_errors(low, high)
         return Estimate(value=self.value, low=low, high=high)
 
     def p_not_positive(self, least_rows: int = LEAST_ROWS) -> float | None:
@@ -87,6 +93,20 @@ class Statistic:
             return None
         below, _, freedom = spread
         return float(special.stdtr(freedom, -self.value / below)) if below > 0 else float(self.value <= 0)
+
+    def _is_perfect(self) -> bool:
+        return self.bounds == FRACTION and self.value == 1
+
+    def _allowing_unseen_errors(self, low: float, high: float) -> tuple[float, float]:
+        """A perfect score is the same in every resample, yet it may have no lead in groups that were not drawn."""
+        unseen, (first, second) = unseen_share(self.units), self.perfect_terms
+        if first and second:
+            return min(low, -unseen), max(high, unseen)
+        if first:
+            low = min(low, low * (1 - unseen))
+        if second:
+            high = max(high, high * (1 - unseen))
+        return low, high
 
     def _spread(self, least_rows: int) -> tuple[float, float, float] | None:
         """Standard errors below and above the value, and their degrees of freedom (Satterthwaite)."""

@@ -26,6 +26,8 @@ def _untrained(result: Result) -> str:
         f"At {sites.judged_label(result)}, the same architecture with random weights scores "
         f"{interval(best.untrained)}{drawn}"
     )
+    if best.over_untrained.low is None:
+        return f"{opening}; the test set is too small to say what training adds."
     if not best.over_untrained.above_zero:
         return f"{opening}; training adds nothing reliable: {interval(best.over_untrained)}."
     over_its_best = best.measures.get("over_best_untrained", best.over_untrained)
@@ -51,6 +53,8 @@ def _conditional(result: Result) -> str:
     if (bits := best.conditional_bits) is None:
         return ""
     where, base = wording.capitalised(best.place.label), "layer 0" if result.ordered else "the first array"
+    if bits.low is None:
+        return f"The test set is too small to say what {best.place.label} adds beyond {base}."
     if not bits.above_zero:
         return f"{where} adds nothing reliable: {interval(bits, '.2f')} bits a label beyond {base}."
     text = f"{where} adds {interval(bits, '.2f')} bits a label beyond {base}."

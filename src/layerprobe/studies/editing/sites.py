@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.pretrained import Pretrained
+from layerprobe.progress import log
 from layerprobe.results.layers import LayerResult
 from layerprobe.results.result import Result
 from layerprobe.seeds import stable_hash
@@ -59,7 +60,9 @@ def chosen_sites(
         raise LayerprobeError(
             f"--heads asks for {settings.heads} heads, and there are {len(ranked)} to choose from."
         )
-    return tuple(sorted(ranked[: settings.heads or _BEST_HEADS]))
+    count = settings.heads or _BEST_HEADS
+    _warn_of_a_tie(result, ranked[:count], ranked[count:])
+    return tuple(sorted(ranked[:count]))
 
 
 def probed_heads(result: Result) -> list[Site]:
@@ -80,6 +83,16 @@ def group_name(sites: Sites) -> str:
         name = f"{names[0]}_to_{names[-1]}_{stable_hash(name) % 16**6:06x}"
     component = sites[0].component
     return name + {"residual": "", "head": "-heads"}.get(component, f"-{component}")
+
+
+def _warn_of_a_tie(result: Result, chosen: Sequence[Site], others: Sequence[Site]) -> None:
+    on_dev = {entry.place: entry.dev_score for entry in result.layers}
+    if tied := sum(on_dev[head] == on_dev[chosen[-1]] for head in others):
+        log.warning(
+            "Heads that score as well on dev as the last one chosen were left out (%d of them), so the choice "
+            "is partly arbitrary. Name the heads with --head, or ask for more with --heads.",
+            tied,
+        )
 
 
 def _named_heads(model: Pretrained, named: Sequence[tuple[int, int]]) -> Sites:
