@@ -30,11 +30,12 @@ from layerprobe.probes.linear import LinearProbe
 from layerprobe.studies.sweep.labels.fitting import Fitter
 
 PEAK_SHAPE = (1024, 3072, 768)
-EXTRAS = ("extraction", "tutorial", "penalty", "bert")
+EXTRAS = ("extraction", "bfloat16", "tutorial", "penalty", "bert")
 COMPARISONS = {  # ours, and the peer's
     "Extraction with gpt2, against sorted batches": ("extraction", "sorted batches"),
     "Extraction with bert-base-cased, against sorted batches": ("bert", "bert's sorted batches"),
     "Whole sweep, against sorted batches joined to scikit-learn": ("sweep", "joined"),
+    "Whole sweep with --dtype bfloat16, against the same peers in float32": ("bfloat16", "joined"),
     "Whole sweep, against the tutorial way": ("sweep", "tutorial"),
     "--l2 auto (as the peer) over a fixed l2, on a warm store": ("fixed", "auto"),
 }
@@ -133,13 +134,22 @@ def tutorial(corpus, states, task, share):
     return extracting + training
 
 
-def warm_sweeps(scratch, *flags):
+def warm_sweeps(scratch):
     """Seconds with a fixed penalty and with a chosen one. Also checks that a second label is nearly free."""
-    fixed, auto = (small_sweep(scratch, "--label", "upos", "--l2", l2, *flags) for l2 in (L2, "auto"))
+    fixed, auto = (small_sweep(scratch, "--label", "upos", "--l2", l2) for l2 in (L2, "auto"))
     print(f"  --l2 auto chose {auto[2].method.l2}")
-    second, said, _ = small_sweep(scratch, "--label", "Number", "--where", "upos=NOUN", "--l2", L2, *flags)
+    second, said, _ = small_sweep(scratch, "--label", "Number", "--where", "upos=NOUN", "--l2", L2)
     require("already in the store" in said, f"a second label runs no text through the model ({second:.1f} s)")
     return fixed[0], auto[0]
+
+
+def half_precision_sweep(exact):
+    """Its seconds. `exact` is the result of the same command in float32."""
+    with cold_store() as scratch:
+        seconds, _, result = small_sweep(scratch, "--label", "upos", "--l2", L2, "--dtype", "bfloat16")
+    gap = max(abs(a.score.value - b.score.value) for a, b in zip(result.layers, exact.layers, strict=True))
+    require(gap < 0.002, f"accuracies in bfloat16 are within {gap:.4f} of those in float32")
+    return seconds
 
 
 def one_round(number, corpus, task, options):
@@ -150,11 +160,11 @@ def one_round(number, corpus, task, options):
     else:
         seconds["sorted batches"], states = timed(peers.sorted_batches, *loaded("gpt2"), corpus.texts, True)
     with cold_store() as scratch:
-        seconds["sweep"], _, result = small_sweep(
-            scratch, "--label", "upos", "--l2", L2, "--dtype", options.dtype
-        )
+        seconds["sweep"], _, result = small_sweep(scratch, "--label", "upos", "--l2", L2)
         if "penalty" in options.extras:
-            seconds["fixed"], seconds["auto"] = warm_sweeps(scratch, "--dtype", options.dtype)
+            seconds["fixed"], seconds["auto"] = warm_sweeps(scratch)
+    if "bfloat16" in options.extras:
+        seconds["bfloat16"] = half_precision_sweep(result)
     if "tutorial" in options.extras:
         stride = options.tutorial_stride
         seconds["tutorial"] = tutorial(
@@ -175,7 +185,6 @@ def read_options():
         "--fitting-stride", type=int, default=1, help="3 times scikit-learn on every third layer"
     )
     parser.add_argument("--tutorial-stride", type=int, default=7, help="1 times the whole tutorial way")
-    parser.add_argument("--dtype", default="float32", help="of our whole command; the peers keep float32")
     return parser.parse_args()
 
 
