@@ -42,6 +42,7 @@ def test_the_python_examples_of_the_readme_and_the_api_page(tmp_path, monkeypatc
 
 
 @pytest.mark.checkpoint
+@pytest.mark.slow
 def test_the_tutorial_shows_what_it_says():
     """One test, since each worker would run the notebook again for a shared fixture."""
     cells = json.loads((ROOT / "docs/tutorial.ipynb").read_text())["cells"]

@@ -16,7 +16,13 @@ from tests import oracles
 pytestmark = pytest.mark.checkpoint
 
 CAUSAL = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"]
-BIDIRECTIONAL = ["bert-base-cased", "distilbert-base-uncased", "roberta-base", "xlm-roberta-base", "t5-small"]
+BIDIRECTIONAL = [
+    "bert-base-cased",
+    "roberta-base",
+    "t5-small",
+    pytest.param("distilbert-base-uncased", marks=pytest.mark.slow),
+    pytest.param("xlm-roberta-base", marks=pytest.mark.slow),
+]
 TREEBANKS = ["german-gsd", "finnish-tdt", "chinese-gsdsimp", "vietnamese-vtb", "arabic-pud"]
 
 
