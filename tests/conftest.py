@@ -8,7 +8,9 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-gc.set_threshold(100_000)  # as the command line does: every full collection walks all of torch and transformers
+gc.set_threshold(
+    100_000
+)  # as the command line does: every full collection walks all of torch and transformers
 
 REAL_DATA = Path(os.environ.get("LAYERPROBE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 

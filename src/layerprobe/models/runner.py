@@ -52,10 +52,11 @@ class Runner:
     def run(self, batch: Batch, sites: Sequence[Site]) -> dict[Site, Tensor]:
         """One forward pass, stopped as soon as every site has been seen."""
         captured: dict[Site, Tensor] = {}
+        wanted = len(set(sites))  # to look at `visitors` instead would make a cycle that holds the states
 
         def keep(site: Site, states: Tensor) -> None:
             captured[site] = states.flatten(0, 1).clone()  # a block may go on to change it in place
-            if len(captured) == len(visitors):
+            if len(captured) == wanted:
                 raise StopPass
 
         visitors = {site: partial(keep, site) for site in sites}
