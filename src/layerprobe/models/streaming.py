@@ -4,6 +4,7 @@ Each step calls the whole trunk, so that masks and positions are the architectur
 skipped, and the last of them hands on what it gave in the step before.
 """
 
+import mmap
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -97,13 +98,11 @@ class _Trip:
         states = state_of(output)
         if self.shelf is not None:
             safetensors.torch.save_file({"states": states.contiguous()}, self.shelf)
-        elif self._states is not None and (self._states.shape, self._states.dtype) == (
-            states.shape,
-            states.dtype,
-        ):
-            self._states.copy_(states)  # a new buffer for every block would fragment the heap
         else:
-            self._states = states.to("cpu", copy=True)
+            held = self._states
+            if held is None or (held.shape, held.dtype) != (states.shape, states.dtype):
+                held = _empty_off_the_heap(states)
+            self._states = held.copy_(states)
         self._extras = () if isinstance(output, Tensor) else tuple(output[1:])
         self.extra_counts.append(None if isinstance(output, Tensor) else len(self._extras))
 
@@ -116,6 +115,12 @@ class _Trip:
         assert carried is not None
         states = carried.to(given.device, copy=True)
         return states if extra_count is None else (states, *self._extras)
+
+
+def _empty_off_the_heap(like: Tensor) -> Tensor:
+    """In the host's memory. Lasting buffers among a pass's short-lived ones would pin as much again of the heap."""
+    pages = mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
 
 
 @dataclass
