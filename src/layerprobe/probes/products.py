@@ -13,11 +13,11 @@ Product = Callable[[Tensor, Tensor], Tensor]
 """[designs, a, b] by [designs, b, c]"""
 
 _LEAST_WORK = 1 << 27  # multiplications in a pass; below it, the race would cost more than it saves
-_RACE_SHAPE = (64, 768, 1024)  # outputs, width, rows
+_RACE_SHAPE = (64, 768, 2048)  # outputs, width, rows; about one of the solver's blocks
 _LAPS = 9
 # Each route rounds differently, so a close race must not go its way on some runs only.
 _MOST_TIME_FOR_ONEDNN = 0.85
-_MOST_TIME_FOR_BFLOAT16 = 0.8
+_MOST_TIME_FOR_BFLOAT16 = 0.9  # it takes up to three quarters of the time where the processor has it
 
 
 @dataclass(frozen=True)
