@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import layerprobe as lp
+from layerprobe.interventions.steer.prompts import Prompt
+from layerprobe.interventions.steer.readouts import generations
 from layerprobe.models import runner as runners
 from layerprobe.models.batches import PACKED_ROW
 from layerprobe.models.loading import load_model
@@ -103,6 +105,15 @@ def test_a_longer_neighbour_does_not_change_a_texts_rotary_frequencies(
         alone = np.stack([network(torch.tensor([own])).last_hidden_state[0, -1] for own in ids])
     found = lp.extract(pair, texts, pool="last", batch_tokens=8192)[tiny.DEPTH]
     assert oracles.relative_error(found, alone) < 1e-4
+
+
+def test_a_longer_prompt_does_not_change_what_a_short_one_generates():
+    network, tokenizer = pair = scaled_rope("longrope", 20, head="CausalLM")
+    ids = [list(range(start, start + length)) for start, length in ((10, 8), (30, 8), (50, 40))]
+    alone = [network.generate(torch.tensor([own]), max_new_tokens=6)[0, len(own) :] for own in ids]
+    model = load_model(pair, LoadSettings(), with_head=True)
+    found = generations(model, [Prompt("", own, []) for own in ids], "all", [], 6)
+    assert found == [tokenizer.decode(own, skip_special_tokens=True) for own in alone]
 
 
 def test_pairs_on_both_sides_of_a_switch_of_frequencies_are_not_patched():

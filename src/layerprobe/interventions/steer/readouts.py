@@ -15,6 +15,7 @@ from layerprobe.models.heads import continue_greedily
 from layerprobe.models.live import editing
 from layerprobe.models.model import Model
 from layerprobe.models.places import Positions
+from layerprobe.models.rotary import frequency_switches
 
 _PLAUSIBLE = 2e-3  # rarer tokens swing wildly in log probability and mean nothing
 _TOKENS_SHOWN = 8
@@ -93,8 +94,10 @@ def generations(
 ) -> list[str]:
     """Greedy continuations under one intervention."""
     texts = []
-    for start in range(0, len(prompts), _GENERATION_BATCH):
-        some = prompts[start : start + _GENERATION_BATCH]
+    # Under LongRoPE, a longer neighbour would change a prompt's frequencies.
+    batch = 1 if frequency_switches(model.trunk) else _GENERATION_BATCH
+    for start in range(0, len(prompts), batch):
+        some = prompts[start : start + batch]
         if positions == "turn":
             chosen = Positions("prompt", only=[prompt.turn for prompt in some])
         else:
