@@ -8,10 +8,12 @@ import pytest
 
 import layerprobe as lp
 from layerprobe.report.page import render_report
+from layerprobe.results.patching import Patch
+from layerprobe.results.record import Estimate
 from layerprobe.run.ownership import owned_files
 from layerprobe.site import Site
 from layerprobe.studies.patch.folds import Folds
-from layerprobe.studies.patch.judging import Judge
+from layerprobe.studies.patch.judging import Judge, route
 from layerprobe.studies.patch.measuring import Effects, Measurements
 from tests import tiny, wired_patching
 
@@ -54,6 +56,27 @@ def test_the_result_says_where_it_starts_and_where_it_moves(run):
     assert "moves to the last position (“end”)" in result.findings["patching"]
     assert (result.verdict.level, result.verdict.causal, result.layers) == ("untested", "used", [])
     assert summary.accuracy.value == 1 and summary.judged == "mean" and not result.warnings
+
+
+@pytest.mark.parametrize(
+    ("subject", "last", "stages"),
+    [
+        ([4, 2.0, 2.1, 2.0, 2.1], [0, 2.1, 2.0, 2.1, 2.0], [(SUBJECT, [0, 2, 4])]),
+        ([4, 2.0, 2.1, 2.0, 0.0], [0, 2.1, 2.0, 2.1, 4.0], [(SUBJECT, [0, 2]), (LAST, [3, 4])]),
+        ([4, 1.0, 4.0], [0, 3.0, 0.0], [(SUBJECT, [0]), (LAST, [1]), (SUBJECT, [2])]),
+    ],
+)
+def test_a_near_tie_is_not_called_a_move(subject, last, stages):
+    def cell(layer, position, effect):
+        estimate = Estimate(value=effect, low=effect - 0.5, high=effect + 0.5)
+        return Patch(layer=layer, position=position, method="whole", pairs=20, effect=estimate, reliable=True)
+
+    whole = [
+        cell(layer, position, effect)
+        for layer, effects in enumerate(zip(subject, last, strict=True))
+        for position, effect in zip((SUBJECT, LAST), effects, strict=True)
+    ]
+    assert [(stage.position, stage.layers) for stage in route(whole)] == stages
 
 
 def test_a_planted_head_is_found_and_its_idle_twin_is_not(wired):

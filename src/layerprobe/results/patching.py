@@ -34,7 +34,7 @@ class ChosenPatch(SwapEffect):
 
 
 class Stage(Record):
-    """Layers, in a row, at which swapping the whole state does most at one region."""
+    """The layers at which swapping the whole state does most at one region, until another clearly leads."""
 
     position: int
     layers: list[int]

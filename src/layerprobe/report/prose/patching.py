@@ -94,7 +94,7 @@ def _hand_overs(result: Result, route: list[Stage]) -> str:
     if len(route) > _MOST_STAGES:
         sentences.append(f"The lead changes {wording.counted(len(route) - _MOST_STAGES, 'more time')}.")
     if not later:
-        sentences.append("No other position takes the lead.")
+        sentences.append("No other position clearly takes the lead.")
     return " ".join(sentences)
 
 

@@ -128,10 +128,26 @@ def route(whole: Sequence[Patch]) -> list[Stage]:
     notable = [cell for cell in whole if _size(cell) >= least and (cell.reliable or not has_intervals)]
     leaders = [max(cells, key=_size) for _, cells in groupby(notable, lambda cell: cell.layer)]
     stages = []
-    for position, in_a_row in groupby(leaders, lambda cell: cell.position):
+    for position, in_a_row in groupby(_without_near_ties(leaders, whole), lambda cell: cell.position):
         cells = list(in_a_row)
         stages.append(Stage(position=position, layers=[c.layer for c in cells], peak=max(cells, key=_size)))
     return stages
+
+
+def _without_near_ties(leaders: Sequence[Patch], whole: Sequence[Patch]) -> list[Patch]:
+    """A region takes the lead only if, at some layer, its interval is above the effect of the one that held it."""
+    kept: list[Patch] = []
+    for position, in_a_row in groupby(leaders, lambda cell: cell.position):
+        cells = list(in_a_row)
+        holder = kept[-1].position if kept else position
+        if holder == position or any(_is_above(c.effect, _effect_at(whole, c.layer, holder)) for c in cells):
+            kept += cells
+    return kept
+
+
+def _effect_at(whole: Sequence[Patch], layer: int, position: int) -> float:
+    """That of the strongest head, where there are heads."""
+    return max((_size(cell) for cell in whole if (cell.layer, cell.position) == (layer, position)), default=0)
 
 
 def _size(cell: Patch) -> float:
