@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layerprobe.probes.design import Features
 
-_BATCH_VALUES = 1 << 21  # stays in cache between the two products that use it
+_BATCH_VALUES = 1 << 22  # stays in cache between the two products that use it, and repays the small steps
 
 
 @dataclass(frozen=True)

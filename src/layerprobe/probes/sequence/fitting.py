@@ -17,7 +17,7 @@ from layerprobe.devices import eigh_on_device
 from layerprobe.probes.design import Design
 from layerprobe.probes.kind import ProbeKind, Training, class_weights
 from layerprobe.probes.lbfgs import Slopes, minimise
-from layerprobe.probes.products import choose_arithmetic
+from layerprobe.probes.products import PLAIN, choose_arithmetic
 from layerprobe.probes.scaling import Scaling
 from layerprobe.probes.sequence.features import TokenFeatures
 from layerprobe.probes.sequence.probe import SequenceProbe, TokenPooling
@@ -25,7 +25,9 @@ from layerprobe.probes.sequence.probe import SequenceProbe, TokenPooling
 _SAMPLE_TOKENS_PER_FEATURE = 8
 _SPREAD = 0.005  # a typical p (1 - p) of a fitted probe, times the share of variance that pooling leaves
 _STEPS = 60
-_TOKENS_PER_OUTPUT = 8  # from here, a product for each text beats one long, narrow product for all
+_TOKENS_PER_OUTPUT = (
+    8  # from here, without oneDNN, a product for each text beats one long, narrow one for all
+)
 
 
 class Stage(NamedTuple):
@@ -177,7 +179,7 @@ class _Objective:
 
     def _weighted_sums(self, factors: Tensor, states: Tensor) -> Tensor:
         """[outputs, width] from factors [outputs, texts, tokens] and states [texts, tokens, width]."""
-        if states.shape[1] >= _TOKENS_PER_OUTPUT * len(factors):
+        if self.product is PLAIN.product and states.shape[1] >= _TOKENS_PER_OUTPUT * len(factors):
             return torch.bmm(factors.transpose(0, 1), states).sum(0)
         return self.product(factors.flatten(1)[None], states.flatten(0, 1)[None])[0]
 
