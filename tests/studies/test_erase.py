@@ -192,3 +192,18 @@ def test_each_entry_keeps_its_own_erasers():
     assert run.eraser(id="leace-layer2").to_bytes() == first != run.eraser(id="leace-layer2-seed1").to_bytes()
     with pytest.raises(lp.LayerprobeError, match="no eraser at layer 2 with method 'inlp'"):
         run.eraser(2, method="inlp")
+
+
+def test_a_request_gets_the_only_edit_that_fits_it():
+    quick = {"draws": 2, "fit_words": 600}
+    run = lp.erase(swept("read"), layers=2, method="mean", measure_tokens=50, **quick)
+    assert run.result.verdict.layer != 2 and run.eraser(2).method == run.eraser().method == "mean"
+    with pytest.raises(lp.LayerprobeError, match="no eraser at layer 2 with method 'leace'"):
+        run.eraser(2, method="leace")
+    lp.erase(run, layers="1,2", scrub=True, measure_tokens=50, **quick)
+    assert (run.eraser(1).method, run.eraser(2).method) == ("leace", "mean")
+    with pytest.raises(lp.LayerprobeError, match=r"several erasers\. Choose with layer=: 1, 2"):
+        run.eraser()
+    assert lp.erase(run, layers=2, measure_tokens=50, **quick).eraser(2).method == "leace"
+    lp.steer(run, source="lo", target="hi", layers=2, doses=1, generations=0, **quick)
+    assert run.direction().layer == 2

@@ -7,6 +7,8 @@ from layerprobe.results.interventions import Erasure, Steering
 from layerprobe.results.outcome import Outcome
 from layerprobe.site import Site
 
+_USUAL_ERASER = {"scrub": False, "method": "leace"}  # for a request that leaves these open, if the run has it
+
 
 def edit_path(entry: Erasure | Steering, site: Site) -> str:
     """The eraser or direction that the entry applied at one of its sites."""
@@ -34,27 +36,44 @@ def saved_edit(
     """
     result = outcome.result
     entries: Sequence[Erasure | Steering] = result.erasure if noun == "eraser" else result.steering
-    matching = [e for e in entries if all(getattr(e, name) == value for name, value in wanted.items())]
-    if layer is None and "id" in wanted and matching and len(matching[0].places) == 1:
-        layer = matching[0].places[0].key
-    elif layer is None:
-        layer, head = result.verdict.layer, result.verdict.index if head is None else head
-    found = {
-        (entry.id, site): outcome.files[edit_path(entry, site)]
-        for entry in matching
+    fitting = [
+        (entry, site)
+        for entry in entries
+        if all(getattr(entry, name) == value for name, value in wanted.items())
         for site in entry.places
-        if layer in (site.layer, site.key) and head in (None, site.index)
-    }
-    place = (f"layer {layer}" if isinstance(layer, int) else layer) + (
-        "" if head is None else f", head {head}"
-    )
-    asked = f"at {place} with {listing(f'{name} {value!r}' for name, value in wanted.items())}"
-    if not found:
+        if layer in (None, site.layer, site.key) and head in (None, site.index)
+    ]
+    asked = _request(layer, head, wanted)
+    if not fitting:
         command = "erase" if noun == "eraser" else "steer"
         hint = f"It has {listing(e.id for e in entries)}." if entries else f"Run {command} first."
-        raise LayerprobeError(f"This run has no {noun} {asked}. {hint}")
-    if len(set(found.values())) > 1:
-        heads = sorted({site.index for _, site in found if site.index is not None})
-        choice = f"head=: {listing(heads)}" if len(heads) > 1 else f"id=: {listing(id for id, _ in found)}"
-        raise LayerprobeError(f"This run has several {noun}s {asked}. Choose with {choice}.")
-    return next(iter(found.values()))
+        raise LayerprobeError(f"This run has no {noun}{asked}. {hint}")
+    if layer is None:  # the verdict's, if the run has one there
+        best = result.verdict
+        fitting = [(e, site) for e, site in fitting if site.layer == best.layer] or fitting
+        fitting = [(e, s) for e, s in fitting if (s.layer, s.index) == (best.layer, best.index)] or fitting
+    if noun == "eraser" and len({site for _, site in fitting}) == 1:
+        for name, usual in _USUAL_ERASER.items():
+            fitting = [(entry, site) for entry, site in fitting if getattr(entry, name) == usual] or fitting
+    found = {outcome.files[edit_path(entry, site)] for entry, site in fitting}
+    if len(found) > 1:
+        raise LayerprobeError(f"This run has several {noun}s{asked}. Choose with {_choice(fitting)}.")
+    return found.pop()
+
+
+def _request(layer: int | str | None, head: int | None, wanted: Mapping[str, object]) -> str:
+    place = [f"layer {layer}" if isinstance(layer, int) else layer, None if head is None else f"head {head}"]
+    parts = {
+        "at": ", ".join(filter(None, place)),
+        "with": listing(f"{name} {value!r}" for name, value in wanted.items()) if wanted else "",
+    }
+    return "".join(f" {word} {text}" for word, text in parts.items() if text)
+
+
+def _choice(fitting: Sequence[tuple[Erasure | Steering, Site]]) -> str:
+    """The keyword that tells them apart, with its values."""
+    layers = sorted({site.layer for _, site in fitting})
+    heads = sorted({site.index for _, site in fitting if site.index is not None})
+    if len(layers) > 1:
+        return f"layer=: {listing(layers)}"
+    return f"head=: {listing(heads)}" if len(heads) > 1 else f"id=: {listing(e.id for e, _ in fitting)}"

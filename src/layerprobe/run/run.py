@@ -97,18 +97,20 @@ class Run:
         layer: int | str | None = None,
         *,
         head: int | None = None,
-        method: str = "leace",
-        scrub: bool = False,
+        method: str | None = None,
+        scrub: bool | None = None,
         id: str | None = None,
     ) -> "Eraser":
         """An eraser that `erase` fitted, at a layer or at a site's key, such as "layer_3.mlp".
 
-        An entry's `id` chooses in place of `method` and `scrub`.
+        Of several, LEACE's comes first, and one that is no part of a scrub. An entry's `id` chooses in place of
+        `method` and `scrub`.
         """
         from layerprobe.interventions.edits import Eraser
 
         self.result.require_probes()
-        wanted = {"method": method, "scrub": scrub} if id is None else {"id": id}
+        given = {"method": method, "scrub": scrub} if id is None else {"id": id}
+        wanted = {name: value for name, value in given.items() if value is not None}
         return Eraser.from_bytes(saved_edit(self._outcome, "eraser", layer, head, wanted))
 
     def direction(
