@@ -55,3 +55,4 @@ class Passage:
     messages: tuple[Message, ...] = ()
     turn: int = 0
     file: MediaFile | None = None
+    ending: str = ""  # white space that was stripped from the end of `text`, and is part of a rendered chat
