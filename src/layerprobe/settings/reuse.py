@@ -17,18 +17,33 @@ class ReopenSettings(Settings):
     trust_remote_code: bool = Field(False, description="Allow the checkpoint's own Python code to run.")
 
 
-class EvaluateSettings(ReopenSettings, TargetSettings, ReadSettings):
-    """Every option of `evaluate`. Columns default to those of the run."""
+class NewTextSettings(ReopenSettings):
+    """How texts that the run has not seen are given to its model."""
 
-    name: Name | None = Field(None, description="What the report calls this set. By default its file name.")
-
-    not_applicable: ClassVar = frozenset(
-        {"dev", "test", "task", "unit", "regression", "control_key", "by", "role", "seed"}
+    long: Literal["refuse", "truncate", "drop", "window"] | None = Field(
+        None, description="What to do with texts longer than the model allows. By default, as in the run."
     )
 
 
-class PredictSettings(ReopenSettings, ReadSettings):
+class EvaluateSettings(NewTextSettings, TargetSettings, ReadSettings):
+    """Every option of `evaluate`. Columns default to those of the run."""
+
+    name: Name | None = Field(None, description="What the report calls this set. By default its file name.")
+    keep_training_rows: bool = Field(
+        False, description="Also score the rows that the probes were trained on, which flatters them."
+    )
+
+    not_applicable: ClassVar = frozenset(
+        {"dev", "test", "task", "unit", "regression", "control_key", "by", "seed"}
+    )
+
+
+class PredictSettings(NewTextSettings, ReadSettings):
     """Every option of `predict`."""
+
+    role: Literal["system", "user", "assistant", "tool"] | None = Field(
+        None, description=TargetSettings.model_fields["role"].description
+    )
 
     not_applicable: ClassVar = frozenset({"dev", "test", "split"})
 
