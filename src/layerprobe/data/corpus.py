@@ -33,6 +33,12 @@ class Text:
     header: tuple[str, ...] = ()  # its table's columns in order, those that became words or messages too
     marked_spans: tuple[Span, ...] = ()  # one or two, where this is a single target of an edge-probing text
     file: MediaFile | None = None  # where the model reads an image or a clip
+    ending: str = ""  # white space that was stripped from the end of the text
+
+
+def stripped_text(cell: str, origin: str, second_text: str | None = None) -> Text:
+    """A text without the white space around it. What stood at its end is remembered."""
+    return Text(cell.strip(), origin, second_text=second_text, ending=cell[len(cell.rstrip()) :])
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Corpus:
     notes: tuple[str, ...] = ()  # choices made for the user
     warnings: tuple[str, ...] = ()
     names_files: bool = False  # these are texts, and their table could be read for its images or clips too
+    empty_rows: tuple[str, ...] = field(default=(), repr=False)  # origins of the rows left out as empty
 
     def __len__(self) -> int:
         return len(self.texts)

@@ -59,6 +59,7 @@ def read(source: object, settings: ReadSettings | None = None, *, as_files: bool
         reading_log.worded_notes(),
         tuple(reading_log.warnings),
         reading_log.names_files,
+        tuple(reading_log.empty_rows),
     )
     return with_checked_files(limited(corpus, settings.limit))
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from layerprobe.data.corpus import Text
+from layerprobe.data.corpus import Text, stripped_text
 from layerprobe.data.readers.conversations import parse_messages
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Message
@@ -21,7 +21,7 @@ def contrasted_texts(prompt: Any, answers: list[Any], origin: str, system: str, 
         return []
     elif not as_chat:
         start = "" if prompt is None or _both_repeat(prompt, answers) else prompt
-        return [Text(_joined(start, answer), origin) for answer in answers]
+        return [stripped_text(_joined(start, answer), origin) for answer in answers]
     elif prompt is None:
         conversations = [_turns(answer, "user", origin) for answer in answers]
     else:
@@ -60,7 +60,7 @@ def _is_whole_conversation(turns: tuple[Message, ...], opening: tuple[Message, .
 def _joined(prompt: str, answer: str) -> str:
     """A space comes between them, unless one of them brings white space of its own."""
     is_spaced = prompt[-1:].isspace() or answer[:1].isspace()
-    return (prompt + ("" if is_spaced else " ") + answer).strip()
+    return prompt + ("" if is_spaced else " ") + answer
 
 
 def _turns(cell: Any, role: str, origin: str) -> tuple[Message, ...]:

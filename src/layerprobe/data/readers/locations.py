@@ -1,11 +1,14 @@
 """What a name such as DATA, `--dev` or `--test` stands for on disk."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from layerprobe.data.readers.guess.file_format import format_by_name
 from layerprobe.data.readers.treebanks import UD_RELEASE, treebank_folder
 from layerprobe.errors import LayerprobeError, suggestion
+from layerprobe.media.file import medium_of
 
 SAMPLE = "sample:"
 
@@ -38,3 +41,11 @@ def locate(given: str | os.PathLike[str]) -> Location:
     if ".." in path.parts:  # a link's own name is kept, since it tells the format and the split
         path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     return Location(path, str(path), path.name)
+
+
+def names_a_file(text: str) -> bool:
+    """Whether a string may be the name of data, present or missing. A bare word is not, whatever is on disk."""
+    if "\n" in text or not re.search(r"\w[./\\]|[./\\]\w", text):
+        return False
+    has_suffix = text.lower().endswith((".txt", ".gz")) or format_by_name(Path(text)) or medium_of(text)
+    return bool(has_suffix) or os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111

@@ -49,6 +49,7 @@ def table_files(
         name = cells[column]
         if not name:
             reading_log.dropped["no file name"] += 1
+            reading_log.empty_rows.append(row.origin)
             continue
         if (medium := medium_of(name)) is None:
             raise LayerprobeError(

@@ -11,6 +11,7 @@ class ReadingLog:
     notes: dict[str, list[str]] = field(default_factory=dict)  # choice -> the files it was made for
     warnings: list[str] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)
+    empty_rows: list[str] = field(default_factory=list)  # the origins of those dropped for lack of a text
     names_files: bool = False  # a table was read for its text, and names an image or a clip in each row too
 
     def note(self, name: str, choice: str) -> None:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 
-from layerprobe.data.corpus import Text
+from layerprobe.data.corpus import Text, stripped_text
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.contrasts import contrasted_texts
 from layerprobe.data.readers.conversations import as_conversation, text_of_messages, with_tools
@@ -47,10 +47,11 @@ def table_texts(table: Table, settings: ReadSettings, reading_log: ReadingLog) -
         made = _row_texts(row, columns, plan)
         if not made:
             reading_log.dropped["empty text"] += 1
+            reading_log.empty_rows.append(row.origin)
         texts += [replace(text, id=row_id + text.id, split=split, header=header) for text in made]
     if not texts:
-        option = "--contrast" if settings.contrast else "--text"
-        raise LayerprobeError(f"Every text in {table.name} is empty. Name the right column with {option}.")
+        advice = f" Name the right column with {'--contrast' if settings.contrast else '--text'}."
+        raise LayerprobeError(f"Every text in {table.name} is empty.{advice if table.columns else ''}")
     if not texts[0].messages and not plan.as_chat:
         _report_lost_line_breaks(table, plan.layout, reading_log)
     return texts
@@ -119,11 +120,11 @@ def _bare_texts(row: Row, plan: _Plan, system: str) -> list[Text]:
     if layout.kind == "messages":
         return [text_of_messages(cells[0], row.origin)]
     if layout.kind == "minimal pair":
-        return [Text(cell.strip(), row.origin) for cell in cells]
+        return [stripped_text(cell, row.origin) for cell in cells]
     if layout.kind == "contrast":
         prompt = row.cells[layout.prompt] if layout.prompt else None
         return contrasted_texts(prompt, cells, row.origin, system, plan.as_chat)
-    return [Text(cells[0].strip(), row.origin, second_text=cells[1].strip() if cells[1:] else None)]
+    return [stripped_text(cells[0], row.origin, cells[1].strip() if cells[1:] else None)]
 
 
 def _in_class(text: Text, label: str, columns: dict[str, str]) -> Text:
