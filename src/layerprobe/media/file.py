@@ -17,13 +17,15 @@ SUFFIXES: dict[str, Medium] = {
 
 @dataclass(frozen=True, slots=True)
 class MediaFile:
-    """The fields after `medium` are known once it has been decoded."""
+    """The fields after `white` are known once it has been decoded."""
 
     path: str
     medium: Medium
+    white: float | None = None  # the level that is white in an image of over 8 bits, if the user gave it
     digest: str = ""  # of its pixels or samples, so that a copy in another format or with other tags is equal
     samples: int = 0  # of a clip, in each channel
     rate: int = 0  # of a clip, in samples a second
+    brightest: float | None = None  # of an image whose white was assumed to be that of 16 bits
     raw_features: bytes = field(
         default=b"", repr=False
     )  # for the baseline: small pixels, or log-mel energies

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -22,8 +23,16 @@ STRETCHES = 8
 
 _THUMBNAIL_SIZE = (144, 96)
 # libsndfile reads a file that was cut short as far as it goes, and only its log tells.
-_SHORT_CHUNK = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_SHORT_CHUNK = re.compile(
+    r"^\s*(?:data|SSND|Data Size|Riff size|riff)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE
+)
 _UNKNOWN_LENGTH = 0x7F000000  # a program that writes to a pipe states a size above this
+_MP3_KILOBITS = {  # the bit rates that a frame's header chooses from, by the samples in a frame
+    1152: (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
+    576: (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
+}
+_LOUDEST = 100  # full scale is 1, which a mix of floats may pass by a little
+_CANCELLED = 0.01  # of the channels' amplitude, left in their mean
 
 
 def check_limits(file: MediaFile) -> None:
@@ -71,6 +80,10 @@ def _opened(path: str) -> Iterator[soundfile.SoundFile]:
         raise LayerprobeError(
             f"{path} is damaged, or is not a sound file ({cause}). Replace or remove it."
         ) from None
+    except LayerprobeError:
+        raise
+    except Exception as error:
+        raise LayerprobeError(f"{path} cannot be decoded ({error}). Replace or remove it.") from error
 
 
 def _check_header(sound: soundfile.SoundFile, path: str) -> None:
@@ -93,12 +106,71 @@ def _check_header(sound: soundfile.SoundFile, path: str) -> None:
 
 def _decoded(path: str) -> tuple[np.ndarray, int]:
     with _opened(path) as sound:
-        mono, rate = sound.read(sound.frames, dtype="float32", always_2d=True).mean(1), sound.samplerate
-    if not len(mono):
+        channels, rate = sound.read(sound.frames, dtype="float32", always_2d=True), sound.samplerate
+        if not _is_whole(sound, len(channels), Path(path)):
+            raise LayerprobeError(
+                f"{path} is cut short or damaged: only {len(channels) / rate:.2f} seconds of it can be read. "
+                "Replace or remove it."
+            )
+        _check_levels(channels, sound.subtype, path)
+    return channels.mean(1), rate
+
+
+def _is_whole(sound: soundfile.SoundFile, decoded: int, path: Path) -> bool:
+    """Whether it ends where it says that it does."""
+    if sound.format == "OGG" and not _ends_its_stream(path.read_bytes()):
+        return False
+    if sound.format == "NIST":
+        stated = re.search(rb"sample_count -i (\d+)", path.read_bytes()[:1024])
+        return not stated or decoded >= int(stated[1])
+    if sound.subtype == "MPEG_LAYER_III" and not _states_length(mp3 := _after_tag(path.read_bytes())):
+        return _holds_no_more(mp3, decoded, sound.samplerate)
+    return decoded >= sound.frames
+
+
+def _ends_its_stream(ogg: bytes) -> bool:
+    """Whether an Ogg file's last page is all there, and is marked as the last."""
+    page = ogg[ogg.rfind(b"OggS\0") :]
+    if len(page) < 27:
+        return False
+    flags, segments = page[5], page[26]
+    return bool(flags & 4) and len(page) >= 27 + segments + sum(page[27 : 27 + segments])
+
+
+def _after_tag(mp3: bytes) -> bytes:
+    size = sum(byte << 7 * place for place, byte in enumerate(reversed(mp3[6:10])))
+    return mp3[10 + size :] if mp3.startswith(b"ID3") else mp3
+
+
+def _states_length(mp3: bytes) -> bool:
+    return b"Xing" in mp3[:64] or b"Info" in mp3[:64]
+
+
+def _holds_no_more(mp3: bytes, decoded: int, rate: int) -> bool:
+    """Whether its frames are whole and all decoded. libsndfile stops at a length guessed from the first."""
+    per_frame = 1152 if rate >= 32_000 else 576
+    at = samples = 0
+    while at + 2 < len(mp3) and mp3[at] == 0xFF and 0 < (choice := mp3[at + 2] >> 4) < 15:
+        is_padded = mp3[at + 2] >> 1 & 1
+        at += per_frame * 125 * _MP3_KILOBITS[per_frame][choice - 1] // rate + is_padded
+        samples += per_frame
+    return at <= len(mp3) and decoded >= samples - 2 * per_frame
+
+
+def _check_levels(channels: np.ndarray, subtype: str, path: str) -> None:
+    """`channels` is [samples, channels]."""
+    if not len(channels):
         raise LayerprobeError(f"{path} holds no sound. Replace or remove it.")
-    if not np.isfinite(mono).all():
+    peak = np.abs(channels).max()
+    if not np.isfinite(peak):
         raise LayerprobeError(f"{path} is damaged: some samples are not numbers. Replace or remove it.")
-    return mono, rate
+    if peak > _LOUDEST or (subtype == "PCM_32" and 0 < peak <= 2**-16):
+        raise LayerprobeError(
+            f"{path} peaks at {peak:,.6g}, where full scale is 1, so its samples seem to have been saved as "
+            "another type without being scaled. Save it again, with floats from -1 to 1 or 16-bit integers."
+        )
+    if np.abs(channels.mean(1)).max() < _CANCELLED * peak:
+        raise LayerprobeError(f"{path} has channels that cancel each other out. Save one of them alone.")
 
 
 def _resampled(mono: np.ndarray, rate: int, wanted: int) -> np.ndarray:
