@@ -70,7 +70,7 @@ def place_rows(rows: Rows, settings: TargetSettings) -> PlacedRows:
 def _spanning(content: str, text: Text) -> Passage:
     if not content.strip():
         raise LayerprobeError(f"{text.origin}: the text to probe is empty. Fill it in, or remove the row.")
-    return Passage(content, ((0, len(content)),), text.origin, file=text.file)
+    return Passage(content, ((0, len(content)),), text.origin, file=text.file, ending=text.ending)
 
 
 def _over_words(text: Text, spans: tuple[Span, ...], role: str | None) -> Passage:
