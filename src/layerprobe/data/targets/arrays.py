@@ -27,20 +27,24 @@ def array_targets(
     split: Any = None,
     seed: int = 0,
     regression: bool | None = None,
+    copies: np.ndarray | None = None,
 ) -> Targets:
-    """One row for each label. Each argument is a list, an array, a pandas column or a CPU tensor."""
+    """One row for each label. Each column is a list, an array, a pandas column or a CPU tensor.
+
+    `copies` [rows] holds integers that are equal for rows with identical states.
+    """
     values, outputs, notes = _read_labels(labels, regression)
     count = len(values)
     rows = np.arange(count)
     ids = strings(map(str, range(count)))
     names = ids if groups is None else _names(groups, "groups", count)
-    items = Items(
-        names, rows, numbered(names), rows, "row" if groups is None else "group", groups is not None
-    )
+    copies = rows if copies is None else copies
+    units, unit = (copies, "row") if groups is None else (numbered(names), "group")
+    items = Items(names, copies, units, copies, unit, groups is not None, "row")
     given = strings([""] * count) if split is None else _sides(_names(split, "split", count))
     division = divide(items, given, set(given), seed)
     in_train = shared_with_train(items.groups, division.sides)
-    shared = count_by_side(in_train, items.groups, division.sides)
+    shared = count_by_side(in_train & items.named_groups, items.groups, division.sides)
     targets = Targets(
         unit="array",
         label=",".join(outputs) or "label",
@@ -49,8 +53,10 @@ def array_targets(
         labels=values,
         split=division.sides,
         ids=ids,
-        sentences=rows,
+        sentences=copies,
+        copies=copies,
         groups=items.groups,
+        named_groups=items.named_groups,
         in_train=in_train,
         keys=None if keys is None else _names(keys, "keys", count),
         key_name=None if keys is None else "key",
@@ -85,6 +91,7 @@ def held_out_array_targets(labels: Any, *, groups: Any = None, classes: Sequence
         split=strings(["test"] * len(rows)),
         ids=strings(map(str, rows)),
         sentences=rows,
+        copies=rows,
         groups=rows if groups is None else numbered(_names(groups, "groups", len(rows))),
         in_train=np.zeros(len(rows), dtype=bool),
         keys=None,

@@ -15,8 +15,6 @@ from layerprobe.data.targets.targets import Targets
 from layerprobe.results.provenance import MEDIA, WHOLE_INPUTS
 from layerprobe.settings.data import TargetSettings
 
-_HARMLESS_SHARE = 0.05  # stock phrases recur in any large corpus
-
 
 @dataclass(frozen=True)
 class Labelling:
@@ -61,7 +59,6 @@ def assemble(
         *division.warnings,
     ]
     warnings += leak_warnings(shared_texts, f"{noun}s")
-    warnings += _dev_repeats_test(copies, split, noun)
     named = relations.items.named_groups
     if named:
         warnings += leak_warnings(shared_groups, f"values of --group {relations.items.unit}")
@@ -76,7 +73,9 @@ def assemble(
         split=split,
         ids=rows.ids(),
         sentences=relations.items.sentences[rows.text],
+        copies=copies,
         groups=groups,
+        named_groups=named,
         in_train=copied | related if named else copied,
         keys=keys,
         key_name=key_name,
@@ -94,16 +93,6 @@ def assemble(
     return targets.without(
         ~placed, f"a copy of {'a file' if corpus.medium else 'a text'} in another split's group"
     )
-
-
-def _dev_repeats_test(copies: np.ndarray, split: np.ndarray, noun: str) -> list[str]:
-    in_dev = np.isin(copies[split == "test"], copies[split == "dev"])
-    if in_dev.sum() <= _HARMLESS_SHARE * len(in_dev):
-        return []
-    return [
-        f"{in_dev.mean():.0%} of the test rows are in {noun}s that dev also has. "
-        "Dev chooses the penalty and the layer, so the test score is not independent of those choices."
-    ]
 
 
 def _contradictions(rows: Rows, placement: PlacedRows, copies: np.ndarray, labels: np.ndarray) -> list[str]:

@@ -24,6 +24,7 @@ class Targets:
     split: np.ndarray  # [rows] train, dev or test
     ids: np.ndarray  # [rows] a name that finds the row in its source, unique
     sentences: np.ndarray  # [rows] integers, equal for rows of identical texts and of one minimal pair
+    copies: np.ndarray  # [rows] integers, equal for rows of identical texts, files or states
     groups: np.ndarray  # [rows] integers: the --group value, else the document, else the sentence
     in_train: np.ndarray  # [rows] True where a dev or test row's text or --group value is also in train
     keys: np.ndarray | None  # [rows] what a probe could memorise
@@ -31,6 +32,7 @@ class Targets:
     group_unit: str  # what `groups` holds: document, sentence, row, or the --group column
     split_unit: str  # given, or what was kept together by a generated split
     split_text: str  # how the split came about, in a sentence
+    named_groups: bool = False  # the user chose the groups
     overlap: int = 0  # test texts that are also in train
     group_overlap: int = 0  # test --group values that are also in train
     outputs: tuple[str, ...] = ()  # the columns of a regression
