@@ -109,7 +109,7 @@ def test_resuming_from_a_layer_equals_a_whole_pass_without_running_the_blocks_be
     model = load_model(pair, LoadSettings())
     trials = [Trial(list(range(10, 10 + n)), list(range(1, n)), list(range(n))) for n in (4, 9, 8)]
     edits = {layer: [direction(layer).at_dose(1)] for layer in range(tiny.DEPTH + 1)}
-    monkeypatch.setattr("layerprobe.interventions.trials.can_skip_blocks", lambda _: True)
+    assert model.can_resume
     work = []
     first_block = model.trunk.get_submodule(model.sites.blocks[0])
     next(m for m in first_block.modules() if isinstance(m, torch.nn.LayerNorm)).register_forward_hook(

@@ -23,6 +23,7 @@ class Numbers(Backbone):
     network: nn.Sequential
 
     trunk = property(lambda self: self.network)
+    trial_inputs = _logits = None
     dtype, max_tokens, computation = "float32", None, "numbers"
 
     def record(self):
@@ -50,7 +51,7 @@ def test_a_network_without_a_tokenizer_goes_through_the_store(empty_cache):
     plan = plan_extraction(model, encoding, sites, "float32")
     _lease, shards = open_entry(plan, model, sites, "two rows", "float32")
     for job in missing_work(plan, shards, encoding):
-        job.run(Runner(model, network, batch_tokens=64))
+        job.run(Runner(model, batch_tokens=64))
 
     means = torch.tensor([[1.5], [5.25]])
     torch.testing.assert_close(shards.read(Site(1), plan.rows), network[0](means))

@@ -12,8 +12,8 @@ from layerprobe.models import runner as runners
 from layerprobe.models.alignment import Encoded
 from layerprobe.models.fast import kernels
 from layerprobe.models.fast.packed_weights import OneDnnLinear
-from layerprobe.models.fast.resuming import Resumable, resumed_from
 from layerprobe.models.loading import load_model
+from layerprobe.models.passes import resumed_from
 from layerprobe.models.sites import visiting
 from layerprobe.settings.model import LoadSettings
 from layerprobe.site import Site
@@ -98,7 +98,9 @@ def test_every_part_equals_a_plain_hook(family, fast, monkeypatch):
         )
     runner = runners.tuned_runner(model) if fast else runners.plain_runner(model)
     if fast and names in (GPT2, NEOX, LLAMA):
-        assert runner.packs and (runner.trunk is not model.trunk or not torch.backends.mkldnn.is_available())
+        assert runner.packs and (
+            runner.model.trunk is not model.trunk or not torch.backends.mkldnn.is_available()
+        )
     sites = [site for kind in KINDS for site in model.choose_sites(None, kind)]
     assert len(sites) == tiny.DEPTH * (3 + 4)
     check_reading(model, runner, names, 4, sites, 1e-4)
@@ -138,11 +140,11 @@ def test_an_edit_equals_a_plain_hook_whether_or_not_the_pass_is_resumed(family, 
     torch.testing.assert_close(edited, expected, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(edited, unedited, atol=1e-2)
 
-    batch, below = Resumable(model, inputs), resumed_from(site)
-    known = batch.states_at(below)
-    assert torch.equal(batch.states_at(site, (below, known)), batch.states_at(site))
-    resumed = batch.run(model.trunk, {below: lambda _: known.clone(), site: edit}, below.layer)
-    assert torch.equal(resumed.last_hidden_state, edited)
+    below, last = resumed_from(site), Site(model.sites.depth)
+    whole = model.run(inputs, read=[Site(below), site])
+    start = whole.saved(below)
+    assert torch.equal(model.run(inputs, read=[site], start=start).states[site], whole.states[site])
+    assert torch.equal(model.run(inputs, read=[last], edits={site: edit}, start=start).states[last], edited)
 
 
 def test_several_heads_of_a_layer_are_edited_at_once():
@@ -156,12 +158,12 @@ def test_several_heads_of_a_layer_are_edited_at_once():
 
 def test_a_pass_is_not_resumed_without_the_states_that_it_skips():
     model = load_model(tiny.model(), LoadSettings())
-    batch, site = Resumable(model, {"input_ids": torch.arange(9)[None]}), Site(3, "mlp")
-    known = batch.states_at(Site(2))
-    with pytest.raises(ValueError, match="needs a visitor there"):
-        batch.run(model.trunk, {site: torch.zeros_like}, 2)
-    with pytest.raises(ValueError, match="none below"):
-        batch.states_at(Site(2, "mlp"), (Site(2), known))
+    inputs = {"input_ids": torch.arange(9)[None]}
+    start = model.run(inputs, read=[Site(2)]).saved(2)
+    with pytest.raises(ValueError, match="no site below"):
+        model.run(inputs, read=[Site(3)], edits={Site(1): torch.zeros_like}, start=start)
+    with pytest.raises(ValueError, match="no site below"):
+        model.run(inputs, read=[Site(2, "mlp")], start=start)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

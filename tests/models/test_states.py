@@ -16,7 +16,6 @@ from layerprobe.models import runner as runners
 from layerprobe.models.alignment import encode
 from layerprobe.models.fast import kernels
 from layerprobe.models.fast import packed_weights as products
-from layerprobe.models.fast.resuming import can_skip_blocks
 from layerprobe.models.loading import load_model
 from layerprobe.models.untrained import untrained_twin
 from layerprobe.settings.data import TargetSettings
@@ -45,7 +44,7 @@ def test_every_layer_equals_an_unbatched_pass(architecture, few_sentences):
 
     model = load_model(pair, LoadSettings())
     assert model.sites.causal == causal
-    assert can_skip_blocks(model)
+    assert model.can_resume
     encoding = encoded(model, few_sentences)
     tuned = runners.tuned_runner(model)
     fast = pooled_states(tuned, encoding.passages, encoding.rule, [Site(tiny.DEPTH)])[Site(tiny.DEPTH)]
@@ -133,7 +132,7 @@ def test_a_wrong_or_failing_fast_path_is_dropped_and_the_others_kept(monkeypatch
     monkeypatch.setattr(kernels, "fastest_packing", lambda *_: products.MklLinear)
     monkeypatch.setattr(kernels, "with_packed_weights", lambda *_: torch.ops.mkl.no_such_operator())
     tuned = runners.tuned_runner(model)
-    assert tuned.trunk is model.trunk and tuned.packs
+    assert tuned.model.trunk is model.trunk and tuned.packs
     monkeypatch.setattr(kernels, "_WORTH_SWAPPING", 0)
     monkeypatch.setattr(kernels, "with_packed_weights", lambda *_: wrong)
     assert kernels.with_fast_kernels(model).network is model.network
@@ -142,9 +141,9 @@ def test_a_wrong_or_failing_fast_path_is_dropped_and_the_others_kept(monkeypatch
 def test_a_gelu_that_errs_by_less_than_bfloat16s_rounding_is_dropped(monkeypatch):
     model = load_model(tiny.model(), LoadSettings(dtype="bfloat16"))
     monkeypatch.setattr(kernels, "fastest_packing", lambda *_: None)
-    assert runners.tuned_runner(model).trunk is not model.trunk
+    assert runners.tuned_runner(model).model.trunk is not model.trunk
     monkeypatch.setattr(kernels, "_TanhGelu", torch.nn.GELU)  # the exact one, where GPT-2 uses an estimate
-    assert runners.tuned_runner(model).trunk is model.trunk
+    assert runners.tuned_runner(model).model.trunk is model.trunk
 
 
 def test_blocks_are_not_skipped_if_a_middle_one_needs_more_than_its_input():
@@ -154,7 +153,7 @@ def test_blocks_are_not_skipped_if_a_middle_one_needs_more_than_its_input():
     model.trunk.drop.register_forward_hook(lambda *_: handed_on.clear())
     first.attn.c_proj.register_forward_hook(lambda _, __, output: handed_on.append(output))
     second.attn.c_proj.register_forward_hook(lambda _, __, output: output + sum(handed_on))
-    assert not can_skip_blocks(model)
+    assert not model.can_resume
 
 
 def test_the_users_objects_are_left_as_found(few_sentences, empty_cache, monkeypatch):

@@ -80,14 +80,15 @@ class Stream:
         place = f"layer {layer} of {model.sites.depth}"
         self._heartbeat.say(f"Streaming {model.name}: {place}.")
         tokens = sum(job.tokens for job in self._jobs)
+        read = list(dict.fromkeys([*sites, Site(layer)]))  # so that the block runs to its end
         with self._streamer.holding(layer), progress(f"Extracting {place}", tokens) as advance:
             for job, runner in zip(self._jobs, self._runners, strict=True):
                 try:
-                    pooled = pooled_states(runner, job.passages, job.rule, sites or [Site(layer)], advance)
+                    pooled = pooled_states(runner, job.passages, job.rule, read, advance)
                 except OSError as error:
                     raise write_failure(error) from error
                 if sites:
-                    job.write(pooled, model)
+                    job.write({site: pooled[site] for site in sites}, model)
         self.reached = layer or self.reached
         if layer == model.sites.depth:
             self._rewind()

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -13,10 +12,10 @@ from layerprobe.devices import total_memory
 from layerprobe.errors import LayerprobeError
 from layerprobe.interventions.measures import Measure
 from layerprobe.models.batches import Batch
-from layerprobe.models.edit import ChosenTokens, Intervention, visitors_for
-from layerprobe.models.fast.resuming import Resumable, can_skip_blocks, resumed_from
-from layerprobe.models.heads import head_of, logits_at
+from layerprobe.models.edit import ChosenTokens, Intervention
+from layerprobe.models.heads import head_of
 from layerprobe.models.model import Model
+from layerprobe.models.passes import Logits, resumed_from
 from layerprobe.models.pretrained import Pretrained
 from layerprobe.models.runner import default_batch_tokens
 from layerprobe.progress import progress
@@ -62,25 +61,26 @@ def run_trials(
     resume: bool = True,
 ) -> Measured[Key]:
     """Each array is [predictions, the measure's columns], with predictions in the trials' order."""
-    skip = resume and can_skip_blocks(model)
     if head_of(model) == "next_token":  # what follows the last prediction cannot affect it
         trials = [trial.until(max(trial.scored, default=0)) for trial in trials]
     firsts = np.cumsum([0, *(len(trial.scored) for trial in trials)])
-    starts = {
-        key: min(resumed_from(edit.site).layer for edit in edits) for key, edits in interventions.items()
-    }
+    starts = {key: min(resumed_from(edit.site) for edit in edits) for key, edits in interventions.items()}
+    if not (resume and starts and model.can_resume):
+        starts = {}
     sequences = [trial.ids for trial in trials]
     order, base = [], []
     edited: dict[Key, list[Tensor]] = {key: [] for key in interventions}
     with progress(description, sum(map(len, sequences)) * len(interventions)) as advance:
         for batch in model.batches(sequences, list(range(len(trials))), _batch_tokens(model), packs=False):
-            passes = _Passes(model, batch, trials, skip)
+            inputs, (chosen, wanted) = model.arguments(batch), _places(model, batch, trials)
             order.append(np.concatenate([np.arange(firsts[m], firsts[m + 1]) for m in batch.members]))
-            logits = passes.unedited(set(starts.values()))
-            measure.begin_batch(logits, order[-1])
-            base.append(measure(logits))
+            unedited = model.run(inputs, read=map(Site, starts.values()), logits=wanted)
+            measure.begin_batch(unedited.logits, order[-1])
+            base.append(measure(unedited.logits))
             for key, edits in interventions.items():
-                edited[key].append(measure(passes.under(edits, starts[key])))
+                start = unedited.saved(starts[key]) if starts else None
+                done = model.run(inputs, edits=chosen.editors(edits), start=start, logits=wanted)
+                edited[key].append(measure(done.logits))
                 advance(sum(len(sequences[member]) for member in batch.members))
     restore = np.argsort(np.concatenate(order))
     measured = Measured(
@@ -91,28 +91,15 @@ def run_trials(
     return measured
 
 
-class _Passes:
-    """One batch's logits: unedited first, and then under any intervention."""
-
-    def __init__(self, model: Pretrained, batch: Batch, trials: Sequence[Trial], skip: bool) -> None:
-        own = [trials[member] for member in batch.members]
-        rows = [m if trial.row is None else trial.row for m, trial in zip(batch.members, own, strict=True)]
-        self._chosen = ChosenTokens.of(batch, rows, [t.edited for t in own], spare_first=model.sites.causal)
-        scored = [at[np.array(t.scored, dtype=int)] for t, at in zip(own, batch.places, strict=True)]
-        self._scored = None if head_of(model) == "task" else torch.from_numpy(np.concatenate(scored))
-        self._passes = Resumable(model, model.arguments(batch), skip)
-        self._known: dict[int, Tensor] = {}
-
-    def unedited(self, layers_to_keep: set[int]) -> Tensor:
-        visitors = {Site(layer): partial(self._keep, layer) for layer in layers_to_keep}
-        return logits_at(self._passes, self._scored, visitors)
-
-    def under(self, intervention: Intervention, start: int) -> Tensor:
-        visitors = visitors_for(intervention, self._chosen, (start, self._known[start]))
-        return logits_at(self._passes, self._scored, visitors, start)
-
-    def _keep(self, layer: int, states: Tensor) -> None:
-        self._known[layer] = states.clone()
+def _places(model: Pretrained, batch: Batch, trials: Sequence[Trial]) -> tuple[ChosenTokens, Logits]:
+    """The batch's tokens to edit, and the predictions to measure."""
+    own = [trials[member] for member in batch.members]
+    rows = [m if trial.row is None else trial.row for m, trial in zip(batch.members, own, strict=True)]
+    chosen = ChosenTokens.of(batch, rows, [trial.edited for trial in own], spare_first=model.sites.causal)
+    if head_of(model) == "task":
+        return chosen, Logits()
+    scored = [at[np.array(trial.scored, dtype=int)] for trial, at in zip(own, batch.places, strict=True)]
+    return chosen, Logits(torch.from_numpy(np.concatenate(scored)))
 
 
 def _batch_tokens(model: Pretrained) -> int:

@@ -1,27 +1,36 @@
 """What extraction and editing need of a network, whatever it reads."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from functools import cached_property, partial
+from typing import Any, ClassVar, Self, cast
 
+import torch
+from torch import Tensor
+
+from layerprobe.devices import is_out_of_memory
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.models.batches import Batch
 from layerprobe.models.layout import Layout
+from layerprobe.models.passes import Logits, Pass, Saved, resumed_from, skipping
+from layerprobe.models.sites import StopPass, Visitor, visiting
 from layerprobe.results.provenance import ModelRecord
 from layerprobe.site import Component, Site
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Backbone(ABC):
-    """Its sites are read and edited with `visiting(backbone.trunk, backbone.sites, visitors)`."""
+    """A torch module with named sites. Every pass that layerprobe makes through it is a call of `run`."""
 
     least_tokens: ClassVar[int] = 0  # what an input counts as, when batches and shards are sized
 
     name: str
     sites: Layout
 
-    @property
+    @cached_property
     @abstractmethod
     def trunk(self) -> Any:
         """The torch module that holds the sites."""
@@ -58,6 +67,106 @@ class Backbone(ABC):
     @abstractmethod
     def describe(self, sequence: list[int]) -> str:
         """Names an input in a message."""
+
+    @abstractmethod
+    def trial_inputs(self) -> list[dict[str, Any]]:
+        """The trunk's keywords for a few small fixed batches."""
+
+    @abstractmethod
+    def _logits(self, inputs: Mapping[str, Any], wanted: Logits) -> Tensor:
+        """Call the whole module, head and all."""
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        read: Iterable[Site] = (),
+        edits: Mapping[Site, Visitor] | None = None,
+        start: Saved | None = None,
+        logits: Logits | None = None,
+        with_gradients: bool = False,
+    ) -> Pass:
+        """One forward pass. Unless `logits` are wanted, it stops as soon as every site has been read.
+
+        Args:
+            inputs: What `arguments` makes of a batch.
+            read: The sites whose states are kept.
+            edits: For each site, a function from its states to those that replace them.
+            start: What an earlier pass saved, so that the blocks below need not run. See `can_resume`.
+        """
+        done, read, edits = Pass(), set(read), edits or {}
+        sites = {*read, *edits, *([Site(start.layer)] if start else [])}
+        if start and min(map(resumed_from, sites)) < start.layer:
+            raise ValueError(f"a pass from layer {start.layer} reaches no site below it")
+
+        def visit(site: Site, given: Tensor) -> Tensor | None:
+            # States are copied on the way in and out, since a block may go on to change them in place.
+            is_start = start is not None and site == Site(start.layer)
+            states = start.states.to(given.device, copy=True) if start and is_start else given
+            if site in edits and (edited := edits[site](states)) is not None:
+                states = edited
+            if site in read:
+                done.states[site] = states.clone()
+                if logits is None and len(done.states) == len(read):
+                    raise StopPass
+            return None if states is given else states
+
+        with (
+            torch.inference_mode(not with_gradients),
+            skipping([self.trunk.get_submodule(name) for name in self.sites.blocks], start, done),
+            visiting(self.trunk, self.sites, {site: partial(visit, site) for site in sites}),
+            suppress(StopPass),
+        ):
+            if logits is None:
+                self.trunk(**inputs)
+            else:
+                done.logits = self._logits(inputs, logits).float()
+        return done
+
+    @cached_property
+    def can_resume(self) -> bool:
+        """False for an architecture in which any block gets more from those below it than their outputs."""
+        return (
+            not self.sites.holds_maps and self.resuming_fault(self) is None
+        )  # of a map, only the mean is saved
+
+    def resuming_fault(
+        self,
+        twin: "Backbone",
+        tolerance: float = 0,
+        holding: Callable[[int], AbstractContextManager] = nullcontext,
+    ) -> str | None:
+        """Why `twin`, run a block at a time, does not give this network's states; None if it does.
+
+        The batches take turns, so that anything which a block leaves behind for the next is overwritten.
+        """
+        batches, layers = self.trial_inputs(), [Site(layer) for layer in range(1, self.sites.depth + 1)]
+        unbroken = [self.run(inputs, read=layers).states for inputs in batches]
+        starts: list[Saved | None] = [None] * len(batches)
+        for site in layers:
+            try:
+                with holding(site.layer):
+                    passes = [
+                        twin.run(one, read=[site], start=at) for one, at in zip(batches, starts, strict=True)
+                    ]
+            except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
+                return f"block {site.layer} fails without those before it: {type(error).__name__}"
+            starts = [done.saved(site.layer) for done in passes]
+            for done, expected in zip(passes, unbroken, strict=True):
+                found, plain = done.states[site].float(), expected[site].float()
+                is_same = (found - plain).norm(dim=-1) <= tolerance * plain.norm(dim=-1)
+                # A model that gives NaN by both paths passes here, and is reported with the text that shows it.
+                if not (is_same | ~plain.isfinite().all(-1)).all():
+                    return f"layer {site.layer} comes out differently"
+        return None
+
+    def with_trunk(self, trunk: Any) -> Self:
+        """To read sites through a faster clone of the trunk. What was proved of this network holds for it."""
+        faster = copy.copy(self)
+        vars(faster).update(trunk=trunk, batches=self.batches)
+        return faster
 
     def width(self, site: Site) -> int:
         return self.sites.width(site)

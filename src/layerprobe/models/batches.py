@@ -12,7 +12,7 @@ _LOOKAHEAD = 48
 _PADDING_SHARE = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     """One forward pass."""
 

@@ -64,23 +64,13 @@ class ChosenTokens:
         changed[places] = some.to(states.dtype)
         return changed
 
+    def editors(self, intervention: Intervention) -> dict[Site, Callable[[Tensor], Tensor | None]]:
+        """The intervention as a pass takes it."""
+        return {site: partial(self.apply, edits) for site, edits in by_site(intervention).items()}
+
 
 def by_site(intervention: Intervention) -> dict[Site, list[Edit]]:
     edits: dict[Site, list[Edit]] = {}
     for edit in intervention:
         edits.setdefault(edit.site, []).append(edit)
     return edits
-
-
-def visitors_for(
-    intervention: Intervention, chosen: ChosenTokens, known: tuple[int, Tensor] | None = None
-) -> dict[Site, Callable[[Tensor], Tensor]]:
-    """`known` is the layer that a resumed pass starts from, with its unedited states."""
-    edits = by_site(intervention)
-    visitors: dict[Site, Callable[[Tensor], Tensor]] = {
-        site: partial(chosen.apply, some) for site, some in edits.items()
-    }
-    if known is not None:
-        start, states = Site(known[0]), known[1]
-        visitors[start] = lambda _: chosen.apply(edits.get(start, ()), states)
-    return visitors

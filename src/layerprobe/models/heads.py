@@ -1,20 +1,16 @@
-"""What a model's head predicts, and getting only the logits that are wanted."""
+"""What a model's head predicts, and generating with it."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.fast.resuming import Resumable
 from layerprobe.models.loading import quiet_transformers
 from layerprobe.models.media.families import is_classifier
 from layerprobe.models.model import Model
 from layerprobe.models.pretrained import Pretrained
-from layerprobe.models.sites import Visitor, base_of
-from layerprobe.site import Site
+from layerprobe.models.sites import base_of
 
 Head = Literal["next_token", "masked_token", "task"]
 
@@ -52,29 +48,6 @@ def _text_head(model: Model) -> Head:
         f"{model.name} ({type(network).__name__}) has no head to measure. Use a causal or masked language model "
         "or a sequence classifier, loaded with its head; or pass metric= to erase in Python."
     )
-
-
-def logits_at(
-    batch: Resumable, places: Tensor | None, visitors: Mapping[Site, Visitor], start: int = 0
-) -> Tensor:
-    """Float32 [places, vocabulary] at flat token indices; a classifier's [texts, classes] for None."""
-    network = batch.model.network
-
-    def keep_wanted(_: Any, args: tuple) -> tuple:
-        states = args[0].flatten(0, 1)
-        return (states[torch.as_tensor(places, device=states.device)][None], *args[1:])
-
-    # The vocabulary product is a third of a small model's work, so padding is kept out of it.
-    with (
-        nullcontext()
-        if places is None
-        else network.get_output_embeddings().register_forward_pre_hook(keep_wanted)
-    ):
-        logits = batch.run(network, visitors, start).logits
-    if places is None:
-        return logits.float()
-    was_narrowed = logits.shape[:2] == (1, len(places))  # some heads use the weights without the module
-    return (logits[0] if was_narrowed else logits.flatten(0, 1)[places.to(logits.device)]).float()
 
 
 def continue_greedily(model: Model, prompts: list[list[int]], new_tokens: int) -> list[str]:

@@ -42,7 +42,7 @@ class Model(Pretrained):
     tokenizer: Any
     chat_date: date = CHAT_DATE  # what its chat template takes for today
 
-    @property
+    @cached_property
     def trunk(self) -> Any:
         return trunk_of(self.network)
 
@@ -112,6 +112,11 @@ class Model(Pretrained):
     def trial_arguments(self) -> dict[str, Any]:
         ids = trial_ids(self.trunk)
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+    def trial_inputs(self) -> list[dict[str, Any]]:
+        spans = ((7, 0), (6, 1), (9, 3))
+        texts = [trial_ids(self.trunk, length)[0].tolist()[start:] for length, start in spans]
+        return [self.arguments(padded_batch(texts, members, self.pad_id)) for members in ([0, 1], [2])]
 
     def record(self) -> ModelRecord:
         return super().record().model_copy(update={"chat_template": self.template_checksum})

@@ -2,9 +2,9 @@
 
 import uuid
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -15,8 +15,15 @@ from torch import Tensor
 from layerprobe.errors import LayerprobeError
 from layerprobe.media.file import Medium
 from layerprobe.models.backbone import Backbone
-from layerprobe.models.clone import has_patched_forward, has_user_hooks, share_weights, watch_user_hooks
+from layerprobe.models.clone import (
+    has_patched_forward,
+    has_user_hooks,
+    replaced_method,
+    share_weights,
+    watch_user_hooks,
+)
 from layerprobe.models.on_demand.weights import DeferredWeight
+from layerprobe.models.passes import Logits
 from layerprobe.results.provenance import ModelRecord
 
 SIGNATURE_SIZE = 16
@@ -52,6 +59,21 @@ class Pretrained(Backbone):
     @abstractmethod
     def trial_arguments(self) -> dict[str, Any]:
         """The trunk's keywords for a small fixed batch."""
+
+    def trial_inputs(self) -> list[dict[str, Any]]:
+        return [self.trial_arguments()]
+
+    def _logits(self, inputs: Mapping[str, Any], wanted: Logits) -> Tensor:
+        places, columns = wanted
+        if places is None:
+            return self.network(**inputs).logits
+        # The vocabulary product is a third of a small model's work, so what is not wanted is kept out of it.
+        head = self.network.get_output_embeddings()
+        with replaced_method(head, "forward", partial(_narrowed, head, head.forward, places, columns)):
+            logits = self.network(**inputs).logits
+        if logits.shape[:2] == (1, len(places)):
+            return logits[0]
+        return logits.flatten(0, 1)[places.to(logits.device)]  # some heads use the weights without the module
 
     @property
     def dtype(self) -> str:
@@ -108,6 +130,17 @@ class Pretrained(Backbone):
         with torch.inference_mode():
             states = hooked(**arguments).last_hidden_state
         return bool(replacements) or not torch.equal(states, self._last_states(arguments))
+
+
+def _narrowed(
+    head: Any, forward: Callable[[Tensor], Tensor], places: Tensor, columns: Tensor | None, states: Tensor
+) -> Tensor:
+    wanted = states.flatten(0, 1)[places.to(states.device)][None]
+    if columns is None:
+        return forward(wanted)
+    columns = columns.to(head.weight.device)
+    bias = None if head.bias is None else head.bias[columns].float()
+    return torch.nn.functional.linear(wanted.to(columns.device).float(), head.weight[columns].float(), bias)
 
 
 def digests(tensors: Iterable[Tensor]) -> list[str]:

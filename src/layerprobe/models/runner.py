@@ -1,12 +1,14 @@
 """Running sequences through a model's trunk by the fastest path that gives the plain path's states."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+import mmap
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from layerprobe.devices import is_out_of_memory
@@ -17,8 +19,9 @@ from layerprobe.models.clone import has_patched_forward, has_user_hooks
 from layerprobe.models.fast.kernels import with_sound_kernels
 from layerprobe.models.fast.proof import agree_in_float32
 from layerprobe.models.model import Model
+from layerprobe.models.passes import Saved, resumed_from
 from layerprobe.models.pretrained import Pretrained
-from layerprobe.models.sites import StopPass, trial_ids, visiting
+from layerprobe.models.sites import Visitor, trial_ids
 from layerprobe.progress import log
 from layerprobe.site import Site
 
@@ -27,8 +30,9 @@ _WORTH_TUNING = 2e11  # multiply-adds; below this, checking the fast paths costs
 
 @dataclass
 class Runner:
+    """Sends many sequences through a network, a batch at a time."""
+
     model: Backbone
-    trunk: Any
     batch_tokens: int
     packs: bool = False
 
@@ -36,33 +40,24 @@ class Runner:
         self, sequences: Sequence[list[int]], sites: Sequence[Site]
     ) -> Iterator[tuple[Batch, dict[Site, Tensor]]]:
         """Yield each batch with its states [rows * length, width], halving batches that do not fit."""
-        waiting = set(range(len(sequences)))
+        waiting = deque(self._batches(sequences))
         while waiting:
-            for batch in self.model.batches(sequences, sorted(waiting), self.batch_tokens, self.packs):
-                try:
-                    captured = self.run(batch, sites)
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error):
-                        raise
-                    self._halve(batch)
-                    break
-                waiting.difference_update(batch.members)
-                yield batch, captured
+            try:
+                found = self.run(waiting[0], sites)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._halve(waiting[0])
+                left = sorted(member for batch in waiting for member in batch.members)
+                waiting = deque(self.model.batches(sequences, left, self.batch_tokens, self.packs))
+            else:
+                yield waiting.popleft(), {site: found[site].flatten(0, 1) for site in sites}
 
     def run(self, batch: Batch, sites: Sequence[Site]) -> dict[Site, Tensor]:
-        """One forward pass, stopped as soon as every site has been seen."""
-        captured: dict[Site, Tensor] = {}
-        wanted = len(set(sites))  # to look at `visitors` instead would make a cycle that holds the states
+        return self.model.run(self.model.arguments(batch), read=sites).states
 
-        def keep(site: Site, states: Tensor) -> None:
-            captured[site] = states.flatten(0, 1).clone()  # a block may go on to change it in place
-            if len(captured) == wanted:
-                raise StopPass
-
-        visitors = {site: partial(keep, site) for site in sites}
-        with torch.inference_mode(), visiting(self.trunk, self.model.sites, visitors), suppress(StopPass):
-            self.trunk(**self.model.arguments(batch))
-        return captured
+    def _batches(self, sequences: Sequence[list[int]]) -> Iterable[Batch]:
+        return self.model.batches(sequences, list(range(len(sequences))), self.batch_tokens, self.packs)
 
     def _halve(self, batch: Batch) -> None:
         if len(batch.ids) == 1 and not self.packs:
@@ -75,12 +70,85 @@ class Runner:
         log.info("Out of memory: trying batches of %d tokens.", self.batch_tokens)
 
 
+@dataclass
+class Climber(Runner):
+    """For one set of sequences. Asked for a higher layer than before, each batch carries on from where it was."""
+
+    carries: bool = True  # False where the network cannot resume, so that every pass starts from the input
+    shelf: Path | None = None  # a folder for the carried states, which otherwise wait in the host's memory
+    edits: Callable[[Batch], Mapping[Site, Visitor]] = lambda _: {}  # for the layers above them to see
+    _laid_out: list[Batch] = field(default_factory=list, init=False)
+    _carried: dict[Batch, Saved] = field(default_factory=dict, init=False)
+
+    def states(
+        self, sequences: Sequence[list[int]], sites: Sequence[Site]
+    ) -> Iterator[tuple[Batch, dict[Site, Tensor]]]:
+        done = []
+        for batch, found in super().states(sequences, sites):
+            done.append(batch)
+            yield batch, found
+        self._laid_out = done
+        self._let_go(self._carried.keys() - done)  # those that were halved
+
+    def run(self, batch: Batch, sites: Sequence[Site]) -> dict[Site, Tensor]:
+        bases = [resumed_from(site) for site in sites]
+        start = self._start(batch, min(bases))
+        reached = start.layer if start else 0
+        edits = {site: edit for site, edit in self.edits(batch).items() if resumed_from(site) >= reached}
+        rises = self.carries and max(bases) > reached
+        read = [*sites, Site(max(bases))] if rises else sites
+        done = self.model.run(self.model.arguments(batch), read=read, edits=edits, start=start)
+        if rises:
+            self._carry(batch, done.saved(max(bases)))
+        return done.states
+
+    def restart(self) -> None:
+        """Let go of the carried states."""
+        self._let_go(list(self._carried))
+
+    def _let_go(self, batches: Iterable[Batch]) -> None:
+        for batch in batches:
+            del self._carried[batch]
+            if self.shelf:
+                self._file(batch).unlink(missing_ok=True)
+
+    def _batches(self, sequences: Sequence[list[int]]) -> Iterable[Batch]:
+        return self._laid_out or super()._batches(sequences)
+
+    def _start(self, batch: Batch, highest: int) -> Saved | None:
+        saved = self._carried.get(batch)
+        if saved is None or saved.layer > highest:
+            return None
+        return replace(saved, states=load_file(self._file(batch))["states"]) if self.shelf else saved
+
+    def _carry(self, batch: Batch, saved: Saved) -> None:
+        states, earlier = saved.states, self._carried.get(batch)
+        if self.shelf:
+            save_file({"states": states.contiguous()}, self._file(batch))
+            held = torch.empty(0)
+        elif earlier and (earlier.states.shape, earlier.states.dtype) == (states.shape, states.dtype):
+            held = earlier.states.copy_(states)
+        else:
+            held = _empty_off_the_heap(states).copy_(states)
+        self._carried[batch] = replace(saved, states=held)
+
+    def _file(self, batch: Batch) -> Path:
+        assert self.shelf
+        return self.shelf / f"{id(batch)}.carried"
+
+
+def _empty_off_the_heap(like: Tensor) -> Tensor:
+    """In the host's memory. Lasting buffers among a pass's short-lived ones would pin as much again of the heap."""
+    pages = mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
+
+
 def default_batch_tokens(model: Pretrained) -> int:
     return 1024 if model.device.type == "cpu" else 8192
 
 
 def plain_runner(model: Pretrained, batch_tokens: int | None = None) -> Runner:
-    return Runner(model, model.trunk, batch_tokens or default_batch_tokens(model))
+    return Runner(model, batch_tokens or default_batch_tokens(model))
 
 
 def fastest_runner(
@@ -101,7 +169,7 @@ def tuned_runner(model: Model, batch_tokens: int | None = None) -> Runner:
     """Adopt each fast path that is proved on this model. The user's texts play no part in that."""
     plain = plain_runner(model, batch_tokens)
     trunk = with_sound_kernels(model, model.trunk, plain.batch_tokens)
-    return replace(plain, trunk=trunk, packs=can_pack(model))
+    return Runner(model.with_trunk(trunk), plain.batch_tokens, can_pack(model))
 
 
 def can_pack(model: Model) -> bool:
@@ -121,7 +189,7 @@ def can_pack(model: Model) -> bool:
     def last_states(batches: list[Batch]) -> Tensor:
         by_text: dict[int, Tensor] = {}
         for batch in batches:
-            states = plain_runner(model).run(batch, [last])[last]
+            states = plain_runner(model).run(batch, [last])[last].flatten(0, 1)
             by_text |= {text: states[place] for text, place in zip(batch.members, batch.places, strict=True)}
         return torch.cat([by_text[text] for text in checked])
 

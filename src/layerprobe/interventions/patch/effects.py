@@ -13,7 +13,7 @@ from layerprobe.interventions.patch.directions import along
 from layerprobe.interventions.patch.passes import Engine, Passes, Replacements, log_odds
 from layerprobe.interventions.patch.questions import EncodedPairs, Question
 from layerprobe.interventions.patch.states import require_finite
-from layerprobe.models.fast.resuming import resumed_from
+from layerprobe.models.passes import resumed_from
 from layerprobe.progress import progress
 from layerprobe.site import Site
 
@@ -65,7 +65,7 @@ def swap_effects(
 ) -> dict[Key, dict[Site, np.ndarray]]:
     """[sides, regions, heads] how far the log odds move toward the other side's continuation."""
     effects = {key: {site: np.zeros(found.shape[:3]) for site, found in states.items()} for key in swaps}
-    work = {site: 1 + engine.model.sites.depth - resumed_from(site).layer for site in states}
+    work = {site: 1 + engine.model.sites.depth - resumed_from(site) for site in states}
     with progress(description, len(pairs.questions) * sum(work.values())) as advance:
         for sides in portions(engine, pairs.questions):
             passes = Passes(engine, {side: pairs.questions[side] for side in sides}, list(states))

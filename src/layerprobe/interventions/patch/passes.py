@@ -1,8 +1,7 @@
 """Asking questions again with one state replaced, and recomputing only what that state can reach."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,11 +11,9 @@ import torch
 from torch import Tensor
 
 from layerprobe.interventions.patch.questions import OTHER, OWN, Question, Reading
-from layerprobe.models.clone import replaced_method
 from layerprobe.models.fast.prefixes import Prefixes, empty_cache
-from layerprobe.models.fast.resuming import Resumable, resumed_from
 from layerprobe.models.model import Model
-from layerprobe.models.sites import Visitor
+from layerprobe.models.passes import Logits, Pass, Saved, resumed_from
 from layerprobe.site import Site
 
 _MOST_LOGITS = 1 << 26
@@ -97,10 +94,9 @@ class Passes:
         ids = [torch.tensor(reading.ids) for reading in self._readings]
         # On the right, where a causal model's real tokens cannot see it.
         self._ids = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True, padding_value=self._model.pad_id)
-        self._resumable = Resumable(self._model, {}, self._shortcuts.skip_blocks)
-        self._layers: dict[int, Tensor] = {}  # unedited, [readings, tokens, width]
+        self._saved: dict[int, Saved] = {}  # unedited, with a row for each reading
         self._prefixes: Prefixes | None = None
-        self.unedited = self._run_unedited({resumed_from(site).layer for site in sites})
+        self.unedited = self._run_unedited({resumed_from(site) for site in sites})
 
     def scores(self, site: Site, replacements: Replacements) -> Tensor:
         """A site of heads has no index: each replacement names its own head."""
@@ -112,38 +108,36 @@ class Passes:
         return logits[slots.argsort(stable=True)]
 
     def _run_unedited(self, layers: set[int]) -> Tensor:
-        kept: dict[int, list[Tensor]] = {layer: [] for layer in layers if self._shortcuts.skip_blocks}
-        visitors = {Site(layer): partial(_keep, parts) for layer, parts in kept.items()}
+        read = [Site(layer) for layer in layers if layer and self._shortcuts.skip_blocks]
         rows = [_Row(owner, at) for owner, own in enumerate(self._readings_of.values()) for at in own]
         length = self._ids.shape[1]
         step = max(1, self._batch_tokens // length)
-        found, caches = [], []
+        found, caches, saved = [], [], []
         for first in range(0, len(rows), step):
             caches.append(empty_cache() if self._shortcuts.skip_tokens else None)
-            found.append(self._look_up(rows[first : first + step], slice(0, length), visitors, caches[-1]))
-        self._layers = {layer: torch.cat(parts) for layer, parts in kept.items()}
+            some, done = self._look_up(rows[first : first + step], slice(0, length), caches[-1], read=read)
+            found.append(some)
+            saved.append([done.saved(site.layer) for site in read])
+        for parts in zip(*saved, strict=True):
+            self._saved[parts[0].layer] = parts[0].with_states(torch.cat([part.states for part in parts]))
         self._prefixes = Prefixes(caches) if self._shortcuts.skip_tokens else None
         return self._as_scores(found, list(self._questions))
 
     def _run_edited(self, site: Site, replacements: Replacements) -> Iterator[_Found]:
-        start = resumed_from(site).layer if self._shortcuts.skip_blocks else 0
+        saved = self._saved.get(resumed_from(site))
         for rows, span in self._batches(replacements):
             owners, readings = np.array(rows).T
-            replace = partial(
-                _with_states,
-                replacements.positions[owners] - span.start,
-                replacements.heads[owners],
-                replacements.states[owners],
-            )
-            visitors: dict[Site, Visitor] = {site: replace}
-            if start:
-                visitors[Site(start)] = partial(
-                    _supply, self._layers[start][readings, span], replace if site == Site(start) else None
-                )
+            positions, states = replacements.positions[owners] - span.start, replacements.states[owners]
+            edits = {site: partial(_with_states, positions, replacements.heads[owners], states)}
+            start = saved and saved.with_states(saved.states[readings, span])
             cache = None
             if self._prefixes and span.start:
-                cache = self._prefixes.cache(torch.from_numpy(readings), span.start, start)
-            yield self._look_up(rows, span, visitors, cache, start, replacements.states.requires_grad)
+                cache = self._prefixes.cache(
+                    torch.from_numpy(readings), span.start, start.layer if start else 0
+                )
+            yield self._look_up(
+                rows, span, cache, edits=edits, start=start, with_gradients=states.requires_grad
+            )[0]
 
     def _batches(self, replacements: Replacements) -> Iterator[tuple[list[_Row], slice]]:
         """Rows, and the tokens to run. All begin at one position, so no mask or position id is of our making."""
@@ -171,16 +165,8 @@ class Passes:
             return False
         return (len(batch) + 1) * max(length - first, first / _CACHED_PER_NEW_TOKEN) <= self._batch_tokens
 
-    def _look_up(
-        self,
-        rows: Sequence[_Row],
-        span: slice,
-        visitors: Mapping[Site, Visitor],
-        cache: Any,
-        start: int = 0,
-        with_gradients: bool = False,
-    ) -> _Found:
-        """One forward pass."""
+    def _look_up(self, rows: Sequence[_Row], span: slice, cache: Any, **asked: Any) -> tuple[_Found, Pass]:
+        """One forward pass. `asked` holds further keywords of the network's `run`."""
         device, width = self._model.device, span.stop - span.start
         lookups = [
             (2 * row.owner + answer, number * width + position - span.start, token)
@@ -196,27 +182,14 @@ class Passes:
         inputs = {
             "input_ids": self._ids[[row.reading for row in rows], span].to(device),
             "attention_mask": torch.ones(len(rows), span.stop, dtype=torch.long, device=device),
-            **({} if cache is None else {"cache": cache, "use_cache": True}),
+            **(self._model.without_cache if cache is None else {"cache": cache, "use_cache": True}),
         }
-
-        def forward(**usual: Any) -> Tensor:
-            with torch.inference_mode(not with_gradients):
-                return self._logits_at(usual | inputs, places, columns)
-
-        logits = self._resumable.run(forward, visitors, start)
+        is_narrow = self._shortcuts.narrow_head
+        done = self._model.run(inputs, logits=Logits(places, columns) if is_narrow else Logits(), **asked)
+        logits = done.logits.to(device) if is_narrow else done.logits.flatten(0, 1).to(device)[places]
         looked_up = logits[place_of, tokens]
         normalisers = logits.logsumexp(1)[place_of] if needs_vocabulary else torch.zeros_like(looked_up)
-        return _Found(slots.cpu(), looked_up.cpu(), normalisers.cpu())
-
-    def _logits_at(self, inputs: Mapping[str, Any], places: Tensor, columns: Tensor | None) -> Tensor:
-        """Float32 [places, columns or vocabulary], where places are flat indices into the batch."""
-        network = self._model.network
-        head = network.get_output_embeddings()
-        is_narrow = self._shortcuts.narrow_head
-        narrow = partial(_narrow_forward, head, head.forward, places, columns)
-        with replaced_method(head, "forward", narrow) if is_narrow else nullcontext():
-            logits = network(**inputs).logits.flatten(0, 1).to(places.device)
-        return (logits if is_narrow else logits[places]).float()
+        return _Found(slots.cpu(), looked_up.cpu(), normalisers.cpu()), done
 
     def _as_scores(self, found: Sequence[_Found], questions: Sequence[int]) -> Tensor:
         slots, logits, normalisers = map(torch.cat, zip(*found, strict=True))
@@ -232,31 +205,8 @@ def log_odds(scores: Tensor) -> np.ndarray:
     return (scores[:, OWN] - scores[:, OTHER]).double().numpy()
 
 
-def _keep(parts: list[Tensor], states: Tensor) -> None:
-    parts.append(states.clone())
-
-
-def _supply(known: Tensor, replace: Callable[[Tensor], Tensor] | None, _: Tensor) -> Tensor:
-    return replace(known) if replace else known.clone()
-
-
 def _with_states(positions: np.ndarray, heads: np.ndarray, new: Tensor, states: Tensor) -> Tensor:
     """A copy of `states` [rows, tokens, width], with one head of one token replaced in each row."""
     by_head = states.unflatten(-1, (-1, new.shape[-1])).clone()
     by_head[np.arange(len(states)), positions, heads] = new.to(states.device, states.dtype)
     return by_head.flatten(-2)
-
-
-def _narrow_forward(
-    head: Any,
-    whole_forward: Callable[[Tensor], Tensor],
-    places: Tensor,
-    columns: Tensor | None,
-    states: Tensor,
-) -> Tensor:
-    wanted = states.flatten(0, 1)[places.to(states.device)][None]
-    if columns is None:
-        return whole_forward(wanted)
-    columns = columns.to(head.weight.device)
-    bias = None if head.bias is None else head.bias[columns].float()
-    return torch.nn.functional.linear(wanted.to(columns.device).float(), head.weight[columns].float(), bias)

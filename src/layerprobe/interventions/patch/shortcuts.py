@@ -11,7 +11,6 @@ from layerprobe.interventions.patch.passes import Engine, Passes, Replacements, 
 from layerprobe.interventions.patch.questions import Question
 from layerprobe.models.clone import has_patched_forward, has_user_hooks
 from layerprobe.models.fast.proof import agree_in_float32
-from layerprobe.models.fast.resuming import can_skip_blocks
 from layerprobe.models.model import Model
 from layerprobe.models.sites import trial_ids
 from layerprobe.site import Site
@@ -26,7 +25,7 @@ def proved_shortcuts(model: Model) -> Shortcuts:
         return proved
     plain = cache(partial(_trial_logits, model, proved))
     for shortcut in fields(Shortcuts):
-        if shortcut.name == "skip_blocks" and not can_skip_blocks(model):
+        if shortcut.name == "skip_blocks" and not model.can_resume:
             continue
         candidate = replace(proved, **{shortcut.name: True})
         if agree_in_float32(plain, partial(_trial_logits, model, candidate)):

@@ -36,7 +36,7 @@ class FileIds(list[int]):
         return f"{self.file.digest} x {len(self)}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FileBatch(Batch):
     files: tuple[MediaFile, ...] = field(kw_only=True)  # one for each row
 
@@ -71,7 +71,7 @@ class MediaModel(Pretrained):
     def _shape(self, sequence: FileIds) -> tuple[int, Hashable]:
         """The positions that it takes in a pass, padding included, and what its neighbours there must share."""
 
-    @property
+    @cached_property
     def trunk(self) -> Any:
         return media_trunk(self.network)
 
