@@ -9,6 +9,7 @@ import layerprobe as lp
 from layerprobe.grid.comparability import comparison_warnings
 from layerprobe.grid.steps import has_stale_steps, missing_steps
 from layerprobe.grid.study_file import Cell
+from layerprobe.report import tables
 from layerprobe.results.comparison import Compared
 from layerprobe.results.outcome import Outcome
 from tests import planted
@@ -83,6 +84,17 @@ def test_saved_and_unsaved_runs_compare_alike(tmp_path, quick_reports, monkeypat
     assert comparison.differences[0].score == unsaved.score
     with pytest.raises(lp.LayerprobeError, match="at least two different runs"):
         lp.compare([first, "a"])
+
+
+def test_peaks_are_shown_with_their_ties(tmp_path, cli, quick_reports):
+    words = planted.words(rows=600, types=30, width=8)
+    arrays = {"flat": [words.noise, *[words.context] * 3], "sharp": [words.noise, words.context, words.noise]}
+    for name, layers in arrays.items():
+        lp.sweep_arrays(dict(enumerate(layers)), words.labels, l2=0.1).save(tmp_path / name)
+    flat, sharp = tables.peaks(lp.compare([tmp_path / name for name in arrays]))
+    assert (flat["Layer"], flat["Tied with"], sharp["Tied with"]) == (1, "layers 2-3", None)
+    printed = cli("compare", tmp_path / "flat", tmp_path / "sharp", "--out", tmp_path / "out")[1]
+    assert "at layer 1; the test set cannot tell it from layers 2-3" in " ".join(printed.split())
 
 
 def test_sweep_arrays_takes_a_file(tmp_path):

@@ -8,7 +8,7 @@ from layerprobe.site import Site
 
 
 def peaks(comparison: Comparison) -> list[Row]:
-    """What each run's verdict rests on."""
+    """What each run's verdict rests on, and the sites that the test set cannot tell from it."""
     has_one_metric = len({run.result.metric for run in comparison.runs}) == 1
     are_layers = all(_is_plain(run.result) for run in comparison.runs)
     noun = "layer" if are_layers else "site"
@@ -27,14 +27,26 @@ def peaks(comparison: Comparison) -> list[Row]:
                 noun.capitalize(): result.verdict.layer if are_layers else sites.judged_label(result),
                 "Metric": None if has_one_metric else metric,
                 metric if has_one_metric else "Score": entry.score,
+                "Tied with": _others(result, result.peaks.score.tied_sites),
+                "Higher on test": _others(result, result.peaks.score.higher_sites),
                 "Selectivity": entry.selectivity,
                 "Margin": entry.margin,
                 f"Most selective {noun}": where(most_selective.place) if most_selective else None,
+                "As selective": _others(result, most_selective.tied_sites) if most_selective else None,
+                "More selective on test": _others(result, most_selective.higher_sites)
+                if most_selective
+                else None,
                 "Verdict": result.verdict.level,
                 "Used?": wording.answers(result)[-1].answer,
             }
         )
     return filled(rows)
+
+
+def _others(result: Result, keys: list[str]) -> str | None:
+    """The sites that stand beside a peak."""
+    places = [entry.place for entry in sites.ranked(result, result.layers) if entry.place.key in keys]
+    return wording.sites_phrase(places) if places else None
 
 
 def _is_plain(result: Result) -> bool:

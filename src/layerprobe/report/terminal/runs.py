@@ -74,12 +74,17 @@ def evaluation_table(result: Result, evaluation: Evaluation) -> RenderableType:
 
 
 def comparison_table(comparison: Comparison) -> RenderableType:
-    """Each run's peak and verdict, the paired differences, and any failed cells."""
+    """Each run's peak with its ties and verdict, the paired differences, and any failed cells."""
     rows = tables.peaks(comparison)
-    headings = rows[0] if rows else ()
-    columns = [name for name in headings if name != "Margin" and not name.startswith("Most selective")]
+    too_wide = ("Margin", "Tied with", "Higher on test")
+    columns = [name for name in (rows[0] if rows else ()) if name not in too_wide and "selective" not in name]
     return spaced(
         table(only(rows, columns)),
+        lines(
+            f"{run.name}: {wording.peak_lines(run.result)[0]}"
+            for run in comparison.runs
+            if run.result.peaks.score.tied_sites or run.result.peaks.score.higher_sites
+        ),
         table(tables.differences(comparison), {"First minus second"}),
         lines(f"Failed: {name}: {cause}" for name, cause in comparison.failures.items()),
     )
