@@ -1,12 +1,14 @@
 """Where the cache lives, and writes that either finish or leave nothing behind."""
 
+import errno
 import hashlib
+import json
 import os
 import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -16,6 +18,7 @@ from layerprobe.errors import LayerprobeError
 PARTIAL_SUFFIX = ".partial"
 _LONGEST_SCRATCH_STEM = 55  # characters, so that a name which fits has a scratch name that fits
 _LONGEST_PATH_SHOWN = 200
+_NO_LOCKS_HERE = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 
 
 def cache_folder() -> Path:
@@ -48,6 +51,20 @@ def atomic_file(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def file_lock(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Keeps other processes out, where the file system has locks. Every write is atomic without them too."""
+    from filelock import FileLock
+
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(path, blocking=wait))
+        except OSError as error:
+            if error.errno not in _NO_LOCKS_HERE:
+                raise
+        yield
 
 
 def size_text(size: float) -> str:
@@ -84,6 +101,7 @@ def try_writing(folder: Path, name: str = "trial") -> None:
 
 def check_new_file(path: Path, overwrite: bool) -> None:
     """Refuse an output file that would replace something or cannot be written, before the work that fills it."""
+    _check_no_run_needs(path)
     with writing_to(path):
         if path.is_dir():
             raise LayerprobeError(f"{path} is a folder. Name a file.")
@@ -97,10 +115,25 @@ def check_new_file(path: Path, overwrite: bool) -> None:
 @contextmanager
 def output_file(path: Path) -> Iterator[Path]:
     """`atomic_file` for a place that the user named: makes its folder, and words any failure."""
+    _check_no_run_needs(path)
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(path) as scratch:
             yield scratch
+
+
+def _check_no_run_needs(path: Path) -> None:
+    """A RUN no longer opens once results.json, or a file that it lists, is replaced."""
+    target = user_path(path)
+    for run in target.parents[:2]:
+        needed = []
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            stored = json.loads((run / "results.json").read_bytes())
+            needed = ["results.json", *stored["files"]] if stored["format_version"] else []
+        if target.relative_to(run).as_posix() in needed:
+            raise LayerprobeError(
+                f"{path} is part of the run in {run}, which would no longer open. Choose another name."
+            )
 
 
 def file_name(label: str, longest: int = 30) -> str:

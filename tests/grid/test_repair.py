@@ -16,8 +16,9 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 @pytest.fixture
 def study(tmp_path, cli, quick_reports):
+    shutil.copy(FORMAT_1 / "words.jsonl", tmp_path)
     (tmp_path / "study.toml").write_text(
-        f"models = ['{FORMAT_1 / 'model'}']\ndata = ['{FORMAT_1 / 'words.jsonl'}']\n"
+        f"models = ['{FORMAT_1 / 'model'}']\ndata = ['words.jsonl']\n"
         "labels = ['read', 'idle']\nlayers = 1\nlimit = 60\ncontrols = 1"
     )
 
@@ -50,20 +51,67 @@ def test_damaged_cells_are_listed_and_then_repaired(study, tmp_path):
 
 
 def test_a_cell_that_could_not_be_saved_is_not_swept_again(study, tmp_path, empty_cache, monkeypatch):
-    save = lp.Run.save
+    save = execution.CellFolder.save
 
-    def on_a_full_disk(run, folder, **options):
+    def on_a_full_disk(*arguments):
         with disks.unwritable(tmp_path / "out", errno.ENOSPC):
-            return save(run, folder, **options)
+            return save(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(lp.Run, "save", on_a_full_disk)
+        patch.setattr(execution.CellFolder, "save", on_a_full_disk)
         status, comparison = study()
     assert status == 1 and "Run the study again" in comparison["failures"]["model / idle"]
     monkeypatch.setattr(execution, "sweep", None)
     shutil.rmtree(empty_cache / "states")
     status, comparison = study()
     assert (status, len(comparison["runs"])) == (0, 2) and not list((empty_cache / "rescued").iterdir())
+
+
+def names(comparison):
+    return [run["name"] for run in comparison["runs"]]
+
+
+def test_scores_on_replaced_data_leave_the_comparison(study, tmp_path, monkeypatch):
+    _, whole = study()
+    data = tmp_path / "words.jsonl"
+    original = data.read_text()
+    data.write_text("".join(original.splitlines(keepends=True)[::-1]))
+    status, comparison = study("--cell", 1)
+    assert (status, names(comparison)) == (0, ["model / idle"])
+    assert comparison["failures"] == {"model / read": "Not run since its inputs changed."}
+    with monkeypatch.context() as patch:
+        patch.setattr(execution, "sweep", None)
+        status, comparison = study()
+    assert (status, names(comparison), comparison["differences"]) == (1, ["model / idle"], [])
+    data.write_text(original.replace('"read"', '"renamed"').replace('"idle"', '"too"'))
+    status, comparison = study()
+    assert (status, names(comparison), len(comparison["failures"])) == (1, [], 2)
+    data.write_text(original)
+    assert study() == (0, whole)
+
+
+def test_what_was_added_by_hand_outlives_a_cell_that_is_swept_again(study, tmp_path):
+    folder = (tmp_path / "out" / study("--cell", 0)[1]["runs"][0]["link"]).parent
+    data = tmp_path / "words.jsonl"
+    lines = data.read_text().splitlines(keepends=True)
+    (tmp_path / "other.jsonl").write_text("".join(lines[-20:]))
+    evaluated = lp.evaluate(folder, tmp_path / "other.jsonl").result
+    data.write_text("".join(lines[::-1]))
+    assert not study("--cell", 0)[1]["runs"][0]["result"]["evaluations"]
+    (copy,) = (tmp_path / "out" / "replaced").iterdir()
+    assert lp.load(copy).result == evaluated
+
+
+def test_ctrl_c_while_a_cell_is_drawn_repeats_no_work(study, tmp_path, monkeypatch):
+    def press_ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("layerprobe.run.folder.write_report", press_ctrl_c)
+        lp.study(tmp_path / "study.toml", tmp_path / "out")
+    monkeypatch.setattr(execution, "sweep", None)
+    status, comparison = study("--cell", 0)
+    assert status == 0 and (tmp_path / "out" / comparison["runs"][0]["link"]).exists()
 
 
 @pytest.mark.parametrize("nested", ["[" * 5000 + "]" * 5000, "{" + ".".join("a" * 2000) + " = 1}"], ids=len)

@@ -75,6 +75,7 @@ def test_a_kill_at_any_file_operation_leaves_the_old_run_or_the_new(change, save
     assert len(states) > 10 and new_result != old_result
     assert change == "new" or list(new_files.values()).count(b"mine") == 4
     assert change != "overwrite" or not any(name.startswith(("erasers", "slices")) for name in new_files)
+    undrawn = {name: new_files[name] for name in new_files.keys() - {"report.html", "figures/overview.svg"}}
     are_new = []
     for number, state in enumerate(states):
         folder = disks.restore(state, tmp_path / f"killed{number}") / "run"
@@ -84,7 +85,7 @@ def test_a_kill_at_any_file_operation_leaves_the_old_run_or_the_new(change, save
         are_new.append(found == new_result)
         if found:
             assert lp.load(folder).result == found
-            assert visible_files(folder) == (new_files if are_new[-1] else old_files)
+            assert visible_files(folder) in ([new_files, undrawn] if are_new[-1] else [old_files])
         lp.load(saved).save(folder, overwrite=found is not None)
         assert visible_files(folder) == new_files and not list(folder.parent.rglob("*.partial"))
     assert are_new == sorted(are_new) and not are_new[0] and are_new[-1]
@@ -147,7 +148,7 @@ def test_a_read_only_run_is_still_reported(saved, cli):
     assert status == 0 and json.loads(printed)["erasure"] and "not drawn again" in errors
 
 
-@pytest.mark.parametrize("accident", ["stray file", "full disk", "fault in the report"])
+@pytest.mark.parametrize("accident", ["stray file", "full disk"])
 def test_a_failed_last_save_keeps_the_run_and_its_advice_works(accident, saved, cli, tmp_path, monkeypatch):
     words, out, save = planted.words(rows=300, types=20, width=4), saved.parent / "out", lp.Run.save
     np.savez(tmp_path / "states.npz", layer_3=words.context, labels=words.labels)
@@ -156,8 +157,6 @@ def test_a_failed_last_save_keeps_the_run_and_its_advice_works(accident, saved, 
         if accident == "stray file":
             out.mkdir()
             (out / "notes.txt").write_text("mine")
-        elif accident == "fault in the report":
-            patch.setattr(run_folder, "write_report", lambda *_: 1 / 0)
         with disks.unwritable(saved.parent if accident == "full disk" else saved, errno.ENOSPC):
             return save(run, *arguments, **options)
 
@@ -172,11 +171,10 @@ def test_a_failed_last_save_keeps_the_run_and_its_advice_works(accident, saved, 
     assert (tmp_path / "recovered" / "report.html").exists()
 
 
-def test_an_addition_that_cannot_be_saved_is_kept_on_another_disk_and_in_memory(saved, empty_cache, tmp_path):
+def test_an_addition_that_cannot_be_saved_is_kept_in_the_cache_and_in_memory(saved):
     run = lp.load(saved)
     with (
         disks.unwritable(saved, errno.ENOSPC),
-        disks.unwritable(empty_cache, errno.ENOSPC),
         pytest.raises(lp.LayerprobeError, match="No space left") as failure,
     ):
         run.add(Remark("late"))
@@ -184,6 +182,59 @@ def test_an_addition_that_cannot_be_saved_is_kept_on_another_disk_and_in_memory(
     lp.load(saved).add(Remark("meanwhile"))
     run.save(saved)
     assert lp.load(saved).result.notes[-2:] == ["meanwhile", "late"]
+
+
+def press_ctrl_c(*_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("change", ["new", "overwrite", "addition"])
+@pytest.mark.parametrize(
+    ("accident", "raised"), [(press_ctrl_c, KeyboardInterrupt), (lambda *_: 1 / 0, lp.LayerprobeError)]
+)
+def test_results_are_saved_before_their_report(change, accident, raised, saved, cli, monkeypatch, caplog):
+    run = lp.load(saved) if change == "addition" else small_run()
+    folder = saved.with_name("new") if change == "new" else saved
+    with monkeypatch.context() as patch, pytest.raises(raised) as stopped:
+        patch.setattr(run_folder, "write_report", accident)
+        run.add(Remark("added")) if change == "addition" else run.save(folder, overwrite=True)
+    assert f"`layerprobe report {folder}`" in f"{stopped.value} {caplog.text}"
+    assert lp.load(folder).result == run.result and run.folder == folder
+    assert change != "addition" or run.result.notes[-1] == "added"
+    assert not (folder / "report.html").exists()  # the old one would tell of other results
+    assert f"layerprobe report {folder}" in cli("sweep", "./unused", "sample:", "--out", folder)[2]
+    assert cli("report", folder)[0] == 0 and (folder / "report.html").exists()
+
+
+def test_an_interrupted_redrawing_leaves_the_report(saved, monkeypatch):
+    before = visible_files(saved)
+    monkeypatch.setattr(run_folder, "write_report", press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        lp.load(saved).save(saved)
+    assert visible_files(saved) == before
+
+
+def test_ctrl_c_before_the_results_are_in_place_keeps_them_in_the_cache(saved, monkeypatch, caplog):
+    run = lp.load(saved)
+    monkeypatch.setattr(run_folder, "changing", press_ctrl_c)  # as while another command holds the lock
+    with pytest.raises(KeyboardInterrupt):
+        run.add(Remark("late"))
+    assert lp.load(kept_folder(caplog.text)).result.notes[-1] == "late"
+
+
+def test_no_output_file_replaces_a_part_of_a_run(saved, cli, tmp_path):
+    before, run = visible_files(saved), lp.load(saved)
+    (tmp_path / "link").symlink_to(saved / "probes")
+    probe_file = next(name for name in run.result.files if name.startswith("probes/layer"))
+    for target in (saved / probe_file, tmp_path / "link" / Path(probe_file).name, saved / "results.json"):
+        status, _, errors = cli("extract", "./unused", "sample:", "--out", target, "--overwrite")
+        assert status == 2 and "would no longer open" in errors
+        with pytest.raises(lp.LayerprobeError, match="would no longer open"):
+            run.eraser(id=run.result.erasure[0].id).save(target)
+    export = ("export", saved, "--model", FORMAT_1 / "model", "--overwrite", "--out")
+    assert cli(*export, saved / probe_file)[0] == 2
+    assert visible_files(saved) == before
+    assert cli(*export, saved / "probes/mine.safetensors")[0] == 0
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 10, 500])

@@ -78,6 +78,28 @@ def test_finished_layers_are_not_fitted_again(options, stream, fitted, tiny_gpt2
     assert not fit_files()
 
 
+@pytest.mark.parametrize("stopped_in", ["write_files", "write_report"])
+@pytest.mark.parametrize("command", ["sweep", "structure"])
+def test_fits_stay_until_the_command_has_saved_its_run(
+    command, stopped_in, fitted, tiny_gpt2, few_trees, cli, tmp_path, quick_reports, monkeypatch
+):
+    arguments = {
+        "sweep": ["sample:", "--label", "upos", "--limit", 24, "--l2", 1],
+        "structure": [few_trees, "--epochs", 1, "--rank", 4, "--no-untrained"],
+    }[command]
+    whole = (command, tiny_gpt2, *arguments, "--controls", 1, "--out", tmp_path / "run", "--overwrite")
+
+    def killed(*_):
+        raise SystemExit(137)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(f"layerprobe.run.folder.{stopped_in}", killed)
+        assert cli(*whole)[0] == 137
+    monkeypatch.setattr("layerprobe.studies.sweep.journal.run_jobs", None)
+    monkeypatch.setattr(site_fits, "run_jobs", None)
+    assert cli(*whole)[0] == 0 and not fit_files()
+
+
 def test_a_sweep_resumes_under_a_smaller_memory_budget(fitted, tiny_gpt2, few_sentences):
     fitted.during(lp.sweep, tiny_gpt2, few_sentences, **QUICK)
     whole = fitted.count

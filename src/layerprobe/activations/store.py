@@ -7,15 +7,13 @@ import sys
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from layerprobe.activations import leases
 from layerprobe.errors import LayerprobeError
-from layerprobe.folders import atomic_file, cache_folder, size_text, writing_to
+from layerprobe.folders import atomic_file, cache_folder, file_lock, size_text, writing_to
 from layerprobe.progress import log
 from layerprobe.settings.base import parse_size
 
@@ -138,9 +136,9 @@ def _free_disk() -> int:
     return shutil.disk_usage(nearest).free
 
 
-def _store_lock() -> FileLock:
+def _store_lock() -> AbstractContextManager[None]:
     store_folder().mkdir(parents=True, exist_ok=True)
-    return FileLock(store_folder() / "store.lock")
+    return file_lock(store_folder() / "store.lock")
 
 
 @contextmanager

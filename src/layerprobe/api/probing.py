@@ -18,6 +18,7 @@ from layerprobe.studies.sweep import array_origin
 from layerprobe.studies.sweep import arrays as array_study
 from layerprobe.studies.sweep import structure as structure_study
 from layerprobe.studies.sweep import sweep as sweep_study
+from layerprobe.studies.sweep.journal import keeping_fits
 
 
 @overload
@@ -92,7 +93,8 @@ def sweep(
     )
     if dry_run:
         return sweep_study.sweep_plan(model, data, settings)
-    return _run(sweep_study.sweep(model, data, settings), model, data)
+    with keeping_fits():
+        return _run(sweep_study.sweep(model, data, settings), model, data)
 
 
 @overload
@@ -135,7 +137,8 @@ def structure(
     settings = StructureSettings.of_call(options, layers=layers, limit=limit, seed=seed, device=device)
     if dry_run:
         return structure_study.structure_plan(model, data, settings)
-    return _run(structure_study.structure(model, data, settings), model, data)
+    with keeping_fits():
+        return _run(structure_study.structure(model, data, settings), model, data)
 
 
 @lists_options(ArraySettings)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import layerprobe as lp
-from layerprobe.cli.new_run import check_request, save_and_show
+from layerprobe.cli.new_run import check_request, save_and_show, sweep_and_save
 from layerprobe.cli.options import AsJson, DataArgument, ModelArgument, Out, Overwrite, flags_of
 from layerprobe.cli.output import show_json, show_line
 from layerprobe.folders import size_text
@@ -37,7 +37,7 @@ def sweep(
         return
     out = _required(out)
     check_request(SweepSettings, options, out, overwrite)
-    save_and_show(lp.sweep(model, data, **options), out, overwrite, as_json)
+    sweep_and_save(lambda: lp.sweep(model, data, **options), out, overwrite, as_json)
 
 
 @flags_of(StructureSettings)
@@ -56,7 +56,7 @@ def structure(
         return
     out = _required(out)
     check_request(StructureSettings, options, out, overwrite)
-    save_and_show(lp.structure(model, data, **options), out, overwrite, as_json)
+    sweep_and_save(lambda: lp.structure(model, data, **options), out, overwrite, as_json)
 
 
 @flags_of(ArraySettings)

@@ -2,22 +2,31 @@
 
 import json
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from pydantic import BaseModel, Field
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.folders import output_file
+from layerprobe.folders import output_file, writing_to
 from layerprobe.progress import log
-from layerprobe.results.outcome import Addition
-from layerprobe.run.folder import PREDICTIONS, has_own_predictions, read_outcome
-from layerprobe.run.ownership import is_from_newer_release
-from layerprobe.run.rescue import SaveError, kept_runs
-from layerprobe.run.run import Run, load
+from layerprobe.results.outcome import Addition, Outcome
+from layerprobe.run.folder import (
+    PREDICTIONS,
+    draw_report,
+    has_own_predictions,
+    in_words,
+    read_outcome,
+    save_outcome,
+    update_outcome,
+)
+from layerprobe.run.ownership import has_additions, is_from_newer_release
+from layerprobe.run.replacing import RESULTS, current
+from layerprobe.run.rescue import kept_runs, rescuing
 
 _KEPT_NOTE = "cell.json"
 
@@ -60,14 +69,26 @@ class CellFolder:
             log.info("The cell's run is damaged, and will be made again: %s", damage)
         return not damage
 
-    def save(self, run: Run, note: Note) -> None:
+    def save(self, outcome: Outcome, note: Note) -> None:
         """Replace the run. The old note goes first, so that it can never vouch for the new run."""
-        with suppress(OSError):  # then the save fails too, and keeps the run
-            self._note_path.unlink()
-        self._change(lambda: run.save(self.path, overwrite=True), note)
+        with self._saving(outcome, note), writing_to(self.path):
+            self._note_path.unlink(missing_ok=True)
+            save_outcome(in_words(outcome), self.path, overwrite=True)
 
     def add(self, addition: Addition, note: Note) -> None:
-        self._change(lambda: load(self.path).add(addition), note)
+        outcome = read_outcome(self.path)
+        with self._saving(addition.added_to(outcome), note):
+            update_outcome(self.path, outcome.result, [addition])
+
+    def set_aside(self) -> None:
+        """Copy a run that is about to lose its erasures, steering or evaluations. Some may be the user's own."""
+        if not has_additions(self.path):
+            return
+        with writing_to(self.path.parent.parent):
+            tag = xxhash.xxh32_hexdigest(current(self.path, RESULTS).read_bytes())
+            copy = self.path.parent.with_name("replaced") / f"{self.path.name}-{tag}"
+            shutil.copytree(self.path, copy, dirs_exist_ok=True)
+        log.info("The cell's earlier run, with all that was added to it, is kept in %s.", copy)
 
     def recover(self, inputs: list[Any]) -> None:
         """Move into place what a failed save kept elsewhere, if it was made from these inputs."""
@@ -78,27 +99,30 @@ class CellFolder:
             if self.holds_sweep(inputs) and any(step not in note.steps for step in self.note.steps):
                 continue  # the cell has gone further since
             log.info("Taking the finished run from %s.", kept)
-            self.save(load(kept), note)
+            self.set_aside()
+            self.save(read_outcome(kept), note)
             shutil.rmtree(kept, ignore_errors=True)
 
     def redraw_if_missing(self) -> None:
         if not (self.path / "report.html").exists():
-            load(self.path).save(self.path)
+            draw_report(self.path)
 
     @property
     def _note_path(self) -> Path:
         return self.path.with_name(f"{self.path.name}.json")
 
-    def _change(self, save: Callable[[], object], note: Note) -> None:
-        try:
-            save()
-        except SaveError as error:
-            _write_note(error.kept / _KEPT_NOTE, note)
-            raise LayerprobeError(
-                f"{error.cause} The finished run is kept in {error.kept}. "
-                "Run the study again to move it into place."
-            ) from error
-        self.write_note(note)
+    @contextmanager
+    def _saving(self, outcome: Outcome, note: Note) -> Iterator[None]:
+        """The note comes before the report, so that an interruption while that is drawn repeats no work."""
+
+        def leave_note(kept: Path) -> str:
+            _write_note(kept / _KEPT_NOTE, note)
+            return "Run the study again to move it into place."
+
+        with rescuing(outcome, self.path, leave_note):
+            yield
+            self.write_note(note)
+        draw_report(self.path)
 
 
 def _read_note(path: Path) -> Note:

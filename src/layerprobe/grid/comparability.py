@@ -38,6 +38,7 @@ def _offsets(result: Result) -> object:
 
 
 _MUST_AGREE: dict[str, Reader] = {
+    "the release of layerprobe that made them": lambda result: result.method.versions.get("layerprobe"),
     "the part of each layer that is read": _parts_read,
     "the offsets that the best site is chosen from": _offsets,
     "masking of the target word": lambda result: (

@@ -16,10 +16,11 @@ from layerprobe.grid.study_file import Cell
 from layerprobe.progress import log
 from layerprobe.results.comparison import CellPlan, Comparison
 from layerprobe.run.folder import changing, check_destination, check_writable, read_outcome
-from layerprobe.run.run import Run, load
+from layerprobe.run.run import load
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
 from layerprobe.studies.inputs.preparation import prepare
+from layerprobe.studies.sweep.journal import keeping_fits
 from layerprobe.studies.sweep.records import data_fingerprint
 from layerprobe.studies.sweep.structure import prepare_trees, structure, structure_extractions, structure_plan
 from layerprobe.studies.sweep.sweep import sweep, sweep_extractions, sweep_plan
@@ -95,7 +96,7 @@ def _attempt(cell: Cell, folder: CellFolder, executor: Executor | None) -> str |
     try:
         _finish(cell, folder, executor)
     except Exception as error:  # whatever it was, the other cells go on
-        cause = str(error) if isinstance(error, LayerprobeError) else f"{type(error).__name__}: {error}"
+        cause = _cause(error)
         log.warning("Cell %d failed: %s", cell.number, cause)
     with suppress(LayerprobeError):  # the disk may be why it failed
         folder.write_note(folder.note.model_copy(update={"error": cause}))
@@ -108,8 +109,11 @@ def _finish(cell: Cell, folder: CellFolder, executor: Executor | None) -> None:
     if not folder.holds_sweep(inputs):
         check_destination(folder.path, overwrite=True)
         study: Any = structure if cell.study == "structure" else sweep
-        folder.save(Run(study(cell.model, data_of(cell, settings), settings, executor)), Note(inputs=inputs))
+        folder.set_aside()
+        with keeping_fits():
+            folder.save(study(cell.model, data_of(cell, settings), settings, executor), Note(inputs=inputs))
     elif has_stale_steps(cell, folder.note.steps):
+        folder.set_aside()
         folder.add(WithoutInterventions(), Note(inputs=inputs))
     else:
         folder.redraw_if_missing()
@@ -120,20 +124,41 @@ def _finish(cell: Cell, folder: CellFolder, executor: Executor | None) -> None:
 
 
 def _why_unfinished(cell: Cell, folder: CellFolder) -> str | None:
-    """None for a cell whose run belongs in the index."""
-    if not folder.note.inputs or has_stale_steps(cell, folder.note.steps):
+    """None for a cell whose run belongs in the index: one that is whole, and made from today's inputs."""
+    note = folder.note
+    if not note.inputs:
         return "Not run yet."
+    try:
+        if _resolve(cell)[1] != note.inputs or has_stale_steps(cell, note.steps):
+            return "Not run since its inputs changed."
+    except Exception as error:  # nothing shows that the run still holds
+        return _cause(error)
     return folder.damage()
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, LayerprobeError) else f"{type(error).__name__}: {error}"
 
 
 def _resolve(cell: Cell) -> tuple[SweepSettings | StructureSettings, list[Any]]:
     """The cell's full settings, and a summary of its inputs that changes when their files do."""
     settings, targets = full_settings(cell)
-    files = sorted(filter(Path.is_file, Path(cell.model).glob("*")))  # none for a model that goes by name
-    checkpoint = [f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in files]
+    checkpoint = [
+        f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in _files_of(cell.model)
+    ]
     columns = (targets.groups, targets.keys, *targets.breakdowns.values())
     others = stable_hash(json.dumps([column.tolist() for column in columns if column is not None]))
     return settings, [data_fingerprint(targets), others, *checkpoint]
+
+
+def _files_of(model: str) -> list[Path]:
+    """Those of a local checkpoint, and of an adapter's local base. A model that goes by name has none."""
+    folders = [Path(model)]
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        adapter = json.loads(Path(model, "adapter_config.json").read_bytes())
+        if base := adapter["base_model_name_or_path"]:
+            folders.append(Path(base))
+    return [path for folder in folders for path in sorted(folder.glob("*")) if path.is_file()]
 
 
 def _folder(cell: Cell, out: Path) -> CellFolder:

@@ -8,7 +8,6 @@ from typing import Any
 import xxhash
 
 from layerprobe.data.readers.decoding import read_bytes
-from layerprobe.errors import LayerprobeError
 from layerprobe.grid.study_file import Cell
 from layerprobe.interventions.steer.prompts import read_prompts
 from layerprobe.results.interventions import Erasure, Steering
@@ -29,10 +28,7 @@ def missing_steps(cell: Cell, done: list[Step]) -> list[Step]:
 
 
 def has_stale_steps(cell: Cell, done: list[Step]) -> bool:
-    try:
-        wanted = _wanted_steps(cell)
-    except LayerprobeError:  # an unreadable file fails the cell, and is no reason to discard its results
-        return False
+    wanted = _wanted_steps(cell) if done else []
     return any(step not in wanted for step in done)
 
 

@@ -2,22 +2,26 @@
 
 import json
 import os
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import xxhash
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import try_writing, user_path, writing_to
+from layerprobe.progress import log
 from layerprobe.report.page import write_report
+from layerprobe.report.prose import worded
 from layerprobe.report.spreadsheet import read_csv, write_csv
-from layerprobe.results.outcome import Outcome
-from layerprobe.results.result import read_result
+from layerprobe.results.outcome import Addition, Outcome
+from layerprobe.results.result import Result, read_result
 from layerprobe.run import replacing
-from layerprobe.run.ownership import SAVED_OBJECT, is_run, owned_files
+from layerprobe.run.ownership import SAVED_OBJECT, is_run, owned_files, report_files
 from layerprobe.run.replacing import RESULTS, current
 
 PREDICTIONS = "predictions.csv"
@@ -47,12 +51,12 @@ def read_outcome(folder: Path) -> Outcome:
 
 
 def save_outcome(outcome: Outcome, folder: Path, overwrite: bool) -> Outcome:
-    """Write a new RUN, or replace one. Returns the outcome with its files' checksums."""
+    """Write a new RUN, or replace one, without its report. Returns the outcome with its files' checksums."""
     outcome = with_checksums(outcome)
     with writing_to(folder):
         if not folder.exists():
             try:
-                replacing.create(folder, partial(_write_with_report, outcome))
+                replacing.create(folder, partial(write_files, outcome))
                 return outcome
             except OSError:
                 if not folder.exists():  # or else another command made it meanwhile
@@ -60,7 +64,49 @@ def save_outcome(outcome: Outcome, folder: Path, overwrite: bool) -> Outcome:
         _check_replaceable(folder, overwrite)  # before our lock file enters someone else's folder
     with changing(folder):
         _check_replaceable(folder, overwrite)
-        return write_outcome(outcome, folder)
+        replacing.replace_files(folder, partial(write_files, outcome), owned_files(folder))
+    return outcome
+
+
+def update_outcome(folder: Path, of: Result, additions: Iterable[Addition]) -> Outcome:
+    """Add to whatever the folder of this run holds by now. A report that no longer tells all is removed."""
+    with changing(folder):
+        outcome = stored = read_outcome(folder)
+        if (stored.result.layers, stored.result.method) != (
+            of.layers,
+            of.method,
+        ):  # no addition changes these
+            raise LayerprobeError(
+                f"{folder} now holds a different run. Load it again, or save this one elsewhere."
+            )
+        for addition in additions:
+            outcome = addition.added_to(outcome)
+        outcome = with_checksums(in_words(outcome))
+        outdated = [] if outcome.result == stored.result else owned_files(folder)
+        replacing.replace_files(folder, partial(write_files, outcome), outdated)
+    return outcome
+
+
+def draw_report(folder: Path) -> None:
+    """The last step of a save. It is slow and can be repeated, so the results never wait for it."""
+    try:
+        with changing(folder):
+            result = read_result(folder / RESULTS)
+            replacing.replace_files(folder, partial(write_report, result), report_files(folder))
+    except (Exception, KeyboardInterrupt) as error:
+        raise_with(
+            f"The results are saved in {folder}. {_how_to_draw(folder)}", error, "Cannot draw the report"
+        )
+
+
+def raise_with(outlook: str, error: BaseException, failure: str) -> NoReturn:
+    """Raise the error again, and say what has become of the work. Ctrl-C stays Ctrl-C."""
+    if isinstance(error, KeyboardInterrupt):
+        log.warning("Interrupted. %s", outlook)
+        raise error
+    is_worded = isinstance(error, LayerprobeError)
+    cause = error.args[0] if is_worded else f"{failure} ({type(error).__name__}: {error})."
+    raise LayerprobeError(f"{cause} {outlook}") from error
 
 
 @contextmanager
@@ -70,11 +116,8 @@ def changing(folder: Path) -> Iterator[None]:
         yield
 
 
-def write_outcome(outcome: Outcome, folder: Path) -> Outcome:
-    """Replace the run in a folder that the caller is `changing`. Files of the user's own stay."""
-    outcome = with_checksums(outcome)
-    replacing.replace_files(folder, partial(_write_with_report, outcome), owned_files(folder))
-    return outcome
+def in_words(outcome: Outcome) -> Outcome:
+    return replace(outcome, result=worded(outcome.result))
 
 
 def with_checksums(outcome: Outcome) -> Outcome:
@@ -99,9 +142,8 @@ def write_files(outcome: Outcome, folder: Path) -> None:
     (folder / RESULTS).write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def _write_with_report(outcome: Outcome, folder: Path) -> None:
-    write_files(outcome, folder)
-    write_report(outcome.result, folder)
+def _how_to_draw(folder: Path) -> str:
+    return f"To draw its report, run `layerprobe report {shlex.quote(str(folder))}`."
 
 
 def _read_files(folder: Path) -> Outcome:
@@ -129,8 +171,9 @@ def _read_files(folder: Path) -> Outcome:
 def _check_replaceable(folder: Path, overwrite: bool) -> None:
     if is_run(folder):
         if not overwrite:
+            undrawn = "" if current(folder, "report.html").exists() else f" {_how_to_draw(folder)}"
             raise LayerprobeError(
-                f"{folder} already holds a run. Add --overwrite to replace it, or choose another."
+                f"{folder} already holds a run. Add --overwrite to replace it, or choose another.{undrawn}"
             )
     elif folder.exists() and not (folder.is_dir() and all(map(_is_litter, folder.iterdir()))):
         raise LayerprobeError(

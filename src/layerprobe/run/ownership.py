@@ -37,11 +37,21 @@ def is_from_newer_release(folder: Path) -> bool:
     return isinstance(version, int) and version > FORMAT_VERSION
 
 
+def has_additions(folder: Path) -> bool:
+    """Whether anything was added to the sweep."""
+    stored = _stored_result(folder)
+    return any(stored.get(kind) for kind in ("erasure", "steering", "evaluations"))
+
+
 def owned_files(folder: Path) -> list[str]:
     """The saved objects, figures and tables that go when the run is replaced."""
     listed = _stored_result(folder).get("files")
     objects = filter(SAVED_OBJECT.fullmatch, listed) if isinstance(listed, dict) else _named_like_ours(folder)
-    return [*objects, *(name for name in REPORT_FILES if not _is_users_table(folder / name))]
+    return [*objects, *report_files(folder)]
+
+
+def report_files(folder: Path) -> list[str]:
+    return [name for name in REPORT_FILES if not _is_users_table(folder / name)]
 
 
 def _stored_result(folder: Path) -> dict[str, Any]:

@@ -4,29 +4,25 @@ The new files are written to a scratch folder. One rename, to `.run.incoming`, m
 then moved into place. Readers look in `.run.incoming` first, and whoever next takes the lock finishes the move.
 """
 
-import errno
 import json
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock
-
 from layerprobe.errors import LayerprobeError
-from layerprobe.folders import PARTIAL_SUFFIX, file_name, scratch_name
+from layerprobe.folders import PARTIAL_SUFFIX, file_lock, file_name, scratch_name
 
 RESULTS = "results.json"  # lists the other files, so it is moved last
 _LOCK = ".run.lock"
 _INCOMING = ".run.incoming"
 _OBSOLETE = ".obsolete"  # within the incoming folder: the old files that no new one replaces
 _WITHIN_FOLDER = re.compile(r"(\w+/)?\w[\w.-]*")
-_NO_LOCKS_HERE = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 
-Fill = Callable[[Path], None]  # writes the new files into an empty folder
+Fill = Callable[[Path], object]  # writes the new files into an empty folder
 Content = TypeVar("Content")
 
 
@@ -54,12 +50,7 @@ def replace_files(folder: Path, fill: Fill, old_files: Iterable[str]) -> None:
 @contextmanager
 def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
     """The sole right to change an existing folder, with whatever a killed writer left put in order."""
-    with ExitStack() as held:
-        try:
-            held.enter_context(FileLock(folder / _LOCK, blocking=wait))
-        except OSError as error:
-            if error.errno not in _NO_LOCKS_HERE:  # having no locks is no reason to lose a finished result
-                raise
+    with file_lock(folder / _LOCK, wait=wait):
         _finish_move(folder)
         _remove_scratch_folders(folder, "run.next")
         yield

@@ -1,71 +1,49 @@
-"""Keeping a finished run somewhere else when it cannot be saved where it was meant to go."""
+"""Keeping a finished run in the cache when it cannot be saved where it was meant to go."""
 
 import shlex
-import tempfile
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import file_name, rescue_folder
 from layerprobe.results.outcome import Outcome
 from layerprobe.run import replacing
-from layerprobe.run.folder import with_checksums, write_files
+from layerprobe.run.folder import raise_with, with_checksums, write_files
 from layerprobe.seeds import stable_hash
 
 
-class SaveError(LayerprobeError):
-    """A save failed, and the finished run is in `kept` instead."""
-
-    kept: Path
-    cause: str
-
-
-def keep_and_raise(outcome: Outcome, destination: Path, error: Exception) -> NoReturn:
-    """Raise the save's error again, with where the run now is and how to get it back."""
-    is_worded = isinstance(error, LayerprobeError)
-    cause = error.args[0] if is_worded else f"Cannot save the run ({type(error).__name__}: {error})."
-    kept = _keep(with_checksums(outcome), destination)
-    if kept is None:
-        places = ", ".join(map(str, _places(destination)))
-        raise LayerprobeError(f"{cause} No copy could be kept in {places} either.") from error
-    failure = SaveError(
-        f"{cause} The finished run is kept in {kept}. To put it in a FOLDER of your choice, with its report, run "
+def _how_to_restore(kept: Path) -> str:
+    return (
+        "To put it in a FOLDER of your choice, with its report, run "
         f"`layerprobe report {shlex.quote(str(kept))} --out FOLDER`, or in Python "
         f"`layerprobe.load({str(kept)!r}).save(FOLDER)`."
     )
-    failure.kept, failure.cause = kept, cause
-    raise failure from error
 
 
-def kept_runs(destination: Path) -> Iterator[Path]:
-    """The runs that were meant for this folder and are kept elsewhere."""
-    for place in _places(destination):
-        with suppress(OSError):
-            yield from sorted(place.glob(f"{_stem(destination)}-*"))
+@contextmanager
+def rescuing(
+    outcome: Outcome, destination: Path, advise: Callable[[Path], str] = _how_to_restore
+) -> Iterator[None]:
+    """If the block fails or is interrupted, keep the run in the cache, and say where and how to get it back."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        kept = rescue_folder() / f"{_stem(destination)}-{stable_hash(repr(outcome.result)) % 16**12:012x}"
+        try:
+            if not kept.exists():  # or else the same save has failed before
+                replacing.create(kept, partial(write_files, with_checksums(outcome)))
+            outlook = f"The finished run is kept in {kept}. {advise(kept)}"
+        except (OSError, LayerprobeError):
+            outlook = f"No copy could be kept in {rescue_folder()} either."
+        raise_with(outlook, error, "Cannot save the run")
 
 
-def _keep(outcome: Outcome, destination: Path) -> Path | None:
-    """Without the report, which is most of the size and may be what failed."""
-    name = f"{_stem(destination)}-{stable_hash(repr(outcome.result)) % 16**12:012x}"
-    for place in _places(destination):
-        with suppress(OSError):
-            if not (place / name).exists():  # or else the same save has failed before
-                replacing.create(place / name, partial(write_files, outcome))
-            return place / name
-    return None
+def kept_runs(destination: Path) -> list[Path]:
+    """The runs that were meant for this folder and are kept in the cache."""
+    return sorted(rescue_folder().glob(f"{_stem(destination)}-*"))
 
 
 def _stem(destination: Path) -> str:
     return f"rescued-{file_name(destination.name)}"
-
-
-def _places(destination: Path) -> list[Path]:
-    """On as many different disks as we know of, with the one that a restart may empty last."""
-    places = [rescue_folder(), destination.parent]
-    for find in (Path.cwd, tempfile.gettempdir):
-        with suppress(OSError):
-            places.append(Path(find()))
-    return list(dict.fromkeys(places))

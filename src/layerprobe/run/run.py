@@ -1,7 +1,7 @@
 """What the API returns."""
 
 import os
-from dataclasses import replace
+from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,12 +10,18 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.folders import user_path
 from layerprobe.report.figures import draw
 from layerprobe.report.page import notebook_html
-from layerprobe.report.prose import worded
 from layerprobe.results.outcome import Addition, Outcome
 from layerprobe.results.result import Result
 from layerprobe.results.saved_edits import saved_edit
-from layerprobe.run import rescue
-from layerprobe.run.folder import changing, check_writable, read_outcome, save_outcome, write_outcome
+from layerprobe.run.folder import (
+    check_writable,
+    draw_report,
+    in_words,
+    read_outcome,
+    save_outcome,
+    update_outcome,
+)
+from layerprobe.run.rescue import rescuing
 from layerprobe.site import Site
 
 if TYPE_CHECKING:  # these need torch, which opening and reporting a run do not
@@ -31,7 +37,7 @@ class Run:
     def __init__(
         self, outcome: Outcome, folder: Path | None = None, *, model: Any = None, data: Any = None
     ) -> None:
-        self._outcome, self._folder = _worded(outcome), folder
+        self._outcome, self._folder = in_words(outcome), folder
         self._model, self._data = model, data  # objects that the run cannot load again by name
         self._unsaved: list[Addition] = []  # those that the folder does not hold yet
 
@@ -53,19 +59,22 @@ class Run:
     def save(self, folder: str | PathLike, *, overwrite: bool = False) -> Path:
         """Write the RUN folder. `erase`, `steer` and `evaluate` then keep it up to date.
 
-        If that fails, work that no folder holds is kept elsewhere, and the error says where.
+        The results are saved first, and the report is then drawn. If the results cannot be saved, work that
+        no folder holds is kept in the cache, and the error says where.
+
+        Args:
+            folder: A new or empty folder, or the run's own.
+            overwrite: Replace a run that is already there.
         """
         path = user_path(folder)
-        try:
+        is_at_risk = self._folder is None or self._unsaved
+        with rescuing(self._outcome, path) if is_at_risk else nullcontext():
             if path == self._folder and not overwrite and os.path.exists(path):  # noqa: PTH110 - never raises
-                self._update_folder(path)
+                self._outcome = update_outcome(path, self.result, self._unsaved)
             else:
                 self._outcome = save_outcome(self._outcome, path, overwrite)
-        except Exception as error:
-            if self._folder is None or self._unsaved:
-                rescue.keep_and_raise(self._outcome, path, error)
-            raise
         self._folder, self._unsaved = path, []
+        draw_report(path)
         return path
 
     def plot(self, name: str = "overview", *, statistic: str | None = None) -> "Figure":
@@ -158,30 +167,10 @@ class Run:
 
     def add(self, addition: Addition) -> None:
         """Apply a finished addition, here and in the folder, on top of whatever others added meanwhile."""
-        self._outcome = _worded(addition.added_to(self._outcome))
+        self._outcome = in_words(addition.added_to(self._outcome))
         if self._folder is not None:
             self._unsaved.append(addition)
             self.save(self._folder)
-
-    def _update_folder(self, folder: Path) -> None:
-        with changing(folder):
-            stored = read_outcome(folder)
-            if _identity(stored.result) != _identity(self.result):
-                raise LayerprobeError(
-                    f"{folder} now holds a different run. Load it again, or save this one elsewhere."
-                )
-            for addition in self._unsaved:
-                stored = addition.added_to(stored)
-            self._outcome = write_outcome(_worded(stored), folder)
-
-
-def _identity(result: Result) -> tuple[object, ...]:
-    """What no addition changes."""
-    return result.layers, result.method
-
-
-def _worded(outcome: Outcome) -> Outcome:
-    return replace(outcome, result=worded(outcome.result))
 
 
 def load(folder: str | PathLike) -> Run:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,28 @@ from layerprobe.studies.workers import Answer, run_jobs
 Key = TypeVar("Key")
 
 _SUFFIX = ".fit"
+_leases: ContextVar[list[Lease]] = ContextVar("journals")
+
+
+@contextmanager
+def keeping_fits() -> Iterator[None]:
+    """The files of a sweep that finishes within the block stay until the outermost such block finishes too.
+
+    So whoever goes on to save the run loses no fit to an interruption.
+    """
+    if _leases.get(None) is not None:
+        yield
+        return
+    leases: list[Lease] = []
+    token = _leases.set(leases)
+    try:
+        yield
+        for lease in leases:
+            lease.discard()
+    finally:
+        _leases.reset(token)
+        for lease in leases:
+            lease.end()
 
 
 class Journal:
@@ -34,14 +57,12 @@ class Journal:
         self._folder = lease.folder
         if any(lease.folder.glob(f"*{_SUFFIX}")):
             log.info("Resuming an interrupted sweep: what it fitted is not fitted again.")
-        try:
-            yield
-        except BaseException:
-            lease.end()
-            raise
-        finally:
-            self._folder = None
-        lease.discard()
+        with keeping_fits():
+            _leases.get().append(lease)
+            try:
+                yield
+            finally:
+                self._folder = None
 
     def __getitem__(self, name: str) -> Any:
         return self._fits[name]
