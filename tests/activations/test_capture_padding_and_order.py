@@ -95,3 +95,52 @@ def test_the_advice_for_whisper_averages_time(layer, time_axis):
     config = transformers.WhisperConfig(**sizes, encoder_ffn_dim=16, decoder_ffn_dim=16, num_mel_bins=4)
     with pytest.raises(lp.LayerprobeError, match=rf"suggests pool=lambda states: states.mean\({time_axis}\)"):
         lp.capture(transformers.WhisperModel(config).encoder, [torch.zeros(2, 4, 20)], layer)
+
+
+class TimeFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.block = nn.Linear(8, 8), nn.TransformerEncoderLayer(8, 2, 16, dropout=0)
+
+    def forward(self, steps, mask=None, src_key_padding_mask=None):
+        return self.block(self.before(steps).transpose(0, 1), mask, src_key_padding_mask)
+
+
+@pytest.mark.parametrize("size", [1, 3, 4, 6])
+def test_a_time_first_layer_gives_a_row_for_each_example(size):
+    network, steps = TimeFirst().eval(), torch.randn(6, 6, 8)
+    with torch.no_grad():
+        expected = network(steps).mean(0), network.before(steps).mean(1)
+    found = lp.capture(network, steps.split(size), ["block", "before"])
+    np.testing.assert_allclose(list(found.values()), np.stack(expected), atol=1e-5)
+    own = lp.capture(network, steps.split(size), "block", pool=lambda states: states.mean(0))
+    np.testing.assert_allclose(own["block"], expected[0], atol=1e-5)
+    with pytest.raises(lp.LayerprobeError, match="row for each time step"):
+        lp.capture(network, steps.split(size), "block", pool=lambda states: states.mean(1))
+
+
+def test_padding_is_left_out_of_a_time_first_layer():
+    network, steps = TimeFirst().eval(), torch.randn(4, 4, 8)
+    padding = torch.arange(4) >= torch.tensor([4, 2, 3, 4])[:, None]
+    found = lp.capture(network, [{"steps": steps, "src_key_padding_mask": padding}], "block")["block"]
+    np.testing.assert_allclose(found[1], network(steps[1:2, :2]).mean(0)[0].detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("examples", [3, 5])
+def test_time_first_batches_need_a_function(examples):
+    network, steps = nn.Sequential(nn.Linear(2, 2), nn.LSTM(2, 4)), torch.randn(5, examples, 2)
+    for layer in ("0", "1"):
+        with pytest.raises(lp.LayerprobeError, match=r"takes time first.*mean\(0\)"):
+            lp.capture(network, [steps], layer)
+    found = lp.capture(network, [steps], "1", pool=lambda states: states.mean(0))["1"]
+    np.testing.assert_allclose(found, network(steps)[0].mean(0).detach(), atol=1e-6)
+
+
+def test_a_map_with_its_channels_last_is_not_averaged_over_them():
+    with pytest.raises(lp.LayerprobeError, match="channels last"):
+        lp.capture(nn.Sequential(nn.Linear(3, 5)), [torch.zeros(2, 4, 4, 3)], "0")
+
+
+def test_an_additive_mask_marks_padding():
+    batch = {"states": STATES, "attention_mask": (1 - MASK) * -1e4}
+    np.testing.assert_allclose(lp.capture(Network(), [batch], "whole")["whole"], MEANS)

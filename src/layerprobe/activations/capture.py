@@ -1,6 +1,7 @@
 """Recording named layers of any torch module."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import (
     DataLoader,
     RandomSampler,
@@ -21,6 +24,7 @@ from layerprobe.errors import LayerprobeError, listing, suggestion
 Pool = str | Callable[[Tensor], Tensor] | Callable[[Tensor, Any], Tensor]
 
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_TIME_FIRST_POOL = "For a layer that gives [time, batch, width], use pool=lambda states: states.mean(0)."
 
 
 def capture(
@@ -34,7 +38,8 @@ def capture(
         layers: Names from `module.named_modules()`. Each must run once for a batch.
         pool: How an output with more than two axes becomes [batch, width]. "mean" averages
             [batch, tokens, width] over its tokens, leaving out what a mask says is padding, and
-            [batch, channels, height, ...] over space. "flatten" keeps every value. Or give a function:
+            [batch, channels, height, ...] over space. A layer may also give [tokens, batch, width].
+            "flatten" keeps every value. Or give a function, which gets the output as it came:
             `pool(states)`, or `pool(states, mask)` to be handed the batch's mask, or None, as it came.
     """
     known = dict(module.named_modules())
@@ -48,46 +53,152 @@ def capture(
         raise LayerprobeError(f"pool must be 'mean', 'flatten' or a function, not {pool!r}.")
     _require_order(batches)
     device = next((weight.device for weight in module.parameters()), torch.device("cpu"))
-    rows: dict[str, list[Tensor]] = {name: [] for name in layers}
-    inputs: Any = None
-    has_convolutions = any(isinstance(part, nn.Conv1d) for part in module.modules())
-
-    def record(name: str, layer: nn.Module, _: tuple, output: Any) -> None:
-        states = _states_in(name, output)
-        if callable(pool):
-            pooled = _pooled_by(pool, name, states, _mask_in(inputs))
-        elif pool == "flatten" or states.ndim == 2:
-            pooled = states.flatten(1)
-        elif states.ndim > 3:
-            pooled = states.flatten(2).mean(2)
-        elif has_convolutions:
-            raise LayerprobeError(_axis_advice(name, layer, states))
-        else:
-            pooled = _token_mean(name, states, inputs)
-        rows[name].append(pooled.to("cpu", torch.float32, copy=True))
-
+    recorder = _Recorder(module, layers, pool)
     with ExitStack() as undo, torch.no_grad():
         for part in module.modules():
             undo.callback(setattr, part, "training", part.training)
         module.eval()
-        for name in rows:
-            undo.enter_context(known[name].register_forward_hook(partial(record, name)))
-        count = 0
-        for count, batch in enumerate(batches, start=1):
-            inputs = _on_device(_inputs_of(batch), device)
-            if isinstance(inputs, dict):
-                module(**inputs)
-            else:
-                module(inputs)
-            for name, parts in rows.items():
-                if len(parts) != count:
-                    raise LayerprobeError(
-                        f"{name!r} ran {len(parts) - count + 1} times for one batch, so its rows would not match "
-                        "the labels. Name a module that runs exactly once."
-                    )
-    if not count or not rows:
+        found = [recorder.rows(_on_device(_inputs_of(batch), device)) for batch in batches]
+    if not found or not layers:
         raise LayerprobeError("Give at least one batch and one layer.")
-    return {name: torch.cat(parts).numpy() for name, parts in rows.items()}
+    return {name: torch.cat([rows[name] for rows in found]).numpy() for name in layers}
+
+
+class _Recorder:
+    """A batch has its examples on its first axis. A layer may have them on its second, after time."""
+
+    def __init__(self, module: nn.Module, layers: list[str], pool: Pool) -> None:
+        self._module, self._layers, self._pool = module, list(dict.fromkeys(layers)), pool
+        self._parts = dict(module.named_modules())
+        self._has_convolutions = any(isinstance(part, nn.Conv1d) for part in module.modules())
+        self._is_time_first: dict[str, bool] = {}
+        # torch's recurrent layers and attention say when they take time first, and so show what the batches do.
+        declared = [name for name, part in self._parts.items() if vars(part).get("batch_first") is False]
+        self._witnesses = [] if callable(pool) else declared
+
+    def rows(self, inputs: Any) -> dict[str, Tensor]:
+        """Float32 [examples, width] of each layer."""
+        size, runs = _examples_in(inputs), Counter[str]()
+        rows: dict[str, Tensor] = {}
+        doubtful: dict[str, Tensor] = {}
+        suspects: set[str] = set()
+
+        def record(name: str, output: Any) -> None:
+            states = _states_in(name, output)
+            runs[name] += 1
+            if name not in self._is_time_first and states.ndim > 2 and states.shape[1] == size:
+                if len(states) % size == 0 and (size > 1 or len(states) == 1):
+                    doubtful[name] = states.clone()
+                    return
+                self._is_time_first[name] = True
+            rows[name] = self._pooled(name, states, inputs)
+
+        def witness(name: str, output: Any) -> None:
+            states = _first_tensor(output)
+            if states is not None and states.ndim == 3 and len(states) == size:
+                suspects.add(name)
+
+        self._run(inputs, (self._layers, record), (self._witnesses, witness))
+        self._witnesses = []
+        for name in self._layers:
+            if runs[name] != 1:
+                raise LayerprobeError(
+                    f"{name!r} ran {runs[name]} times for one batch, so its rows would not match the labels. "
+                    "Name a module that runs exactly once."
+                )
+        if doubtful or suspects:
+            self._settle_axes(inputs, size, list(doubtful), suspects)
+        return rows | {name: self._pooled(name, states, inputs) for name, states in doubtful.items()}
+
+    def _settle_axes(self, inputs: Any, size: int, doubtful: list[str], suspects: set[str]) -> None:
+        """Where sizes coincide, run the batch with one more example, and see which axis grows."""
+        longer = tree_map_only(Tensor, partial(_with_one_more, size), inputs)
+
+        def record(name: str, output: Any) -> None:
+            states = _states_in(name, output)
+            self._is_time_first[name] = states.shape[1] == size + 1
+            if self._is_time_first[name]:
+                self._pooled(name, states, longer)  # which shows a function that keeps the wrong axis
+
+        def witness(name: str, output: Any) -> None:
+            if len(_states_in(name, output)) == size + 1:
+                raise LayerprobeError(
+                    f"{name or type(self._module).__name__!r} takes time first, and so do these batches. "
+                    f"Put the examples on their first axis. {_TIME_FIRST_POOL}"
+                )
+
+        try:
+            self._run(longer, (doubtful, record), (suspects, witness))
+        except LayerprobeError:
+            raise
+        except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+            if not callable(self._pool):  # whoever wrote a function has chosen the axes
+                raise LayerprobeError(
+                    f"Cannot tell which axis of {min([*doubtful, *suspects])!r} holds the examples, since time "
+                    f"could have {size} steps too. Use batches of another size. {_TIME_FIRST_POOL}"
+                ) from error
+
+    def _run(self, inputs: Any, *hooked: tuple[Iterable[str], Callable[[str, Any], None]]) -> None:
+        def call(hook: Callable[[str, Any], None], name: str, _: nn.Module, __: tuple, output: Any) -> None:
+            hook(name, output)
+
+        with ExitStack() as hooks:
+            for names, hook in hooked:
+                for name in names:
+                    hooks.enter_context(self._parts[name].register_forward_hook(partial(call, hook, name)))
+            if isinstance(inputs, dict):
+                self._module(**inputs)
+            else:
+                self._module(inputs)
+
+    def _pooled(self, name: str, states: Tensor, inputs: Any) -> Tensor:
+        is_time_first = self._is_time_first.setdefault(name, False)
+        if callable(self._pool):
+            pooled = _pooled_by(self._pool, name, states, _mask_in(inputs))
+            if is_time_first and len(pooled) == len(states) != states.shape[1]:
+                raise LayerprobeError(
+                    f"{name!r} gives [time, batch, ...], and pool returns a row for each time step. {_TIME_FIRST_POOL}"
+                )
+            return pooled.to("cpu", torch.float32, copy=True)
+        states = states.transpose(0, 1) if is_time_first else states
+        if self._pool == "flatten" or states.ndim == 2:
+            pooled = states.flatten(1)
+        elif states.ndim > 3:
+            _require_channels_first(name, self._parts[name], states, is_time_first)
+            pooled = states.flatten(2).mean(2)
+        elif self._has_convolutions and not is_time_first:
+            raise LayerprobeError(_axis_advice(name, self._parts[name], states))
+        else:
+            pooled = _token_mean(name, states, inputs)
+        return pooled.to("cpu", torch.float32, copy=True)
+
+
+def _examples_in(inputs: Any) -> int:
+    """The length of the first tensor that is no mask; -1 if there is none."""
+    if isinstance(inputs, dict):
+        inputs = [value for name, value in inputs.items() if not name.endswith("mask")]
+    return next((len(leaf) for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.ndim), -1)
+
+
+def _with_one_more(size: int, tensor: Tensor) -> Tensor:
+    return torch.cat([tensor, tensor[-1:]]) if tensor.shape[:1] == (size,) else tensor
+
+
+def _require_channels_first(name: str, layer: nn.Module, states: Tensor, is_time_first: bool) -> None:
+    """The layer's last weights show a map that has its channels last, as Swin's has."""
+    kinds = nn.Conv2d | nn.Conv3d | nn.Linear | nn.LayerNorm
+    sized = [part for part in layer.modules() if isinstance(part, kinds) and part.weight is not None]
+    width = len(sized[-1].weight) if sized and isinstance(sized[-1], nn.Linear | nn.LayerNorm) else None
+    if is_time_first:
+        raise LayerprobeError(
+            f"{name!r} gives [time, batch, ...], with more axes than a width after them. Give pool a function "
+            "that returns [batch, width]."
+        )
+    if width == states.shape[-1] and (width != states.shape[1] or type(layer) is nn.Linear):
+        raise LayerprobeError(
+            f"The output of {name!r}, {tuple(states.shape)}, seems to have its channels last, since its weights "
+            f"are {width} wide. If so, use pool=lambda states: states.flatten(1, -2).mean(1)."
+        )
 
 
 def _require_order(batches: Any) -> None:
@@ -141,20 +252,30 @@ def _on_device(batch: Any, device: torch.device) -> Any:
 def _mask_in(inputs: Any) -> Any:
     """In a dict, by its name; in a module's one argument that is itself a pair, by its look."""
     if isinstance(inputs, dict):
-        names = sorted(
-            (name for name in inputs if name.endswith("mask")), key=lambda n: n != "attention_mask"
-        )
+        names = [name for name in inputs if name.endswith("mask")]
+        names.sort(key=lambda name: (name != "attention_mask", "padding" not in name))
         return next((inputs[name] for name in names if inputs[name] is not None), None)
     if isinstance(inputs, tuple | list):
         return next((item for item in inputs[1:] if _masks(item, inputs[0])), None)
     return None
 
 
-def _states_in(name: str, output: Any) -> Tensor:
+def _first_tensor(output: Any) -> Tensor | None:
     if isinstance(output, Mapping):
         output = list(output.values())
     items = output if isinstance(output, tuple | list) else [output]
-    states = next((item for item in items if isinstance(item, Tensor)), None)
+    return next((item for item in items if isinstance(item, Tensor)), None)
+
+
+def _states_in(name: str, output: Any) -> Tensor:
+    if isinstance(output[0] if isinstance(output, tuple) and output else None, PackedSequence):
+        output = output[0]
+    if isinstance(output, PackedSequence):
+        raise LayerprobeError(
+            f"{name!r} returns a PackedSequence, whose rows are not examples. Name a module that comes after "
+            "it is unpacked."
+        )
+    states = _first_tensor(output)
     if states is None or states.ndim < 2:
         raise LayerprobeError(f"{name!r} does not return a tensor of shape [batch, ...].")
     return states.float()
@@ -189,7 +310,8 @@ def _token_mean(name: str, states: Tensor, inputs: Any) -> Tensor:
             f"The output of {name!r} is {tuple(states.shape)} and the mask is {tuple(mask.shape)}, so it is "
             f"unknown which positions are padding. {own_pool}"
         )
-    if isinstance(inputs, dict) and inputs.get("attention_mask") is not mask:
+    is_additive = bool((mask < 0).any())
+    if is_additive or (isinstance(inputs, dict) and inputs.get("attention_mask") is not mask):
         mask = _real_positions(mask, own_pool)
     mask = mask.to(states.device)
     return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
