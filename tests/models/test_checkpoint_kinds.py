@@ -1,6 +1,8 @@
 """Multimodal checkpoints, LoRA adapters, quantised weights and Hub kernels."""
 
+import copy
 import json
+import shutil
 from pathlib import Path
 from types import MethodType
 
@@ -14,6 +16,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.models import sizing
 from layerprobe.models.loading import load_model
 from layerprobe.models.on_demand.weights import DeferredWeight
+from layerprobe.models.untrained import untrained_twin
 from layerprobe.settings.model import LoadSettings
 from tests import tiny
 
@@ -235,3 +238,133 @@ def test_a_hub_kernel_is_not_a_users_patch():
     assert reuses_states()
     norm.forward = lambda states: 2 * states
     assert not reuses_states()
+
+
+TEXTS = ["The dog is here, and it was not there.", "It is"]
+_SMALL = {"vocab_size": tiny.VOCABULARY, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+_SEQ2SEQ = {
+    "d_model": 32,
+    "encoder_layers": 2,
+    "decoder_layers": 1,
+    "encoder_ffn_dim": 16,
+    "decoder_ffn_dim": 16,
+}
+_SEQ2SEQ |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "init_std": 0.2}
+_SPARSE = {"block_size": 2, "num_random_blocks": 1}
+PADDING_INSIDE = {
+    "longformer": tiny.BIDIRECTIONAL["bert"] | {"attention_window": 8, "initializer_range": 0.2},
+    "led": _SEQ2SEQ | {"attention_window": 8},
+    "big_bird": tiny.BIDIRECTIONAL["bert"] | _SPARSE | {"initializer_range": 0.2},
+    "bigbird_pegasus": _SEQ2SEQ | _SPARSE,
+}
+
+
+def built(family, loader=transformers.AutoModel, **sizes):
+    torch.manual_seed(0)
+    return loader.from_config(transformers.AutoConfig.for_model(family, **_SMALL | sizes)).eval()
+
+
+def assert_states_of(encoder, source, texts=TEXTS):
+    """Each text's last word piece, against a pass of that text alone through a fresh copy."""
+    found = lp.extract(source, texts, pool="last")
+    for row, text in enumerate(texts):
+        ids = tiny.tokenizer("wordpiece")(text, return_tensors="pt").input_ids
+        with torch.no_grad():
+            output = copy.deepcopy(encoder)(input_ids=ids, output_hidden_states=True)
+        for layer, states in enumerate([*output.hidden_states[:-1], output.last_hidden_state]):
+            expected = states[0, ids.shape[1] - 2]
+            torch.testing.assert_close(torch.from_numpy(found[layer][row]), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", PADDING_INSIDE)
+def test_padding_that_a_model_adds_inside_is_left_out(family):
+    network = built(family, **PADDING_INSIDE[family])
+    texts = [*TEXTS, *(" ".join([word] * count) for count in (17, 18, 19) for word in ("the", "of"))]
+    encoder = network.get_encoder() if network.config.is_encoder_decoder else network
+    assert_states_of(encoder, (network, tiny.tokenizer("wordpiece")), texts)
+
+
+def test_longformer_is_streamed_and_erased(tmp_path):
+    network = built("longformer", transformers.AutoModelForMaskedLM, **PADDING_INSIDE["longformer"])
+    folder = tiny.saved((network, tiny.tokenizer("wordpiece")), tmp_path)
+    quick = {"label": "upos", "limit": 24, "controls": 1, "l2": 1.0, "layers": 2, "twins": 1}
+    stored, streamed = (lp.sweep(folder, "sample:", stream=way, **quick) for way in (False, True))
+    assert streamed.result.at(2).score.value == pytest.approx(stored.result.at(2).score.value)
+    erased = lp.erase(streamed, draws=2, measure_tokens=20, fit_words=50)
+    assert erased.result.erasure[0].swap_increase.value != 0
+
+
+def test_funnels_decoder_is_not_taken_for_the_model():
+    network = built(
+        "funnel", block_sizes=[1, 1], d_model=32, n_head=2, d_head=16, architectures=["FunnelModel"]
+    )
+    with pytest.raises(LayerprobeError, match=r"other blocks before.*capture"):
+        lp.extract((network, tiny.tokenizer("wordpiece")), TEXTS)
+
+
+@pytest.mark.parametrize("kind", ["T5EncoderModel", "UMT5EncoderModel", "T5ForTokenClassification"])
+def test_an_encoder_that_was_saved_without_its_decoder(kind, tmp_path):
+    kind = getattr(transformers, kind)
+    network = kind(kind.config_class(**_SMALL | tiny.BIDIRECTIONAL["t5"])).eval()
+    folder = tiny.saved((network, tiny.tokenizer("wordpiece")), tmp_path)
+    assert_states_of(network.base_model, folder)
+    assert_same_states(load_model(folder, LoadSettings(), on_demand=True), network.base_model)
+
+
+@pytest.mark.parametrize("on_demand", [False, True])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "roberta", "bart"])
+def test_tied_embeddings_that_were_saved_under_the_heads_name(family, on_demand, tmp_path):
+    if family == "bart":
+        network = built(family, transformers.AutoModelForSeq2SeqLM, **_SEQ2SEQ)
+    else:
+        head = "MaskedLM" if family == "roberta" else "CausalLM"
+        network = tiny.model(family, head=head, tie_word_embeddings=True)[0]
+    tiny.saved((network.config, tiny.tokenizer()), tmp_path)
+    safetensors.torch.save_model(network, tmp_path / "model.safetensors")
+    model = load_model(tmp_path, LoadSettings(), on_demand=on_demand)
+    assert_same_states(model, network.get_encoder() if family == "bart" else network)
+
+
+@pytest.mark.parametrize("with_weights", [False, True])
+def test_an_adapter_beside_a_config(with_weights, tmp_path):
+    adapted, folder = llama_with_lora(tmp_path)
+    shutil.copytree(
+        tmp_path / "base",
+        folder,
+        dirs_exist_ok=True,
+        ignore=lambda *_: [] if with_weights else ["model.safetensors"],
+    )
+    for on_demand in (False, True):
+        assert_same_states(load_model(folder, LoadSettings(), on_demand=on_demand), adapted)
+
+
+def test_an_activated_lora_is_not_probed_as_its_base(tmp_path):
+    adapted, folder = llama_with_lora(tmp_path, alora_invocation_tokens=[81, 82])
+    for source in (folder, (adapted, tiny.tokenizer()), (adapted.get_base_model(), tiny.tokenizer())):
+        with pytest.raises(LayerprobeError, match=r"activated LoRA.*capture"):
+            lp.extract(source, TEXTS)
+    name = "base_model.model.model.norm"
+    with torch.no_grad():
+        expected = adapted(input_ids=IDS, output_hidden_states=True).hidden_states[-1].mean(1)
+    torch.testing.assert_close(
+        torch.from_numpy(lp.capture(adapted, [{"input_ids": IDS}], name)[name]), expected
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["embed_tokens"]},
+        {"modules_to_save": ["embed_tokens"]},
+        {"trainable_token_indices": [80]},
+    ],
+)
+def test_an_adapter_on_gemmas_embeddings_leaves_the_twin_as_it_was(options, tmp_path):
+    pair = tiny.model("gemma", head="CausalLM")
+    base = tiny.saved(pair, tmp_path / "base")
+    adapted, folder = with_lora(tmp_path, pair, **options)
+    plain = untrained_twin(load_model(base, LoadSettings()), 0)
+    for source, on_demand in [(folder, False), (folder, True), ((adapted, pair[1]), False)]:
+        model = load_model(source, LoadSettings(), on_demand=on_demand)
+        assert_same_states(model, adapted)
+        assert_same_states(untrained_twin(model, 0, on_demand=on_demand), plain.network)

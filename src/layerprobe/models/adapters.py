@@ -11,15 +11,25 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import (
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+    cached_file,
+    find_adapter_config_file,
+)
 
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.models.sites import trunk_of
+from layerprobe.models.sizing import headless_loader
 
 _MERGE = (
     "Merge it into its base model with peft's merge_and_unload(), and save the result with the tokenizer."
 )
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_WEIGHT_FILES = (SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME)
+_STEERED_BY_WRAPPER = ("XLORA", "POLY")
 _LOADERS = {
     "CAUSAL_LM": "AutoModelForCausalLM",
     "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
@@ -63,8 +73,8 @@ class Adapter:
         trained_on = (self.options.get("auto_mapping") or {}).get("base_model_class", "")
         heads = {"ForMaskedLM": "AutoModelForMaskedLM", "ForCausalLM": "AutoModelForCausalLM"}
         heads |= {"LMHeadModel": "AutoModelForCausalLM"}
-        found = next((loader for ending, loader in heads.items() if trained_on.endswith(ending)), "AutoModel")
-        return getattr(transformers, found)
+        found = next((loader for ending, loader in heads.items() if trained_on.endswith(ending)), None)
+        return getattr(transformers, found) if found else headless_loader(config)
 
     def attach(self, network: Any) -> None:
         """peft passes over weights that it finds no place for, which would leave the base model as it was."""
@@ -95,8 +105,9 @@ def find_adapter(name: str, revision: str | None) -> Adapter | None:
     """None for a whole model, and for whatever cannot be found, which loading will explain."""
     path = None
     with suppress(OSError, ValueError):
-        if not _has_file(name, "config.json", revision):
-            path = find_adapter_config_file(name, revision=revision)
+        path = find_adapter_config_file(name, revision=revision)
+        if path and _is_whole_model(name, revision):
+            path = None
     if path is None:
         return None
     adapter = Adapter(name, revision, json.loads(Path(path).read_text(encoding="utf-8")))
@@ -105,6 +116,7 @@ def find_adapter(name: str, revision: str | None) -> Adapter | None:
         raise LayerprobeError(
             f"{name} is a learnt prompt ({kind}), which changes no layer. Probe its base, {base}."
         )
+    _require_steady(name, adapter.options)
     if kind != "LORA" or not base:
         raise LayerprobeError(
             f"{name} holds an adapter, but not a LoRA adapter that names its base model. {_MERGE}"
@@ -127,7 +139,34 @@ def without_peft_wrapper(wrapped: Any) -> Any:
         raise LayerprobeError(
             "This adapter is a learnt prompt, which changes no layer. Probe its base model."
         )
+    _require_steady("This model", vars(wrapped.active_peft_config))
     return wrapped.get_base_model()
+
+
+def require_steady_adapters(name: str, network: Any) -> None:
+    """Of a transformers model that has had adapters put into it."""
+    for options in getattr(network, "peft_config", {}).values():
+        _require_steady(name, vars(options))
+
+
+def _require_steady(name: str, options: dict[str, Any]) -> None:
+    """Only peft's wrapper switches these on, so the layers alone would give the base model's states."""
+    if options.get("alora_invocation_tokens"):
+        kind = "an activated LoRA (alora_invocation_tokens)"
+    elif options.get("peft_type") in _STEERED_BY_WRAPPER:
+        kind = "a mixture of adapters"
+    else:
+        return
+    raise LayerprobeError(
+        f"{name} holds {kind}, which acts only when it is called through peft. Record the states of the loaded "
+        "PeftModel with layerprobe.capture, and probe them with sweep_arrays."
+    )
+
+
+def _is_whole_model(name: str, revision: str | None) -> bool:
+    """Trainers often leave a config.json beside an adapter, so that alone does not make one."""
+    has_config = _has_file(name, "config.json", revision)
+    return has_config and any(_has_file(name, file, revision) for file in _WEIGHT_FILES)
 
 
 def _has_file(name: str, file: str, revision: str | None) -> bool:

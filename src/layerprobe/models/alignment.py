@@ -106,8 +106,8 @@ def encode(
     oddness = []
     for passage, tokens in zip(passages, tokenize(model, passages, bos=settings.bos), strict=True):
         found = _pieces_of_spans(passage, tokens, blanks)
-        if whole:  # a text's own tokens include the blank ones within it
-            found = [list(range(own[0], own[-1] + 1)) if own else [] for own in found]
+        if whole:
+            found = [_whole_text(model, passage, tokens, own, rule) if own else [] for own in found]
         if settings.end_of_turn:
             found = [[*own, _closing_token(model, passage, tokens, own[-1])] if own else [] for own in found]
         if mask and found[0]:
@@ -138,6 +138,19 @@ def encode(
     )
     warnings = (*_unseen_text_warnings(summary, settings.long), *omission_warnings(omissions))
     return Encoding(encoded, rule, has_bos, np.array(cut, dtype=bool), summary, warnings)
+
+
+def _whole_text(model: Model, passage: Passage, tokens: Tokens, visible: list[int], rule: str) -> list[int]:
+    """A text's own tokens include the blank ones within it. A rendered chat's include those at its end."""
+    if tokens.is_rendered_chat or (model.line_breaks == "keep" and not passage.messages):
+        return list(range(visible[0], len(tokens.ids) - tokens.trail))
+    may_be_last = rule == "last" and model.sites.causal and not passage.messages
+    if may_be_last and model.line_breaks == "auto" and "\n" in passage.ending:
+        raise LayerprobeError(
+            f"{passage.origin} ends in a line break, which --pool last could read or pass over. Add "
+            "--line-breaks keep if it is part of the text, or --line-breaks strip if not."
+        )
+    return list(range(visible[0], visible[-1] + 1))
 
 
 def _odd_cases(

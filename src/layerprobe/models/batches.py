@@ -1,11 +1,16 @@
 """Laying token sequences out as forward passes, with as few wasted positions as possible."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from layerprobe.site import Site
 
 PACKED_ROW = 128  # attention over a packed row costs the square of this
 _LOOKAHEAD = 48
@@ -61,6 +66,34 @@ def padded_batches(
         batch.append(member)
     if batch:
         yield padded_batch(sequences, batch, pad_id)
+
+
+def is_block_sparse(trunk: Any) -> bool:
+    """BigBird's attention, in which the length of a batch decides who sees whom."""
+    return getattr(trunk.config, "attention_type", None) == "block_sparse"
+
+
+@contextmanager
+def hiding_inner_padding(
+    trunk: Any, visitors: Mapping[Site, Callable[[Tensor], Tensor | None]]
+) -> Iterator[dict[Site, Callable[[Tensor], Tensor | None]]]:
+    """The visitors, shown only the positions that the trunk was given, and not those that it adds after them."""
+    length = 0
+
+    def measure(_: Any, args: tuple, kwargs: dict) -> None:
+        nonlocal length
+        given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+        length = next(tensor for tensor in given if tensor is not None).shape[1]
+        if is_block_sparse(trunk):  # left to itself, it gives up sparse attention for good at one short text
+            is_long = length > (5 + 2 * trunk.config.num_random_blocks) * trunk.config.block_size
+            trunk.set_attention_type("block_sparse" if is_long else "original_full")
+
+    def visit(visitor: Callable[[Tensor], Tensor | None], states: Tensor) -> Tensor | None:
+        edited = visitor(states[:, :length])
+        return None if edited is None else torch.cat([edited, states[:, length:]], dim=1)
+
+    with trunk.register_forward_pre_hook(measure, with_kwargs=True):
+        yield {site: partial(visit, visitor) for site, visitor in visitors.items()}
 
 
 class _Trie:

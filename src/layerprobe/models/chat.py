@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -55,6 +56,19 @@ def render(model: Model, passage: Passage, *, invite_reply: bool = False) -> Ren
         )
     written = sorted(place for (_, part), place in places.items() if part != "calls")
     return Rendering(text, pooled, written, tuple(omitted))
+
+
+def template_frames(model: Model) -> list[tuple[str, str]]:
+    """What the template writes before a conversation, and before a reply: without and with a system prompt."""
+    words = {"system": "~~rules~~", "user": "~~question~~", "assistant": "~~reply~~"}
+    turns = [Message(role, content) for role, content in words.items()]
+    frames = []
+    for messages in (turns[1:], turns):
+        with suppress(LayerprobeError, ValueError):  # it has no template, or one that refuses these roles
+            text = _template(model, Passage("", (), messages=tuple(messages)), False)(messages)
+            after_question = text.index(words["user"]) + len(words["user"])
+            frames.append((text[: text.index("~~")], text[after_question : text.index(words["assistant"])]))
+    return frames
 
 
 def special_tokens(tokenizer: Any) -> list[str]:

@@ -42,6 +42,7 @@ class Layout:
     causal: bool
     find_parts: Callable[[], list[BlockParts]] = field(repr=False)  # costs a pass, so it waits until needed
     holds_maps: bool = False  # its layers are [batch, channels, height, width], as a ResNet's are
+    pads_inside: bool = False  # its blocks may hold more positions than it was given, as Longformer's do
 
     @property
     def depth(self) -> int:

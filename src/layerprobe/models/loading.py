@@ -16,7 +16,7 @@ from transformers.utils import logging as transformers_logging
 from layerprobe.devices import choose_device, is_out_of_memory
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.media.file import Medium
-from layerprobe.models.adapters import find_adapter, without_peft_wrapper
+from layerprobe.models.adapters import find_adapter, require_steady_adapters, without_peft_wrapper
 from layerprobe.models.casting import converted
 from layerprobe.models.clone import settled, share_weights
 from layerprobe.models.layout import Layout
@@ -25,7 +25,7 @@ from layerprobe.models.media.families import is_media_network
 from layerprobe.models.model import Model
 from layerprobe.models.reading import checkpoint_config, checkpoint_tokenizer, read_network
 from layerprobe.models.sites import base_of, find_sites, trunk_of
-from layerprobe.models.sizing import Placement, place_checkpoint, place_loaded
+from layerprobe.models.sizing import Placement, headless_loader, place_checkpoint, place_loaded
 from layerprobe.settings.model import LoadSettings
 
 _ROUND_TRIP = "the cat is on a mat"
@@ -48,7 +48,7 @@ def load_model(
         else:
             model = _wrap_objects(source, settings)
         _check_tokenizer(model)
-    return replace(model, chat_date=settings.chat_date)
+    return replace(model, **settings.model_dump(include={"chat_date", "special_tokens", "line_breaks"}))
 
 
 def measure_model(source: Any, settings: LoadSettings) -> Placement:
@@ -127,8 +127,12 @@ def _load_checkpoint(
     config = read_config(name, settings)
     with explaining_failure(name, config, settings):
         tokenizer = checkpoint_tokenizer(name, settings)
-        loader = _loader_with_head(config) if with_head else transformers.AutoModel
+        loader = _loader_with_head(config) if with_head else headless_loader(config)
         network, missing = read_network(name, loader, config, settings, on_demand)
+        if _lacks_tied_embeddings(network, missing):
+            del network  # so that two are never in memory
+            network, missing = _read_through_head(name, config, settings, on_demand)
+    require_steady_adapters(name, network)
     sites = find_sites(settled(network))
     if lacks_any_weight(name, network, trunk_of(network), sites, missing) and network is not base_of(network):
         if with_head is True:
@@ -139,6 +143,25 @@ def _load_checkpoint(
         network = base_of(network)
     revision = commit_of(name, settings.revision)
     return Model(name, sites, network, tokenizer, revision=revision, reloadable=True)
+
+
+def _lacks_tied_embeddings(network: Any, missing: set[str]) -> bool:
+    is_tied = getattr(network.config.get_text_config(), "tie_word_embeddings", False)
+    if not (missing and is_tied and network is base_of(network)):
+        return False
+    table = trunk_of(network).get_input_embeddings().weight
+    return any(key in missing for key, weight in network.named_parameters() if weight is table)
+
+
+def _read_through_head(
+    name: str, config: Any, settings: LoadSettings, on_demand: bool | None
+) -> tuple[Any, set[str]]:
+    """The network without its head. safetensors' `save_model` keeps tied embeddings under the head's name alone."""
+    loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else _loader_with_head(config)
+    whole, missing = read_network(name, loader, config, settings, on_demand)
+    lacking = {id(weight) for key, weight in whole.named_parameters() if key in missing}
+    base = base_of(whole)
+    return base, {key for key, weight in base.named_parameters() if id(weight) in lacking}
 
 
 def commit_of(name: str, revision: str | None) -> str | None:
@@ -156,8 +179,8 @@ def _loader_with_head(config: Any) -> Any:
     saved_as = "".join(config.architectures or ())
     if "ForSequenceClassification" in saved_as:
         return transformers.AutoModelForSequenceClassification
-    if config.is_encoder_decoder:
-        return transformers.AutoModel
+    if config.is_encoder_decoder or headless_loader(config) is not transformers.AutoModel:
+        return headless_loader(config)
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText  # whose base, unlike a causal model's, is AutoModel's
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
@@ -194,6 +217,7 @@ def _checked_pair(source: Any) -> tuple[Any, Any]:
 def _wrap_objects(source: Any, settings: LoadSettings) -> Model:
     original, tokenizer = _checked_pair(source)
     name = original.name_or_path or type(original).__name__
+    require_steady_adapters(name, original)
     if is_media_network(original):
         require_input(name, original.config, None)
     network = private_network(original, name, settings)

@@ -12,14 +12,21 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from layerprobe.models.batches import PACKED_ROW, Batch, packed_batches, padded_batch, padded_batches
+from layerprobe.models.batches import (
+    PACKED_ROW,
+    Batch,
+    is_block_sparse,
+    packed_batches,
+    padded_batch,
+    padded_batches,
+)
 from layerprobe.models.clone import share_weights
 from layerprobe.models.fast.proof import agree_in_float32
 from layerprobe.models.pretrained import SIGNATURE_SIZE, Pretrained
 from layerprobe.models.rotary import frequency_switches
 from layerprobe.models.sites import trial_ids, trunk_of
 from layerprobe.results.provenance import ModelRecord
-from layerprobe.settings.model import CHAT_DATE
+from layerprobe.settings.model import CHAT_DATE, LineBreaks, SpecialTokens
 
 _LENGTH_LIMITS = (
     "max_position_embeddings",
@@ -41,6 +48,8 @@ class Model(Pretrained):
 
     tokenizer: Any
     chat_date: date = CHAT_DATE  # what its chat template takes for today
+    special_tokens: SpecialTokens = "auto"  # how those written in a text are read
+    line_breaks: LineBreaks = "auto"  # and those at the end of a plain text
 
     @cached_property
     def trunk(self) -> Any:
@@ -124,6 +133,8 @@ class Model(Pretrained):
     @cached_property
     def _ignores_padding(self) -> bool:
         """False where padding reaches the text beside it, as through ConvBERT's convolutions."""
+        if is_block_sparse(self.trunk):
+            return False
         longer = trial_ids(self.trunk)[0].tolist()
         trunk, texts = share_weights(self.trunk, keep_hooks=False), [longer[:3], longer]
 

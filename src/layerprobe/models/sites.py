@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from layerprobe.models.batches import hiding_inner_padding
 from layerprobe.models.clone import share_weights
 from layerprobe.models.discovery.layers import find_layers
 from layerprobe.models.discovery.watching import TrialInputs, input_of, searching_for, state_of
@@ -79,8 +80,10 @@ def visiting(
     joined = _joining_heads(layout, visitors)
     if layout.holds_maps:
         joined = {site: partial(_visit_mean, visitor) for site, visitor in joined.items()}
-    visit = _Visit(joined, layout.depth)
     with ExitStack() as hooks:
+        if layout.pads_inside:
+            joined = hooks.enter_context(hiding_inner_padding(trunk, joined))
+        visit = _Visit(joined, layout.depth)
 
         def before(name: str, hook: Callable[..., Any]) -> None:
             module = trunk.get_submodule(name)

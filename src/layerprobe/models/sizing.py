@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 from transformers.initialization import meta_device_safe_creation_ops
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from layerprobe.devices import choose_device, free_memory
 from layerprobe.folders import size_text
@@ -56,10 +57,20 @@ class Placement:
         return needed <= _USABLE_SHARE * self.free
 
 
+def headless_loader(config: Any) -> Any:
+    """AutoModel, unless that would add a decoder to an encoder that was saved alone, such as T5's."""
+    whole = str(MODEL_MAPPING_NAMES.get(config.model_type, ""))
+    encoder = whole.removesuffix("Model") + "EncoderModel"
+    is_alone = encoder in (config.architectures or ()) or not config.is_encoder_decoder
+    return getattr(transformers, encoder, transformers.AutoModel) if is_alone else transformers.AutoModel
+
+
 def skeleton_of(loader: Any, config: Any, dtype: str, trust_remote_code: bool) -> Any:
     """The network on the meta device, where it has shapes and no values."""
     options = {"dtype": getattr(torch, dtype), "trust_remote_code": trust_remote_code}
     with torch.device("meta"), meta_device_safe_creation_ops():
+        if issubclass(loader, transformers.PreTrainedModel):
+            return loader._from_config(copy.deepcopy(config), dtype=options["dtype"]).eval()
         return loader.from_config(copy.deepcopy(config), **options).eval()
 
 
@@ -67,7 +78,7 @@ def place_checkpoint(config: Any, settings: LoadSettings) -> Placement:
     """Without --dtype, a model gets float32 if that fits, and otherwise what auto gives."""
     device = choose_device(settings.device)
     try:
-        size = size_of(skeleton_of(transformers.AutoModel, config, "float32", settings.trust_remote_code))
+        size = size_of(skeleton_of(headless_loader(config), config, "float32", settings.trust_remote_code))
     except Exception as error:  # if the model itself is at fault, loading it will say how
         log.debug("The model cannot be measured: %s", error)
         size = Size()

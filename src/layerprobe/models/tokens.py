@@ -1,15 +1,19 @@
 """Text to token ids with character offsets: special tokens, BOS and chat templates."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from weakref import WeakKeyDictionary
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.chat import render, special_tokens
+from layerprobe.models.chat import render, special_tokens, template_frames
 from layerprobe.models.model import Model
 from layerprobe.passage import Passage, Span
 
 _TEXTS_PER_CALL = 2000
+_LLAMA_2_FRAME = ("[INST]", "[/INST]")  # the one common format whose marks are not tokens
+_SAY_WHICH = "Add --special-tokens read if the model is to get the tokens, or --special-tokens text if not."
 
 
 @dataclass(slots=True)
@@ -23,26 +27,121 @@ class Tokens:
     has_bos: bool = False  # whoever put it first: the tokenizer, the template or `tokenize`
     whole_turn: Span | None = None  # in `text`, for a passage that is one whole turn of a conversation
     omitted: tuple[str, ...] = ()  # what the chat template left out, such as "reasoning"
+    is_rendered_chat: bool = False  # the user applied the template, so the text runs to the very last token
 
     def locate(self, span: Span) -> Span:
         """Where a span of the passage is in `text`. A template may write a whole turn in its own way."""
         return self.whole_turn or (span[0] + self.shift, span[1] + self.shift)
 
 
+class _Markup:
+    """Tells the texts that were written for a model, special tokens and all, from prose that mentions one.
+
+    Each text is judged alone, so it gets the same tokens in whatever company and command it comes.
+    """
+
+    def __init__(self, model: Model) -> None:
+        tokenizer, self._choice = model.tokenizer, model.special_tokens
+        bos, eos, sep = tokenizer.bos_token, tokenizer.eos_token, tokenizer.sep_token
+        names = {*special_tokens(tokenizer), *tokenizer.all_special_tokens} - {tokenizer.unk_token}
+        names = {name for name in names if len(name.strip()) > 1}
+        self._pattern = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+        self.special_ids = set(tokenizer.convert_tokens_to_ids(list(names)))
+        firsts, lasts = {bos, tokenizer.cls_token}, {eos, sep}
+        edges = names - {tokenizer.mask_token}
+        self._bos, self._eos, self._sep = bos or "", eos, sep
+        self._starts, self._ends = tuple(edges - (lasts - firsts)), tuple(edges - (firsts - lasts))
+        self._controls = tuple(edges - firsts - lasts - {tokenizer.pad_token})  # such as those of turns
+        frames = template_frames(model)
+        self.has_template = bool(frames)
+        self.template_writes_bos = bool(bos) and any(start.lstrip().startswith(bos) for start, _ in frames)
+        starts, middles = zip(*frames, _LLAMA_2_FRAME, strict=True)
+        self._openings = tuple(filter(None, map(self._without_bos, starts)))
+        self._before_replies = tuple(filter(None, map(str.strip, middles)))
+
+    def is_chat(self, text: str) -> bool:
+        """Whether a chat template made it. A template's plain words, such as "User:", are not enough."""
+        if self._choice == "text":
+            return False
+        body, has_tokens = self._without_bos(text), bool(self._pattern.search(text))
+        signs = (body.startswith(self._openings), any(mark in text for mark in self._before_replies))
+        return body.startswith(self._controls) or (has_tokens and any(signs)) or all(signs)
+
+    def reads_tokens(self, passage: Passage) -> bool:
+        """Whether the special tokens written in it are meant as tokens."""
+        text = passage.text.strip()
+        found = self._pattern.findall(text)
+        if self._choice != "auto":
+            return self._choice == "read" and (bool(found) or self.is_chat(text))
+        if self.is_chat(text):
+            return True
+        if not found:
+            return False
+        is_closed = text.endswith(self._ends)
+        if not text.startswith(self._starts):  # "It costs <s>10</s>" is HTML
+            return is_closed and (self._bos == self._eos or self._bos not in found)
+        inner = set(found[1:]) & {self._bos, self._eos}
+        if inner and not is_closed and not set(found) & set(self._controls):
+            raise LayerprobeError(
+                f"{passage.origin} begins with {found[0]} and has {min(inner)} further on, which could be the "
+                f"model's special tokens or ordinary text. {_SAY_WHICH}"
+            )
+        return True
+
+    def refuse_habit(self, prose: Sequence[Passage], total: int) -> None:
+        """One text may mention a separator or a mask. Where most do, they may well be meant."""
+        holding = []
+        for passage in prose if self._choice == "auto" else ():
+            found = set(self._pattern.findall(passage.text))
+            if self._bos not in found and (meant := found - ({self._eos} - {self._sep})):
+                holding.append((passage.origin, min(meant)))
+        if len(holding) > max(1, total / 2):
+            origin, token = holding[0]
+            raise LayerprobeError(
+                f"{len(holding):,} of {total:,} texts have a special token within them, such as {token} "
+                f"({origin}). {_SAY_WHICH}"
+            )
+
+    def refuse_second_template(self, passage: Passage) -> None:
+        first = passage.messages[0].content
+        if self._choice == "auto" and len(passage.messages) == 1 and self.is_chat(first):
+            body = self._without_bos(first)
+            if body.startswith(self._openings) and self._pattern.match(first.lstrip()):
+                raise LayerprobeError(
+                    f"{passage.origin} is already in the chat template, and would be put in it again. Give it "
+                    "as a plain text, without --chat. If the turn only quotes a chat, add --special-tokens text."
+                )
+
+    def _without_bos(self, text: str) -> str:
+        return text.lstrip().removeprefix(self._bos).lstrip()
+
+
+_MARKUPS: WeakKeyDictionary[Model, _Markup] = WeakKeyDictionary()
+
+
 def tokenize(
     model: Model, passages: Sequence[Passage], *, bos: bool, invite_reply: bool = False
 ) -> Iterator[Tokens]:
-    """Encode each passage once, as natural text. Special-token text that a user wrote stays text."""
+    """Encode each passage once, as the model would get it in use. A special token in prose stays text."""
     vocabulary = len(model.trunk.get_input_embeddings().weight)
     bos_id = model.tokenizer.bos_token_id
     wants_bos = bos and model.sites.causal and bos_id is not None
+    markup = _MARKUPS.get(model) or _MARKUPS.setdefault(model, _Markup(model))
+    is_marked = [not passage.messages and markup.reads_tokens(passage) for passage in passages]
+    prose = [p for p, marked in zip(passages, is_marked, strict=True) if not (marked or p.messages)]
+    markup.refuse_habit(prose, len(passages))
     for start in range(0, len(passages), _TEXTS_PER_CALL):
-        chunk = passages[start : start + _TEXTS_PER_CALL]
-        for passage, tokens in zip(chunk, _plain(model, chunk), strict=True):
+        chunk = slice(start, start + _TEXTS_PER_CALL)
+        plain = _plain(model, passages[chunk])
+        for passage, marked, tokens in zip(passages[chunk], is_marked[chunk], plain, strict=True):
             if passage.messages:
+                markup.refuse_second_template(passage)
                 tokens = _conversation(model, passage, invite_reply)
+            elif marked:
+                tokens = _as_written(model, passage, tokens, markup)
             tokens.has_bos = tokens.ids[:1] == [bos_id] and bool(tokens.lead or passage.messages)
-            if wants_bos and not tokens.has_bos:
+            is_complete = tokens.is_rendered_chat and not markup.template_writes_bos
+            if wants_bos and not tokens.has_bos and not is_complete:
                 tokens.ids.insert(0, bos_id)
                 tokens.offsets.insert(0, (0, 0))
                 tokens.lead += 1
@@ -65,8 +164,9 @@ def omission_warnings(conversations: Mapping[str, int]) -> list[str]:
 
 
 def _plain(model: Model, passages: Sequence[Passage]) -> Iterator[Tokens]:
+    texts = [passage.text + passage.ending * (model.line_breaks == "keep") for passage in passages]
     encoded = model.tokenizer(
-        [passage.text for passage in passages],
+        texts,
         return_offsets_mapping=True,
         return_special_tokens_mask=True,
         split_special_tokens=True,
@@ -76,9 +176,9 @@ def _plain(model: Model, passages: Sequence[Passage]) -> Iterator[Tokens]:
     )
     specials = set(model.tokenizer.all_special_ids) - {model.tokenizer.unk_token_id}
     columns = (encoded[name] for name in ("input_ids", "offset_mapping", "special_tokens_mask"))
-    for passage, ids, offsets, added in zip(passages, *columns, strict=True):
+    for text, ids, offsets, added in zip(texts, *columns, strict=True):
         lead, trail = (added.index(0), added[::-1].index(0)) if 0 in added else (len(ids), 0)
-        tokens = Tokens(passage.text, ids, offsets, lead, trail)
+        tokens = Tokens(text, ids, offsets, lead, trail)
         for position in reversed(range(lead, len(ids) - trail)):
             if ids[position] in specials:
                 _spell_out(model, tokens, position)
@@ -95,12 +195,34 @@ def _spell_out(model: Model, tokens: Tokens, position: int) -> None:
         tokens.offsets[position : position + 1] = [(place, place + 1) for place in range(start, end)]
 
 
+def _as_written(model: Model, passage: Passage, plain: Tokens, markup: _Markup) -> Tokens:
+    """With its special tokens as tokens. Of those that the tokenizer puts around a text, it gets any it lacks."""
+    tokenizer = model.tokenizer
+    is_chat = model.sites.causal and markup.is_chat(passage.text)
+    text = passage.text + passage.ending if is_chat else plain.text
+    encoded = tokenizer(
+        text, add_special_tokens=False, split_special_tokens=False, return_offsets_mapping=True, verbose=False
+    )
+    padding = {tokenizer.pad_token_id} - {tokenizer.bos_token_id, tokenizer.eos_token_id}
+    real = [place for place, token in enumerate(encoded["input_ids"]) if token not in padding] or [0]
+    ids, offsets = (encoded[name][real[0] : real[-1] + 1] for name in ("input_ids", "offset_mapping"))
+    before, after = plain.ids[: plain.lead], plain.ids[len(plain.ids) - plain.trail :]
+    if is_chat:  # a template's own tokens are all that the model gets
+        before, after = before if markup.template_writes_bos or not markup.has_template else [], []
+    first = [token for token in before if token not in ids[: len(before)]]
+    last = [token for token in after if token not in ids[-len(after) :]]
+    ids, offsets = first + ids + last, [(0, 0)] * len(first) + offsets + [(0, 0)] * len(last)
+    # A causal model's first state is unlike any other, so a token that only opens the text is not pooled.
+    lead = len(before) or int(model.sites.causal and ids[0] in markup.special_ids)
+    return Tokens(text, ids, offsets, lead, len(after), is_rendered_chat=is_chat)
+
+
 def _conversation(model: Model, passage: Passage, invite_reply: bool) -> Tokens:
     tokenizer = model.tokenizer
     rendering = render(model, passage, invite_reply=invite_reply)
     rendered = rendering.text
     # Only a turn that quotes a special token is encoded apart from the template around it.
-    specials = special_tokens(tokenizer)
+    specials = [] if model.special_tokens == "read" else special_tokens(tokenizer)
     quoting = [
         turn for turn in rendering.written if any(special in rendered[slice(*turn)] for special in specials)
     ]

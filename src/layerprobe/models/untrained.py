@@ -147,10 +147,20 @@ def _attach(network: Any, source: _FreshWeights, base: Any, device: torch.device
     made: dict[int, Tensor] = {}  # so that tied weights stay tied
     for name, like in named_tensors(network):
         if name not in precisions:
-            made[id(like)] = buffers[name].detach().clone()
+            made[id(like)] = _counterpart(name, buffers).detach().clone()
         elif id(like) not in made:
             made[id(like)] = DeferredWeight.of(like, precisions[name], device, source, name)
         put_tensor(network, name, made[id(like)])
+
+
+def _counterpart(name: str, tensors: dict[str, Tensor]) -> Tensor:
+    """The tensor of that name, or else of that name with the further steps that a wrapper puts in its path."""
+
+    def holds_steps(longer: str) -> bool:
+        steps = iter(longer.split("."))
+        return all(step in steps for step in name.split("."))
+
+    return tensors[name if name in tensors else next(filter(holds_steps, tensors))]
 
 
 def _fetch_trunk(network: Any, source: _FreshWeights, device_map: dict[str, Any]) -> None:

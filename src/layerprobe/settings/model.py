@@ -11,6 +11,8 @@ CHAT_DATE = date(2025, 1, 1)  # fixed, so that tomorrow's inputs are today's
 
 Precision = Literal["float32", "bfloat16", "float16"]
 Rule = Literal["first", "last", "mean", "max"]
+SpecialTokens = Literal["auto", "read", "text"]
+LineBreaks = Literal["auto", "keep", "strip"]
 
 
 class LoadSettings(Settings):
@@ -28,6 +30,16 @@ class LoadSettings(Settings):
     trust_remote_code: bool = Field(False, description="Allow the checkpoint's own Python code to run.")
     chat_date: date = Field(
         CHAT_DATE, description="Date to show to a chat template that prints today's date."
+    )
+    special_tokens: SpecialTokens = Field(
+        "auto",
+        description="Whether a special token written in a text is read as that token, or stays text. "
+        "auto reads those of a rendered chat, and of a text that begins or ends with one.",
+    )
+    line_breaks: LineBreaks = Field(
+        "auto",
+        description="Whether the model reads a line break at the end of a plain text. "
+        "auto strips it, but asks under --pool last.",
     )
 
 

@@ -9,19 +9,26 @@ from layerprobe.models.discovery.parts import find_parts
 from layerprobe.models.discovery.watching import Call, TrialInputs, same_values, watch
 from layerprobe.models.layout import Layout
 
+_PAD_LONG_TEXTS = ("big_bird", "bigbird_pegasus", "reformer")  # which a short trial does not show
+
 
 def find_layers(trunk: Any, trial: TrialInputs) -> Layout:
     """Raises ValueError with the reason if it cannot."""
     recording = watch(trunk, trial, output_hidden_states=True)
     calls, last = recording.calls, recording.output.last_hidden_state
     owner, blocks = _block_calls(trunk, calls)
-    states = [block.input for block in blocks] + [last]
+    reported = recording.output.get("hidden_states") or ()
+    pads = _has_padding(blocks[0].input, reported, trial.grid[1])
+
+    def unpadded(state: Any) -> Any:
+        return state[:, : trial.grid[1]] if pads and isinstance(state, Tensor) and state.ndim == 3 else state
+
+    states = [unpadded(block.input) for block in blocks] + [last]
     if not all(isinstance(state, Tensor) and state.shape[:-1] == trial.grid for state in states):
         raise ValueError("its blocks do not hold one vector for each token.")
-    _check_against_report(states, recording.output.get("hidden_states") or ())
-    final = next(
-        (call for call in calls if call.end >= blocks[-1].end and same_values(call.output, last)), None
-    )
+    _check_against_report(states, reported)
+    later = (call for call in calls if call.end >= blocks[-1].end)
+    final = next((call for call in later if same_values(unpadded(call.output), last)), None)
     if final is None:
         raise ValueError("no module yields its last hidden state.")
     names = tuple(block.name for block in blocks)
@@ -34,7 +41,14 @@ def find_layers(trunk: Any, trial: TrialInputs) -> Layout:
         unused=_only_after(final, calls),
         causal=trial.shows_causality and bool(change[:-1].max() <= 1e-4 * change[-1]),
         find_parts=partial(find_parts, trunk, trial, names),
+        pads_inside=pads or trunk.config.model_type in _PAD_LONG_TEXTS,
     )
+
+
+def _has_padding(first_input: Any, reported: tuple, tokens: int) -> bool:
+    """Whether the blocks get further positions after the tokens', which the model leaves out of its report."""
+    is_longer = isinstance(first_input, Tensor) and first_input.ndim == 3 and first_input.shape[1] > tokens
+    return is_longer and bool(reported) and same_values(first_input[:, :tokens], reported[0])
 
 
 def _block_calls(trunk: Any, calls: list[Call]) -> tuple[str, list[Call]]:
@@ -50,6 +64,8 @@ def _block_calls(trunk: Any, calls: list[Call]) -> tuple[str, list[Call]]:
 
 def _check_against_report(states: list[Tensor], reported: tuple) -> None:
     """Compare with what transformers itself calls `hidden_states`."""
+    if len(reported) > len(states) and not any(same_values(state, reported[0]) for state in states[:2]):
+        raise ValueError("it has other blocks before the only ones that can be read.")  # as Funnel has
     if len(reported) != len(states):
         return
     from_embeddings = all(map(same_values, states[:-1], reported))
