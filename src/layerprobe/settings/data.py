@@ -55,9 +55,14 @@ class ReadSettings(Settings):
     format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | None = (
         Field(None, description="File format, when the name and content leave doubt.")
     )
-    encoding: str | None = Field(None, description="Text encoding, when it is not recognised.")
+    encoding: str | None = Field(None, description="Text encoding, like cp1252, when it is not UTF-8.")
     delimiter: str | None = Field(None, description="Column separator, when it is not recognised.")
     header: bool | None = Field(None, description="Whether the first row names the columns.")
+    white_level: float | None = Field(
+        None,
+        gt=0,
+        description="The level that is white in images of over 8 bits, like 4095 for 12-bit pixels.",
+    )
     chat: bool = Field(
         False, description="Give each text to the model as a user's turn in its chat template."
     )
@@ -95,7 +100,7 @@ class TargetSettings(Settings):
         None,
         ge=0,
         le=1,
-        description="Read --span as a word's index, and count the first word as this: 0 or 1.",
+        description="Whether --span counts from 0 or from 1. With one column, it then holds a word's index.",
     )
     regression: bool | None = Field(
         None,
@@ -103,6 +108,13 @@ class TargetSettings(Settings):
     )
     decimal: Literal[".", ","] | None = Field(
         None, description="Decimal mark of numeric labels, when a value like 1,234 leaves doubt."
+    )
+    merge_labels: bool | None = Field(
+        None,
+        description="Whether labels that differ only in case or spacing, like Yes and yes, are one class.",
+    )
+    keep_placeholders: bool = Field(
+        False, description="Take labels that may mean 'no label', like -, ? and N/A, for classes."
     )
     where: Conditions = Field(
         (), description="Keep only rows that match, like upos=NOUN, upos=NOUN|PROPN or upos!=X. Repeatable."
