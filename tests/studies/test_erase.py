@@ -207,3 +207,59 @@ def test_a_request_gets_the_only_edit_that_fits_it():
     assert lp.erase(run, layers=2, measure_tokens=50, **quick).eraser(2).method == "leace"
     lp.steer(run, source="lo", target="hi", layers=2, doses=1, generations=0, **quick)
     assert run.direction().layer == 2
+
+
+def sample_rows(kind):
+    """Texts, words or conversations, with a label that the states hold."""
+    rows = []
+    for number, text in enumerate(lp.sample().texts[:120]):
+        words = text.text.split()[:8] + [("indeed", "unbelievably")[number % 2]]
+        said, label = " ".join(words), ("short", "long")[number % 2]
+        turns = [{"role": "user", "content": said}, {"role": "assistant", "content": "I see"}]
+        by_word = {"words": words, "label": [("short", "long")[len(word) > 4] for word in words]}
+        rows.append(
+            {"label": label} | {"text": {"text": said}, "chat": {"messages": turns}, "word": by_word}[kind]
+        )
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *(("text", {"pool": pool}) for pool in ("last", "mean", "max")),
+        *(("word", {"align": align}) for align in ("last", "first", "mean")),
+        ("chat", {"pool": "last", "role": "user"}),
+    ],
+)
+def test_edits_are_fitted_on_the_rows_that_the_probe_read(kind, options):
+    pair, rows = tiny.model(head="CausalLM", chat=True), sample_rows(kind)
+    splits = {"train": rows[:80], "dev": rows[80:90], "test": rows[90:]}
+    run = lp.sweep(pair, splits, layers=1, l2=0.1, untrained=False, **options)
+    (entry,) = lp.erase(run, draws=2, measure_tokens=20).result.erasure
+    lp.steer(run, source="short", target="long", doses=1, draws=2, generations=0)
+    unit = "word" if kind == "word" else "sentence"
+    states = torch.as_tensor(np.asarray(lp.extract(pair, rows[:80], layers=[1], unit=unit, **options)[1]))
+    is_long = np.hstack([row["label"] for row in rows[:80]]) == "long"
+    gap, left = (some[is_long].mean(0) - some[~is_long].mean(0) for some in (states, run.eraser()(states)))
+    assert entry.fitted_rows == len(states) and left.norm() < 1e-3 * gap.norm()
+    torch.testing.assert_close(run.direction().vector, gap, atol=1e-3, rtol=1e-3)
+
+
+def test_a_property_of_the_last_word_is_erased_there():
+    """The earlier words tell the label too, by `idle`, and would drown the last word in a fit on all tokens."""
+    source, rows = np.random.default_rng(0), []
+    for label in source.integers(2, size=600):
+        earlier = 4 * source.integers(50, size=7) + 2 * label + source.integers(2, size=7)
+        last = 2 * source.integers(100) + label
+        rows.append({"text": " ".join(f"w{n}" for n in (*earlier, last)), "label": ("lo", "hi")[label]})
+    run = lp.sweep(wired.network(), rows, layers=1, pool="last", l2=0.01, untrained=False)
+    (entry,) = lp.erase(run, on=wired.pairs(), positions="last", draws=4).result.erasure
+    assert entry.beats_controls and entry.probe_before == 1 and entry.surviving_share < 0.4
+    assert entry.increase.value == pytest.approx(entry.base_margin.value, rel=0.2)
+
+
+def test_rows_that_are_all_alike_give_nothing_to_erase():
+    rows = [row | {"text": row["text"] + " ."} for row in sample_rows("text")]
+    run = lp.sweep(tiny.model("llama", head="CausalLM"), rows, layers=0, pool="last", untrained=False)
+    result = lp.erase(run, draws=2, measure_tokens=200).result
+    assert result.erasure[0].rank == 0 and result.verdict.causal != "used"

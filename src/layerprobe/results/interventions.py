@@ -69,7 +69,9 @@ class Erasure(AtSites):
     rounds: list[float] = []  # INLP: a fresh probe's dev score before each round, and after the last
     probe_before: float  # a fresh probe, trained and scored on disjoint rows that the eraser never saw
     probe_after: float
-    probe_after_pooled: float | None = None  # words and spans: the same on pooled pieces, not on each piece
+    probe_after_pooled: float | None = (
+        None  # words and spans: differs only where `probe_after` read each piece
+    )
     probe_chance: float
     surviving_share: float | None  # of the probe's lead over chance
     metric: (
@@ -113,6 +115,11 @@ class Erasure(AtSites):
     measured_rows: int
     outliers: int  # tokens of outlying norm, kept out of the fit and the edit
     text: str = ""
+
+    @property
+    def checks_pieces(self) -> bool:
+        """Whether it was saved with a fresh probe of single pieces, beside the one of the run's rows."""
+        return self.probe_after_pooled not in (None, self.probe_after)
 
     @property
     def yardstick(self) -> tuple[str, str]:

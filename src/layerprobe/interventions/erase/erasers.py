@@ -1,4 +1,4 @@
-"""Fitting erasers to token states: LEACE, mean projection and INLP, and the controls for each."""
+"""Fitting erasers to the rows that a probe reads: LEACE, mean projection and INLP, and the controls for each."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,15 +17,20 @@ from layerprobe.site import Site
 
 _ROWS_AT_ONCE = 4096
 _FLAT_VARIANCE = 1e-12  # relative to the largest: below float32's rounding of the states
+_ROUNDING = 1e-6
 _INLP_SLACK = 0.01
 _INLP_MOST_ROUNDS = 100
 
 
 class EraserFitter:
-    """Fits any number of erasers to the same states [tokens, width], which hold no outliers.
+    """Fits any number of erasers to the same states [rows, width], which hold no outliers.
 
-    Labels are class numbers [tokens], or for LEACE also values [tokens, outputs]. The covariance and INLP's
-    probes are worked out on `device`. The rest is small and needs float64, so it stays on the CPU.
+    Labels are class numbers [rows], or for LEACE also values [rows, outputs]. Where the rows were pooled from
+    `tokens` [tokens, width], LEACE erases the rows by the edit that is smallest on those. Whitened by the rows
+    alone, it would throw single tokens far along directions in which the rows hardly vary.
+
+    The covariance and INLP's probes are worked out on `device`. The rest is small and needs float64, so it
+    stays on the CPU.
     """
 
     def __init__(
@@ -35,10 +40,13 @@ class EraserFitter:
         norm_limit: float,
         spares_first: bool = True,
         device: torch.device | None = None,
+        tokens: Tensor | None = None,
+        centre: Tensor | None = None,
     ) -> None:
+        """Erased states are given the component of `centre` [width], which by default is the rows' mean."""
         self.states, self.width, self.device = states, states.shape[1], device or states.device
-        sums = [part.double().sum(0) for part in states.split(_ROWS_AT_ONCE)]
-        self.mean = torch.stack(sums).sum(0) / len(states)
+        self.tokens = states if tokens is None else tokens
+        self.mean = _mean(states)
         self.empty = Eraser(
             layer=site.layer,
             component=site.component,
@@ -46,7 +54,7 @@ class EraserFitter:
             norm_limit=norm_limit,
             spares_first=spares_first,
             method="none",
-            mean=self.mean.float(),
+            mean=self.mean.float() if centre is None else centre,
             read=torch.zeros(0, self.width),
             write=torch.zeros(self.width, 0),
         )
@@ -70,7 +78,7 @@ class EraserFitter:
     ) -> tuple[Eraser, list[float]]:
         """Remove one probe's directions after another (Ravfogel et al., 2020).
 
-        Stops when a fresh probe is within a point of the majority on the `held_back` tokens, or else at
+        Stops when a fresh probe is within a point of the majority on the `held_back` rows, or else at
         exactly `rank`. Also returns that score before each round and after the last.
         """
         train, check = np.flatnonzero(~held_back), np.flatnonzero(held_back)
@@ -103,6 +111,12 @@ class EraserFitter:
         return 0 < len(self._whitening[1]) <= eraser.rank
 
     @cached_property
+    def _rows_are_alike(self) -> bool:
+        """As at layer 0, when every text ends in a full stop. Their rounding must not pass for a direction."""
+        least, most = self.states.aminmax(dim=0)
+        return bool((most - least).max() <= _ROUNDING * most.abs().max())
+
+    @cached_property
     def _whitening(self) -> tuple[Tensor, Tensor]:
         """The covariance's eigenvectors [width, kept] and standard deviations [kept]."""
         if self.device.type == "cpu":
@@ -117,21 +131,23 @@ class EraserFitter:
         return basis[:, kept], variances[kept].sqrt()
 
     def _covariance(self, axes: Tensor | None = None) -> Tensor:
-        """[width, width] on the device, in its finest type; of the states along `axes`, if there are any."""
+        """[width, width] on the device, in its finest type; of the tokens along `axes`, if there are any."""
         scatter, mean = (
             finest(torch.zeros(self.width, self.width), self.device),
-            finest(self.mean, self.device),
+            finest(_mean(self.tokens), self.device),
         )
-        for part in self.states.split(_ROWS_AT_ONCE):
+        for part in self.tokens.split(_ROWS_AT_ONCE):
             centred = finest(part, self.device) - mean
             turned = centred if axes is None else centred @ axes
             scatter.addmm_(turned.T, turned)
-        return scatter / len(self.states)
+        return scatter / len(self.tokens)
 
     def _cross_products(self, labels: Tensor) -> Tensor:
         """[classes or outputs, width]: the centred states summed over each class, or weighted by each value."""
         outputs = labels.shape[1] if labels.ndim == 2 else int(labels.max()) + 1
         total = torch.zeros(outputs, self.width, dtype=torch.float64)
+        if self._rows_are_alike:
+            return total
         for part, some in zip(self.states.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE), strict=True):
             if labels.ndim == 2:
                 total += (some - labels.mean(0)).double().T @ (part.double() - self.mean)
@@ -144,6 +160,11 @@ class EraserFitter:
 
     def _eraser(self, method: str, read: Tensor, write: Tensor) -> Eraser:
         return replace(self.empty, method=method, read=read.float(), write=write.float())
+
+
+def _mean(states: Tensor) -> Tensor:
+    sums = [part.double().sum(0) for part in states.split(_ROWS_AT_ONCE)]
+    return torch.stack(sums).sum(0) / len(states)
 
 
 def rms_length(shifts: Tensor) -> float:

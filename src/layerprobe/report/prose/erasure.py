@@ -77,7 +77,7 @@ def _survival(entry: Erasure) -> str:
         f"A fresh probe on unseen rows goes from {entry.probe_before:.3f} to {entry.probe_after:.3f}, where "
         f"guessing gets {entry.probe_chance:.3f}{share}."
     )
-    if entry.probe_after_pooled is None:
+    if not entry.checks_pieces:
         return text
     return f"{text} Reading words as the run's probe does, and not each piece, it gets {entry.probe_after_pooled:.3f}."
 
@@ -108,15 +108,20 @@ def _finding(result: Result, entries: list[Erasure]) -> str:
         opening = f"Whether {measure} depends on {label} cannot be tested: {_obstacle(top)}."
         return _joined(opening, figures, top.caveat)
     opening = f"No effect found on {measure}: {act} {label} does not reliably harm it more than {controls}."
-    return _joined(opening, figures, *_doubts(top), top.caveat)
+    return _joined(opening, figures, *_doubts(result, top), top.caveat)
 
 
-def _doubts(entry: Erasure) -> list[str]:
+def _doubts(result: Result, entry: Erasure) -> list[str]:
     """Why an effect may have been missed."""
     doubts = []
     if (entry.surviving_share or 0) > _MUCH_SURVIVES:
         doubts.append(
             f"The eraser was weak, though: {entry.surviving_share:.0%} of a fresh probe's lead survives it."
+        )
+    if result.method.unit == "sentence" and result.method.rule in ("first", "last"):
+        doubts.append(
+            f"The probe read only each text's {result.method.rule} token, and other tokens may hold the property "
+            "in other directions. To test those, sweep with --pool mean."
         )
     if min((entry.swap_increase or entry.increase).value, _lead(entry)) > 0:
         more = "pairs" if entry.pairs else "--measure-tokens"

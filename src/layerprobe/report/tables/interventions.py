@@ -79,7 +79,7 @@ def survival(entries: Sequence[Erasure]) -> list[Row]:
             "Rank": entry.rank,
             "Probe before": entry.probe_before,
             "Probe after": entry.probe_after,
-            "Pooled, after": entry.probe_after_pooled,
+            "Pooled, after": entry.probe_after_pooled if entry.checks_pieces else None,
             "Chance": entry.probe_chance,
             "Lead that survives": None if entry.surviving_share is None else f"{entry.surviving_share:.0%}",
         }

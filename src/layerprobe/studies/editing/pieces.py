@@ -58,6 +58,9 @@ class LabelledWalk:
 
     def _norm_limit(self, site: Site, norms: Tensor) -> float:
         if site.component == "residual" or self.is_sink.all():
-            return _OUTLIER_FACTOR * float(norms.median())
-        # A head or an MLP may be silent at most tokens, and the others are then the ones that matter.
-        return _OUTLIER_FACTOR * float(np.quantile(norms.numpy()[~self.is_sink], _USUAL_SHARE_IN_A_PART))
+            usual = float(norms.median())
+        else:  # a head or an MLP may be silent at most tokens, and the others are then the ones that matter
+            usual = float(np.quantile(norms.numpy()[~self.is_sink], _USUAL_SHARE_IN_A_PART))
+        # The tokens that the probe read are no outliers for being large, as those that end a turn may all be.
+        read = norms[self._pooled & ~self.is_sink]
+        return _OUTLIER_FACTOR * max(usual, float(read.median()) if len(read) else 0)

@@ -8,6 +8,7 @@ from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.interventions.erase.behaviour import Metric
 from layerprobe.results.interventions import Erasure, fields_for_sites
 from layerprobe.results.outcome import Outcome
+from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.results.result import Result
 from layerprobe.results.saved_edits import edit_path
 from layerprobe.settings.reuse import EraseSettings
@@ -57,7 +58,7 @@ def erase(
                 positions=yardstick.positions,
                 pairs=yardstick.pairs_name,
                 **fields_for_sites(group),
-                **_fit_fields(group, fitted),
+                **_fit_fields(group, fitted, result.method.unit),
                 **damage.unedited(),
                 **damage.swap(fills_site=all(fitted[site].fills_site for site in group)),
                 **damage.removal(),
@@ -104,7 +105,7 @@ def _id(sites: Sites, settings: EraseSettings) -> str:
     return f"{settings.method}-{place}" + (f"-seed{settings.seed}" if settings.seed else "")
 
 
-def _fit_fields(sites: Sites, fitted: Mapping[Site, FittedErasure]) -> dict[str, Any]:
+def _fit_fields(sites: Sites, fitted: Mapping[Site, FittedErasure], unit: str) -> dict[str, Any]:
     """A scrub is described by the site where most survives."""
     removals = [fitted[site].removal for site in sites]
     weakest = max(removals, key=lambda removal: removal.survival.after)
@@ -113,7 +114,7 @@ def _fit_fields(sites: Sites, fitted: Mapping[Site, FittedErasure]) -> dict[str,
         "rounds": weakest.rounds,
         "probe_before": weakest.survival.before,
         "probe_after": weakest.survival.after,
-        "probe_after_pooled": weakest.survival.after_pooled,
+        "probe_after_pooled": None if unit in WHOLE_INPUTS else weakest.survival.after,
         "probe_chance": weakest.survival.chance,
         "surviving_share": weakest.survival.share,
         "edit_size": weakest.size,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -51,7 +52,7 @@ class FittedErasure:
 
 @dataclass(frozen=True, repr=False)
 class _Erasers:
-    """For the real labels and for control labels, fitted on the same pieces."""
+    """For the real labels and for control labels, fitted on the same rows."""
 
     pieces: PieceStates
     fitter: EraserFitter
@@ -146,15 +147,24 @@ class ErasureFitting:
 
     def _erasers(self, site: Site, fitting: LabelledWalk, controls: list[np.ndarray]) -> _Erasers:
         pieces = fitting.usual_at(site)
-        if len(np.unique(self.gold[pieces.rows], axis=0)) < 2:
+        rows, pooled = pieces.by_row(self.prepared.encoding.rule)
+        if len(np.unique(self.gold[rows], axis=0)) < 2:
             raise LayerprobeError("The sample to fit on holds only one label. Raise --fit-words.")
-        spares_first = not reads_cls(self.prepared.model, self.targets)
-        fitter = EraserFitter(
-            pieces.states, site, pieces.norm_limit, spares_first, self.prepared.model.device
-        )
-        real, rounds = self._eraser(fitter, self.gold, pieces.rows)
-        control = [self._eraser(fitter, labels, pieces.rows, real.rank)[0] for labels in controls]
+        fitter = self._fitter(site, pieces, pooled)
+        real, rounds = self._eraser(fitter, self.gold, rows)
+        control = [self._eraser(fitter, labels, rows, real.rank)[0] for labels in controls]
         return _Erasers(pieces, fitter, real, rounds, control)
+
+    def _fitter(self, site: Site, pieces: PieceStates, pooled: torch.Tensor) -> EraserFitter:
+        """For the rows [rows, width] that the run's probe reads."""
+        model = self.prepared.model
+        fitter = partial(
+            EraserFitter, pooled, site, pieces.norm_limit, not reads_cls(model, self.targets), model.device
+        )
+        if self.prepared.encoding.rule == "max":
+            # A maximum lies outside the tokens' cloud, so their spread says nothing of it, nor its mean of them.
+            return fitter(centre=pieces.states.mean(0))
+        return fitter(tokens=pieces.states)
 
     def _eraser(
         self, fitter: EraserFitter, labels: np.ndarray, rows: np.ndarray, rank: int | None = None
@@ -178,6 +188,6 @@ class ErasureFitting:
             size=rms_length(eraser.shift(held_out.states)),
             rounds=erasers.rounds,
             survival=self.check.of(eraser, held_out),
-            rows=len(np.unique(erasers.pieces.rows)),
+            rows=len(erasers.fitter.states),
             outliers=erasers.pieces.outliers,
         )

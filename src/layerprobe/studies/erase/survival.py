@@ -14,7 +14,6 @@ from layerprobe.probes.design import ArrayFeatures, Design
 from layerprobe.probes.kind import Training
 from layerprobe.probes.linear import LinearProbe
 from layerprobe.probes.ridge import RidgeProbe
-from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.seeds import generator
 from layerprobe.studies.editing.pieces import PieceStates
 
@@ -23,7 +22,6 @@ from layerprobe.studies.editing.pieces import PieceStates
 class Survival:
     before: float
     after: float
-    after_pooled: float | None
     chance: float
 
     @property
@@ -43,14 +41,11 @@ class SurvivalCheck:
     device: torch.device
 
     def of(self, eraser: Eraser, held_out: PieceStates) -> Survival:
+        """Each token is erased, as in the live model, and then read as the run's probe reads it."""
         erased = replace(held_out, states=eraser(held_out.states))
-        pooled, _ = self._fresh_probe(*erased.by_row(self.rule))
-        if self.targets.unit in WHOLE_INPUTS:  # one token says little of its sentence, erased or not
-            before, chance = self._fresh_probe(*held_out.by_row(self.rule))
-            return Survival(before, pooled, None, chance)
-        before, chance = self._fresh_probe(held_out.rows, held_out.states)
-        after, _ = self._fresh_probe(erased.rows, erased.states)
-        return Survival(before, after, pooled, chance)
+        before, chance = self._fresh_probe(*held_out.by_row(self.rule))
+        after, _ = self._fresh_probe(*erased.by_row(self.rule))
+        return Survival(before, after, chance)
 
     def _fresh_probe(self, rows: np.ndarray, states: Tensor) -> tuple[float, float]:
         """A probe's score and the trivial one's, trained on half of these rows and scored on the rest."""
