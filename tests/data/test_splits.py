@@ -149,9 +149,11 @@ def test_leaks_in_given_splits_are_counted_and_marked():
     assert len(targets.warnings) == 2
 
 
-def test_one_file_as_dev_and_test_is_pointed_out():
-    texts = [row(n % 40 + 20 * (n >= 40), split=("train", "dev", "test")[n // 20]) for n in range(60)]
-    assert "100% of the test rows" in build(texts).warnings[0]
+def test_group_values_that_differ_only_by_case_or_spacing_are_one_group():
+    targets = build(
+        [row(n, group=("New York %d", "newyork %d")[n % 2] % (n // 2)) for n in range(80)], group="city"
+    )
+    assert (targets.groups[::2] == targets.groups[1::2]).all() and len(set(targets.groups)) == 40
 
 
 def test_equal_pooled_turns_stay_together_only_when_enough_groups_remain():

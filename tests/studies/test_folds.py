@@ -120,3 +120,38 @@ def test_too_few_groups_are_inconclusive_until_every_one_is_tested():
     assert lp.sweep_arrays(states, labels, groups=groups, folds=6).result.verdict.level == "decodable"
     with pytest.raises(lp.LayerprobeError, match="needs at least 7 groups"):
         lp.sweep_arrays(states, labels, groups=groups, folds=7)
+
+
+def groups_of_one_label(count, seed=0):
+    groups = np.arange(count).repeat(10)
+    blank, states = np.random.default_rng(seed).standard_normal((2, len(groups), 8))
+    states[:, 0] += 9 * (groups % 2)
+    return blank, states, groups
+
+
+@pytest.mark.parametrize("count", [8, 10])
+def test_with_few_groups_dev_has_both_classes_and_the_blank_layer_loses(count):
+    blank, states, groups = groups_of_one_label(count)
+    for fold in make_folds(array_targets(groups % 2, groups=groups), 5, 0):
+        assert set(groups[fold.dev] % 2) == set(groups[fold.train] % 2) == {0, 1}
+        assert not set(groups[fold.dev]) & set(groups[fold.train])
+    result = lp.sweep_arrays({0: blank, 1: states}, groups % 2, groups=groups, folds=5, l2=0.1).result
+    assert {fold.layer for fold in result.cross_validation.folds} == {1} and result.judged.score.value == 1
+
+
+def test_a_given_dev_set_of_one_class_does_not_choose_the_blank_layer():
+    blank, states, groups = groups_of_one_label(12)
+    split = np.where(groups == 1, "dev", np.where(groups < 9, "train", "test"))
+    result = lp.sweep_arrays({0: 0 * blank, 1: states}, groups % 2, split=split, l2=0.1).result
+    assert (result.verdict.layer, result.method.chosen_by) == (1, "loss")
+
+
+def test_one_group_in_each_fold_can_be_judged():
+    blank, states, groups = groups_of_one_label(20)
+    planted, empty = (
+        lp.sweep_arrays({0: layer}, groups % 2, groups=groups, folds=20, l2=0.1).result
+        for layer in (states, blank)
+    )
+    assert (planted.verdict.level, planted.judged.auroc.value) == ("decodable", 1)
+    assert planted.baselines[planted.best_baseline].score.value >= 0.5
+    assert (empty.verdict.level, empty.verdict.inverted) == ("none", False)

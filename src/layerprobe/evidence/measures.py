@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from layerprobe.data.splits.folds import has_one_label, resampled_together
 from layerprobe.data.targets.columns import numbered
 from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.bootstrap import Resampler, Statistic, judged
@@ -15,7 +17,7 @@ from layerprobe.evidence.detection import alarm_threshold, auroc, detection
 from layerprobe.evidence.matthews import matthews_correlation
 from layerprobe.evidence.predictions import Predictions, joined
 from layerprobe.evidence.ranking import Ranking
-from layerprobe.evidence.scores import Scorer, class_scores, confusions, plain_score
+from layerprobe.evidence.scores import Scorer, best_constant, class_scores, confusions, plain_score
 from layerprobe.evidence.task import Task
 from layerprobe.results.layers import Slice
 from layerprobe.results.record import Estimate
@@ -55,7 +57,12 @@ class Measurer:
         self.targets, self.task = targets, tasks[0]
         self.rows = np.concatenate([task.fold.test for task in tasks])
         self.folds = np.repeat(np.arange(len(tasks)), [len(task.fold.test) for task in tasks])
-        self.gold, self.groups = self.task.gold[self.rows], targets.groups[self.rows]
+        self.gold, self.groups = self.task.gold[self.rows], resampled_together(targets, self.rows)
+        # Each fold's probe has a scale of its own, so rows are ranked within their fold. Folds that test one
+        # label have nothing to rank, and are taken together.
+        has_one = np.array([has_one_label(task.gold[task.fold.test]) for task in tasks])
+        self.strata = np.where(has_one[self.folds], has_one.argmax(), self.folds)
+        self.ranks_across_folds = has_one.sum() > 1 and not has_one_label(self.gold[has_one[self.folds]])
         self.resampler = Resampler(self.groups, seed, targets.group_unit, self.folds)
         self.scorer = Scorer(self.task.metric, self.resampler)
 
@@ -89,12 +96,10 @@ class Measurer:
         if self.task.keys is not None:
             seen = np.concatenate([np.asarray(one.task.seen) for one in answers])
             fields["seen"], fields["unseen"] = self._part(predicted, seen), self._part(predicted, ~seen)
-        if (shared := self._shared_with_train(answers)).any():
-            fields["without_overlap"] = self._part(predicted, ~shared)
         return fields
 
     def ranking(self, answers: Sequence[Answers]) -> Estimate:
-        return self._ranking(np.asarray(_tested(answers).ranking_scores), self.folds)
+        return self._ranking(np.asarray(_tested(answers).ranking_scores), self.strata)
 
     def ranking_within_words(self, answers: Sequence[Answers]) -> Estimate | None:
         """Among rows of one word type, which a function of the word alone cannot tell apart at all.
@@ -132,15 +137,9 @@ class Measurer:
         alarms = None if None in thresholds else odds > np.array(thresholds)[self.folds]
         threshold = None if alarms is None else thresholds[saved_fold]
         return {
-            "auroc": estimate(auroc(self.resampler, self.gold, odds, self.folds)),
+            "auroc": estimate(auroc(self.resampler, self.gold, odds, self.strata)),
             "detection": detection(self.resampler, self.gold, odds, threshold, self.task.classes, alarms),
         }
-
-    def _shared_with_train(self, answers: Sequence[Answers]) -> np.ndarray:
-        if len(answers) == 1:
-            return self.targets.in_train[self.rows]
-        texts, folds = self.targets.sentences, [one.task.fold for one in answers]
-        return np.concatenate([np.isin(texts[fold.test], texts[fold.train]) for fold in folds])
 
     def _part(self, predicted: np.ndarray, mask: np.ndarray) -> Estimate | None:
         return estimate(self.scorer.score(self.gold, predicted, mask)) if mask.any() else None
@@ -148,19 +147,38 @@ class Measurer:
     def _slices(self, answers: Sequence[Answers]) -> list[Slice]:
         labellings, predicted = _labellings(answers), _tested(answers).predicted
         slices, p_values = [], []
-        for column, values in self.targets.breakdowns.items():
-            for value, mask in _slice_masks(values[self.rows]).items():
-                statistic = self.scorer.score(self.gold, predicted[0], mask)
-                if score := estimate(statistic):
-                    control = estimate(self.scorer.control(labellings, predicted, mask))
-                    slices.append(
-                        Slice(column=column, value=value, rows=mask.sum(), score=score, control=control)
+        for column, value, mask, guessing, guess in self._slice_baselines:
+            statistic = self.scorer.score(self.gold, predicted[0], mask)
+            if score := estimate(statistic):
+                slices.append(
+                    Slice(
+                        column=column,
+                        value=value,
+                        rows=mask.sum(),
+                        score=score,
+                        control=estimate(self.scorer.control(labellings, predicted, mask)),
+                        baseline=guessing.value,
+                        majority=guess,
+                        margin=estimate(statistic - guessing),
                     )
-                    p_values.append(self._p_not_below_chance(statistic, score))
+                )
+                p_values.append(self._p_not_below_chance(statistic, score))
         return [
             one.model_copy(update={"below_chance": is_below})
             for one, (_, is_below) in zip(slices, judged(p_values), strict=True)
         ]
+
+    @cached_property
+    def _slice_baselines(self) -> list[tuple[str, str, np.ndarray, Statistic, str | None]]:
+        """Each slice's column, value and rows, with the score of its best constant guess, and that class."""
+        found = []
+        for column, values in self.targets.breakdowns.items():
+            for value, mask in _slice_masks(values[self.rows]).items():
+                guess = best_constant(self.task.metric, self.gold[mask])
+                guessing = self.scorer.score(self.gold, np.broadcast_to(guess, self.gold.shape), mask)
+                name = None if self.task.is_regression else self.task.classes[int(guess)]
+                found.append((column, value, mask, guessing, name))
+        return found
 
     def _p_not_below_chance(self, statistic: Statistic, score: Estimate) -> float | None:
         """Chance is guessing at random among the classes. A low R² on a narrow slice is no fault."""

@@ -24,6 +24,11 @@ def plain_score(metric: Metric, gold: np.ndarray, predicted: np.ndarray) -> floa
     return float(np.mean(gold == predicted))
 
 
+def best_constant(metric: Metric, gold: np.ndarray) -> np.ndarray:
+    """The one guess that scores best on these rows: their commonest class [], or their mean [outputs]."""
+    return np.asarray(gold.mean(0) if metric == "r2" else np.bincount(gold).argmax())
+
+
 @dataclass(frozen=True)
 class Scorer:
     """Gold and predicted are [rows] class numbers or [rows, outputs] values."""

@@ -1,10 +1,11 @@
 """The structural probe's task: real and control trees, and scoring guesses at them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from layerprobe.data.splits.folds import Fold
 from layerprobe.evidence import trees
 from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, across_seeds, ratio
 from layerprobe.evidence.comparisons import Scored, estimate
@@ -22,6 +23,14 @@ class TreeTask:
     parents: np.ndarray  # within the sentence, from 0; -1 for the root
     is_word: np.ndarray  # not punctuation
     control_points: list[np.ndarray]
+
+    def within(self, fold: Fold) -> "TreeTask":
+        """With only the sentences that the fold has."""
+        sentences = {}
+        for split, by_length in self.sentences.items():
+            kept = (rows[np.isin(rows[:, 0], getattr(fold, split))] for rows in by_length)
+            sentences[split] = [rows for rows in kept if len(rows)]
+        return replace(self, sentences=sentences)
 
     def distances(self, labelling: int, rows: np.ndarray) -> np.ndarray:
         """Labelling 0 is the real tree, and the others are the controls."""

@@ -1,5 +1,7 @@
 """Judging the site that dev chose: each claim needs all of its evidence."""
 
+from dataclasses import dataclass
+
 from layerprobe.results.layers import LayerResult
 from layerprobe.results.record import Estimate, site_fields
 from layerprobe.results.result import Level, Metric, Obstacle, Verdict
@@ -7,25 +9,46 @@ from layerprobe.results.result import Level, Metric, Obstacle, Verdict
 _LEAST_GROUPS_TO_CALL_INVERTED = 8  # with fewer, a probe that only tells groups apart is too often all wrong
 _TO_99_PERCENT = 2.576 / 1.96
 _NEARLY_MEMORISED = 0.9  # of the way from guessing to the ceiling
+_LOWEST_SELECTIVITY = -0.05  # that a control at its ceiling can excuse
 
 
-def judge(best: LayerResult, metric: Metric, groups: int, control_at_ceiling: bool) -> Verdict:
-    """`groups` counts those that were tested."""
+@dataclass(frozen=True)
+class Circumstances:
+    """What the verdict needs to know besides the judged site's measures."""
+
+    groups: int  # that were tested
+    control_at_ceiling: bool
+    converged: bool
+    split_is_given: bool
+    ranks_across_folds: bool
+    tests_context: bool
+
+
+def judge(best: LayerResult, metric: Metric, known: Circumstances) -> Verdict:
+    # A probe leans away from the label that its fold held out, so rankings across folds fall below chance by nature.
+    is_below_chance = (
+        metric not in ("r2", "uuas")
+        and not known.ranks_across_folds
+        and is_inverted(best.measures["ranking"], 0.5, known.groups)
+    )
+    # Train and test are alike on a random split. Only relatives with opposite labels can mislead a probe there.
+    parts_relatives = is_below_chance and not known.split_is_given
     level: Level = "decodable"
     obstacle = None
-    if not _can_be_judged(best, metric):
+    if parts_relatives or not _can_be_judged(best, metric):
         level = "inconclusive"
     elif not is_decodable(best, metric):
         level = "none"
-    elif (obstacle := _obstacle(best, metric, control_at_ceiling)) is None:
+    elif (obstacle := _obstacle(best, metric, known)) is None:
         level = "selective"
     return Verdict(
         **site_fields(best.place),
         level=level,
-        contextual=_is_contextual(best, metric, level),
+        contextual=_is_contextual(best, metric, level) if known.tests_context else None,
         obstacle=obstacle,
-        control_at_ceiling=control_at_ceiling and level in ("decodable", "selective"),
-        inverted=metric not in ("r2", "uuas") and is_inverted(best.measures["ranking"], 0.5, groups),
+        control_at_ceiling=known.control_at_ceiling and level in ("decodable", "selective"),
+        inverted=is_below_chance and known.split_is_given,
+        split_parts_relatives=parts_relatives,
     )
 
 
@@ -72,14 +95,16 @@ def _can_be_judged(best: LayerResult, metric: Metric) -> bool:
     return max(ranking.value - ranking.low, ranking.high - ranking.value) < 1 - chance_ranking(metric)
 
 
-def _obstacle(best: LayerResult, metric: Metric, control_at_ceiling: bool) -> Obstacle | None:
-    if not _is_positive(best.over_majority):
+def _obstacle(best: LayerResult, metric: Metric, known: Circumstances) -> Obstacle | None:
+    over_guessing = best.measures.get("over_test_majority") or best.measures.get("over_test_mean")
+    if not (_is_positive(best.over_majority) and _is_positive(over_guessing or best.over_majority)):
         return "only_ranks"
     if best.selectivity is None:
         return "no_control"
     generalises = _generalises_to_new_words(best, metric)
     if obstacle := _obstacle_among_controls(best):
-        if not control_at_ceiling:
+        is_behind = best.selectivity.below_zero or best.selectivity.value < _LOWEST_SELECTIVITY
+        if is_behind or not known.control_at_ceiling:
             return obstacle
         if not generalises:
             return "held_out_types"
@@ -87,7 +112,7 @@ def _obstacle(best: LayerResult, metric: Metric, control_at_ceiling: bool) -> Ob
         return "spelling"
     if best.over_untrained and not (best.over_untrained.above_zero and _beats_best_untrained(best)):
         return "untrained"
-    return None
+    return None if known.converged else "unconverged"
 
 
 def _beats_best_untrained(best: LayerResult) -> bool:

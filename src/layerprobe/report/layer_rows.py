@@ -57,7 +57,8 @@ def slice_rows(result: Result) -> list[FlatRow]:
         | {"column": part.column, "value": part.value, "rows": part.rows}
         | estimate_columns("score", part.score)
         | estimate_columns("control", part.control)
-        | {"below_chance": part.below_chance}
+        | {"below_chance": part.below_chance, "baseline": part.baseline, "majority": part.majority}
+        | estimate_columns("margin", part.margin)
         for entry in result.layers
         for part in entry.slices
     ]

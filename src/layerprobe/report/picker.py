@@ -88,6 +88,7 @@ def _slice(part: Slice) -> dict[str, Any]:
         "score": wording.number(part.score.value),
         "interval": wording.interval(part.score),
         "control": wording.number(part.control.value) if part.control else None,
+        "baseline": None if part.baseline is None else wording.number(part.baseline),
         "belowChance": part.below_chance,
     }
 

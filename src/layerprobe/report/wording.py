@@ -28,6 +28,8 @@ PARTS = {
 _BASELINES = {
     "majority": ("Majority class", "the majority class"),
     "mean": ("Training mean", "the training mean"),
+    "test_majority": ("Commonest class in test", "the commonest class in test"),
+    "test_mean": ("Test mean", "the test mean"),
     "lookup": ("Lookup table", "a lookup table"),
     "ceiling": ("Control ceiling", "the control's ceiling"),
     "random_vectors": ("Random {word} vectors", "random {word} vectors"),
@@ -45,7 +47,8 @@ _BASELINES = {
 PROBE_NOT_SAVED = (
     "This run holds the probe's scores but not the probe, so it cannot be applied to other data."
 )
-GUESSES = ("majority", "mean", "chain")  # the baselines that ignore the input; a run has one of them
+# The baselines that ignore the input. A run has one of the last three, and one of the first two if that beats it.
+GUESSES = ("test_majority", "test_mean", "majority", "mean", "chain")
 # The fields of a LayerResult, and the keys of its `measures`.
 _MEASURES = {
     "macro_f1": "Macro-F1",

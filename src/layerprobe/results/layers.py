@@ -33,6 +33,9 @@ class Slice(Record):
     score: Estimate
     control: Estimate | None = None
     below_chance: bool = False  # reliably so, corrected for the number of slices
+    baseline: float | None = None  # the score of always guessing these rows' commonest class, or their mean
+    majority: str | None = None  # that class
+    margin: Estimate | None = None  # over that baseline
 
 
 class Detection(Record):
@@ -109,7 +112,7 @@ class LayerResult(AtSite):
     balanced_accuracy: Estimate | None = None
     seen: Estimate | None = None  # rows whose control key occurs in train
     unseen: Estimate | None = None
-    without_overlap: Estimate | None = None  # rows that share no text or --group value with train
+    without_overlap: Estimate | None = None  # where test rows had leaked: the score on the others
     spearman: Estimate | None = None
     auroc: Estimate | None = None
     detection: Detection | None = None

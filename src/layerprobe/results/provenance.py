@@ -9,6 +9,7 @@ Unit = Literal["word", "span", "pair", "sentence", "text_pair", "image", "clip",
 MEDIA: tuple[Medium, ...] = ("image", "clip")  # the units that are files
 WHOLE_INPUTS = ("sentence", *MEDIA)  # those in which a row is all of one input
 
+LEAKED = "a copy, or a group, that another split also has"  # why a dev or test row was left out
 LONG_TEXT_FATES = {"truncate": "truncated", "drop": "left out", "window": "read in overlapping windows"}
 
 
@@ -42,9 +43,8 @@ class Method(Record):
     probe_description: str = ""  # a sentence for the methods paragraph
     probe_saved: bool = True  # False for an estimator that is not linear: the run holds only its scores
     folds: int | None = None
-    chosen_by: Literal["score", "ranking"] = (
-        "score"  # ranking, where no site's dev score stood out from guessing
-    )
+    # ranking, where no site's dev score stood out from guessing; loss, where dev held one class
+    chosen_by: Literal["score", "ranking", "loss"] = "score"
     twins: int | None = None  # untrained models that were probed
     l2: float | None
     l2_search: list[tuple[float, float]] = []  # (penalty, dev loss); empty when the penalty was given
@@ -67,6 +67,11 @@ class Method(Record):
     def medium(self) -> Medium | None:
         """What kind of file each row is; None for texts and arrays."""
         return medium_of_unit(self.unit)
+
+    @property
+    def layer_0_sees_one_token(self) -> bool:
+        """Whether a whole input is read at one position, so that any layer beats the embeddings by seeing the rest."""
+        return self.unit in (*WHOLE_INPUTS, "text_pair") and self.rule in ("first", "last")
 
 
 class Counts(Record):
@@ -122,4 +127,5 @@ class Alignment(Record):
     vanished: int  # with no piece at all: left out
     long_texts: int  # texts longer than the model allows
     cut: int  # left out because their text was too long
+    rendered_chats: int = 0  # texts that a chat template had made, which are pooled to their last token
     samples: list[AlignedText] = []

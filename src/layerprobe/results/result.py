@@ -34,6 +34,7 @@ Obstacle = Literal[
     "spelling",
     "held_out_types",
     "untrained",
+    "unconverged",
 ]
 
 
@@ -56,6 +57,9 @@ class Verdict(AtSite):
     obstacle: Obstacle | None = None  # why a decodable property is not called selective
     control_at_ceiling: bool = False  # so selectivity could not be tested, and held-out word types were
     inverted: bool = False  # reliably below chance
+    split_parts_relatives: bool = (
+        False  # as far below chance on a random split, which cannot reverse anything
+    )
     causal: Literal["untested", "no_effect_found", "used"] = "untested"
     text: str = ""
 
@@ -70,9 +74,9 @@ class Result(Record):
     method: Method
     data: DataRecord
     # majority, mean, lookup, ceiling, random_vectors, spelling, bag_of_words, bag_of_words_conversation,
-    # bag_of_words_prompt, length, untrained, chain: each where it applies.
+    # bag_of_words_prompt, length, untrained, chain, test_majority, test_mean: each where it applies.
     baselines: dict[str, Baseline]
-    best_baseline: str  # chosen on dev
+    best_baseline: str  # the highest on test
     no_selectivity_reason: str | None = None
     layers: list[LayerResult]  # one entry for each site
     ordered: bool = True  # False for named arrays, whose `layer` only counts them

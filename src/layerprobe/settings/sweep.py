@@ -189,12 +189,6 @@ class SweepSettings(ProbeSettings, StreamSettings):
     )
 
     @model_validator(mode="after")
-    def _folds_suit_the_task(self) -> Self:
-        if self.folds and self.task:
-            raise ValueError("--task keeps its deciding words on one side of its own split: drop --folds.")
-        return self
-
-    @model_validator(mode="after")
     def _pooling_suits_the_probe(self) -> Self:
         if self.reads_tokens and self.pool:
             raise ValueError(f"--probe {self.probe} learns how to pool a text's tokens: drop --pool.")
@@ -211,6 +205,13 @@ class ArraySettings(ProbeSettings):
     regression: bool | None = Field(
         None,
         description="Whether the label is a quantity and not a class. Guessed from its values by default.",
+    )
+    merge_labels: bool | None = Field(
+        None,
+        description="Whether labels that differ only in case or spacing, like Yes and yes, are one class.",
+    )
+    keep_placeholders: bool = Field(
+        False, description="Take labels that may mean 'no label', like -, ? and N/A, for classes."
     )
 
     @model_validator(mode="after")
@@ -239,6 +240,7 @@ class StructureSettings(StreamSettings):
     not_applicable: ClassVar = frozenset(
         {"label", "task", "unit", "span", "regression", "decimal", "where", "control_key", "by", "role"}
         | {"pool", "end_of_turn", "contrast", "text", "chat", "system", "user", "assistant"}
+        | {"merge_labels", "keep_placeholders", "white_level"}
     )
 
 
@@ -247,6 +249,7 @@ class StatesSettings(ExtractSettings):
 
     not_applicable: ClassVar = frozenset(
         {"task", "regression", "decimal", "where", "group", "control_key", "by", "seed"}
+        | {"merge_labels", "keep_placeholders"}
     )
 
 

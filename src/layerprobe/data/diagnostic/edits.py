@@ -3,7 +3,7 @@
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeVar
 
@@ -68,12 +68,13 @@ def odd_man_out(sentences: list[Sentence]) -> list[Example]:
         if others := [form for form, lemma in pool if lemma != own_lemma and form != own_form]:
             replacements[sentence] = word, _pick(others, sentence, "replacement")
     altered = every_other(replacements)
-    return [
+    examples = [
         Example(sentence, "changed", form.lower(), _replaced(sentence, {word: form}))
         if sentence in altered
         else Example(sentence, ORIGINAL, sentence.forms[word].lower())
         for sentence, (word, form) in replacements.items()
     ]
+    return [replace(example, kept_apart=(example.word,)) for example in examples]
 
 
 def _likeness(sentence: Sentence, word: int, frequencies: Mapping[str, int]) -> Hashable:

@@ -62,6 +62,7 @@ class Example:
     word: str = ""  # the word that decides the label
     rewritten: str | None = None
     stratum: Hashable = None  # classes are balanced within each stratum, so that it cannot predict them
+    kept_apart: tuple[str, ...] = ()  # the spellings of the deciding word, which no two sides may share
 
     @property
     def text(self) -> str:

@@ -104,11 +104,11 @@ obj_number = partial(_argument_number, "obj")
 
 
 def _feature_of(deciding: dict[Sentence, int], feature: str, values: Sequence[str]) -> list[Example]:
-    examples = [
-        Example(sentence, sentence.cell(feature, word), sentence.forms[word].lower())
-        for sentence, word in deciding.items()
-        if sentence.cell(feature, word) in values
-    ]
+    examples = []
+    for sentence, word in deciding.items():
+        if (value := sentence.cell(feature, word)) in values:
+            form = sentence.forms[word].lower()
+            examples.append(Example(sentence, value, form, kept_apart=(form, sentence.lemma(word))))
     examples = disjoint(examples, lambda example: example.sentence.lemma(deciding[example.sentence]))
     return disjoint(examples, lambda example: example.word)  # one form can have two lemmas
 

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
+import numpy as np
+
 from layerprobe.data.corpus import Corpus, Split, Text
 from layerprobe.data.diagnostic import edits, properties
 from layerprobe.data.diagnostic.examples import Example, Sentence, balanced
-from layerprobe.data.splits.dividing import Division
+from layerprobe.data.splits.dividing import Division, linked
 from layerprobe.data.splits.related_texts import normalised, relate_texts
-from layerprobe.data.targets.columns import Columns
+from layerprobe.data.targets.columns import Columns, numbered
 from layerprobe.data.targets.rows import text_rows
 from layerprobe.errors import LayerprobeError, listing, suggestion
 from layerprobe.seeds import stable_hash
@@ -49,6 +51,24 @@ def task_corpus(
     corpus: Corpus, settings: TargetSettings, *, held_out: bool = False, classes: Sequence[str] | None = None
 ) -> tuple[Corpus, str, Division]:
     """The task's sentences, the column that holds their label, and the split that they inherit."""
+    built, name, division, _ = _build(corpus, settings, held_out, classes)
+    return built, name, division
+
+
+def task_pool(corpus: Corpus, settings: TargetSettings) -> tuple[Corpus, str, np.ndarray | None]:
+    """The task's sentences with no split, and the column that holds their label.
+
+    For a task that has deciding words, also [sentences] integers that are equal where two share one.
+    """
+    built, name, _, examples = _build(corpus, settings, held_out=True, classes=None)
+    pool = replace(built, texts=tuple(replace(text, split=None) for text in built.texts))
+    spellings = [numbered(kind) for kind in zip(*(example.kept_apart for example in examples), strict=True)]
+    return pool, name, linked(*spellings) if spellings else None
+
+
+def _build(
+    corpus: Corpus, settings: TargetSettings, held_out: bool, classes: Sequence[str] | None
+) -> tuple[Corpus, str, Division, list[Example]]:
     columns = Columns(corpus.texts)
     name, task = _chosen(settings, columns)
     rows = text_rows(columns, "sentence").where(settings.where)
@@ -80,7 +100,7 @@ def task_corpus(
         notes=(*corpus.notes, note),
         warnings=(*corpus.warnings, *division.warnings),
     )
-    return built, name, division
+    return built, name, division, kept
 
 
 def _chosen(settings: TargetSettings, columns: Columns) -> tuple[str, _Task]:

@@ -211,4 +211,4 @@ def count_by_side(shared: np.ndarray, counted: np.ndarray, sides: np.ndarray) ->
 def leak_warnings(counts: Mapping[str, int], what: str) -> list[str]:
     """Say what the user's own test and dev sets share with train."""
     found = " and ".join(f"{count:,} in {side}" for side, count in counts.items() if count)
-    return [f"Some {what} are also in train: {found}. This can flatter the scores."] if found else []
+    return [f"Some {what} are also in train: {found}. Their rows count in no score."] if found else []

@@ -1,5 +1,6 @@
 """Train, dev and test rows: one division of them, or one for each fold of a cross-validation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +13,9 @@ from layerprobe.seeds import generator
 _DEV_PARTS = 5  # dev takes one of this many parts of the rows that a fold does not test
 _VALUE_BINS = 5
 _LARGEST_BLOCK = 1.5  # in folds; repeated texts may not tie more than this together
+_MOST_TIED_IN_TEST = (
+    0.25  # of the tested rows; a longer chain of copies would leave too few units to resample
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +31,12 @@ def make_folds(targets: Targets, count: int | None, seed: int) -> list[Fold]:
     """The targets' own split; or `count` folds that keep groups whole and test every row once."""
     if count is None:
         return [Fold(*map(targets.rows_of, ("train", "dev", "test")))]
+    blocks = _blocks(targets, count)
+    return [_with_a_choice_on_dev(fold, targets, blocks) for fold in dealt_folds(targets, count, seed)]
+
+
+def dealt_folds(targets: Targets, count: int, seed: int) -> list[Fold]:
+    """The folds as the blocks fall, which may leave a dev set with a single label."""
     blocks, strata = _blocks(targets, count), _strata(targets)
     homes = deal(blocks, strata, count, generator(seed, "folds"))
     folds = []
@@ -37,6 +47,85 @@ def make_folds(targets: Targets, count: int | None, seed: int) -> list[Fold]:
         is_dev = deal(blocks[rest], strata[rest], parts, generator(seed, "dev", number)) == parts - 1
         folds.append(Fold(rest[~is_dev], rest[is_dev], np.flatnonzero(homes == number)))
     return folds
+
+
+def _with_a_choice_on_dev(fold: Fold, targets: Targets, blocks: np.ndarray) -> Fold:
+    """A dev set of one label cannot tell sites apart, so it gets a block with another, if train can spare one."""
+    labels = targets.labels
+    if not has_one_label(labels[fold.dev]):
+        return fold
+    differs = (labels[fold.train] != labels[fold.dev[0]]).reshape(len(fold.train), -1).any(1)
+    in_train = blocks[fold.train]
+    for block in sorted(set(in_train[differs].tolist()), key=np.bincount(in_train).__getitem__):
+        kept = fold.train[in_train != block]
+        can_be_spared = targets.is_regression or set(labels[kept]) == set(labels[fold.train])
+        if can_be_spared and len(kept) and not has_one_label(labels[kept]):
+            return Fold(kept, np.union1d(fold.dev, fold.train[in_train == block]), fold.test)
+    return fold
+
+
+def has_one_label(labels: np.ndarray) -> bool:
+    """`labels` is [rows] classes or [rows, outputs] values, of at least one row."""
+    return bool((labels == labels[0]).all())
+
+
+def without_leaks(targets: Targets, folds: Sequence[Fold]) -> list[Fold]:
+    """The rows that may count: no input, and no group that the user named, is on two sides. Train is kept whole."""
+    ties = [targets.copies, targets.groups] if targets.named_groups else [targets.copies]
+    clean = []
+    for fold in folds:
+        dev, test = (rows[~_is_tied(rows, fold.train, ties)] for rows in (fold.dev, fold.test))
+        if len(dev) and len(test):
+            dev, test = _kept_apart(dev, test, ties)
+        if not (len(dev) and len(test)):
+            raise _nothing_left(targets, fold, "dev" if len(test) else "test", is_one_split=len(folds) == 1)
+        clean.append(Fold(fold.train, dev, test))
+    return clean
+
+
+def _is_tied(rows: np.ndarray, others: np.ndarray, ties: Sequence[np.ndarray]) -> np.ndarray:
+    return np.any([np.isin(tie[rows], tie[others]) for tie in ties], axis=0)
+
+
+def _kept_apart(
+    dev: np.ndarray, test: np.ndarray, ties: Sequence[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """What both hold counts only in test, unless it is most of dev. Then each keeps half of it."""
+    in_test = _is_tied(dev, test, ties)
+    if in_test.mean() > 0.5:
+        blocks = linked(*(tie[np.concatenate([dev, test])] for tie in ties))
+        for_dev = np.unique(blocks[: len(dev)][in_test])[1::2]
+        test = test[~np.isin(blocks[len(dev) :], for_dev)]
+        in_test = _is_tied(dev, test, ties)
+    return dev[~in_test], test
+
+
+def _nothing_left(targets: Targets, fold: Fold, side: str, *, is_one_split: bool) -> LayerprobeError:
+    rows = getattr(fold, side)
+    others = np.setdiff1d(np.concatenate([fold.train, fold.dev, fold.test]), rows)
+    if _is_tied(rows, others, [targets.copies]).all():
+        cause, remedy = "is a copy of a row on another side", "Give rows that differ"
+        if targets.unit == "array" and targets.keys is None:
+            remedy = "If the rows are words, whose states may repeat, name them with --control-key"
+        if not is_one_split and targets.named_groups:
+            remedy = "Leave out --group, so that copies can stay together"
+    else:
+        cause, remedy = "shares its group, or its input, with another side", "Choose another --group"
+    anew = ", or divide the rows anew with --folds 5 in place of this split" if is_one_split else ""
+    return LayerprobeError(
+        f"Every {side} row{'' if is_one_split else ' of a fold'} {cause}, so none is left to count. {remedy}{anew}."
+    )
+
+
+def resampled_together(targets: Targets, rows: np.ndarray) -> np.ndarray:
+    """[rows] their groups. Where each row is a whole input, groups that hold the same one become one group."""
+    groups = targets.groups[rows]
+    if targets.unit in ("word", "span", "pair"):
+        return groups
+    chains = linked(groups, targets.copies[rows])
+    if np.bincount(chains).max() > max(_MOST_TIED_IN_TEST * len(rows), np.bincount(groups).max()):
+        return groups
+    return groups[np.unique(chains, return_index=True)[1]][chains]
 
 
 def split_as(targets: Targets, fold: Fold, count: int, seed: int) -> Targets:

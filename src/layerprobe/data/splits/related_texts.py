@@ -11,7 +11,6 @@ from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.numerals import respellings
 from layerprobe.data.splits.dividing import Division, Items, divide, linked
 from layerprobe.data.targets.columns import Columns, numbered, strings
-from layerprobe.data.targets.labels import lookalike_warnings
 from layerprobe.settings.data import TargetSettings
 
 
@@ -68,10 +67,9 @@ def relate_texts(columns: Columns, settings: TargetSettings) -> RelatedTexts:
         column = columns.of_texts(settings.group, "--group")
         values, unit = [normalised(value) for value in column.values], column.name
         changes = respellings(values)
-        values = [changes.get(value, value) for value in values]
+        values = _with_one_spelling([changes.get(value, value) for value in values])
         # Files with the same groups then get the same split, whatever their wording.
         names = strings(value or name for value, name in zip(values, names, strict=True))
-        warnings = lookalike_warnings(f"values of --group {unit}", values)
         if missing := values.count(""):
             warnings.append(
                 f"{missing:,} {medium or 'text'}s have no value for --group {unit}; each is a group of its own."
@@ -79,6 +77,15 @@ def relate_texts(columns: Columns, settings: TargetSettings) -> RelatedTexts:
     groups = numbered(value or sentence for value, sentence in zip(values, sentences.tolist(), strict=True))
     items = Items(names, sentences, groups, alike, unit, settings.group is not None, medium or "text")
     return RelatedTexts(items, copies, tuple(warnings))
+
+
+def _with_one_spelling(values: list[str]) -> list[str]:
+    """Values that differ only by case or spacing are one group. Joining two can leak nothing, and parting one can."""
+    spellings: dict[str, str] = {}
+    chosen = {
+        value: spellings.setdefault("".join(value.split()).casefold(), value) for value in sorted(set(values))
+    }
+    return [chosen[value] for value in values]
 
 
 def _minimal_pairs(texts: Sequence[Text]) -> np.ndarray:

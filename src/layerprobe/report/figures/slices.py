@@ -4,6 +4,7 @@ from layerprobe.report import sites, wording
 from layerprobe.report.figures.panels import (
     BLACK,
     CONTROL,
+    GREY,
     MOST_NAMES,
     Level,
     Panel,
@@ -40,6 +41,7 @@ def _at_verdict(result: Result, column: str, parts: list[Slice]) -> Panel:
         curve("Task", ((row, part.score) for row, part in shown if not part.below_chance)),
         curve("Task, reliably below chance", below, Style(BLACK, "X")),
         curve("Control task", ((row, part.control) for row, part in shown), CONTROL),
+        curve("Best constant guess", ((row, part.baseline) for row, part in shown), Style(GREY, "D")),
     ]
     overall = "All test rows"
     if len(shown) < len(parts):

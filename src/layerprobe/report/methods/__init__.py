@@ -6,7 +6,7 @@ from layerprobe.report.methods.files import file_baselines, file_states
 from layerprobe.report.methods.interventions import erasure, steering
 from layerprobe.report.methods.provenance import model_details, software
 from layerprobe.report.methods.statistics import statistics
-from layerprobe.results.provenance import LONG_TEXT_FATES, MEDIA
+from layerprobe.results.provenance import LEAKED, LONG_TEXT_FATES, MEDIA
 from layerprobe.results.result import Result
 from layerprobe.site import position_name
 
@@ -96,7 +96,8 @@ def _data(result: Result) -> list[str]:
         f"Rows were limited to {listing(filters)}." if filters else "",
         data.split_text,
         f"We left out {wording.counted(data.dropped, 'row')}." if data.dropped else "",
-        f"Training also held {data.overlap:,} of the test {wording.input_noun(result)}s."
+        f"Training also held {data.overlap:,} of the test {wording.input_noun(result)}s"
+        + (", which were not scored." if LEAKED in data.dropped_reasons else ".")
         if data.overlap
         else "",
     ]

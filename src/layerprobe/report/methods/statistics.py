@@ -16,6 +16,7 @@ def statistics(result: Result) -> list[str]:
     return [
         *_choice(result),
         by_ranking if method.chosen_by == "ranking" else "",
+        "That set held one class, so the choice went by cross-entropy." if method.chosen_by == "loss" else "",
         f"Intervals are 95%, from {method.resamples:,} paired bootstrap resamples of the test set by "
         f"{method.resample_unit} ({method.resample_count:,} in all){with_students_t}"
         f"{', widened for the spread between control seeds' if widened else ''}; "

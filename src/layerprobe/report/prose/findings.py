@@ -58,7 +58,9 @@ def _conditional(result: Result) -> str:
     if not bits.above_zero:
         return f"{where} adds nothing reliable: {interval(bits, '.2f')} bits a label beyond {base}."
     text = f"{where} adds {interval(bits, '.2f')} bits a label beyond {base}."
-    if "within_words" in best.measures and not best.measures["within_words"].is_above(0.5):
+    if result.method.layer_0_sees_one_token:
+        text += f" Layer 0 is read at the {result.method.rule} position alone, so those bits may be in the others."
+    elif "within_words" in best.measures and not best.measures["within_words"].is_above(0.5):
         text += " It cannot tell one word's labels apart, so those bits may be about the word alone."
     return text
 
@@ -94,16 +96,23 @@ def _sparse(result: Result) -> str:
 
 
 def _slices(result: Result) -> str:
-    failing = [
-        f"{one.column}={one.value} ({interval(one.score)})"
-        for one in result.judged.slices
-        if one.below_chance
+    parts, sentences = result.judged.slices, []
+    if failing := [f"{one.column}={one.value} ({interval(one.score)})" for one in parts if one.below_chance]:
+        sentences.append(
+            f"The probe is reliably below chance on {listing(failing, 5)}, so it may be reading something else."
+        )
+    # A slice of one class is left out: nothing could beat guessing there.
+    guessable = [
+        f"{one.column}={one.value} ({one.score.value:.3f} against {one.baseline:.3f})"
+        for one in parts
+        if one.baseline is not None and one.score.value <= one.baseline < 1 and not one.below_chance
     ]
-    if not failing:
-        return ""
-    return (
-        f"The probe is reliably below chance on {listing(failing, 5)}, so it may be reading something else."
-    )
+    if guessable:
+        guess = "mean" if result.metric == "r2" else "commonest class"
+        sentences.append(
+            f"The probe does no better than always guessing the slice's own {guess} on {listing(guessable, 5)}."
+        )
+    return " ".join(sentences)
 
 
 def _capacity(capacity: Capacity) -> str:

@@ -2,8 +2,10 @@
 
 from layerprobe.report import sites, wording
 from layerprobe.report.prose.numbers import interval
-from layerprobe.results.provenance import WHOLE_INPUTS
+from layerprobe.results.provenance import LEAKED, WHOLE_INPUTS
 from layerprobe.results.result import Result
+
+_RARE = 0.5  # of the rows that the commonest class has
 
 
 def worded(result: Result) -> Result:
@@ -18,13 +20,16 @@ def _sentences(result: Result) -> list[str]:
         result.verdict.level,
         "The probe is inverted on the test set: it ranks rows reliably below chance.",
     )
+    closing = [_on_leaks(result), _on_folds(result)]
+    if result.verdict.split_parts_relatives:
+        return [*_relatives_were_parted(result), *closing]
     if level == "inconclusive":
-        return [*_too_little_to_judge(result), _on_folds(result)]
+        return [*_too_little_to_judge(result), *closing]
     if level == "none":
         return [
             _no_evidence(result),
             inverted if result.verdict.inverted else _on_a_shifted_majority(result),
-            _on_folds(result),
+            *closing,
         ]
     return [
         _headline(result),
@@ -33,12 +38,18 @@ def _sentences(result: Result) -> list[str]:
         _on_context(result),
         _on_higher_sites(result),
         _on_late_peak(result),
-        _on_folds(result),
+        *closing,
     ]
 
 
+def _guess(result: Result) -> str:
+    """The strongest baseline that ignores the input."""
+    return next(name for name in wording.GUESSES if name in result.baselines)
+
+
 def _scores(result: Result) -> str:
-    name, trivial = next(iter(result.baselines.items()))
+    name = _guess(result)
+    trivial = result.baselines[name]
     return (
         f"{wording.metric_phrase(result.metric)} {interval(result.judged.score)}, "
         f"against {trivial.score.value:.3f} for {wording.baseline_phrase(name, result)}"
@@ -72,6 +83,15 @@ def _too_little_to_judge(result: Result) -> list[str]:
     ]
 
 
+def _relatives_were_parted(result: Result) -> list[str]:
+    return [
+        f"This split cannot judge {wording.property_phrase(result)}: at {result.verdict.place.label}, the best on "
+        f"dev, the probe ranks rows reliably below chance, with {_ranking(result)}.",
+        "On a random split, that is a sign of nearly identical rows with opposite labels on both sides, as with "
+        "minimal pairs. Keep such rows together with --group.",
+    ]
+
+
 def _no_evidence(result: Result) -> str:
     ranking = f", and {_ranking(result)}" if "ranking" in result.judged.measures else ""
     return (
@@ -81,7 +101,7 @@ def _no_evidence(result: Result) -> str:
 
 
 def _on_a_shifted_majority(result: Result) -> str:
-    lead = result.judged.over_majority
+    lead = result.judged.measures.get(f"over_{_guess(result)}", result.judged.over_majority)
     if lead is None or not lead.above_zero:
         return ""
     return "That lead may come from the test labels differing from train's: it is not reliably above chance."
@@ -92,14 +112,9 @@ def _headline(result: Result) -> str:
     where = site.label if site.name else wording.capitalised(site.label)
     encodes, lets = ("encode", "let") if site.component == "neurons" else ("encodes", "lets")
     if result.verdict.obstacle == "only_ranks":
-        remedy = (
-            ""
-            if result.metric != "accuracy"
-            else " With a rare class, --balance may turn that into a better score."
-        )
         return (
             f"{where} {lets} a probe rank rows by {label} ({_ranking(result)}), but not reliably out-score "
-            f"guessing: {_scores(result)}.{remedy}"
+            f"guessing: {_scores(result)}.{_why_it_only_ranks(result)}"
         )
     claim = (
         f"{encodes} {label} selectively"
@@ -115,6 +130,15 @@ def _headline(result: Result) -> str:
     )
 
 
+def _why_it_only_ranks(result: Result) -> str:
+    if _guess(result) in ("test_majority", "test_mean"):
+        return " The labels are distributed otherwise in test than in train."
+    sizes = [one.support for one in result.judged.per_class if one.support]
+    if result.metric == "accuracy" and min(sizes) < _RARE * max(sizes):
+        return " With a rare class, --balance may turn that into a better score."
+    return ""
+
+
 def _on_selectivity(result: Result) -> str:
     best, verdict = result.judged, result.verdict
     if verdict.obstacle == "only_ranks":
@@ -124,12 +148,14 @@ def _on_selectivity(result: Result) -> str:
     numbers = (
         f"The control task reaches {best.control.value:.3f}, a selectivity of {interval(best.selectivity)}"
     )
+    if verdict.obstacle == "memorising":
+        return f"{numbers}, so the score could be the probe memorising."
+    if verdict.obstacle == "unconverged":
+        return f"{numbers}, but the fits did not converge, and a control that is cut short inflates that."
     leads = [best.selectivity, best.over_floor, best.measures.get("over_best_control", best.selectivity)]
     if verdict.control_at_ceiling and not all(lead and lead.above_zero for lead in leads):
         opening = "The control task is memorised up to its ceiling, so selectivity cannot be tested."
         return f"{opening} {_on_held_out_types(result)} {_on_untrained(result)}".strip()
-    if verdict.obstacle == "memorising":
-        return f"{numbers}, so the score could be the probe memorising."
     if verdict.obstacle == "best_control":
         lead = interval(best.measures["over_best_control"])
         return f"{numbers}, but the lead is only {lead} once the control also chooses its best head."
@@ -174,21 +200,33 @@ def _on_margin(result: Result) -> str:
 
 def _on_context(result: Result) -> str:
     lead, verdict = result.judged.over_layer_0, result.verdict
-    if lead is None:
+    if lead is None or not any(entry.layer for entry in result.layers):
         return ""
-    helper = "depth" if result.method.medium else "context"
-    if verdict.layer == 0:
-        return f"No later layer does better on dev, so there is no sign that {helper} helps."
+    method, helper = result.method, "depth" if result.method.medium else "context"
     if not lead.above_zero:
-        return f"It does not reliably beat layer 0, so there is no sign that {helper} helps."
+        opening = (
+            "It does not reliably beat layer 0" if verdict.layer else "No later layer does better on dev"
+        )
+        leaders = [one.place for one in result.layers if one.over_layer_0 and one.over_layer_0.above_zero]
+        if leaders:
+            return f"{opening}, but on test the score is reliably above layer 0's at {wording.sites_phrase(leaders)}."
+        if method.layer_0_sees_one_token:
+            return f"{opening}."
+        others = ", and no other probed layer does" if verdict.layer else ", or reliably better on test"
+        return f"{opening}{others}, so these scores give no sign that {helper} helps."
     beats = f"It beats layer 0 by {interval(lead)}"
-    if result.method.medium:
+    if method.layer_0_sees_one_token:
+        return (
+            f"{beats}, but layer 0 is read at the {method.rule} position alone. Whether {helper} helps can be "
+            "tested with --pool mean."
+        )
+    if method.medium or verdict.contextual:
         return f"{beats}."
     if verdict.contextual is None:
         return f"{beats}. Whether context helps cannot be tested, since a word's rows hardly differ in their label."
-    if not verdict.contextual:
-        return f"{beats}, but cannot tell one word's labels apart, so there is no sign that context helps."
-    return f"{beats}."
+    return (
+        f"{beats}, but cannot tell one word's labels apart, so this layer gives no sign that context helps."
+    )
 
 
 def _on_higher_sites(result: Result) -> str:
@@ -223,6 +261,12 @@ def _on_late_peak(result: Result) -> str:
     return f"{text}. It holds {bits} at {best.place.label}, so the peak is fading {word} identity, not new information."
 
 
+def _on_leaks(result: Result) -> str:
+    if not (leaked := result.data.dropped_reasons.get(LEAKED)):
+        return ""
+    return f"This leaves out {wording.counted(leaked, 'row')} whose input or group another split also has."
+
+
 def _on_folds(result: Result) -> str:
     if result.cross_validation is None:
         return ""
@@ -230,7 +274,8 @@ def _on_folds(result: Result) -> str:
     agreeing = chosen.count(result.verdict.place)
     saved = f"The saved probes are those of fold {result.cross_validation.saved_fold + 1}."
     if agreeing == len(chosen):
-        return f"Every row was tested once, over {len(chosen)} folds. {saved}"
+        rows = "other row" if LEAKED in result.data.dropped_reasons else "row"
+        return f"Every {rows} was tested once, over {len(chosen)} folds. {saved}"
     return (
         f"Each of {len(chosen)} folds was tested at the site that its own dev rows chose, which for {agreeing} "
         f"was {result.verdict.place.label}. {saved}"

@@ -36,6 +36,8 @@ def slices(result: Result, parts: Sequence[Slice]) -> list[Row]:
             f"By {part.column}": part.value,
             "Rows": part.rows,
             wording.METRICS[result.metric]: part.score,
+            "Baseline": part.baseline,
+            "Margin": part.margin,
             "Control": part.control,
             "Note": "below chance" if part.below_chance else None,
         }

@@ -15,6 +15,8 @@ _MEASURES_PER_TABLE = 6
 # The named measures that are a lead in score, and over what.
 _RIVALS = {
     "over_best_control": "the control at its own best site",
+    "over_test_majority": "the commonest class in test",
+    "over_test_mean": "the test mean",
     "over_spelling": "spelling and frequency",
     "held_out_types_over_spelling": "{spelling}, on held-out {types}",
     "over_best_untrained": "the untrained model at its best site",

@@ -78,13 +78,15 @@ function slices(layer) {
   return [...new Set(layer.slices.map((slice) => slice.column))].map((column) => {
     const parts = layer.slices.filter((slice) => slice.column === column);
     const controlled = parts.some((slice) => slice.control);
+    const guessed = parts.some((slice) => slice.baseline);
     const rows = parts.map((slice) => [
       isolated(slice.value),
       count(slice.rows),
       [slice.score, " ", element("span", "interval", slice.interval), ...(slice.belowChance ? [" ", element("span", "alert", "below chance")] : [])],
+      ...(guessed ? [slice.baseline ?? "–"] : []),
       ...(controlled ? [slice.control ?? "–"] : []),
     ]);
-    const headings = [isolated(column), "Rows", data.metric, ...(controlled ? ["Control"] : [])];
+    const headings = [isolated(column), "Rows", data.metric, ...(guessed ? ["Baseline"] : []), ...(controlled ? ["Control"] : [])];
     return block("wide", ["By ", isolated(column)], table(headings, rows, "narrow"));
   });
 }

@@ -5,12 +5,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 
 from layerprobe.activations.states import States
+from layerprobe.data.splits.dividing import linked
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.probes.design import ArrayFeatures, Features, read_in_parts
-from layerprobe.probes.scaling import LARGEST_NUMBER, is_rounding_noise, moments
+from layerprobe.probes.scaling import LARGEST_NUMBER, Scaling, is_rounding_noise, moments
+from layerprobe.seeds import generator
 from layerprobe.site import Site
+
+_SKETCH_WIDTH = 6
+_ROUNDING = 1e-4  # of a feature's spread; one input's states differ by less from one batch to another
+_NEIGHBOURS = 8
 
 
 def array_sites(states: Any, order: Sequence[str] = ()) -> dict[Site, Any]:
@@ -67,6 +76,35 @@ def precision_warnings(features: Features, key: Any) -> list[str]:
         f"Most features of layer {key} vary by no more than the rounding of their values, and count as constant. "
         "If they are meant to differ, subtract their offset, or give them as float64."
     ]
+
+
+def identical_rows(arrays: Sequence[Features]) -> np.ndarray:
+    """[rows] integers, equal for rows whose states are the same in every array, but for rounding."""
+    rows = np.arange(arrays[0].shape[0])
+    same = np.zeros(len(rows), dtype=np.int64)
+    for features in reversed(arrays):  # the deepest layer mostly tells all rows apart, and no other is read
+        tied = rows[np.bincount(same)[same] > 1]
+        if not len(tied):
+            break
+        here = np.zeros(len(rows), dtype=np.int64)
+        here[tied] = _near_rows(features, tied)
+        same = np.unique(same * len(rows) + here, return_inverse=True)[1]
+    return linked(same)
+
+
+def _near_rows(features: Features, rows: np.ndarray) -> np.ndarray:
+    """[rows] integers, equal for rows that all but coincide in a few random directions."""
+    width = features.shape[1]
+    scaling = Scaling.of(read_in_parts(features, np.arange(features.shape[0])))
+    directions = torch.from_numpy(generator(0, "sketch").standard_normal((width, _SKETCH_WIDTH)) / width**0.5)
+    sketch = torch.cat([scaling(part).double() @ directions for part in read_in_parts(features, rows)])
+    points, numbers = np.unique(sketch.float().numpy(), axis=0, return_inverse=True)
+    # Different rows of one or two features come that close by chance.
+    reach = _ROUNDING if scaling.inverse_scale.count_nonzero() > 2 else _ROUNDING**3
+    near = KDTree(points).query(points, _NEIGHBOURS, distance_upper_bound=reach)[1]
+    point, rank = np.nonzero(near < len(points))
+    graph = coo_array((np.ones(len(point), dtype=bool), (point, near[point, rank])), (len(points),) * 2)
+    return connected_components(graph, directed=False)[1][numbers.ravel()]
 
 
 def _matrix(given: Any, key: Any) -> Any:

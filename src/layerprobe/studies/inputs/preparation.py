@@ -9,8 +9,11 @@ import numpy as np
 from layerprobe.activations.sources import GivenFeatures, StateSource, StoredSource
 from layerprobe.activations.states import States
 from layerprobe.data.corpus import Corpus
+from layerprobe.data.diagnostic.tasks import task_pool
 from layerprobe.data.reading import read
+from layerprobe.data.splits.dividing import linked
 from layerprobe.data.targets.checks import check_targets
+from layerprobe.data.targets.columns import numbered
 from layerprobe.data.targets.positions import with_positions
 from layerprobe.data.targets.selection import build_targets
 from layerprobe.data.targets.targets import Targets
@@ -113,7 +116,8 @@ def choose_rows(corpus: Corpus, settings: SweepSettings) -> Targets:
         note = "With --folds, every row is tested in turn, so the data's own split is set aside."
         texts = tuple(replace(text, split=None) for text in corpus.texts)
         corpus = replace(corpus, texts=texts, notes=(*corpus.notes, note))
-    targets = build_targets(corpus, settings.part(TargetSettings))
+    build = _task_for_folds if settings.folds and settings.task else build_targets
+    targets = build(corpus, settings.part(TargetSettings))
     if settings.reads_tokens and targets.unit != "sentence":
         raise LayerprobeError(
             f"--probe {settings.probe} reads the tokens of one whole text, and each row here is "
@@ -121,6 +125,19 @@ def choose_rows(corpus: Corpus, settings: SweepSettings) -> Targets:
             "Choose another probe, or data with a label for each text."
         )
     return with_positions(targets, corpus, settings.offsets, settings.mask)
+
+
+def _task_for_folds(corpus: Corpus, settings: TargetSettings) -> Targets:
+    """A task's sentences as one balanced pool, in which those that share a deciding word belong together."""
+    pool, label, words = task_pool(corpus, settings)
+    plain = {"task": None, "label": label, "where": (), "regression": False}
+    targets = build_targets(pool, settings.model_copy(update=plain))
+    if words is None:
+        return targets
+    tied = linked(targets.sentences, words[targets.spans[:, 0]])
+    if targets.named_groups:
+        return replace(targets, sentences=tied, copies=tied)
+    return replace(targets, groups=tied, group_unit="deciding word")
 
 
 def align_targets(
@@ -138,7 +155,18 @@ def align_targets(
     if "pieces" in settings.by:
         names = _piece_bins(pieces[targets.spans].sum(1))
         targets = replace(targets, breakdowns={**targets.breakdowns, "pieces": names})
+    if targets.unit in ("sentence", "text_pair"):
+        targets = replace(targets, copies=linked(targets.copies, _as_the_model_reads(targets, encoding)))
     return Prepared(corpus, targets, model, encoding)
+
+
+def _as_the_model_reads(targets: Targets, encoding: Encoding) -> np.ndarray:
+    """[rows] integers, equal for texts with the same tokens, and for a pair in either order: their states are too.
+
+    Texts come to that when an uncased model reads them, or when they are truncated.
+    """
+    tokens = numbered(np.array(passage.ids).tobytes() for passage in encoding.passages)
+    return numbered(map(frozenset, tokens[targets.span_owners()[targets.spans, 0]].tolist()))
 
 
 def _piece_bins(counts: np.ndarray) -> np.ndarray:

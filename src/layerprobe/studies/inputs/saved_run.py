@@ -9,7 +9,7 @@ import numpy as np
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.readers.surface_text import with_single_spaces
 from layerprobe.data.reading import read
-from layerprobe.data.splits.folds import make_folds, split_as
+from layerprobe.data.splits.folds import dealt_folds, make_folds, split_as
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.backbones import load_backbone
 from layerprobe.models.chat_date import uses_date
@@ -79,7 +79,12 @@ def model_of(
     else:
         origin = {}
     options = settings.model_dump(include=set(ReopenSettings.model_fields)) | origin
-    options |= {"dtype": record.dtype, "chat_date": settings.chat_date}
+    options |= {
+        "dtype": record.dtype,
+        "chat_date": settings.chat_date,
+        "special_tokens": settings.special_tokens,
+    }
+    options["line_breaks"] = "keep" if settings.line_breaks == "keep" else "strip"  # as the probe was trained
     loaded = load_backbone(
         record.name if model is None else model,
         result.method.medium,
@@ -150,9 +155,12 @@ def _prepared_again(result: Result, corpus: Corpus, model: Pretrained, settings:
     prepared = align_targets(corpus, choose_rows(corpus, settings), model, settings, mask=settings.mask)
     if result.cross_validation is None or settings.folds is None:
         return prepared
-    folds = make_folds(prepared.targets, settings.folds, settings.seed)
-    saved = folds[result.cross_validation.saved_fold]
-    return replace(prepared, targets=split_as(prepared.targets, saved, settings.folds, settings.seed))
+    for folding in (make_folds, dealt_folds):  # 0.2.0 trained on the second, where the two differ
+        saved = folding(prepared.targets, settings.folds, settings.seed)[result.cross_validation.saved_fold]
+        targets = split_as(prepared.targets, saved, settings.folds, settings.seed)
+        if data_fingerprint(targets) == result.data.fingerprint:
+            break
+    return replace(prepared, targets=targets)
 
 
 def _check_other_model(loaded: Pretrained, result: Result, allow_other: bool | None) -> None:

@@ -1,22 +1,31 @@
 """The sweep for a label, on states from anywhere."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from layerprobe.activations.sources import GivenFeatures
+from layerprobe.data.splits.dividing import linked
 from layerprobe.data.targets.arrays import array_targets
+from layerprobe.data.targets.columns import numbered
+from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.probes.design import Features
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.provenance import ModelRecord
 from layerprobe.settings.sweep import ArraySettings
 from layerprobe.site import Site
-from layerprobe.studies.inputs.arrays import array_sites, checked_features, precision_warnings
+from layerprobe.studies.inputs.arrays import array_sites, checked_features, identical_rows, precision_warnings
 from layerprobe.studies.inputs.preparation import announce
 from layerprobe.studies.sweep.array_origin import ArrayOrigin
 from layerprobe.studies.sweep.experiment import Subject
 from layerprobe.studies.sweep.labels.experiment import LabelExperiment
 from layerprobe.studies.sweep.loop import run_sweep
+
+_COMMON_SHARE, _COMMON_ROWS = 0.05, 20
 
 
 def sweep_arrays(
@@ -29,10 +38,14 @@ def sweep_arrays(
         raise LayerprobeError(
             "--folds tests every row in turn, so it takes no --split. Leave out one of them."
         )
-    targets = origin.naming(array_targets(**columns, seed=settings.seed, regression=settings.regression))
+    targets = array_targets(**columns, seed=settings.seed, regression=settings.regression)
     keys = array_sites(states, settings.order)
     sites = _chosen_sites(keys, settings)
     features = {site: checked_features(states, keys[site], len(targets)) for site in sites}
+    copies = _copies(_every_array(states, keys, features), targets)
+    if copies.max() + 1 < len(targets):
+        targets = _targets_with_copies(columns, settings, copies)
+    targets = origin.naming(targets)
     widths = {site: matrix.shape[1] for site, matrix in features.items()}
     ordered = bool(settings.order) or sites[0].name is None
     warnings = [warning for site in sites for warning in precision_warnings(features[site], keys[site])]
@@ -59,6 +72,68 @@ def sweep_arrays(
         warnings=tuple(warnings),
     )
     return run_sweep(subject, experiment, settings)
+
+
+def _every_array(states: Any, keys: Mapping[Site, Any], chosen: Mapping[Site, Features]) -> list[Features]:
+    """Those that are not probed tell rows apart too, so --layers does not change the split."""
+    arrays, rows = dict(chosen), next(iter(chosen.values())).shape[0]
+    for site in keys.keys() - chosen.keys():
+        with suppress(LayerprobeError):  # it may have been left out because it is unusable
+            arrays[site] = checked_features(states, keys[site], rows)
+    return [arrays[site] for site in keys if site in arrays]
+
+
+def _copies(arrays: list[Features], targets: Targets) -> np.ndarray:
+    """[rows] integers, equal for rows that are one example given twice. A state may also recur for good reason."""
+    rows = np.arange(len(targets))
+    if all(array.shape[1] == 1 for array in arrays):  # one measurement, such as a length
+        return rows
+    same, labels = identical_rows(arrays), numbered(map(str, targets.labels.tolist()))
+    if targets.keys is not None:
+        words = numbered(targets.keys)
+        if (_kinds_within(words, same) == 1).all():  # each key has one state, and the controls allow for that
+            return rows
+        if targets.named_groups:
+            return _copied_groups(same, targets.groups)
+    label_counts = _kinds_within(same, labels)
+    if not targets.is_regression and len(label_counts) == label_counts.sum() == labels.max() + 1:
+        return rows  # the states are a code for the label
+    # Nor is a common state with several labels one example: it is a blank, or a value of a coarse feature.
+    is_blank = (label_counts > 1) & (np.bincount(same) >= max(_COMMON_ROWS, _COMMON_SHARE * len(rows)))
+    return linked(np.where(is_blank[same], len(rows) + rows, same))
+
+
+def _kinds_within(sets: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """[sets] how many different values each has. Both arguments are [rows] integers from 0."""
+    return np.bincount(np.unique(np.stack([sets, values]), axis=1)[0])
+
+
+def _copied_groups(same: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """A word may have one state in many texts, as a causal model's first word does.
+
+    So among words, a group is a copy only if most of its rows repeat those of one earlier group.
+    """
+    sources = groups[np.unique(same, return_index=True)[1]][same]
+    (group, source), shared = np.unique(np.stack([groups, sources]), axis=1, return_counts=True)
+    is_copy = (group != source) & (2 * shared > np.bincount(groups)[group])
+    originals = np.arange(groups.max() + 1)
+    originals[group[is_copy]] = source[is_copy]
+    is_involved = np.isin(groups, np.concatenate([group[is_copy], source[is_copy]]))
+    return linked(np.where(is_involved, originals[groups], len(originals) + np.arange(len(groups))))
+
+
+def _targets_with_copies(columns: Mapping[str, Any], settings: ArraySettings, copies: np.ndarray) -> Targets:
+    found = (
+        f"Only {copies.max() + 1:,} of the {len(copies):,} rows differ in their states. The others count as "
+        "copies, which never count on two sides of a split."
+    )
+    if columns.get("keys") is None:
+        found += " If the rows are words, whose states may repeat, name them with --control-key."
+    try:
+        targets = array_targets(**columns, seed=settings.seed, regression=settings.regression, copies=copies)
+    except LayerprobeError as error:
+        raise LayerprobeError(f"{found} {error}") from error
+    return replace(targets, notes=(*targets.notes, found))
 
 
 def _chosen_sites(keys: Mapping[Site, Any], settings: ArraySettings) -> list[Site]:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from layerprobe.activations.sources import StateSource
 from layerprobe.data.corpus import Corpus
+from layerprobe.data.splits.folds import Fold
 from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.comparisons import Scored
@@ -63,6 +64,7 @@ class Extras:
     """What only one kind of question puts into a run."""
 
     targets: Targets  # with the split of the saved probes
+    folds: Sequence[Fold]  # the rows that counted
     predictions: Sheet
     files: Mapping[str, bytes]
     method: dict[str, Any]  # further fields of its Method, DataRecord and Result
@@ -132,6 +134,8 @@ class Experiment(ABC, Generic[Fit]):
 class Examination:
     measures: dict[str, Estimate]
     control_at_ceiling: bool = False
+    converged: bool = True  # the probe and its controls
+    ranks_across_folds: bool = False  # some folds tested one label each, so their rows were ranked together
 
 
 def along(candidates: Mapping[Candidate, Sequence[Fit]], chosen: Sequence[Candidate]) -> list[Fit]:

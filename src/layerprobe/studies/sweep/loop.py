@@ -4,10 +4,11 @@ from typing import Any
 
 from layerprobe.activations.sources import StateSource
 from layerprobe.evidence.comparisons import find_peaks
-from layerprobe.evidence.verdict import judge
+from layerprobe.evidence.verdict import Circumstances, judge
 from layerprobe.progress import log
 from layerprobe.results.layers import CrossValidation, FoldResult, LayerResult
 from layerprobe.results.outcome import Outcome
+from layerprobe.results.provenance import Method
 from layerprobe.results.record import site_fields
 from layerprobe.results.result import Result
 from layerprobe.settings.sweep import ProbeSettings, StructureSettings
@@ -44,26 +45,43 @@ def run_sweep(
     warnings = [*subject.warnings, *extras.warnings]
     for warning in warnings:
         log.warning("%s", warning)
+    twins = len(standings.twins) or None
+    method = method_record(subject, targets, settings, resampler, twins=twins, **extras.method)
+    data = data_record(subject, targets, extras.folds, choice.saved_fold, **extras.data)
+    circumstances = Circumstances(
+        groups=resampler.count,
+        control_at_ceiling=examination.control_at_ceiling,
+        converged=examination.converged,
+        split_is_given=data.split_unit == "given",
+        ranks_across_folds=examination.ranks_across_folds,
+        tests_context=_tests_context(method, list(entries.values()), judged),
+    )
     result = Result(
         metric=experiment.metric,
         model=subject.model,
-        method=method_record(
-            subject, targets, settings, resampler, twins=len(standings.twins) or None, **extras.method
-        ),
-        data=data_record(subject, targets, tests_every_row=cross_validation is not None, **extras.data),
+        method=method,
+        data=data,
         baselines=standings.recorded_baselines(),
         best_baseline=standings.best_baseline,
         layers=list(entries.values()),
         ordered=subject.ordered,
         cross_validation=cross_validation,
         peaks=find_peaks({site: standings.scored(path) for site, path in paths.items()}, choice.site),
-        verdict=judge(judged, experiment.metric, resampler.count, examination.control_at_ceiling),
+        verdict=judge(judged, experiment.metric, circumstances),
         alignment=subject.alignment,
         notes=[*targets.notes, *subject.notes],
         warnings=[*targets.warnings, *warnings],
         **extras.result,
     )
     return Outcome(result, extras.predictions, extras.files)
+
+
+def _tests_context(method: Method, entries: list[LayerResult], judged: LayerResult) -> bool:
+    """Whether setting the judged site beside layer 0 can say if context helps."""
+    if method.layer_0_sees_one_token or not any(entry.layer for entry in entries):
+        return False
+    leaders = [entry for entry in (judged, *entries) if entry.over_layer_0 and entry.over_layer_0.above_zero]
+    return not leaders or leaders[0] is judged  # where only other sites lead, one site cannot speak for all
 
 
 def _add_twins(standings: Standings[Fit], subject: Subject, choice: Choice, asked: int | None) -> None:

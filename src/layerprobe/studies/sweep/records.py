@@ -2,7 +2,8 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
@@ -13,9 +14,10 @@ import numpy as np
 import xxhash
 
 from layerprobe.data.corpus import Corpus
+from layerprobe.data.splits.folds import Fold
 from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.bootstrap import RESAMPLES, Resampler
-from layerprobe.results.provenance import Counts, DataRecord, Method
+from layerprobe.results.provenance import LEAKED, Counts, DataRecord, Method
 from layerprobe.settings.base import Settings, flag, is_repeatable
 from layerprobe.studies.sweep.experiment import Subject
 
@@ -95,23 +97,27 @@ def data_fingerprint(targets: Targets, rows: np.ndarray | None = None) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
-def data_record(subject: Subject, targets: Targets, *, tests_every_row: bool, **fields: Any) -> DataRecord:
-    corpus = subject.corpus
-    tested = (
-        replace(targets, split=np.full(len(targets), "test", dtype=object)) if tests_every_row else targets
-    )
+def data_record(
+    subject: Subject, targets: Targets, folds: Sequence[Fold], saved_fold: int, **fields: Any
+) -> DataRecord:
+    """`targets` have the saved fold's split, and `folds` hold the rows that counted."""
+    corpus, saved = subject.corpus, folds[saved_fold]
+    tested = np.sort(np.concatenate([fold.test for fold in folds]))
+    used = len(tested) if len(folds) > 1 else len(saved.train) + len(saved.dev) + len(tested)
+    dropped = Counter(targets.dropped) + Counter({LEAKED: len(targets) - used})
+    as_test = replace(targets, split=np.full(len(targets), "test", dtype=object))
     return DataRecord(
         name=subject.data_name,
         source=corpus.source if corpus else None,
         fingerprint=data_fingerprint(targets),
-        test_fingerprint=data_fingerprint(tested, tested.rows_of("test")),
-        counts=Counts(**{split: len(targets.rows_of(split)) for split in ("train", "dev", "test")}),
+        test_fingerprint=data_fingerprint(as_test, tested),
+        counts=Counts(train=len(saved.train), dev=len(saved.dev), test=len(saved.test)),
         split_unit=targets.split_unit,
         split_text=targets.split_text,
         overlap=targets.overlap if corpus else None,
         group_overlap=targets.group_overlap,
-        dropped=sum(targets.dropped.values()),
-        dropped_reasons=dict(targets.dropped),
+        dropped=dropped.total(),
+        dropped_reasons=dict(dropped),
         outputs=list(targets.outputs),
         roles=sorted({p.messages[p.turn].role for p in targets.passages if p.messages}),
         conversations=any(passage.messages for passage in targets.passages),

@@ -40,7 +40,8 @@ class Standings(Generic[Fit]):
 
     @property
     def best_baseline(self) -> str:
-        return max(self.baselines, key=lambda name: self.baselines[name].dev_score)
+        """The highest on test. One that dev chose may fall below another there, and flatter the margin."""
+        return max(self.baselines, key=lambda name: self.baselines[name].score.value)
 
     def scored(self, path: tuple[Site, ...]) -> Scored:
         if path not in self._scored:

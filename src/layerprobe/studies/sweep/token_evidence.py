@@ -38,7 +38,8 @@ def with_token_evidence(
     result, site = outcome.result, outcome.result.verdict.place
     features, probe = TokenFeatures.of(states.features(site)), stored_probe(outcome, site)
     assert isinstance(probe, SequenceProbe)
-    rows = generator(result.method.seed, "attended").permutation(split.rows_of("test"))[:_MOST_COUNTED]
+    tested = np.intersect1d(split.rows_of("test"), measurer.rows)
+    rows = generator(result.method.seed, "attended").permutation(tested)[:_MOST_COUNTED]
     texts = list(_attended(outcome, prepared, probe, features, rows))
     evidence = TokenEvidence(
         **site_fields(site),

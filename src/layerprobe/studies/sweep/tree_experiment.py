@@ -9,10 +9,11 @@ import numpy as np
 import safetensors.torch
 
 from layerprobe.activations.sources import GivenFeatures, StateSource
+from layerprobe.data.splits.folds import make_folds, without_leaks
 from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence import tree_task, trees
 from layerprobe.evidence.bootstrap import Resampler
-from layerprobe.evidence.comparisons import Scored, estimate
+from layerprobe.evidence.comparisons import Scored
 from layerprobe.evidence.controls import control_seeds
 from layerprobe.evidence.tree_task import TreeFit, TreeTask
 from layerprobe.probes.structural import default_epochs
@@ -41,6 +42,8 @@ class TreeExperiment(Experiment[TreeFit]):
     def __init__(
         self, targets: Targets, task: TreeTask, settings: StructureSettings, executor: Executor | None
     ) -> None:
+        self.folds = without_leaks(targets, make_folds(targets, None, settings.seed))
+        task = task.within(self.folds[0])
         self.targets, self.task, self.settings, self.executor = targets, task, settings, executor
         self.epochs = settings.epochs or default_epochs(len(task.first_rows("train")))
         self.first_rows = task.first_rows("test")
@@ -76,11 +79,8 @@ class TreeExperiment(Experiment[TreeFit]):
     def details(self, fits: Sequence[TreeFit], choice: Choice) -> dict[str, Any]:
         fields = self.baseline_details(fits) | {"converged": True, "steps": self.epochs}
         fields["uuas"] = self.scored(fits).score.estimate()
-        fresh = ~self.targets.in_train[self.first_rows]
-        if fresh.any() and not fresh.all():
-            fields["without_overlap"] = estimate(
-                tree_task.uuas(self.resampler, *(fits[0].attachments[0] * fresh))
-            )
+        if len(self.folds[0].test) < len(self.targets.rows_of("test")):
+            fields["without_overlap"] = fields["uuas"]
         return fields
 
     def extras(self, states: StateSource, fits: Fits, choice: Choice) -> Extras:
@@ -88,6 +88,7 @@ class TreeExperiment(Experiment[TreeFit]):
         probes = f"Hewitt and Manning's (2019) distance and depth probes of rank {settings.rank}"
         return Extras(
             targets=self.targets,
+            folds=self.folds,
             predictions=_sentence_sheet(self.targets, self.first_rows, by_site),
             files={probe_path(site): _probe_file(fit) for site, fit in by_site.items()},
             method={

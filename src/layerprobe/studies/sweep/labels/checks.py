@@ -43,6 +43,21 @@ def check_labels(targets: Targets, kind: ProbeKind, settings: ProbeSettings) -> 
         )
 
 
+def check_split(targets: Targets, settings: ProbeSettings) -> None:
+    """A few documents are split by sentence. Where each has one label, a probe need only recognise them."""
+    if settings.folds or (targets.split_unit, targets.group_unit) != ("sentence", "document"):
+        return
+    _, firsts, documents = np.unique(targets.groups, return_index=True, return_inverse=True)
+    is_parted = (targets.split != targets.split[firsts][documents]).any()
+    if is_parted and (targets.labels == targets.labels[firsts][documents]).all():
+        count = len(firsts)
+        remedy = f"Keep them whole with --folds {min(count, 5)}" if count >= 3 else "Add more documents"
+        raise LayerprobeError(
+            f"Each of the {count:,} documents has one value of {targets.label}, and they cannot be kept whole in "
+            f"one split, so a probe could score by recognising them. {remedy}, or name independent units with --group."
+        )
+
+
 def check_sites(widths: Mapping[Site, int], settings: ProbeSettings) -> None:
     layers = sorted({site.layer for site in widths})
     if settings.capacity_layer not in (None, *layers):

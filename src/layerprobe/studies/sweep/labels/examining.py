@@ -1,7 +1,7 @@
 """The further tests that the verdict needs of the site that dev chose."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -38,10 +38,16 @@ class Examiner:
         measures = {"ranking": self.measurer.ranking(answers)}
         if task.keys is not None and (within_words := self.measurer.ranking_within_words(answers)):
             measures["within_words"] = within_words
-        if "spelling" in baselines:
-            measures["over_spelling"] = (scored.score - self._scored(baselines["spelling"]).score).estimate()
+        for name in ("spelling", "test_majority", "test_mean"):
+            if name in baselines:
+                measures[f"over_{name}"] = (scored.score - self._scored(baselines[name]).score).estimate()
+        found = Examination(
+            measures,
+            converged=all(fit.probe_fit.converged for fit in chosen),
+            ranks_across_folds=self.measurer.ranks_across_folds,
+        )
         if scored.control is None:
-            return Examination(measures)
+            return found
         control = scored.control
         if choice.site.component == "head":
             control = self._best_control(fits)
@@ -51,7 +57,7 @@ class Examiner:
         if is_in_doubt and measures["ranking"].is_above(chance_ranking(task.metric)):
             features = states.features(choice.site)
             measures |= held_out_types(features, task, self.fitter, self.spelling(task.offset), self.seed)
-        return Examination(measures, at_ceiling)
+        return replace(found, measures=measures, control_at_ceiling=at_ceiling)
 
     def _scored(self, fits: Sequence[SiteFit]) -> Scored:
         return self.measurer.scored([fit.answers for fit in fits])

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from layerprobe.activations.sources import GivenFeatures, StateSource
-from layerprobe.data.splits.folds import make_folds, split_as
+from layerprobe.data.splits.folds import make_folds, split_as, without_leaks
 from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.code_length import summarise_code
 from layerprobe.evidence.comparisons import Scored
 from layerprobe.evidence.measures import Answers, Measurer
-from layerprobe.evidence.scores import plain_score
+from layerprobe.evidence.scores import best_constant, plain_score
 from layerprobe.evidence.task import make_tasks
 from layerprobe.probes.kind import ProbeKind
 from layerprobe.probes.registry import probe_kind
@@ -28,10 +28,10 @@ from layerprobe.studies.inputs.saved_probes import probe_files
 from layerprobe.studies.sweep.experiment import Candidate, Choice, Examination, Experiment, Extras, along
 from layerprobe.studies.sweep.journal import Journal
 from layerprobe.studies.sweep.labels import cautions
-from layerprobe.studies.sweep.labels.baselines import random_vectors, simple_baselines
+from layerprobe.studies.sweep.labels.baselines import answers_from, random_vectors, simple_baselines
 from layerprobe.studies.sweep.labels.capacity import LINEAR, capacity_ladder, summarise_capacity
-from layerprobe.studies.sweep.labels.checks import check_labels, check_sites
-from layerprobe.studies.sweep.labels.choosing import best_on_dev, goes_by_ranking
+from layerprobe.studies.sweep.labels.checks import check_labels, check_sites, check_split
+from layerprobe.studies.sweep.labels.choosing import best_on_dev, way_of_choosing
 from layerprobe.studies.sweep.labels.examining import Examiner
 from layerprobe.studies.sweep.labels.fitting import Fitter
 from layerprobe.studies.sweep.labels.online_code import sending_units
@@ -41,6 +41,8 @@ from layerprobe.studies.sweep.labels.site_fits import FoldFitting, SiteFit
 from layerprobe.studies.sweep.labels.sparse import feature_examples, sparse_results
 from layerprobe.studies.sweep.labels.spelling import Pieces, Spelling
 from layerprobe.studies.sweep.labels.test_rows import examples, prediction_sheet
+
+_CLEARLY_BETTER = 0.1  # a lead in score that matters even where too few rows make it reliable
 
 Fits = Mapping[Site, Sequence[SiteFit]]
 
@@ -63,7 +65,9 @@ class LabelExperiment(Experiment[SiteFit]):
         self.kind = probe_kind(settings, for_numbers=targets.is_regression)
         check_labels(targets, self.kind, settings)
         check_sites(widths, settings)
-        tasks = make_tasks(targets, make_folds(targets, settings.folds, settings.seed), settings)
+        check_split(targets, settings)
+        self._splits = make_folds(targets, settings.folds, settings.seed)
+        tasks = make_tasks(targets, without_leaks(targets, self._splits), settings)
         self.task, self.metric = tasks[0][0], tasks[0][0].metric
         fitter = Fitter(self.kind, settings.device, settings.memory)
         self._check_memory(fitter, max(widths.values()))
@@ -104,6 +108,7 @@ class LabelExperiment(Experiment[SiteFit]):
                     answers["spelling"] = self._spelling(offset).answers(task)
                 for name, answer in answers.items():
                     found.setdefault(name, {}).setdefault(offset, []).append(SiteFit(answer))
+        found |= self._guess_for_shifted_labels(next(iter(found.values()))[0])
         if self.targets.keys is not None:
             seed, offsets = self.settings.seed, self.targets.offsets
             vectors = {Site(0, offset=o): random_vectors(self.targets, width, seed, o) for o in offsets}
@@ -125,6 +130,8 @@ class LabelExperiment(Experiment[SiteFit]):
     def details(self, fits: Sequence[SiteFit], choice: Choice) -> dict[str, Any]:
         saved = fits[choice.saved_fold]
         fields = self.measurer.details([fit.answers for fit in fits], choice.saved_fold)
+        if len(self.measurer.rows) < sum(len(split.test) for split in self._splits):
+            fields["without_overlap"] = self.scored(fits).score.estimate()
         fields["converged"] = all(fit.converged for fit in fits)
         fields["steps"] = max(fit.probe_fit.steps for fit in fits)
         if saved.code:
@@ -168,7 +175,8 @@ class LabelExperiment(Experiment[SiteFit]):
         }
         return Extras(
             targets=targets,
-            predictions=prediction_sheet(targets, task, rows, predicted | chosen),
+            folds=[one.tasks[0].fold for one in self.folds],
+            predictions=prediction_sheet(targets, task, rows, self.measurer.groups, predicted | chosen),
             files=files,
             method=self._method(fold, fits, choice) | {"probe_saved": bool(files)},
             data={
@@ -189,7 +197,20 @@ class LabelExperiment(Experiment[SiteFit]):
     def _split_of(self, fold: int) -> Targets:
         if self.settings.folds is None:
             return self.targets
-        return split_as(self.targets, self.folds[fold].tasks[0].fold, self.settings.folds, self.settings.seed)
+        return split_as(self.targets, self._splits[fold], self.settings.folds, self.settings.seed)
+
+    def _guess_for_shifted_labels(self, trivial: Sequence[SiteFit]) -> dict[str, dict[int, list[SiteFit]]]:
+        """Train's best constant guess is a straw man where the tested rows have a clearly better one."""
+        guess = best_constant(self.metric, self.measurer.gold)
+        constant = np.repeat(guess[None, None], len(self.targets), axis=1)
+        fits = {
+            offset: [SiteFit(answers_from(fold.tasks[offset], constant)) for fold in self.folds]
+            for offset in self.targets.offsets
+        }
+        lead = (self.scored(fits[0]).score - self.scored(trivial).score).estimate()
+        if not lead.above_zero and lead.value < _CLEARLY_BETTER:
+            return {}
+        return {"test_mean" if self.task.is_regression else "test_majority": fits}
 
     def _check_memory(self, fitter: Fitter, width: int) -> None:
         fitter.check_memory(self.task, 2 * width if self.settings.conditional else width)
@@ -234,7 +255,7 @@ class LabelExperiment(Experiment[SiteFit]):
             "steps": max(fit.probe_fit.steps for folds in fits.values() for fit in folds),
             "control_seeds": list(self.task.control_seeds),
             "folds": self.settings.folds,
-            "chosen_by": "ranking" if goes_by_ranking(_on_fold(fits, choice.saved_fold)) else "score",
+            "chosen_by": way_of_choosing(_on_fold(fits, choice.saved_fold)),
         }
         if search := fold.search:
             fields |= {

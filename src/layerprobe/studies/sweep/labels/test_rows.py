@@ -20,13 +20,13 @@ _CONTEXT = 60  # characters on each side of a word
 
 
 def prediction_sheet(
-    targets: Targets, task: Task, rows: np.ndarray, predicted: Mapping[str, np.ndarray]
+    targets: Targets, task: Task, rows: np.ndarray, groups: np.ndarray, predicted: Mapping[str, np.ndarray]
 ) -> Sheet:
-    """`predicted` holds each column's predictions for the tested `rows`. The sheet is in the data's order."""
+    """`groups`, and each column of `predicted`, are those of the tested `rows`. The sheet is in the data's order."""
     order = np.argsort(rows)
     rows = rows[order]
     columns = {"id": targets.ids[rows].tolist(), "text": row_texts(targets, rows)}
-    columns |= {"group": targets.groups[rows].tolist(), "sentence": targets.sentences[rows].tolist()}
+    columns |= {"group": groups[order].tolist(), "sentence": targets.sentences[rows].tolist()}
     answers = {"gold": task.gold[rows]} | {name: guesses[order] for name, guesses in predicted.items()}
     for name, values in answers.items():
         if task.is_regression:
