@@ -129,8 +129,8 @@ def _check_no_run_needs(path: Path) -> None:
         needed = []
         with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
             stored = json.loads((run / "results.json").read_bytes())
-            needed = ["results.json", *stored["files"]] if stored["format_version"] else []
-        if target.relative_to(run).as_posix() in needed:
+            needed = ["results.json", *map(str, stored["files"])] if stored["format_version"] else []
+        if target.relative_to(run).as_posix().lower() in map(str.lower, needed):  # some disks ignore case
             raise LayerprobeError(
                 f"{path} is part of the run in {run}, which would no longer open. Choose another name."
             )

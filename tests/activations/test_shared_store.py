@@ -1,5 +1,6 @@
 """A store that other machines use too, or that cannot be written; and the sizes that limit it."""
 
+import errno
 import fcntl
 import os
 import socket
@@ -34,8 +35,19 @@ def test_a_lease_holds_on_a_machine_that_cannot_see_its_lock(leased, monkeypatch
     assert [entry.key for entry in store.clear()[0]] == [KEY]
 
 
+def test_the_store_works_where_locking_fails(leased, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    held = leased()
+    assert store.clear()[0] == []
+    held.end()
+    assert [entry.key for entry in store.clear()[0]] == [KEY]
+
+
 def test_a_long_job_keeps_its_lease_fresh(leased, monkeypatch):
-    monkeypatch.setattr("layerprobe.activations.leases._SECONDS_BETWEEN_TOUCHES", 0.01)
+    monkeypatch.setattr("layerprobe.activations.store._SECONDS_BETWEEN_TOUCHES", 0.01)
     held = leased()
     (path,) = held.folder.glob("*.lease")
     os.utime(path, (0, 0))

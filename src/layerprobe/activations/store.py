@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import socket
 import sys
+import time
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -11,7 +13,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from layerprobe.activations import leases
+from filelock import SoftFileLease, Timeout
+
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import atomic_file, cache_folder, file_lock, size_text, writing_to
 from layerprobe.progress import log
@@ -20,6 +23,9 @@ from layerprobe.settings.base import parse_size
 _DEFAULT_LIMIT = "50GB"
 _ABOUT = "about.json"
 _SCRATCH = "0" * 12  # how the key of a scratch entry begins
+_LEASE = ".lease"
+_SECONDS_BETWEEN_TOUCHES = 60.0
+_SECONDS_UNTIL_ABANDONED = 3600.0  # room for clocks that disagree, and for a process that stalls
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,9 @@ class Lease:
         self.folder = store_folder() / key
         with _changing_store():
             self.folder.mkdir(exist_ok=True)
-            self.end = weakref.finalize(self, leases.take(self.folder))
+            marker = _marker(self.folder / f"{uuid.uuid4().hex}{_LEASE}")
+            marker.acquire()
+            self.end = weakref.finalize(self, _release, marker)
             with atomic_file(self.folder / _ABOUT) as scratch:  # its time is the time of last use
                 scratch.write_text(json.dumps({"model": model, "data": data}))
 
@@ -153,11 +161,43 @@ def _changing_store() -> Iterator[None]:
 def _remove_if_idle(key: str) -> bool:
     """Asks again, since a machine that does not see our lock may have taken a lease meanwhile."""
     folder = store_folder() / key
-    if leases.is_leased(folder):
+    if _is_leased(folder):
         return False
     with suppress(FileNotFoundError):
         shutil.rmtree(folder)
     return True
+
+
+def _marker(path: Path) -> SoftFileLease:
+    """A file that names its process and is kept fresh, so it needs no lock that reaches other machines."""
+    return SoftFileLease(
+        path,
+        lease_duration=_SECONDS_UNTIL_ABANDONED,
+        heartbeat_interval=_SECONDS_BETWEEN_TOUCHES,
+        thread_local=False,
+        blocking=False,
+    )
+
+
+def _release(marker: SoftFileLease) -> None:
+    with suppress(OSError):
+        marker.release()
+
+
+def _is_leased(folder: Path) -> bool:
+    return any(map(_is_held, folder.glob(f"*{_LEASE}")))
+
+
+def _is_held(path: Path) -> bool:
+    marker = _marker(path)
+    with suppress(Timeout, OSError), marker:  # it can be taken only from a process that died on this machine
+        return False
+    if (owner := marker.owner) and owner.hostname == socket.gethostname():
+        return True
+    try:  # filelock would have us watch another machine's marker for the whole hour
+        return time.time() - path.stat().st_mtime < _SECONDS_UNTIL_ABANDONED
+    except FileNotFoundError:
+        return False
 
 
 def _entries() -> list[EntryInfo]:
@@ -172,8 +212,9 @@ def _describe(folder: Path) -> EntryInfo:
         model, data, last_used = about["model"], about["data"], (folder / _ABOUT).stat().st_mtime
     except (OSError, ValueError, KeyError, TypeError):
         model, data, last_used = "unknown", "unknown", 0.0
-    size = sum(_size_if_still_there(path) for path in folder.glob("*") if path.name != _ABOUT)
-    return EntryInfo(folder.name, model, data, size, last_used, leases.is_leased(folder))
+    files = [path for path in folder.glob("*") if path.name != _ABOUT and path.suffix != _LEASE]
+    size = sum(map(_size_if_still_there, files))
+    return EntryInfo(folder.name, model, data, size, last_used, _is_leased(folder))
 
 
 def _size_if_still_there(path: Path) -> int:
