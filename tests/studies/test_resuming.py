@@ -1,5 +1,6 @@
 """An interrupted sweep carries on from its finished fits, and only from those that still hold."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 import layerprobe as lp
 from layerprobe.activations import store
 from layerprobe.studies.inputs import extraction
-from layerprobe.studies.sweep import model_subject, tree_experiment
+from layerprobe.studies.sweep import journal, model_subject, tree_experiment
 from layerprobe.studies.sweep.labels import site_fits
 from layerprobe.studies.sweep.labels.fitting import Fitter
 from tests import tiny
@@ -154,6 +155,33 @@ def test_a_change_reuses_no_fit(change, fitted, tmp_path, few_sentences, monkeyp
     refitted = fitted.count
     fitted.during(lp.sweep, folder, data, **options)
     assert refitted == fitted.count
+
+
+def test_a_planted_fit_file_runs_no_code(fitted, tiny_gpt2, few_sentences, tmp_path):
+    class Planted:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    fitted.during(lp.sweep, tiny_gpt2, few_sentences, stop_at=2, **QUICK)
+    (path,) = fit_files()
+    path.write_bytes(journal._to_bytes(Planted()))
+    fitted.during(lp.sweep, tiny_gpt2, few_sentences, **QUICK)
+    refitted = fitted.count
+    fitted.during(lp.sweep, tiny_gpt2, few_sentences, **QUICK)
+    assert refitted == fitted.count and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("probe", ["mlp", "mean", "attention", "rolling"])
+def test_every_probe_comes_back_exactly(probe, fitted, tiny_gpt2, monkeypatch):
+    rows = [{"text": f"w{n % 7} w{n % 11} w{n}", "label": "ab"[n % 2]} for n in range(60)]
+    options = {"probe": probe, "layers": 1, "untrained": False, "max_steps": 20}
+    with pytest.raises(KeyboardInterrupt), journal.keeping_fits():
+        unbroken = lp.sweep(tiny_gpt2, rows, **options)
+        raise KeyboardInterrupt
+    monkeypatch.setattr(journal, "run_jobs", None)
+    monkeypatch.setattr(site_fits, "run_jobs", None)
+    resumed = lp.sweep(tiny_gpt2, rows, **options)
+    assert resumed.result.layers == unbroken.result.layers and resumed.outcome.files == unbroken.outcome.files
 
 
 def test_a_warm_store_builds_no_twin(tiny_gpt2, few_sentences, monkeypatch):
