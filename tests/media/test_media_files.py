@@ -24,8 +24,8 @@ def file_at(path):
     return lp.read(path).texts[0].file
 
 
-def seen(path):
-    return np.asarray(images.pixels(file_at(path)))
+def seen(path, **options):
+    return np.asarray(images.pixels(lp.read(path, **options).texts[0].file))
 
 
 def refusal(source, **options):
@@ -52,6 +52,71 @@ def test_grey_of_8_and_16_bits_keeps_its_levels(tmp_path):
     for name, levels in {"8.png": grey, "16.png": grey.astype(np.uint16) * 257}.items():
         assert np.array_equal(seen(files.save_image(levels, tmp_path / name)), np.dstack([grey] * 3))
     assert "32-bit" in refusal(files.save_image(grey.astype(np.float32), tmp_path / "float.tiff"))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "white"),
+    [
+        ("a.png", np.uint16, 4095),
+        ("a.png", np.uint16, 255),
+        ("a.tiff", np.int32, 255),
+        ("a.tiff", np.int32, 2**20),
+        ("a.tiff", np.float32, 1),
+    ],
+)
+def test_other_depths_need_their_white_level(name, kind, white, tmp_path):
+    grey = UPRIGHT[..., 0]
+    path = files.save_image((grey * (white / 255) + (kind != np.float32) / 2).astype(kind), tmp_path / name)
+    assert str(path) in refusal(path)
+    assert "white_level" in refusal(path)
+    assert np.array_equal(seen(path, white_level=white)[..., 0], grey)
+    assert "higher `white_level`" in refusal(path, white_level=white / 2)
+
+
+def test_all_images_share_one_white(tmp_path):
+    for name, level in {"bright": 65_535, "dark": 2570}.items():
+        files.save_image(np.full((4, 4), level, dtype=np.uint16), tmp_path / name / "a.png")
+    assert [images.pixels(text.file).getpixel((0, 0))[0] for text in lp.read(tmp_path).texts] == [255, 10]
+    assert "`white_level=4095` if the images have 12 bits" in refusal(tmp_path / "dark" / "a.png")
+
+
+def test_levels_below_black_are_refused(tmp_path):
+    path = files.save_image(np.array([[-1000, 400]], dtype=np.int32), tmp_path / "a.tiff")
+    assert "no fixed black" in refusal(path, white_level=400)
+
+
+def colour_png(levels, path):
+    """Pillow cannot write 16-bit colour."""
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", levels.shape[1], len(levels), 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels)),
+        b"IEND",
+    ]
+    framed = (
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    return path
+
+
+def test_colour_of_16_bits_is_read_only_if_it_fills_them(tmp_path):
+    assert np.array_equal(seen(colour_png(UPRIGHT.astype(int) * 257, tmp_path / "a.png")), UPRIGHT)
+    crushed = colour_png(UPRIGHT.astype(int) * 16, tmp_path / "b.png")
+    assert "nearly black" in refusal(crushed)
+    assert "Save it in 8 bits" in refusal(crushed, white_level=4095)
+
+
+@pytest.mark.parametrize("orientation", [(3, 1, b"\6\0\0\0"), (2, 2, b"6\0\0\0")])
+def test_an_exif_tag_of_the_wrong_type_does_no_harm(orientation, tmp_path):
+    tags = [(0x0112, *orientation), (0x011A, 2, 3, b"72\0\0")]  # a resolution is a fraction, and this is text
+    exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + b"".join(struct.pack("<HHI4s", *tag) for tag in tags) + bytes(4)
+    assert np.array_equal(seen(files.save_image(np.rot90(UPRIGHT), tmp_path / "a.png", exif=exif)), UPRIGHT)
+
+
+def test_any_failure_of_a_decoder_names_the_file(tmp_path, monkeypatch):
+    path = files.save_image(UPRIGHT, tmp_path / "a.png")
+    monkeypatch.setattr(Image.Image, "getexif", lambda image: struct.unpack("I", b""))
+    assert f"{path} cannot be decoded" in refusal(path)
 
 
 def test_what_is_transparent_is_white(tmp_path):
@@ -209,6 +274,53 @@ def test_a_file_that_is_cut_short_empty_or_something_else_is_named(name, tmp_pat
     for content in (whole[: len(whole) * 2 // 3], b"", b"<html>Not found</html>"):
         path.write_bytes(content)
         assert str(path) in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.mp3", {}),
+        ("a.ogg", {}),
+        ("a.opus", {"format": "OGG", "subtype": "OPUS"}),
+        ("a.flac", {}),
+        ("a.sph", {"format": "NIST"}),
+        ("a.wav", {"format": "RF64"}),
+        ("a.wav", {"format": "W64"}),
+    ],
+)
+def test_a_clip_must_end_where_it_says(name, options, tmp_path):
+    path = files.save_sound(np.random.default_rng(0).normal(0, 0.1, 64_000), tmp_path / name, **options)
+    assert file_at(path).seconds == 4
+    whole = path.read_bytes()
+    for end in (len(whole) // 2, -10, max(whole.rfind(b"OggS"), 5000)):
+        path.write_bytes(whole[:end])
+        assert str(path) in refusal(path)
+
+
+@pytest.mark.parametrize("rate", [16_000, 44_100])
+def test_an_mp3_that_states_no_length_is_read_whole_or_refused(rate, tmp_path):
+    path, noise = tmp_path / "a.mp3", np.random.default_rng(0).normal(0, 0.2, rate)
+
+    def without_first_frame(*parts):
+        whole = files.save_sound(np.concatenate(parts), path, rate).read_bytes()
+        return b"ID3\3\0\0\0\0\1\0" + bytes(128) + whole[whole.index(whole[:2], 200) :]
+
+    path.write_bytes(whole := without_first_frame(0 * noise, noise))
+    assert file_at(path).seconds == pytest.approx(2, abs=0.1)
+    path.write_bytes(whole[:-7])
+    assert "cut short" in refusal(path)
+    path.write_bytes(without_first_frame(noise, 0 * noise))  # from its first frame, it seems to be shorter
+    assert "cut short" in refusal(path)
+
+
+def test_samples_that_would_reach_the_model_distorted_are_refused(tmp_path):
+    tone, path = files.tone(440, 0.1), tmp_path / "a.wav"
+    assert "without being scaled" in refusal(files.save_sound(tone * 32_767, path, subtype="FLOAT"))
+    assert "without being scaled" in refusal(
+        files.save_sound(np.int32(tone * 32_767), path, subtype="PCM_32")
+    )
+    assert "cancel" in refusal(files.save_sound(np.stack([tone, -tone], axis=1), path))
+    assert file_at(files.save_sound(0 * tone, path, subtype="PCM_32")).samples == 1600
 
 
 def test_every_missing_file_is_named_before_the_model_is_looked_for(tmp_path):
