@@ -1,10 +1,12 @@
 """Values that may not be classes, columns that may be splits, and advice that works when it is followed."""
 
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
+import layerprobe as lp
 from layerprobe.data.targets.selection import build_targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import TargetSettings
@@ -39,18 +41,116 @@ def test_plain_decimal_commas_need_no_question(values):
 
 
 @pytest.mark.parametrize(
-    "values", [("joy", "fear", "joy, fear"), ([1], [2], [1, 2]), ("1", "2", "3", "1,2,3")]
+    "values",
+    [
+        ("joy", "fear", "joy, fear"),
+        ("joy", "fear", "joy|fear"),
+        ([1], [2], [1, 2]),
+        ("1", "2", "3", "1,2,3"),
+        (["joy"], ["fear"], []),
+        (["D", "N"], ["N", "D"]),
+        ([[0, 4]], [[5, 6]]),
+        ([{"name": "joy"}], [{"name": "fear"}]),
+    ],
 )
-def test_other_lists_of_classes_are_pointed_out(values):
-    (warning,) = build(rows("label", *values)).warnings
-    assert "combination" in warning
+def test_other_lists_are_classes_only_on_request(values):
+    with pytest.raises(LayerprobeError, match=r"is a list in.*regression=False"):
+        build(rows("label", *values))
+    assert len(set(build(rows("label", *values), regression=False).labels)) == len(values)
 
 
-def test_a_dash_is_pointed_out_and_can_be_left_out():
+def test_a_list_of_one_class_is_that_class():
+    assert build(rows("label", ["joy"], ['a "b"'], "joy")).labels[:3].tolist() == ["joy", 'a "b"', "joy"]
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        ("plural", "Plural"),
+        ("very good", "very  good"),
+        ("non-toxic", "non_toxic"),
+        ("yes", "Yes."),
+        ("yes", '"yes"'),
+        ("yes", "yes\u200b"),
+        ("café", "cafe\u0301"),
+        ("1", "+1"),
+        ("true", "1"),
+    ],
+)
+def test_two_spellings_are_one_class_or_two_as_the_user_says(usual, other):
+    data = rows("label", usual, "0", usual, other)
+    with pytest.raises(LayerprobeError, match=r"merge_labels=True.*merge_labels=False"):
+        build(data)
+    assert Counter(build(data, merge_labels=True).labels) == {usual: 45, "0": 15}
+    assert Counter(build(data, merge_labels=False).labels) == {usual: 30, other: 15, "0": 15}
+
+
+@pytest.mark.parametrize("values", [("A", "A-", "A+"), ("``", "''", '""'), ("1-2", "12"), ("PRP", "PRP$")])
+def test_marks_that_carry_meaning_raise_no_question(values):
+    assert set(build(rows("label", *values)).labels) == set(values)
+
+
+def test_new_data_takes_the_spelling_of_the_probes_classes():
+    def labels(*classes):
+        return build_targets(
+            read(rows("label", "A", "b")), TargetSettings(), held_out=True, classes=classes
+        ).labels
+
+    assert labels("a", "B")[:2].tolist() == ["a", "B"]
+    assert labels("a", "A", "b")[:2].tolist() == ["A", "b"]
+
+
+def test_merged_labels_of_arrays_score_as_clean_ones():
+    labels = ["singular", "plural", "singular", "Plural "] * 50
+    states = {0: np.random.default_rng(0).normal(size=(200, 4)) + 9 * (np.arange(200) % 2)[:, None]}
+    with pytest.raises(LayerprobeError, match="merge_labels=True"):
+        lp.sweep_arrays(states, labels)
+    result = lp.sweep_arrays(states, labels, merge_labels=True).result
+    assert (len(result.data.classes), result.judged.score.value) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    "values", [("1.1", "1.2", "1.10"), ("1.1", "1.2", "2.1", "2.2"), ("3.7", "3.70"), ("2.4", "7.10", "9.3")]
+)
+def test_fractions_that_may_be_codes_are_a_question(values):
+    with pytest.raises(LayerprobeError, match=r"codes of classes.*regression=False"):
+        build(rows("label", *values))
+    assert set(build(rows("label", *values), regression=False).labels) == set(values)
+
+
+@pytest.mark.parametrize(
+    "values", [("1.5", "2.5", "3.5"), ("0.1", "0.2", "0.3"), ("1.0", "1.1", "1.2"), ("1.10", "1.25", "2.50")]
+)
+def test_plain_quantities_are_no_question(values):
+    assert build(rows("label", *values)).is_regression
+
+
+def test_a_number_that_stands_for_a_missing_quantity():
+    data = rows("label", "0.5", "1.75", "-999", "3")
+    with pytest.raises(LayerprobeError, match="'-999' in 15 of 60") as error:
+        build(data)
+    assert build(data, where=suggested(error.value.args[0], "--where")).labels.min() == 0.5
+    assert build(data, keep_placeholders=True).labels.min() == -999
+
+
+@pytest.mark.parametrize("names", [("neg", "pos"), ("-1",)])
+def test_a_test_set_with_other_class_names_is_refused(names):
+    test = [row | {"text": f"Other {row['text']}"} for row in rows("label", *names)]
+    with pytest.raises(LayerprobeError, match="No label of test"):
+        build({"train": rows("label", "0", "1"), "test": test})
+
+
+def test_a_finished_run_is_not_asked_again():
+    data = [row | {"at": 1} for row in rows("label", "a", "A", "?")]
+    assert set(build_targets(read(data), TargetSettings(span="at"), settled=True).labels) == {"a", "A", "?"}
+
+
+def test_a_dash_is_a_question_with_working_answers():
     path = CASES / "no_consensus.jsonl"
-    (warning,) = build(path).warnings
-    assert "'-' in 4 of 40 rows" in warning
-    targets = build(path, where=suggested(warning, "--where"))
+    with pytest.raises(LayerprobeError, match=r"'-' in 4 of 40 rows.*keep_placeholders=True") as error:
+        build(path)
+    assert "-" in build(path, keep_placeholders=True).labels
+    targets = build(path, where=suggested(error.value.args[0], "--where"))
     assert (len(set(targets.labels)), sum(targets.dropped.values()), targets.warnings) == (3, 4, ())
     assert len(build(rows("gold_label", "a", "b"), held_out=True, where="gold_label!=-")) == 60
 
@@ -61,14 +161,19 @@ def test_a_dash_is_pointed_out_and_can_be_left_out():
         (("a", "b", "?"), True),
         (("a", "b", "N/A", "--"), True),
         ((0, 1, 2, -1), True),
+        ((1.0, 2.0, -1.0), True),
+        ((0, 1, -100), True),
         ((0, 1, -1), False),
+        ((1, -1), False),
+        (("NA", "EU", "AS"), False),
         (("+", "-", "0"), False),
         (("-", "plural"), False),
         (("NN", "VB", ".", ",", "-"), False),
     ],
 )
 def test_the_kin_of_a_dash(values, is_doubtful):
-    assert bool(build(rows("label", *values)).warnings) == is_doubtful
+    with pytest.raises(LayerprobeError, match="has no label") if is_doubtful else nullcontext():
+        assert len(set(build(rows("label", *values)).labels)) == len(values)
 
 
 def test_a_column_like_a_split_is_pointed_out():

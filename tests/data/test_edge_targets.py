@@ -1,7 +1,9 @@
-"""Edge-probing records: labelled spans and pairs of spans."""
+"""Records that list their own rows: edge-probing targets, and the spans of annotation tools."""
 
+import pandas as pd
 import pytest
 
+import layerprobe as lp
 from layerprobe.data.targets.selection import unlabelled_rows
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import TargetSettings
@@ -82,3 +84,75 @@ def test_prediction_needs_no_labels():
 def test_refusals(targets, options, message):
     with pytest.raises(LayerprobeError, match=message):
         build(records(*targets), **options)
+
+
+TEXT, SPANS = " Míra flew to San José", [(1, 5, "PER"), (14, 22, "LOC")]
+STUDIO = [
+    {"start": start, "end": end, "text": TEXT[start:end], "labels": [kind]} for start, end, kind in SPANS
+]
+PRODIGY = [{"start": start, "end": end, "token_start": 0, "label": kind} for start, end, kind in SPANS]
+ANNOTATION = {
+    "result": [*({"value": value} for value in STUDIO), {"type": "relation"}],
+    "was_cancelled": False,
+}
+EXPORTS = {
+    "doccano": {"text": TEXT, "label": SPANS},
+    "doccano with relations": {
+        "text": TEXT,
+        "entities": [{"id": 7, "label": kind, "start_offset": a, "end_offset": b} for a, b, kind in SPANS],
+    },
+    "spaCy": {"text": TEXT, "entities": SPANS},
+    "spaCy's tuples": (TEXT, {"entities": SPANS}),
+    "label first": {"text": TEXT, "labels": [(kind, start, end) for start, end, kind in SPANS]},
+    "Prodigy": {"text": TEXT, "tokens": [{"text": "Míra", "id": 0}], "spans": PRODIGY, "answer": "accept"},
+    "Label Studio, minimal": {"text": TEXT, "label": STUDIO, "annotator": 1},
+    "Label Studio": {"id": 1, "data": {"text": TEXT}, "annotations": [ANNOTATION, ANNOTATION]},
+}
+
+
+@pytest.mark.parametrize("tool", EXPORTS)
+def test_an_annotation_tools_spans_are_rows(tool):
+    targets = build([EXPORTS[tool]], held_out=True)
+    assert (targets.unit, covered(targets)) == ("span", [("Míra",), ("San José",)])
+    assert (targets.labels.tolist(), targets.warnings) == (["PER", "LOC"], ())
+
+
+def test_spans_survive_a_csv_file(tmp_path):
+    pd.DataFrame({"text": [TEXT, "Nobody"], "marks": [SPANS, []]}).to_csv(tmp_path / "a.csv", index=False)
+    targets = build(tmp_path / "a.csv", held_out=True, label="marks")
+    assert (covered(targets), targets.dropped) == ([("Míra",), ("San José",)], {"a text with no spans": 1})
+
+
+def test_spans_beside_a_label_of_the_text_are_rows_on_request():
+    rows = [{"text": TEXT, "label": "travel", "spans": PRODIGY}]
+    assert build(rows, held_out=True).labels.tolist() == ["travel"]
+    assert build(rows, held_out=True, label="spans").labels.tolist() == ["PER", "LOC"]
+
+
+def test_rejected_annotations_are_left_out():
+    rows = [{"text": TEXT, "spans": PRODIGY, "answer": answer} for answer in ("accept", "reject", "ignore")]
+    targets = build(rows, held_out=True)
+    assert (len(targets), sum(targets.dropped.values())) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": TEXT, "label": [SPANS[0], "LOC"]}, "entry 2 of 'label' is not a span"),
+        ({"text": TEXT, "label": [(14, 23, "LOC")]}, "mark nothing"),
+        ({"text": TEXT, "label": [(1, 4, "PER")]}, "inside a word"),
+        ({"text": TEXT, "label": [STUDIO[0] | {"end": 10}]}, "'Míra', but its offsets mark 'Míra flew'"),
+        ({"tokens": ["I", "flew"], "entities": [{"start": 0, "end": 1, "type": "PER"}]}, "a list of words"),
+    ],
+)
+def test_doubtful_spans_are_refused(row, message):
+    with pytest.raises(LayerprobeError, match=message):
+        build([row] * 3, held_out=True)
+
+
+def test_a_probe_of_listed_spans_reads_new_ones(tiny_gpt2):
+    rows = [{"text": f"{TEXT} {n}", "entities": SPANS} for n in range(40)]
+    run = lp.sweep(tiny_gpt2, rows, layers=[1], untrained=False)
+    assert (run.result.method.unit, run.result.judged.score.value) == ("span", 1)
+    (prediction,) = run.probe(1).predict([{"text": TEXT, "entities": [{"start": 14, "end": 22}]}])
+    assert (prediction.text, prediction.label) == ("San José", "LOC")

@@ -1,7 +1,8 @@
-"""`--span` with a column of word indices."""
+"""`--span` with word indices or character offsets."""
 
 import pytest
 
+import layerprobe as lp
 from layerprobe.errors import LayerprobeError
 from tests.data.records import build, covered
 
@@ -22,19 +23,16 @@ def test_an_index_counts_the_datas_own_words():
 
 
 def test_a_column_without_0_may_count_from_1():
-    words, warning = spans("The dog barks", 1, 2)
-    assert words == ["dog", "barks"]
-    assert "1 is 'dog'" in warning
-    assert "--index-from 1" in warning
+    rows = [{"text": f"The dog barks {n}", "at": 1 + n % 2, "label": n % 2} for n in range(40)]
+    with pytest.raises(LayerprobeError, match=r"'dog' with `index_from=0` and 'The' with `index_from=1`"):
+        lp.sweep("no model is needed", rows, span="at")
+    assert spans("The dog barks", 1, 2) == (["dog", "barks"], "")  # new rows count as the probe's own did
     assert spans("The dog barks", 1, 2, index_from=0) == (["dog", "barks"], "")
     assert spans("The dog barks", 1, 3, index_from=1) == (["The", "barks"], "")
 
 
 def test_numbers_that_stand_in_the_text_stay_target_words():
     assert spans("From 1914 to 1918", 1914, 1918) == (["1914", "1918"], "")
-    words, warning = spans("Take 2 or 3 now", 2, 3)
-    assert words == ["2", "3"]
-    assert "--index-from" in warning
     assert spans("Take 2 or 3 now", 2, 4, index_from=0) == (["or", "now"], "")
 
 
@@ -45,9 +43,41 @@ def test_numbers_that_stand_in_the_text_stay_target_words():
         ("The dog barks", (0, -1), {}, "no word -1"),
         ("The dog barks", (0, ""), {}, "row 2.*not a word's index"),
         ("The dog barks", (0, 1), {"index_from": 1}, "no word 0.*index_from=0"),
+        ("Take 2 or 3 now", (2, 3), {}, "could also count words.*index_from"),
         ("Take 2 or 3 now", (2, 3, 4), {}, "row 3.*'4' does not occur.*index_from"),
     ],
 )
 def test_refusals(text, indices, options, message):
     with pytest.raises(LayerprobeError, match=message):
         spans(text, *indices, **options)
+
+
+def offsets(cells, **options):
+    rows = [{"text": text, "s": start, "e": end, "label": "x"} for text, start, end in cells]
+    return build(rows, held_out=True, span="s,e", **options)
+
+
+RIGHT = [("The bank is open", 4, 8)]
+
+
+@pytest.mark.parametrize(
+    ("cells", "advice"),
+    [
+        ([("The bank is open", 4, 7)] * 3, "add 1"),
+        ([("The bank is open", 5, 8)] * 3, "index_from=1"),
+        ([("Thé bank is open", 5, 9)] * 3 + RIGHT * 20, "UTF-8"),
+        ([("Hi😀 bank is open", 5, 9)] * 3 + RIGHT * 20, "UTF-16"),
+    ],
+)
+def test_offsets_that_are_counted_another_way_are_refused(cells, advice):
+    with pytest.raises(LayerprobeError, match=advice):
+        offsets(cells)
+
+
+def test_the_user_can_say_how_offsets_count():
+    assert covered(offsets([("The bank", 5, 8), ("Banks", 1, 5)], index_from=1)) == [("bank",), ("Banks",)]
+    assert covered(offsets([("The banks", 4, 8)] * 3, index_from=0)) == [("bank",)] * 3
+
+
+def test_a_few_slips_are_counted():
+    assert "3 of 23 spans" in offsets([("The bank is open", 4, 7)] * 3 + RIGHT * 20).warnings[0]

@@ -57,7 +57,7 @@ TURNS = (Message("system", "Be brief."), Message("user", "Is it?"), Message("ass
 
 
 def test_sentence_rows():
-    targets = build(table(Class=["NA", "01", "", "1"]))
+    targets = build(table(Class=["NA", "01", "", "1"]), keep_placeholders=True)
     assert (targets.unit, targets.label, targets.keys) == ("sentence", "Class", None)
     assert targets.labels[:3].tolist() == ["NA", "01", "1"]
     assert marked(targets)[:3] == [("text 0",), ("text 1",), ("text 3",)]
@@ -158,7 +158,7 @@ def test_a_target_word_is_matched_whole(text, word, span):
 def test_offsets_refer_to_the_cell_as_written():
     corpus = table(text="  the bank {}", label=["a", "b"], start=["6"], end=["10"], short=["9"])
     assert marked(build(corpus, span="start,end"))[0] == ("bank",)
-    assert "inside a word, such as 'ban'" in build(corpus, span="start,short").warnings[0]
+    assert "inside a word, such as 'ban'" in build(corpus, span="start,short", index_from=0).warnings[0]
 
 
 def test_offsets_refer_to_a_message_as_written():
@@ -233,8 +233,7 @@ def test_a_whole_number_is_one_value_however_it_is_written():
     assert set(array_targets(["1", "0", "1.0", "0.000000", "1.00e+00"] * 10).labels) == {"0", "1"}
 
 
-def test_doubtful_labels_are_pointed_out():
-    assert "'Yes' and 'yes'" in build(table(label=["yes", "Yes", "no"])).warnings[0]
+def test_contradictory_labels_are_pointed_out():
     corpus = table()
     corpus = replace(corpus, texts=(*corpus.texts, replace(corpus.texts[1], text="text  0")))
     assert "'a' at f.csv, line 2 but 'b' at f.csv, line 3" in build(corpus).warnings[0]

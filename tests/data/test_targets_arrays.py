@@ -30,6 +30,15 @@ def test_fractions_and_tables_are_regressions():
     assert array_targets([0.5, 1.5] * 50, regression=False).labels[0] == "0.5"
 
 
+def test_many_class_numbers_are_classes():
+    assert len(set(array_targets(list(range(50)) * 4).labels)) == 50
+
+
+def test_a_group_is_one_however_it_is_written():
+    groups = [name for number in range(50) for name in (f"ann {number}", f"Ann  {number} ")]
+    assert array_targets(CLASSES, groups=groups).groups.tolist() == [row // 2 for row in range(100)]
+
+
 def test_groups_stay_on_one_side():
     targets = array_targets(CLASSES, groups=np.arange(100) // 5)
     assert all(len(set(sides)) == 1 for sides in targets.split.reshape(20, 5))
@@ -57,6 +66,13 @@ def test_groups_shared_by_given_splits_are_counted():
         ([[1], [1, 2]], {}, "different lengths"),
         (np.eye(20), {"regression": False}, "argmax"),
         (["a", "b"] * 50, {"regression": True}, "Row 0.*not a finite number"),
+        (np.eye(2)[CLASSES], {}, "argmax.*regression=True"),
+        (np.float32(CLASSES)[:, None], {}, "one entry for each row.*regression=True"),
+        ([1.1, 1.2, 2.1, 2.2] * 25, {}, "codes of classes"),
+        (list(range(1950, 2000)) * 4, {}, "50 different whole numbers"),
+        (["yes", "yes ", "no"] * 30, {}, "merge_labels=True"),
+        ([0, 1, -100] * 30, {}, "out of every array.*keep_placeholders=True"),
+        ([0.5, 1.25, -999] * 30, {}, "keep_placeholders=True"),
         ([1] * 100, {}, "one class"),
     ],
 )

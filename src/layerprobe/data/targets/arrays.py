@@ -5,13 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from layerprobe.data.numerals import without_zero_fraction
 from layerprobe.data.readers.split_names import SPLITS
 from layerprobe.data.splits.dividing import Items, count_by_side, divide, leak_warnings, shared_with_train
 from layerprobe.data.targets.checks import check_targets
 from layerprobe.data.targets.columns import numbered, strings
-from layerprobe.data.targets.labels import lookalike_warnings, read_classes, read_numbers, refuse_unknown
+from layerprobe.data.targets.doubtful_labels import (
+    MOST_NUMBERED_CLASSES,
+    quantities_or_classes,
+    refuse_codes,
+    refuse_placeholder_numbers,
+)
+from layerprobe.data.targets.labels import read_classes, read_numbers, refuse_unknown
 from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.settings.data import TargetSettings
 
 _NO_GROUPS = (
     "No groups were given, so rows are split and resampled one by one. If they are words, those of one "
@@ -27,17 +35,22 @@ def array_targets(
     split: Any = None,
     seed: int = 0,
     regression: bool | None = None,
+    merge_labels: bool | None = None,
+    keep_placeholders: bool = False,
     copies: np.ndarray | None = None,
 ) -> Targets:
     """One row for each label. Each column is a list, an array, a pandas column or a CPU tensor.
 
     `copies` [rows] holds integers that are equal for rows with identical states.
     """
-    values, outputs, notes = _read_labels(labels, regression)
+    reading = TargetSettings(
+        regression=regression, merge_labels=merge_labels, keep_placeholders=keep_placeholders
+    )
+    values, outputs, notes = _read_labels(labels, reading)
     count = len(values)
     rows = np.arange(count)
     ids = strings(map(str, range(count)))
-    names = ids if groups is None else _names(groups, "groups", count)
+    names = ids if groups is None else _group_names(groups, count)
     copies = rows if copies is None else copies
     units, unit = (copies, "row") if groups is None else (numbered(names), "group")
     items = Items(names, copies, units, copies, unit, groups is not None, "row")
@@ -69,7 +82,6 @@ def array_targets(
         warnings=(
             *leak_warnings(shared, "groups"),
             *([_NO_GROUPS] if keys is not None and groups is None else []),
-            *([] if outputs else lookalike_warnings("labels", values)),
         ),
     )
     check_targets(targets)
@@ -78,7 +90,8 @@ def array_targets(
 
 def held_out_array_targets(labels: Any, *, groups: Any = None, classes: Sequence[str]) -> Targets:
     """Every row is a test row. The labels must be among `classes`; with no classes, they are numbers."""
-    values, outputs, _ = _read_labels(labels, regression=not classes, known=classes)
+    reading = TargetSettings(regression=not classes, keep_placeholders=True)
+    values, outputs, _ = _read_labels(labels, reading, classes)
     if classes:
         refuse_unknown(values, classes, "Row {}".format)
     rows = np.arange(len(values))
@@ -92,7 +105,7 @@ def held_out_array_targets(labels: Any, *, groups: Any = None, classes: Sequence
         ids=strings(map(str, rows)),
         sentences=rows,
         copies=rows,
-        groups=rows if groups is None else numbered(_names(groups, "groups", len(rows))),
+        groups=rows if groups is None else numbered(_group_names(groups, len(rows))),
         in_train=np.zeros(len(rows), dtype=bool),
         keys=None,
         key_name=None,
@@ -104,29 +117,53 @@ def held_out_array_targets(labels: Any, *, groups: Any = None, classes: Sequence
 
 
 def _read_labels(
-    labels: Any, regression: bool | None, known: Sequence[str] = ()
+    labels: Any, settings: TargetSettings, known: Sequence[str] = ()
 ) -> tuple[np.ndarray, tuple[str, ...], tuple[str, ...]]:
     """The labels, the names of a regression's outputs, and notes."""
     table = _cells(labels, "labels", most_dimensions=2)
-    width = table.shape[1]
+    width, regression = table.shape[1], settings.regression
     if width > 1 and regression is False:
         raise LayerprobeError(
             f"labels has {width} columns, but classes need one. For one-hot rows, pass their argmax."
         )
-    notes: tuple[str, ...] = ()
+    notes: list[str] = []
     if regression is None:
-        floats = [cell for cell in table.flat if isinstance(cell, float)]
-        is_table = width > 1 or (bool(floats) and len(getattr(labels, "shape", ())) == 2)
-        regression = is_table or any(cell % 1 for cell in floats)
-        cause = "are a table of numbers" if is_table else "hold fractions"
-        notes = (f"The labels {cause}, so this is a regression.",) if regression else ()
+        regression = _holds_quantities(table, len(getattr(labels, "shape", ())) == 2, notes)
     if not regression:
-        merged: list[str] = []
-        return read_classes(strings(map(_name, table.flat)), merged, known), (), tuple(merged)
+        cells = strings(map(_name, table.flat))
+        return read_classes("labels", cells, settings, notes, known, can_filter=False), (), tuple(notes)
     default = ["label"] if width == 1 else [f"label_{column}" for column in range(width)]
     outputs = tuple(map(str, getattr(labels, "columns", default)))
     columns = [_numbers(name, cells) for name, cells in zip(outputs, table.T, strict=True)]
-    return np.stack(columns, axis=1), outputs, notes
+    if not settings.keep_placeholders:
+        for name, values in zip(outputs, columns, strict=True):
+            refuse_placeholder_numbers(name, values, can_filter=False)
+    return np.stack(columns, axis=1), outputs, tuple(notes)
+
+
+def _holds_quantities(table: np.ndarray, is_matrix: bool, notes: list[str]) -> bool:
+    """Whether [rows, columns] values are quantities. Only clear cases are decided for the user."""
+    distinct = set(table.flat)
+    floats = {cell for cell in table.flat if isinstance(cell, float)}
+    if table.shape[1] > 1 or (floats and is_matrix):
+        if distinct <= {0, 1}:
+            raise LayerprobeError(
+                "labels is a table of zeros and ones. For classes, give one entry for each row: of one-hot rows, "
+                "their argmax. For quantities, add --regression."
+            )
+        notes.append("The labels are a table of numbers, so this is a regression.")
+        return True
+    if any(cell % 1 for cell in floats):
+        refuse_codes("labels", set(map(_name, distinct)), len(table))
+        notes.append("The labels hold fractions, so this is a regression.")
+        return True
+    if len(distinct) > MOST_NUMBERED_CLASSES and all(isinstance(cell, int | float) for cell in distinct):
+        numbers_classes = not floats and min(distinct) <= 1 and max(map(abs, distinct)) < 2 * len(distinct)
+        if not numbers_classes:
+            raise quantities_or_classes(
+                f"labels holds {len(distinct):,} different whole numbers, which could be quantities or class numbers."
+            )
+    return False
 
 
 def _numbers(name: str, cells: np.ndarray) -> np.ndarray:
@@ -180,6 +217,15 @@ def _names(given: Any, argument: str, count: int) -> np.ndarray:
             f"{argument} has {len(table):,} entries and labels has {count:,}. Give one for each row."
         )
     return strings(map(_name, table.flat))
+
+
+def _group_names(groups: Any, count: int) -> np.ndarray:
+    """Joining two groups can do no harm, and parting one leaks, so names that look alike are one."""
+    names = _names(groups, "groups", count)
+    usual: dict[str, str] = {}
+    return strings(
+        usual.setdefault(without_zero_fraction("".join(name.split()).casefold()), name) for name in names
+    )
 
 
 def _sides(names: np.ndarray) -> np.ndarray:

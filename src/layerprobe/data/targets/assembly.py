@@ -28,10 +28,15 @@ class Labelling:
 
 
 def assemble(
-    corpus: Corpus, rows: Rows, labelling: Labelling, settings: TargetSettings, among: np.ndarray | None
+    corpus: Corpus,
+    rows: Rows,
+    labelling: Labelling,
+    settings: TargetSettings,
+    among: np.ndarray | None,
+    is_trained: bool = False,
 ) -> Targets:
     """Targets whose split divides the texts in `among`; with None, every row is test."""
-    placement = place_rows(rows, settings)
+    placement = place_rows(rows, settings, is_trained)
     keys, key_name = placement.keys, placement.key_name
     if settings.control_key is not None:
         column = rows.column(settings.control_key, "--control-key")

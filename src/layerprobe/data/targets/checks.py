@@ -43,6 +43,20 @@ def check_targets(targets: Targets) -> None:
             "rows, so it "
             "names rows rather than classes. Choose another --label, or add --regression if it is a quantity."
         )
+    if targets.split_unit == "given":
+        _check_shared_classes(targets, classes)
+
+
+def _check_shared_classes(targets: Targets, trained: set[str]) -> None:
+    """Files from different hands may name their classes differently, and a test set may withhold them."""
+    for side in ("dev", "test"):
+        own = set(targets.labels[targets.rows_of(side)])
+        if not own & trained:
+            raise LayerprobeError(
+                f"No label of {side} ({listing(map(repr, sorted(own)), 5)}) occurs in train "
+                f"({listing(map(repr, sorted(trained)), 5)}), so every answer would count as wrong. "
+                f"Name the classes alike in both, or leave that {side} set out."
+            )
 
 
 def _check_variation(targets: Targets) -> None:

@@ -1,5 +1,6 @@
 """Choose the label, and read it as classes or as numbers."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +11,14 @@ from layerprobe.data.numerals import as_number, could_list_classes, decimal_mark
 from layerprobe.data.readers.guess.contrast import contrast_advice
 from layerprobe.data.readers.guess.label_column import LABEL_TIERS
 from layerprobe.data.targets.columns import Column, Columns, strings
+from layerprobe.data.targets.doubtful_labels import (
+    MOST_NUMBERED_CLASSES,
+    merged_spellings,
+    quantities_or_classes,
+    refuse_codes,
+    refuse_lists,
+    refuse_placeholders,
+)
 from layerprobe.data.targets.filters import where_option
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import TargetSettings
@@ -17,8 +26,8 @@ from layerprobe.settings.data import TargetSettings
 Origin = Callable[[int], str]
 """A row's place in its source, for messages."""
 
-_MOST_NUMBERED_CLASSES = 20
 _MOSTLY = 0.8
+_LIST_OF_ONE = re.compile(r'\[("(?:[^"\\\x00-\x1f]|\\["\\])+")\]')
 
 
 def label_columns(columns: Columns, settings: TargetSettings, notes: list[str]) -> list[Column]:
@@ -81,22 +90,21 @@ def is_regression(
         return False
     if settings.decimal is None and could_list_classes(distinct):
         raise _lists_or_decimals(name, cells[:, 0], origin)
-    many = len(numbers) > _MOST_NUMBERED_CLASSES
+    many = len(numbers) > MOST_NUMBERED_CLASSES
     if numbers != distinct and not many and all(cell.lstrip("-+").isdecimal() for cell in numbers):
         return False
     values = read_numbers(
         name, cells[:, 0], settings.decimal, origin, " If these are classes, add --no-regression."
     )
     if (values != np.round(values)).any():
+        refuse_codes(name, distinct, len(cells))
         notes.append(
             f"{name!r} holds fractions, so this is a regression; --no-regression reads them as classes."
         )
         return True
     if many:
-        raise LayerprobeError(
-            f"{name!r} holds {len(numbers):,} different whole numbers, "
-            "which could be quantities or class numbers. "
-            "Add --regression for quantities, or --no-regression for classes."
+        raise quantities_or_classes(
+            f"{name!r} holds {len(numbers):,} different whole numbers, which could be quantities or class numbers."
         )
     return False
 
@@ -140,13 +148,39 @@ def read_numbers(
     return np.array([values[cell] for cell in cells], dtype=np.float64)
 
 
-def read_classes(cells: np.ndarray, notes: list[str], known: Sequence[str] = ()) -> np.ndarray:
-    """Cells as class names, with `1` and `1.0` as one class."""
-    changes = {} if could_list_classes({*cells, *known}) else respellings(cells, known)
+def read_classes(
+    name: str,
+    cells: np.ndarray,
+    settings: TargetSettings,
+    notes: list[str],
+    known: Sequence[str] = (),
+    *,
+    per_word: bool = False,
+    can_filter: bool = True,
+) -> np.ndarray:
+    """[rows] cells as class names, each class in one spelling. `known` are those of a trained probe."""
+    lists = {cell: match[1] for cell in set(cells) - set(known) if (match := _LIST_OF_ONE.fullmatch(cell))}
+    cells = _rewritten(cells, {cell: json.loads(item) for cell, item in lists.items()})
+    numbers = {} if could_list_classes({*cells, *known}) else respellings(cells, known)
+    cells = _rewritten(cells, numbers, "are the same whole number", notes)
+    if name in ("form", "lemma"):  # any word is a class of these
+        return cells
+    if not known and not per_word and settings.regression is None:  # a treebank's `Acc,Dat` is one value
+        refuse_lists(name, cells)
+    if not known and not settings.keep_placeholders:
+        refuse_placeholders(name, cells, can_filter=can_filter)
+    spellings = merged_spellings(name, cells, settings.merge_labels, known)
+    return _rewritten(cells, spellings, "differ only in how they are written", notes)
+
+
+def _rewritten(
+    cells: np.ndarray, changes: dict[str, str], cause: str = "", notes: list[str] | None = None
+) -> np.ndarray:
     if not changes:
         return cells
-    pairs = listing((f"{cell!r} as {usual!r}" for cell, usual in changes.items()), 5)
-    notes.append(f"Labels that are the same whole number are one class: reading {pairs}.")
+    if notes is not None:
+        pairs = listing((f"{cell!r} as {usual!r}" for cell, usual in changes.items()), 5)
+        notes.append(f"Labels that {cause} are one class: reading {pairs}.")
     return strings(changes.get(cell, cell) for cell in map(str, cells))
 
 

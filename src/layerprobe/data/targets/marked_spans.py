@@ -11,6 +11,8 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Span
 
 _INDEX = re.compile(r"-?\d{1,9}(\.0*)?")
+_FEWEST_FOR_A_PATTERN = 3
+_OTHER_UNITS = {"UTF-8 bytes": ("utf-8", 1), "UTF-16 units, as JavaScript does": ("utf-16-le", 2)}
 
 
 @dataclass(frozen=True)
@@ -29,42 +31,89 @@ class SpanRow:
         return tuple(_without_punctuation(self.content, word) for word in spaced_words(self.content))
 
 
-def find_spans(rows: Sequence[SpanRow], column: str, index_from: int | None) -> tuple[list[Span], list[str]]:
-    """Each row's span, and warnings. `column` is the first that --span names."""
+def find_spans(
+    rows: Sequence[SpanRow], column: str, index_from: int | None, is_trained: bool
+) -> tuple[list[Span], list[str]]:
+    """Each row's span, and warnings. `column` is the first that --span names.
+
+    The rows of a trained probe are counted like those that it learnt from, so they need not show how.
+    """
     if len(rows[0].cells) == 2:
-        spans = [offset_span(row.cells, row.content, row.text) for row in rows]
-        return spans, _cut_word_warnings(rows, spans)
+        return offset_spans(rows, index_from)
     if index_from is not None:
         return [_indexed_word(row, index_from) for row in rows], []
     if not all(_INDEX.fullmatch(row.cells[0]) for row in rows if row.cells[0]):
         return _target_words(rows), []
     # Numbers that stand in their texts are the target words themselves.
     if 2 * sum(bool(word_places(row.cells[0], row.content)) for row in rows if row.cells[0]) > len(rows):
-        return _numerals(rows, column)
+        return _numerals(rows, column), []
     spans = [_indexed_word(row, 0) for row in rows]
-    if any(float(row.cells[0]) == 0 for row in rows):
+    if is_trained or any(float(row.cells[0]) == 0 for row in rows):
         return spans, []
     first = rows[0]
-    return spans, [
-        f"{column!r} is read as a word's index from 0, so {first.cells[0]} is "
-        f"{first.content[slice(*spans[0])]!r} at {first.text.origin}. No row has 0: if it counts from 1, "
-        "give --index-from 1, and otherwise --index-from 0."
-    ]
+    from_0, from_1 = (first.content[slice(*_indexed_word(first, start))] for start in (0, 1))
+    raise LayerprobeError(
+        f"No row has 0 in {column!r}, so it could count words from 0 or from 1. At {first.text.origin}, word "
+        f"{first.cells[0]} is {from_0!r} with --index-from 0 and {from_1!r} with --index-from 1. Give one of them."
+    )
+
+
+def offset_spans(rows: Sequence[SpanRow], index_from: int | None) -> tuple[list[Span], list[str]]:
+    """Spans from character offsets, and warnings. A few may be slips, but many show another way to count."""
+    spans = [offset_span(row.cells, row.content, row.text, index_from or 0) for row in rows]
+    cut = [(row, span) for row, span in zip(rows, spans, strict=True) if cuts_word(row.content, span)]
+    if not cut:
+        return spans, []
+    row, span = cut[0]
+    found = (
+        f"{len(cut):,} of {len(rows):,} spans begin or end inside a word, such as "
+        f"{row.content[slice(*span)]!r} ({row.text.origin})."
+    )
+    if index_from is None and (advice := _miscounting([row for row, _ in cut], len(rows))):
+        raise LayerprobeError(f"{found} {advice} If they are right as they stand, give --index-from 0.")
+    return spans, [found]
+
+
+def _miscounting(cut: Sequence[SpanRow], total: int) -> str | None:
+    """Advice, if the rows whose spans cut a word follow a pattern."""
+    if len(cut) < _FEWEST_FOR_A_PATTERN:
+        return None
+    for unit, (encoding, width) in _OTHER_UNITS.items():
+        if 2 * sum(_fits_words_in(row, encoding, width) for row in cut) > len(cut):
+            return f"The offsets seem to count {unit}. Convert them to characters."
+    if 2 * len(cut) > total:
+        return (
+            "Offsets count characters from 0, and END is one past the last. If yours count from 1, give "
+            "--index-from 1. If END is the last character, add 1 to it."
+        )
+    return None
+
+
+def _fits_words_in(row: SpanRow, encoding: str, width: int) -> bool:
+    """Whether its offsets mark whole words when they count units of `width` bytes."""
+    encoded = row.content.encode(encoding)
+    if len(encoded) == width * len(row.content):
+        return False
+    start, end = (len(encoded[: width * int(float(cell))].decode(encoding, "ignore")) for cell in row.cells)
+    return not cuts_word(row.content, (start, end))
 
 
 def _target_words(rows: Sequence[SpanRow]) -> list[Span]:
     return [word_span(row.cells[0], row.content, row.text.origin) for row in rows]
 
 
-def _numerals(rows: Sequence[SpanRow], column: str) -> tuple[list[Span], list[str]]:
+def _numerals(rows: Sequence[SpanRow], column: str) -> list[Span]:
     advice = f"If {column!r} holds words' indices, give --index-from 0 or --index-from 1."
     try:
         spans = _target_words(rows)
     except LayerprobeError as error:
         raise LayerprobeError(f"{error} {advice}") from None
-    could_be_indices = all(0 <= float(row.cells[0]) <= len(row.words) for row in rows)
-    warning = f"The numbers in {column!r} occur in their texts, so they are read as target words. {advice}"
-    return spans, [warning] if could_be_indices else []
+    if all(0 <= float(row.cells[0]) <= len(row.words) for row in rows):
+        raise LayerprobeError(
+            f"The numbers in {column!r} occur in their texts, but could also count words. {advice} "
+            "If it holds the target words, mark them by character offsets with --span START,END."
+        )
+    return spans
 
 
 def _indexed_word(row: SpanRow, first: int) -> Span:
@@ -93,15 +142,3 @@ def _indexed_word(row: SpanRow, first: int) -> Span:
 def _without_punctuation(content: str, word: Span) -> Span:
     kept = [at for at in range(*word) if not unicodedata.category(content[at]).startswith("P")]
     return (kept[0], kept[-1] + 1) if kept else word
-
-
-def _cut_word_warnings(rows: Sequence[SpanRow], spans: list[Span]) -> list[str]:
-    cut = [(row, span) for row, span in zip(rows, spans, strict=True) if cuts_word(row.content, span)]
-    if not cut:
-        return []
-    row, span = cut[0]
-    return [
-        f"{len(cut):,} of {len(rows):,} spans begin or end inside a word, such as "
-        f"{row.content[slice(*span)]!r} ({row.text.origin}). "
-        "Offsets count characters from 0, and END is one past the last."
-    ]

@@ -51,14 +51,16 @@ def content_passage(text: Text, role: str | None) -> Passage:
     return replace(content, messages=whole.messages, turn=whole.turn)
 
 
-def place_rows(rows: Rows, settings: TargetSettings) -> PlacedRows:
+def place_rows(rows: Rows, settings: TargetSettings, is_trained: bool) -> PlacedRows:
     """Passages for the rows. Word and pair tasks get every word, so that all labels share their states."""
     if rows.columns.texts[0].marked_spans:
         return _edges(rows, settings)
     if rows.unit in {"word", "pair"}:
         return _words(rows, settings)
     if rows.unit == "span":
-        return _table_spans(rows, settings) if rows.words is None else _tagged_spans(rows, settings)
+        return (
+            _table_spans(rows, settings, is_trained) if rows.words is None else _tagged_spans(rows, settings)
+        )
     passages = []
     for text in (rows.columns.texts[index] for index in rows.text):
         passages.append(whole_passage(text, settings.role))
@@ -110,7 +112,7 @@ def _tagged_spans(rows: Rows, settings: TargetSettings) -> PlacedRows:
     return _keyed_by_text(passages)
 
 
-def _table_spans(rows: Rows, settings: TargetSettings) -> PlacedRows:
+def _table_spans(rows: Rows, settings: TargetSettings, is_trained: bool) -> PlacedRows:
     if len(settings.span) > 2:
         raise LayerprobeError(
             "--span takes one column with the target word or its index, or two with offsets: START,END."
@@ -122,7 +124,7 @@ def _table_spans(rows: Rows, settings: TargetSettings) -> PlacedRows:
     span_rows = [
         SpanRow(own, whole.text, text) for own, whole, text in zip(cells, wholes, texts, strict=True)
     ]
-    spans, warnings = find_spans(span_rows, columns[0].name, settings.index_from)
+    spans, warnings = find_spans(span_rows, columns[0].name, settings.index_from, is_trained)
     passages = [replace(whole, spans=(span,)) for whole, span in zip(wholes, spans, strict=True)]
     return replace(_keyed_by_text(passages), warnings=tuple(warnings))
 

@@ -12,13 +12,12 @@ from layerprobe.data.splits.related_texts import normalised
 from layerprobe.data.targets.assembly import Labelling, assemble
 from layerprobe.data.targets.checks import check_targets
 from layerprobe.data.targets.columns import Column, Columns
-from layerprobe.data.targets.doubtful_labels import list_warnings, placeholder_warnings
+from layerprobe.data.targets.doubtful_labels import refuse_placeholder_numbers
 from layerprobe.data.targets.edges import with_edges_as_texts
 from layerprobe.data.targets.filters import where_option
 from layerprobe.data.targets.labels import (
     is_regression,
     label_columns,
-    lookalike_warnings,
     read_classes,
     read_numbers,
     refuse_unknown,
@@ -36,19 +35,26 @@ from layerprobe.settings.data import TargetSettings
 
 
 def build_targets(
-    corpus: Corpus, settings: TargetSettings, *, held_out: bool = False, classes: Sequence[str] | None = None
+    corpus: Corpus,
+    settings: TargetSettings,
+    *,
+    held_out: bool = False,
+    classes: Sequence[str] | None = None,
+    settled: bool = False,
 ) -> Targets:
     """The rows, labels and split that the settings ask for.
 
-    With `held_out`, every row is a test row. With `classes`, any other label is an error.
+    With `held_out`, every row is a test row. With `classes`, any other label is an error. With `settled`,
+    these are the rows of a finished run, and nothing is asked about them again.
     """
     _refuse_text_options(corpus, settings)
     if settings.task is not None:
         built, label, division = task_corpus(corpus, settings, held_out=held_out, classes=classes)
         plain = settings.model_copy(update={"task": None, "label": label, "where": (), "regression": False})
-        targets = build_targets(built, plain, held_out=held_out, classes=classes)
+        targets = build_targets(built, plain, held_out=held_out, classes=classes, settled=True)
         return replace(targets, split_unit=division.unit, split_text=division.text)
     notes: list[str] = []
+    settings = _without_questions(settings) if settled else settings
     corpus, settings = with_edges_as_texts(corpus, settings)
     columns = _columns(corpus, settings)
     labels = label_columns(columns, settings, notes)
@@ -62,22 +68,31 @@ def build_targets(
         if not len(rows):
             raise LayerprobeError(f"No row has a value for {column.name!r}. Choose another column.")
     labelling = _labelling(rows, labels, settings, classes, notes)
-    targets = assemble(corpus, rows, labelling, settings, None if held_out else among)
+    targets = assemble(corpus, rows, labelling, settings, None if held_out else among, held_out or settled)
     if not held_out:
         check_targets(targets)
     return targets
+
+
+def _without_questions(settings: TargetSettings) -> TargetSettings:
+    answers: dict[str, object] = {"merge_labels": bool(settings.merge_labels), "keep_placeholders": True}
+    if len(settings.span) == 2:
+        answers["index_from"] = settings.index_from or 0
+    return settings.model_copy(update=answers)
 
 
 def unlabelled_passages(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, tuple[Passage, ...]]:
     """The unit and passages that `build_targets` would use, for data that need have no label."""
     if settings.task is not None:
         return "sentence", build_targets(corpus, settings).passages
-    unit, placement = unlabelled_rows(corpus, settings)
+    unit, placement = unlabelled_rows(corpus, settings, is_trained=False)
     return unit, placement.passages
 
 
-def unlabelled_rows(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, PlacedRows]:
-    """The same, with each row's spans."""
+def unlabelled_rows(
+    corpus: Corpus, settings: TargetSettings, *, is_trained: bool = True
+) -> tuple[Unit, PlacedRows]:
+    """The same, with each row's spans. With `is_trained`, the settings are those of a probe."""
     _refuse_text_options(corpus, settings)
     corpus, settings = with_edges_as_texts(corpus, settings)
     columns = _columns(corpus, settings)
@@ -85,7 +100,7 @@ def unlabelled_rows(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, Pla
     needs_label = (is_tagged or settings.label is not None) and not columns.texts[0].marked_spans
     labels = label_columns(columns, settings, []) if needs_label else []
     rows = _rows(columns, settings, labels).where(settings.where)
-    return rows.unit, place_rows(rows, settings)
+    return rows.unit, place_rows(rows, settings, is_trained)
 
 
 def tree_targets(corpus: Corpus, settings: TargetSettings) -> tuple[Targets, np.ndarray, np.ndarray]:
@@ -139,8 +154,8 @@ def _with_words(text: Text, role: str | None) -> Text:
 
 def _rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> Rows:
     """Every row of the unit that the options, or else the label, imply."""
-    if settings.index_from is not None and len(settings.span) != 1:
-        raise LayerprobeError("--index-from needs --span with one column, which holds a word's index.")
+    if settings.index_from is not None and not settings.span:
+        raise LayerprobeError("--index-from needs --span, with a word's index or with character offsets.")
     if file := columns.texts[0].file:
         return text_rows(columns, file.medium)
     if marked := columns.texts[0].marked_spans:
@@ -192,16 +207,15 @@ def _labelling(
             read_numbers(*output, settings.decimal, rows.origin)
             for output in zip(names, cells.T, strict=True)
         ]
+        if not settings.keep_placeholders:
+            for output, values in zip(names, numbers, strict=True):
+                refuse_placeholder_numbers(output, values, can_filter=True)
         return Labelling(name, np.stack(numbers, axis=1), names, tuple(notes))
-    values = read_classes(cells[:, 0], notes, classes or ())
+    values = read_classes(name, cells[:, 0], settings, notes, classes or (), per_word=labels[0].per_word)
     if classes:
         refuse_unknown(values, classes, rows.origin)
     notes += _part_of_speech_mix(rows, labels[0], settings)
-    warnings = lookalike_warnings("labels", values)
-    if name not in ("form", "lemma"):  # any word is a class of these
-        warnings += placeholder_warnings(name, values)
-        warnings += list_warnings(name, values) if settings.regression is None else []
-    return Labelling(name, values, (), tuple(notes), tuple(warnings))
+    return Labelling(name, values, (), tuple(notes))
 
 
 def _part_of_speech_mix(rows: Rows, label: Column, settings: TargetSettings) -> list[str]:

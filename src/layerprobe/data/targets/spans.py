@@ -30,7 +30,9 @@ def tagged_spans(tags: Sequence[str], text: Text) -> list[tuple[int, int, str]]:
                 "or leave out --unit to predict each word's tag."
             )
         place, kind = match[1], match[2] or "span"
-        first = spans.pop()[0] if is_open and place in "IEL" and spans[-1][2] == kind else word
+        first = (
+            spans.pop()[0] if is_open and place in "IEL" and spans[-1][2].lower() == kind.lower() else word
+        )
         spans.append((first, word, kind))
         is_open = place in "BI"
     return spans
@@ -68,20 +70,23 @@ def word_span(word: str, content: str, origin: str) -> Span:
     )
 
 
-def offset_span(cells: Sequence[str], content: str, text: Text) -> Span:
-    """Offsets into the cell as it was in the file, moved onto the stripped text."""
+def offset_span(cells: Sequence[str], content: str, text: Text, first: int) -> Span:
+    """Offsets into the cell as it was in the file, moved onto the stripped text.
+
+    From 0, END is one past the last character. From 1, as in R, it is the last.
+    """
     written = (*text.columns.values(), *text.padded_turns)
     as_written = max((cell for cell in written if cell.strip() == content), key=len, default=content)
     if all(re.fullmatch(r"\d{1,12}(\.0*)?", cell) for cell in cells):
-        start, end = (int(float(cell)) for cell in cells)
+        start, end = int(float(cells[0])) - first, int(float(cells[1]))
         chosen = as_written[start:end]
-        if end <= len(as_written) and chosen.strip():
+        if start >= 0 and end <= len(as_written) and chosen.strip():
             start += len(chosen) - len(chosen.lstrip()) - as_written.index(content)
             return start, start + len(chosen.strip())
     raise LayerprobeError(
         f"{text.origin}: the offsets {cells[0]!r} and {cells[1]!r} mark nothing in a text of "
-        f"{len(as_written):,} "
-        "characters. --span START,END counts characters from 0, and END is one past the last."
+        f"{len(as_written):,} characters. They count characters from {first}, and END is "
+        f"{'the last' if first else 'one past the last'}."
     )
 
 
