@@ -49,6 +49,7 @@ def test_plain_decimal_commas_need_no_question(values):
         ("1", "2", "3", "1,2,3"),
         (["joy"], ["fear"], []),
         (["D", "N"], ["N", "D"]),
+        ("('joy', 'fear')", "joy"),
         ([[0, 4]], [[5, 6]]),
         ([{"name": "joy"}], [{"name": "fear"}]),
     ],

@@ -47,7 +47,9 @@ def test_the_probe_of_a_position_predicts_and_is_evaluated_there(planted_run):
 
 def test_the_neighbours_of_a_target_word_are_read_too():
     rows = [{"text": " ".join(row["words"]), "at": 5, "y": row["idle"][6]} for row in wired.sentences(300)]
-    verdict = lp.sweep(wired.network(), rows, label="y", span="at", offsets=[-1, 1], layers=0).result.verdict
+    verdict = lp.sweep(
+        wired.network(), rows, label="y", span="at", index_from=0, offsets=[-1, 1], layers=0
+    ).result.verdict
     assert verdict.offset == 1 and verdict.level in ("decodable", "selective")
 
 

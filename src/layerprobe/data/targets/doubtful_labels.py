@@ -19,7 +19,7 @@ _TRUTH_VALUES = {"true": "1", "false": "0"}
 _DASHES_AND_MARKS = re.compile(r"[-–—?_.]+")
 _WORDS_FOR_MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "unlabeled", "unlabelled")
 _NUMBERS_FOR_MISSING = ("-99", "-100", "-999", "-9999")
-_WRITTEN_LIST = re.compile(r"\[(?:.+,.+)?\]|\[[\[{].*\]|\{.+,.+\}")
+_WRITTEN_LIST = re.compile(r"\[(?:.+,.+)?\]|\[[\[{].*\]|\{.+,.+\}|\(.+,.+\)")
 _CODE = re.compile(r"([1-9]\d*)\.([1-9]\d*)")
 
 
