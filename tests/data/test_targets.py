@@ -9,7 +9,7 @@ from layerprobe.data.readers.word_lists import text_of_words
 from layerprobe.data.reading import read
 from layerprobe.data.targets.arrays import array_targets
 from layerprobe.data.targets.checks import check_targets
-from layerprobe.data.targets.selection import build_targets, unlabelled_passages
+from layerprobe.data.targets.selection import build_targets, tree_targets, unlabelled_passages
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Message
 from layerprobe.settings.data import ReadSettings, TargetSettings
@@ -129,6 +129,11 @@ def test_pairs_are_dependent_then_head():
     }
 
 
+def test_punctuation_is_known_by_its_characters_where_it_has_no_tag():
+    _, _, is_punctuation = tree_targets(tagged("Go , {} ...", head="0 1 1 1"), TargetSettings())
+    assert is_punctuation.tolist() == [False, True, False, True] * 40
+
+
 def test_many_numbers_break_down_by_quantile():
     corpus = table(101, label=["a", "b"], size=[*map(str, range(100)), ""])
     bins = Counter(build(corpus, by="size").breakdowns["size"])
@@ -207,6 +212,8 @@ def test_plain_text_is_split_into_words(expected):
         (["1,5", "−2", "0,125"], {}, [1.5, -2, 0.125]),
         (["1.234,5", "2,5", "7"], {}, [1234.5, 2.5, 7]),
         (["1.234", "1,5", "7"], {"decimal": ","}, [1234, 1.5, 7]),
+        (["980", "1.250", "7"], {"decimal": ",", "regression": True}, [980, 1250, 7]),
+        (["980", "1.250", "0.125"], {}, [980, 1.25, 0.125]),
         (["1,234", "2", "3"], {"decimal": ".", "regression": True}, [1234, 2, 3]),
     ],
 )
@@ -252,6 +259,7 @@ def test_contradictory_labels_are_pointed_out():
         (table(label=["1.5"]), {}, "constant in train"),
         (table(label=[str(n) for n in range(25)]), {}, "regression=True.*regression=False"),
         (table(label=["1.234", "1,5"]), {}, "line 3.*decimal="),
+        (table(label=["980", "1.250", "12.500"]), {}, "line 3.*'1.250'.*decimal="),
         (table(label=["1,234", "5,678"]), {}, "`decimal="),
         (table(label=["1.5", "inf"]), {"regression": True}, "line 3.*'inf'"),
         (table(label=["1.5", "1e999"]), {}, "line 3.*not a finite"),

@@ -21,11 +21,18 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     """The decimal mark that the cells show, or None where they could be read in two ways."""
     numbers = [cell for cell in cells if is_number(cell)]
     if not any("," in cell for cell in numbers):
-        return "."
+        return None if _could_mark_thousands(numbers) else "."
     if any("." in cell for cell in numbers) and not any("." in cell and "," in cell for cell in numbers):
         return None
     fitting = [mark for mark, pattern in _NUMBER.items() if all(map(pattern.fullmatch, numbers))]
     return fitting[0] if len(fitting) == 1 else None
+
+
+def _could_mark_thousands(numbers: list[str]) -> bool:
+    """Whether 1.250 stands beside hundreds like 980, and no number shows that its point is a decimal one."""
+    dotted = [cell for cell in numbers if "." in cell]
+    has_hundreds = any(re.fullmatch(r"[1-9]\d\d", cell) for cell in numbers)
+    return bool(dotted) and has_hundreds and all(map(_NUMBER[","].fullmatch, dotted))
 
 
 def could_list_classes(cells: Collection[str]) -> bool:

@@ -24,7 +24,6 @@ class Labelling:
     values: np.ndarray
     outputs: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
 
 
 def assemble(
@@ -58,7 +57,6 @@ def assemble(
     noun = relations.items.noun
     warnings = [
         *corpus.warnings,
-        *labelling.warnings,
         *placement.warnings,
         *relations.warnings,
         *division.warnings,

@@ -131,8 +131,10 @@ def read_numbers(
 
     mark = decimal or decimal_mark(distinct)
     if mark is None:
-        cell = next(cell for cell in distinct if "," in cell and is_number(cell))
-        dotted = [f" beside {other!r}" for other in distinct if "." in other and other != cell][:1]
+        cell = next(cell for sign in ",." for cell in distinct if sign in cell and is_number(cell))
+        dotted = [
+            f" beside {other!r}" for other in distinct if "." in other and "," in cell and other != cell
+        ][:1]
         raise LayerprobeError(
             f"{place(cell)}: {name!r} has {cell!r}{''.join(dotted)}, so the decimal mark is in doubt. "
             f"Say which it is with --decimal ',' or --decimal '.'.{advice}"

@@ -1,5 +1,6 @@
 """From a Corpus to the Targets that a probe predicts."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -116,15 +117,16 @@ def tree_targets(corpus: Corpus, settings: TargetSettings) -> tuple[Targets, np.
     rows = word_rows(_columns(corpus, settings))
     upos = rows.columns.get("upos")
     tags = rows.values(upos) if upos else np.full(len(rows), "", dtype=object)
-    warnings = (
-        () if (tags != "").any() else ("The data has no UPOS tags, so punctuation is scored like any word.",)
-    )
-    labelling = Labelling("head", rows.values(rows.column("head", "--label")), warnings=warnings)
+    labelling = Labelling("head", rows.values(rows.column("head", "--label")))
     targets = assemble(corpus, rows, labelling, settings, np.arange(len(corpus)))
     check_targets(targets)
-    if len(targets) < len(rows):  # texts that --group left on no side
-        heads, tags = heads[targets.spans[:, 0]], tags[targets.spans[:, 0]]
-    return targets, heads, tags == "PUNCT"
+    kept = targets.spans[:, 0]  # --group may leave some texts on no side
+    words = zip(tags[kept], targets.span_texts()[kept], strict=True)
+    return targets, heads[kept], np.array([_is_punctuation(tag, form) for tag, form in words])
+
+
+def _is_punctuation(upos: str, form: str) -> bool:
+    return upos == "PUNCT" if upos else all(unicodedata.category(character)[0] == "P" for character in form)
 
 
 def group_values(corpus: Corpus, column: str) -> set[str]:
