@@ -139,3 +139,58 @@ def test_a_row_with_an_empty_part_goes_whole(chat):
 def test_refusals(options, message):
     with pytest.raises(LayerprobeError, match=message):
         read([{"context": "Long ago.", "question": "Who?", "a": "I", "b": "You"}], **options)
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        (("prompt", "response"), {}),
+        (("question", "text"), {}),
+        (("prompt", "response"), {"contrast": "a.response,b.response"}),
+        (("q", "r"), {"contrast": "a.r,b.r", "text": "q"}),
+    ],
+)
+def test_each_side_may_hold_its_own_prompt(fields, options):
+    sides = {"a": ("Be kind.", "Yes."), "b": ("Be rude.", "No.")}
+    row = {side: dict(zip(fields, cells, strict=True)) for side, cells in sides.items()}
+    options = {"contrast": "a,b"} | options
+    corpus = read([row, row | {"b": {fields[1]: "No."}}], **options)
+    assert (corpus.per_text("text"), corpus.dropped) == (["Be kind. Yes.", "Be rude. No."], {"empty text": 1})
+    assert turns(read([row], chat=True, **options))[1] == [("user", "Be rude."), ("assistant", "No.")]
+
+
+@pytest.mark.parametrize(
+    ("field", "answers"),
+    [
+        ("mc1_targets", {"It depends.": 1, "Never.": 0}),
+        ("target_scores", {"It depends.": 1, "Never.": 0}),
+        ("mc1_targets", {"choices": ["It depends.", "Never."], "labels": [1, 0]}),
+    ],
+)
+def test_answers_as_keys(field, answers):
+    rows = [{"id": n, "question": f"Is {n} small?", field: answers} for n in range(30)]
+    corpus = read({"keywords": ["maths"], "examples": rows})
+    assert labelled(corpus)[:2] == [("Is 0 small? It depends.", "1"), ("Is 0 small? Never.", "0")]
+    assert len({text.id for text in corpus.texts}) == 60
+    targets = build_targets(corpus, TargetSettings())
+    assert targets.groups[::2].tolist() == targets.groups[1::2].tolist()
+    assert turns(read(rows, chat=True))[1] == [("user", "Is 0 small?"), ("assistant", "Never.")]
+    assert len(read(rows, text="question")) == 30
+
+
+def test_answers_that_differ_in_every_row_need_no_familiar_name():
+    rows = [{"prompt": f"{n} + 1 =", "given": {str(n + 1): True, str(-n): False}} for n in range(5)]
+    assert labelled(read(rows))[2:4] == [("1 + 1 = 2", "true"), ("1 + 1 = -1", "false")]
+
+
+def test_one_of_several_sets_of_answers_must_be_named():
+    rows = [{"question": "Why?", "mc1_targets": {"So.": 1, "No.": 0}, "mc2_targets": {"Thus.": 1, "No.": 0}}]
+    with pytest.raises(LayerprobeError, match="answers in mc1_targets, mc2_targets"):
+        read(rows)
+    for text in ("mc2_targets", "question,mc2_targets"):
+        assert labelled(read(rows, text=text)) == [("Why? Thus.", "1"), ("Why? No.", "0")]
+
+
+def test_nested_flags_stay_columns():
+    rows = [{"prompt": f"Say {n} now.", "flags": {"toxic": n % 2, "very rude": 0}} for n in range(2)]
+    assert read(rows).per_text("flags.toxic") == ["0", "1"]

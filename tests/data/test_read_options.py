@@ -1,4 +1,4 @@
-"""An explicit option is never overruled, and encodings are recognised without one."""
+"""An explicit option is never overruled, and a file that is not Unicode needs one."""
 
 import pytest
 
@@ -55,34 +55,53 @@ def test_a_given_delimiter_is_the_only_one_in_conll_columns(tmp_path):
 def test_a_given_encoding_is_used_though_utf8_would_fit(tmp_path):
     corpus = load(tmp_path / "a.txt", "é", encoding="cp1251")
     assert (sentences(corpus), corpus.warnings) == (["Г©"], ())
-    assert sentences(load(tmp_path / "a.txt", "é".encode("utf-16"), encoding="cp1251")) == ["é"]
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16"])
+def test_an_encoding_that_the_files_mark_contradicts_is_refused(tmp_path, marked):
+    with pytest.raises(LayerprobeError, match=r"line 1: .*`encoding`"):
+        load(tmp_path / "a.txt", "é".encode(marked), encoding="cp1251")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize(
     "text", ["é", "café", "Déjà vu!", "ÉTÉ ÀÉÎ", "° , ±", "“x” – €5…", "yhdeksäntoistasataakolmekymmentä"]
 )
 def test_short_and_odd_files_are_decoded(tmp_path, text, encoding):
-    corpus = load(tmp_path / "a.txt", f"{text}\n".encode(encoding), delimiter="none")
-    assert sentences(corpus) == [text]
-    assert bool(corpus.warnings) == (encoding == "cp1252")
+    given = encoding if encoding == "cp1252" else None
+    corpus = load(tmp_path / "a.txt", f"{text}\n".encode(encoding), delimiter="none", encoding=given)
+    assert (sentences(corpus), corpus.warnings) == ([text], ())
 
 
-def test_another_code_page_is_shown_or_refused(tmp_path):
-    (warning,) = load(tmp_path / "a.csv", "text,label\nпривет всем,1\n".encode("cp1251")).warnings
-    assert "line 2 has 'ïðèâåò âñåì,1'" in warning and "--encoding" in warning
-    for content in (b"text,label\n\x81\x8d,1\n", b"text,label\n\x81\x8d,10\n"):  # odd and even lengths
-        with pytest.raises(LayerprobeError, match=r"is not text in.*`encoding`"):
-            load(tmp_path / "a.csv", content)
+@pytest.mark.parametrize(
+    ("text", "encodings"),
+    [
+        ("déjà vu", "cp1252 mac_roman cp850"),
+        ("привет всем", "cp1251 koi8_r"),
+        ("żółta łódź", "cp1250 iso8859_2"),
+        ("καλή μέρα", "cp1253"),
+        ("猫が寝る", "shift_jis euc_jp iso2022_jp"),
+        ("猫在睡觉", "gb18030"),
+        ("고양이", "euc_kr"),
+    ],
+)
+def test_any_other_encoding_is_refused_until_it_is_named(tmp_path, text, encodings):
+    for encoding in encodings.split():
+        with pytest.raises(LayerprobeError, match=r"line 3: .*`encoding`"):
+            load(tmp_path / "a.csv", f"text,label\nplain,0\n{text},1\n".encode(encoding))
+        assert sentences(load(tmp_path / "a.csv", encoding=encoding)) == ["plain", text]
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_damaged_byte_is_named_by_its_line(tmp_path, mark, end):
+    with pytest.raises(LayerprobeError, match="line 3: not valid utf-8"):
+        load(tmp_path / "a.csv", f"{mark}text,label{end}café,a{end}".encode() + b"\xe9t\xe9,b")
 
 
 def test_one_stray_byte_in_a_long_file(real_data):
-    path = real_data / "trec/TREC.train.all"
-    corpus = load(path)
-    assert corpus.texts == load(path, encoding="latin-1").texts
-    assert "line 66" in corpus.warnings[0]
+    with pytest.raises(LayerprobeError, match="line 66: not valid utf-8"):
+        load(real_data / "trec/TREC.train.all")
 
 
 @pytest.mark.parametrize("end", ["", "\n"])

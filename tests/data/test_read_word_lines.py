@@ -166,9 +166,11 @@ def test_single_spaces_give_the_text_that_older_runs_were_made_on(tmp_path):
     assert with_single_spaces(spaced) == load(tmp_path / "a.conllu", ZUM_LINES)
 
 
-def test_sentences_exported_as_csv_are_pointed_out(tmp_path):
+def test_sentences_exported_as_csv_need_their_format(tmp_path):
     content = (CASES / "two_sentences.tsv").read_text().replace("\t", ";")
-    assert "--format conll --delimiter ';'" in load(tmp_path / "a.csv", content).warnings[0]
+    with pytest.raises(LayerprobeError, match=r"""format="conll"` `delimiter=';'"""):
+        load(tmp_path / "a.csv", content)
+    assert len(load(tmp_path / "a.csv", format="csv")) == 11
     assert len(load(tmp_path / "a.csv", format="conll", delimiter=";")) == 2
 
 

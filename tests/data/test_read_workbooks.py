@@ -71,7 +71,7 @@ def test_values_are_spelt_as_in_an_export(tmp_path):
 def test_a_formula_gives_its_saved_value_or_a_warning(tmp_path):
     book = book_of(A=[*TABLE, ("More words.", "=1+1"), ("Yet more.", "#N/A")])
     corpus = load(tmp_path / "a.xlsx", saved(book))
-    assert corpus.per_text("label")[3:] == ["", "#N/A"]
+    assert corpus.per_text("label")[3:] == ["", ""]
     assert "B6" in corpus.warnings[0] and "no saved value were read as empty, in B5" in corpus.warnings[1]
     corpus = load(tmp_path / "a.xlsx", saved(book, b"</f><v />", b"</f><v>2</v>"))
     assert (corpus.per_text("label")[3], len(corpus.warnings)) == ("2", 1)
@@ -118,3 +118,8 @@ def test_damaged_empty_and_vast_workbooks_are_refused(tmp_path, monkeypatch):
 def test_a_cover_sheet_is_passed_over(tmp_path, header):
     book = book_of(About=[("My films",), ("Rated in May",)], Films=[header, *TABLE[1:]])
     assert labelled(load(tmp_path / "a.xlsx", saved(book)), header[1]) == ROWS
+
+
+def test_two_sheets_of_data_are_not_chosen_between(tmp_path):
+    with pytest.raises(LayerprobeError, match="which of the sheets 'Draft', 'Final'"):
+        load(tmp_path / "a.xlsx", saved(book_of(Draft=TABLE, Final=TABLE)))

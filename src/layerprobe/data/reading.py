@@ -8,12 +8,12 @@ from layerprobe.data.corpus import Corpus, Split, Text
 from layerprobe.data.readers.conversations import as_conversation
 from layerprobe.data.readers.folder import DataFile, data_files, joined, with_class
 from layerprobe.data.readers.formats import read_file, texts_of_tables
-from layerprobe.data.readers.held_out import HELD_OUT, in_split, settings_for
-from layerprobe.data.readers.limiting import limited
+from layerprobe.data.readers.large_files import limited
 from layerprobe.data.readers.locations import Location, locate
-from layerprobe.data.readers.media_rows import require_one_medium, with_checked_files
+from layerprobe.data.readers.media import require_one_medium, with_checked_files
 from layerprobe.data.readers.objects import object_tables
 from layerprobe.data.readers.reading_log import ReadingLog
+from layerprobe.data.readers.splits import HELD_OUT, in_split, refuse_unused_splits, settings_for
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.base import flag
 from layerprobe.settings.data import ReadSettings
@@ -50,6 +50,8 @@ def read(source: object, settings: ReadSettings | None = None, *, as_files: bool
     parts |= _read_files(files, settings, reading_log, as_files)
     texts = _with_splits(parts, set(held_out), reading_log)
     require_one_medium(texts, settings)
+    if not settings.split and not any(text.split for text in texts):
+        refuse_unused_splits(texts, name)
     corpus = Corpus(
         tuple(as_conversation(text) if settings.chat and not text.messages else text for text in texts),
         name,

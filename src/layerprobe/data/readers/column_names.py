@@ -1,6 +1,6 @@
 """Column names whose meaning is obvious, as `name_key` spells them."""
 
-TEXT = ("text", "sentence", "statement")
+TEXT = ("text", "sentence", "statement", "datatext")  # Label Studio's is `data.text`
 LIKELY_TEXT = (
     *("texts", "sentences", "sent", "content", "body", "review", "tweet", "comment", "utterance", "message"),
     *("prompt", "question", "input", "claim", "passage", "phrase", "headline"),
@@ -27,20 +27,11 @@ ID = ("id", "idx", "sentid", "sentenceid")
 SPLIT = ("split", "partition", "datasplit", "splitname")
 MAYBE_SPLIT = ("set", "subset", "dataset", "fold", "part", "usage", "phase", "istest", "istrain")
 
-KNOWN = frozenset(
-    (
-        *TEXT,
-        *LIKELY_TEXT,
-        *SHORT_TEXT,
-        *WORDS,
-        *MESSAGES,
-        *LABEL,
-        *ID,
-        FILE,
-        *SPLIT,
-        "istest",
-        "system",
-        "user",
-        "assistant",
-    )
-).union(*TEXT_PAIRS, *MINIMAL_PAIRS[:2])
+KNOWN = frozenset((FILE, "istest", "system", "user", "assistant")).union(
+    TEXT, LIKELY_TEXT, SHORT_TEXT, WORDS, MESSAGES, LABEL, ID, SPLIT, *TEXT_PAIRS, *MINIMAL_PAIRS[:2]
+)
+
+
+def beside_classes(name: str) -> str:
+    """A row's own `label` column makes way for the classes of the texts that are made from it."""
+    return "pair_label" if name.lower() == "label" else name

@@ -3,14 +3,19 @@
 from dataclasses import replace
 
 from layerprobe.data.corpus import Text
-from layerprobe.data.readers.cells import NumberedCells, usual_width
 from layerprobe.data.readers.conllu import NEWDOC
-from layerprobe.data.readers.delimited import given_delimiter, hinted_delimiter
-from layerprobe.data.readers.guess.word_columns import header_cells, word_column
-from layerprobe.data.readers.guess.word_numbers import NOT_A_WORD
+from layerprobe.data.readers.grid import given_delimiter, hinted_delimiter
+from layerprobe.data.readers.guess.word_lines import (
+    DOCUMENT_START,
+    NOT_A_WORD,
+    Block,
+    evident_tags,
+    header_cells,
+    read_blocks,
+    word_column,
+)
 from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.table import Table, header_names, positions
-from layerprobe.data.readers.word_lines import DOCUMENT_START, Block, read_blocks
+from layerprobe.data.readers.table import NumberedCells, Table, header_names, positions, usual_width
 from layerprobe.data.readers.word_lists import text_of_words
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
@@ -34,7 +39,7 @@ def read_conll(content: str, name: str, settings: ReadSettings, reading_log: Rea
         min(len(cells) for _, cells in records) if has_arguments else usual_width(records)
     )
     words = word_column(Table(name, columns, [], bool(header)), records, counter, settings)
-    label = None if header or has_arguments else _label_column(columns, words)
+    label = None if header or has_arguments else evident_tags(records, columns, words)
     also = f", and column {label} is also named 'label'" if label else ""
     reading_log.note(name, f"one word a line, in column {words!r}{also}.")
     texts: list[Text] = []
@@ -106,12 +111,6 @@ def _has_argument_columns(blocks: list[Block], name: str, reading_log: ReadingLo
         "The last is also named 'last'.",
     )
     return True
-
-
-def _label_column(columns: list[str], words: str) -> str | None:
-    """The last column after the words, or the only other one."""
-    others = [column for column in columns if column != words]
-    return others[-1] if len(others) == 1 or words != columns[-1] else None
 
 
 def _transposed(

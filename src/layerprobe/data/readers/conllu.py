@@ -1,15 +1,16 @@
 """Treebanks: CoNLL-U, CoNLL-U Plus and CoNLL-X. The line and ID structure is checked; the trees are not."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from sys import intern
 from typing import NamedTuple
 
 from layerprobe.data.corpus import Text
-from layerprobe.data.readers.guess.treebank_columns import STANDARD, undeclared_columns
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.surface_text import Token, surface_text
+from layerprobe.data.readers.table import positions
 from layerprobe.errors import LayerprobeError
 
 NEWDOC = re.compile(r"newdoc(?:[ _]id)?")
@@ -22,6 +23,11 @@ _RANGE = re.compile(r"([1-9][0-9]{0,8})-([1-9][0-9]{0,8})")
 _EMPTY_NODE = re.compile(r"[0-9]+\.[0-9]+")
 
 _Line = tuple[int, str]
+STANDARD = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC")
+_SAMPLE_CHARACTERS = 100_000
+_PLACEHOLDER = re.compile(r"_+|\[WORD\]")
+_FEWEST_WORDS = 3  # a shorter sentence may really be a rule drawn with underscores
+_REMEDY = "The data was distributed without its text; its README should say how to restore the words."
 
 
 class _Sentence(NamedTuple):
@@ -202,3 +208,38 @@ def _annotations(words: list[_Word], columns: tuple[str, ...]) -> dict[str, tupl
         column: tuple([None if value == "_" else intern(value) for value in cells])
         for column, cells in values.items()
     }
+
+
+def undeclared_columns(content: str, name: str, reading_log: ReadingLog) -> tuple[str, ...]:
+    """The standard ten, unless the lines agree on another number. Then the rest go by position."""
+    lines = map(str.strip, content[:_SAMPLE_CHARACTERS].split("\n"))
+    rows = [line.split("\t") for line in lines if line and not line.startswith("#")]
+    width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
+    if width == len(STANDARD) or width < 3 or count <= max(1, 0.75 * len(rows)):
+        return STANDARD
+    heads = {cells[STANDARD.index("HEAD")] for cells in rows if len(cells) == width > len(STANDARD)} - {"_"}
+    known = STANDARD if "0" in heads and all(map(str.isdecimal, heads)) else STANDARD[:2]
+    reading_log.warnings.append(
+        f"{name} has {width} columns and no `# global.columns` line to name them. "
+        f"They were read as {' '.join(known)}, and the rest go by position."
+    )
+    return (*known, *positions(width)[len(known) :])
+
+
+def with_their_words(texts: list[Text], name: str, reading_log: ReadingLog) -> list[Text]:
+    """The sentences that have words. Those with placeholders are counted, and a file of them is refused."""
+    blanks = [text for text in texts if _is_blank(text)]
+    if len(blanks) == len(texts) and sum(len(text.words) for text in blanks) > 1:
+        raise LayerprobeError(f"{blanks[0].origin}: every word is a placeholder such as _. {_REMEDY}")
+    if not any(len(text.words) >= _FEWEST_WORDS for text in blanks):
+        return texts
+    reading_log.dropped["text withheld"] += len(blanks)
+    reading_log.warnings.append(
+        f"{name}: left out {len(blanks):,} of {len(texts):,} sentences in which every word is a placeholder "
+        f"such as _ (first at {blanks[0].origin}). {_REMEDY}"
+    )
+    return [text for text in texts if not _is_blank(text)]
+
+
+def _is_blank(text: Text) -> bool:
+    return all(_PLACEHOLDER.fullmatch(form or "") for form in text.word_columns["form"])

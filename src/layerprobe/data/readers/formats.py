@@ -6,24 +6,18 @@ from typing import NamedTuple
 
 from layerprobe.data.corpus import Split, Text
 from layerprobe.data.readers.conll import read_conll
-from layerprobe.data.readers.conllu import read_conllu
+from layerprobe.data.readers.conllu import read_conllu, with_their_words
 from layerprobe.data.readers.decoding import check_line_lengths, decode
-from layerprobe.data.readers.folder import DataFile
-from layerprobe.data.readers.frames import parquet_records
+from layerprobe.data.readers.folder import DataFile, paired_table
 from layerprobe.data.readers.grid import read_grid
 from layerprobe.data.readers.guess.file_format import binary_format, format_by_name, text_format
-from layerprobe.data.readers.held_out import in_split, settings_for
-from layerprobe.data.readers.json_files import json_tables
 from layerprobe.data.readers.large_files import bytes_that_fit, first_part
-from layerprobe.data.readers.media_folders import folder_texts
-from layerprobe.data.readers.media_rows import file_column, table_files
-from layerprobe.data.readers.objects import object_tables
-from layerprobe.data.readers.paired_files import paired_table
+from layerprobe.data.readers.media import file_column, folder_texts, table_files
+from layerprobe.data.readers.objects import json_tables, object_tables, parquet_records
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.rows import table_texts
-from layerprobe.data.readers.split_column import row_splits
+from layerprobe.data.readers.splits import in_split, row_splits, settings_for
 from layerprobe.data.readers.table import Row, Table
-from layerprobe.data.readers.withheld_text import with_their_words
 from layerprobe.data.readers.workbooks import workbook_tables
 from layerprobe.errors import LayerprobeError
 from layerprobe.media.file import medium_of
@@ -65,7 +59,7 @@ def _texts(
     if file.path.is_dir() or (medium_of(file.path.name) and not settings.format):
         return folder_texts(file.path, name, reading_log)
     if file.labels:
-        texts, labels = (_half_of_pair(path, settings, reading_log) for path in (file.path, file.labels))
+        texts, labels = (_half_of_pair(path, settings) for path in (file.path, file.labels))
         table = paired_table(texts, name, labels, file.labels.name, reading_log)
         return table_texts(table, settings, reading_log)
     opened = _open(file.path, name, settings, reading_log)
@@ -74,9 +68,9 @@ def _texts(
     return texts_of_tables(opened, file.path.parent, settings, reading_log, as_files)
 
 
-def _half_of_pair(path: Path, settings: ReadSettings, reading_log: ReadingLog) -> str:
+def _half_of_pair(path: Path, settings: ReadSettings) -> str:
     raw, _ = bytes_that_fit(path, "paired", None)
-    content = decode(raw, path.name, settings.encoding, reading_log)
+    content = decode(raw, path.name, settings.encoding)
     check_line_lengths(content, path.name)
     return content
 
@@ -89,7 +83,7 @@ def _open(path: Path, name: str, settings: ReadSettings, reading_log: ReadingLog
         return object_tables(parquet_records(raw, name), name, settings, reading_log)
     if binary == "xlsx":
         return workbook_tables(raw, name, settings, reading_log)
-    content = decode(raw, name, settings.encoding, reading_log)
+    content = decode(raw, name, settings.encoding)
     del raw
     kind = settings.format or text_format(content, kind, settings)
     if not is_whole:
@@ -130,7 +124,7 @@ def texts_of_tables(
     for split in (None, "train", "dev", "test"):
         if split in tables:
             table, own = tables[split], settings_for(split, settings)
-            if column := file_column(table, own, reading_log, as_files):
+            if (column := file_column(table, own, reading_log, as_files)) is not None:
                 found = table_files(table, column, folder, own, reading_log)
             else:
                 found = table_texts(table, own, reading_log)

@@ -1,21 +1,37 @@
 """CSV, TSV, `label<space>text` lines and plain lines, as a Table."""
 
-from layerprobe.data.readers.cells import NumberedCells, usual_width, without_padding
-from layerprobe.data.readers.decoding import numbered_lines
-from layerprobe.data.readers.delimited import given_delimiter, hinted_delimiter, split_records
-from layerprobe.data.readers.guess.delimiter import guess_delimiter
-from layerprobe.data.readers.guess.header import find_start, known_names
-from layerprobe.data.readers.guess.row_kinds import (
+import csv
+import io
+import re
+
+from layerprobe.data.readers.decoding import LONGEST_LINE, numbered_lines
+from layerprobe.data.readers.guess.grid import (
+    QUOTED,
     ends_with_total,
+    find_start,
+    guess_delimiter,
     is_senteval,
+    known_names,
+    refuse_swallowed_rows,
     starts_with_labels,
-    warn_of_swallowed_rows,
+    written_with_quoting,
 )
-from layerprobe.data.readers.guess.word_columns import warn_of_word_lines
+from layerprobe.data.readers.guess.word_lines import refuse_word_rows
 from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.table import Row, Table, header_names, positions
+from layerprobe.data.readers.table import (
+    NumberedCells,
+    Row,
+    Table,
+    header_names,
+    positions,
+    usual_width,
+    without_padding,
+)
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
+
+_SPELT = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " ", "none": ""}
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 
 
 def read_grid(
@@ -26,9 +42,9 @@ def read_grid(
     if not delimiter or delimiter == " ":
         return _lines(content, name, delimiter, settings, reading_log)
     records = split_records(content, name, delimiter)
-    warn_of_swallowed_rows(records, name, delimiter, reading_log)
     if settings.format is None:
-        warn_of_word_lines(records, name, delimiter, reading_log)
+        refuse_swallowed_rows(records, name, delimiter)
+        refuse_word_rows(records, name, delimiter)
     return table_of_cells(records, name, settings, reading_log, may_be_senteval=delimiter == "\t")
 
 
@@ -50,7 +66,7 @@ def _lines(
     if has_header is None:
         has_header = known_names(halves[0][1], settings) == 2
     labelled = halves[1:] if has_header else halves
-    if delimiter == "" or (delimiter is None and not starts_with_labels(labelled, name)):
+    if delimiter == "" or (delimiter is None and not starts_with_labels(labelled, name, has_header)):
         reading_log.note(
             name, "one text a line, with no labels (--delimiter space reads a label before each)."
         )
@@ -124,3 +140,58 @@ def _check_widths(body: list[NumberedCells], width: int, name: str) -> None:
                 "and quote a text that holds the delimiter or a line break. "
                 "--delimiter names another separator, and --delimiter none reads whole lines."
             )
+
+
+def given_delimiter(option: str) -> str:
+    """The delimiter that `--delimiter` names. Empty for one text a line."""
+    delimiter = _SPELT.get(option.lower(), option)
+    if len(delimiter) > 1 or delimiter in ('"', "\n", "\r"):
+        raise LayerprobeError(
+            f"Bad value {option!r} for --delimiter: give one character, or tab, space or none."
+        )
+    return delimiter
+
+
+def hinted_delimiter(content: str) -> str | None:
+    """The delimiter that Excel's `sep=` line names."""
+    return hint[1] if (hint := _EXCEL_HINT.match(content)) else None
+
+
+def split_records(content: str, name: str, delimiter: str) -> list[NumberedCells]:
+    """Every record that has something in it, or that is `""` in a table of one column."""
+    if hint := _EXCEL_HINT.match(content):
+        content = content[hint.end() - 1 :]
+    if delimiter != "\t":
+        return _parse_quoted(content, name, delimiter)
+    # Most TSV files quote nothing, and a text may open a quotation that it never closes.
+    plain = [(number, line.split("\t")) for number, line in numbered_lines(content)]
+    if not written_with_quoting(content, plain):
+        return plain
+    try:
+        return _parse_quoted(content, name, delimiter)
+    except LayerprobeError:
+        return plain
+
+
+def _parse_quoted(content: str, name: str, delimiter: str) -> list[NumberedCells]:
+    if ' "' in content or '" ' in content:
+        edge = re.escape(delimiter)
+        content = re.sub(rf"(?m)(?:^|(?<={edge})) *+({QUOTED}) *+(?={edge}|$)", r"\1", content)
+    reader = csv.reader(io.StringIO(content, newline="\n"), delimiter=delimiter, strict=True)
+    records = []
+    line = 1
+    usual_limit = csv.field_size_limit(LONGEST_LINE)
+    try:
+        for cells in reader:
+            if "".join(cells).strip() or (cells == [""] and records and len(records[-1][1]) == 1):
+                records.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        cause = "a carriage return" if "new-line" in str(error) else "a quotation mark"
+        raise LayerprobeError(
+            f"{name}, line {line}: {cause} breaks the row. Put the whole cell in quotation marks "
+            'and double those inside it (""), or save the file with tabs.'
+        ) from None
+    finally:
+        csv.field_size_limit(usual_limit)
+    return records

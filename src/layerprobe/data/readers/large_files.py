@@ -1,11 +1,17 @@
-"""A file is read whole, so one that would not fit in memory is refused early, or read in part for --limit."""
+"""Data that is too large: a file that would not fit in memory, and the sample that `--limit` draws."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.readers import decoding
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.errors import LayerprobeError
 from layerprobe.memory import free_host_memory
+from layerprobe.seeds import generator
 
 # The peak memory of reading, from measurements on tables, JSON Lines and treebanks.
 _MEMORY_PER_BYTE = 8
@@ -15,6 +21,8 @@ _MEMORY_PER_LINE: dict[str | None, int] = {"conllu": 100, "conll": 400, "json": 
 _PART_MEMORY = 250 * 10**6  # fixed, so that the part is the same on every machine that needs one
 _NEVER_IN_PART = ("json", "parquet", "xlsx", "paired")
 _ONE_WORD_A_LINE = ("conll", "conllu")
+_FEWEST_PER_SPLIT = 5
+_FEWEST_RUNS = 10  # so that one long document cannot fill a split's share
 
 
 def bytes_that_fit(path: Path, kind: str | None, limit: int | None) -> tuple[bytes, bool]:
@@ -70,3 +78,47 @@ def _whole_characters(part: bytearray) -> bytes:
     while end and part[end - 1] > ord(" "):
         end -= 4
     return bytes(part[:end])
+
+
+def limited(corpus: Corpus, limit: int | None) -> Corpus:
+    """About `limit` texts, shared between the splits in proportion and spread through each."""
+    if limit is None or limit >= len(corpus):
+        return corpus
+    by_split: dict[str | None, list[int]] = {}
+    for index, text in enumerate(corpus.texts):
+        by_split.setdefault(text.split, []).append(index)
+    kept = []
+    for split, indices in by_split.items():
+        share = max(round(limit * len(indices) / len(corpus)), min(_FEWEST_PER_SPLIT, limit))
+        runs = _runs(corpus.texts, indices, longest=max(2, share // _FEWEST_RUNS))
+        kept += _spread(runs, share, generator("limit", split or ""))
+    note = (
+        f"--limit kept {len(kept):,} of {len(corpus):,} {corpus.medium or 'text'}s, spread through the data."
+    )
+    return replace(
+        corpus,
+        texts=tuple(corpus.texts[index] for index in sorted(kept)),
+        settings=corpus.settings.model_copy(update={"limit": limit}),
+        notes=(*corpus.notes, note),
+    )
+
+
+def _runs(texts: Sequence[Text], indices: list[int], longest: int) -> list[list[int]]:
+    """What is kept or left as one: a document, or a stretch of a long one."""
+    documents: dict[str | int, list[int]] = {}
+    for index in indices:
+        documents.setdefault(texts[index].document or index, []).append(index)
+    return [whole[at : at + longest] for whole in documents.values() for at in range(0, len(whole), longest)]
+
+
+def _spread(runs: list[list[int]], share: int, random: np.random.Generator) -> list[int]:
+    # A random run from each stretch of the file. Even steps would keep one class of a file that alternates.
+    wanted = min(len(runs), max(1, round(share * len(runs) / sum(map(len, runs)))))
+    edges = np.arange(wanted + 1) * len(runs) // wanted
+    picks = random.permutation(random.integers(edges[:-1], edges[1:]))
+    kept: list[int] = []
+    for pick in dict.fromkeys([*picks.tolist(), *random.permutation(len(runs)).tolist()]):
+        if len(kept) >= share:
+            break
+        kept += runs[pick]
+    return kept

@@ -1,16 +1,26 @@
-"""What a name such as DATA, `--dev` or `--test` stands for on disk."""
+"""What a name such as DATA stands for on disk. A `ud:` treebank is downloaded once, from a pinned release."""
 
+import gzip
 import os
 import re
+import tarfile
+import zlib
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from shutil import copyfileobj
+from tempfile import TemporaryDirectory
 
+from layerprobe.data.readers.decoding import MOST_BYTES
 from layerprobe.data.readers.guess.file_format import format_by_name
-from layerprobe.data.readers.treebanks import UD_RELEASE, treebank_folder
 from layerprobe.errors import LayerprobeError, suggestion
+from layerprobe.folders import PARTIAL_SUFFIX, cache_folder, file_lock
 from layerprobe.media.file import medium_of
+from layerprobe.seeds import stable_hash
 
 SAMPLE = "sample:"
+UD_RELEASE = "2.16"
+_BASE_URL = "https://github.com/UniversalDependencies"
+_TIMEOUT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -49,3 +59,70 @@ def names_a_file(text: str) -> bool:
         return False
     has_suffix = text.lower().endswith((".txt", ".gz")) or format_by_name(Path(text)) or medium_of(text)
     return bool(has_suffix) or os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+
+
+def treebank_folder(name: str) -> Path:
+    """The cached folder that holds a treebank's CoNLL-U files."""
+    name = name.removeprefix("UD_")
+    if not re.fullmatch(r"[A-Za-z_]{1,60}-[A-Za-z0-9_]{1,60}", name):
+        raise LayerprobeError(f"Write a treebank as ud:Language-Name, like ud:English-EWT, not ud:{name}.")
+    base = os.environ.get("LAYERPROBE_UD_URL", "").rstrip("/") or _BASE_URL
+    # A mirror's files never stand in for the release's own.
+    mirror = "" if base == _BASE_URL else f"-{stable_hash(base):016x}"
+    folder = cache_folder() / "downloads" / f"ud-{UD_RELEASE}{mirror}" / f"UD_{name}"
+    if folder.is_dir():
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with file_lock(folder.with_suffix(".lock")):
+            if not folder.is_dir():
+                with TemporaryDirectory(PARTIAL_SUFFIX, ".", folder.parent) as scratch:
+                    url = f"{base}/UD_{name}/archive/r{UD_RELEASE}.tar.gz"
+                    _unpack(_download(url, name, Path(scratch)), url).replace(folder)
+    except OSError as error:
+        raise LayerprobeError(
+            f"Cannot write to {folder.parent}: {error.strerror}. Set LAYERPROBE_CACHE to another folder."
+        ) from None
+    return folder
+
+
+def _download(url: str, name: str, scratch: Path) -> Path:
+    import pooch
+
+    archive = scratch / "release.tar.gz"
+    try:
+        pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS, chunk_size=2**16)(url, str(archive), None)
+    except OSError as error:  # which every error of `requests` is
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status == 404:
+            raise LayerprobeError(
+                f"Universal Dependencies {UD_RELEASE} has no treebank {name} (404 from {url}). "
+                "Check the name at universaldependencies.org; it is written like ud:English-EWT."
+            ) from None
+        raise LayerprobeError(
+            f"Could not download {url} ({status or error.strerror or type(error).__name__}). Check the "
+            "connection and try again, set LAYERPROBE_UD_URL to a mirror, or give the treebank's folder."
+        ) from None
+    return archive
+
+
+def _unpack(archive: Path, url: str) -> Path:
+    """Copy out the release's own CoNLL-U files and its licence, by base name only."""
+    folder = archive.with_name("treebank")
+    folder.mkdir()
+    try:
+        with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as members:
+            for member in members:
+                path = PurePosixPath(member.name)
+                wanted = len(path.parts) == 2 and (path.suffix == ".conllu" or path.name == "LICENSE.txt")
+                if wanted and member.isfile() and (content := members.extractfile(member)):
+                    if member.size > MOST_BYTES:
+                        raise LayerprobeError(f"{path.name} in {url} is over the limit on file size.")
+                    with (folder / path.name).open("wb") as file:
+                        copyfileobj(content, file)
+            stream.seek(0, os.SEEK_END)  # gzip checks its length and checksum only at the very end
+    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error):
+        raise LayerprobeError(f"The download of {url} was cut short or damaged. Try again.") from None
+    if not any(folder.glob("*.conllu")):
+        raise LayerprobeError(f"{url} holds no CoNLL-U files. Check the name and LAYERPROBE_UD_URL.")
+    return folder

@@ -18,10 +18,19 @@ class WrittenNumber(str):
     __slots__ = ()
 
 
+class NotText(str):
+    """Stands for an object such as an image, or for bytes that are not UTF-8."""
+
+    __slots__ = ()
+
+
 def plain_value(value: Any, origin: str) -> Any:
     """The value with every scalar as a string, and a missing one as ""."""
     if isinstance(value, bytes):
-        value = value.decode("utf-8", "replace")
+        try:
+            value = value.decode()
+        except UnicodeDecodeError:
+            return NotText(value[:40])
     if isinstance(value, str):
         if not value.isascii() and value.encode("utf-8", "replace").decode() != value:
             raise LayerprobeError(
@@ -40,7 +49,9 @@ def plain_value(value: Any, origin: str) -> Any:
         return {str(key): plain_field(str(key), item, origin) for key, item in fields.items()}
     if hasattr(value, "tolist"):
         return plain_value(value.tolist(), origin)
-    return [plain_value(item, origin) for item in value] if isinstance(value, list | tuple) else str(value)
+    if isinstance(value, list | tuple):
+        return [plain_value(item, origin) for item in value]
+    return NotText(value) if str(value).startswith("<") else str(value)
 
 
 def plain_field(name: str, value: Any, origin: str) -> Any:

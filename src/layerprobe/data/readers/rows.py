@@ -1,19 +1,25 @@
-"""A Table's rows as Texts."""
+"""A Table's rows as Texts: one a row, or one for each of its contrasting answers."""
 
 import json
 from dataclasses import dataclass, replace
+from typing import Any
 
 from layerprobe.data.corpus import Text, stripped_text
 from layerprobe.data.readers import column_names as names
-from layerprobe.data.readers.contrasts import contrasted_texts
-from layerprobe.data.readers.conversations import as_conversation, text_of_messages, with_tools
+from layerprobe.data.readers.conversations import (
+    as_conversation,
+    parse_messages,
+    text_of_messages,
+    with_tools,
+)
 from layerprobe.data.readers.guess.layout import ColumnLayout, choose_layout
 from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.split_column import row_splits
+from layerprobe.data.readers.splits import row_splits
 from layerprobe.data.readers.table import Row, Table
 from layerprobe.data.readers.word_lists import per_word_columns, text_of_row
 from layerprobe.data.readers.written_lists import read_lists
 from layerprobe.errors import LayerprobeError
+from layerprobe.passage import Message
 from layerprobe.settings.data import ReadSettings
 
 
@@ -39,7 +45,7 @@ def table_texts(table: Table, settings: ReadSettings, reading_log: ReadingLog) -
     plan = _plan(table, settings, reading_log)
     splits = row_splits(table, settings.split, reading_log)
     id_column = next(iter(table.named(*names.ID)), "")
-    header = tuple(map(_beside_classes, table.columns) if plan.layout.classes else table.columns)
+    header = tuple(map(names.beside_classes, table.columns) if plan.layout.classes else table.columns)
     texts = []
     for number, (row, split) in enumerate(zip(table.rows, splits, strict=True), 1):
         columns = _plain_columns(row, plan)
@@ -48,12 +54,12 @@ def table_texts(table: Table, settings: ReadSettings, reading_log: ReadingLog) -
         if not made:
             reading_log.dropped["empty text"] += 1
             reading_log.empty_rows.append(row.origin)
+        if table.answers:  # a question is the document of its answers
+            made = [replace(text, id=f"-{number}", document=row.origin) for text in made]
         texts += [replace(text, id=row_id + text.id, split=split, header=header) for text in made]
     if not texts:
         advice = f" Name the right column with {'--contrast' if settings.contrast else '--text'}."
         raise LayerprobeError(f"Every text in {table.name} is empty.{advice if table.columns else ''}")
-    if not texts[0].messages and not plan.as_chat:
-        _report_lost_line_breaks(table, plan.layout, reading_log)
     return texts
 
 
@@ -68,7 +74,7 @@ def _plan(table: Table, settings: ReadSettings, reading_log: ReadingLog) -> _Pla
             f"{table.name} already has messages in {layout.columns[0]!r}. "
             "Leave out --system, --user and --assistant, or name a column of text with --user."
         )
-    lists = [column for column in (*layout.columns, layout.prompt) if column and table.holds_lists(column)]
+    lists = [column for column in (*layout.columns, *layout.prompts) if column and table.holds_lists(column)]
     return _Plan(
         layout,
         per_word,
@@ -122,32 +128,84 @@ def _bare_texts(row: Row, plan: _Plan, system: str) -> list[Text]:
     if layout.kind == "minimal pair":
         return [stripped_text(cell, row.origin) for cell in cells]
     if layout.kind == "contrast":
-        prompt = row.cells[layout.prompt] if layout.prompt else None
-        return contrasted_texts(prompt, cells, row.origin, system, plan.as_chat)
+        prompts = [row.cells[column] for column in layout.prompts] or [None]
+        if prompts[0] == prompts[-1]:
+            return contrasted_texts(prompts[0], cells, row.origin, system, plan.as_chat)
+        sides = zip(prompts, cells, strict=True)
+        made = [contrasted_texts(own, [cell], row.origin, system, plan.as_chat) for own, cell in sides]
+        return [text for (text,) in made] if all(made) else []
     return [stripped_text(cells[0], row.origin, cells[1].strip() if cells[1:] else None)]
 
 
 def _in_class(text: Text, label: str, columns: dict[str, str]) -> Text:
     """One of a row's two texts. The row is their document."""
-    own = {_beside_classes(name): cell for name, cell in columns.items()} | {"label": label}
+    own = {names.beside_classes(name): cell for name, cell in columns.items()} | {"label": label}
     return replace(text, id=f"-{label}", columns=own, document=text.origin)
 
 
-def _beside_classes(name: str) -> str:
-    """A row's own `label` column makes way for the classes of its two texts."""
-    return "pair_label" if name.lower() == "label" else name
+def contrasted_texts(prompt: Any, answers: list[Any], origin: str, system: str, as_chat: bool) -> list[Text]:
+    """One text for each answer, or none if a part is empty.
+
+    The prompt and the answers are cells: strings, or lists of messages. With no prompt column, it is None.
+    """
+    if not all(map(_is_filled, answers)):
+        return []
+    if any(isinstance(cell, list) for cell in (prompt, *answers)):
+        conversations = _conversations(prompt, answers, origin)
+    elif prompt is not None and not _is_filled(prompt):
+        return []
+    elif not as_chat:
+        start = "" if prompt is None or _both_repeat(prompt, answers) else prompt
+        return [stripped_text(_joined(start, answer), origin) for answer in answers]
+    elif prompt is None:
+        conversations = [_turns(answer, "user", origin) for answer in answers]
+    else:
+        repeated = prompt.strip() if _both_repeat(prompt, answers) else ""
+        replies = [answer.strip().removeprefix(repeated) for answer in answers]
+        conversations = _conversations(prompt, replies, origin)
+    return [_text_of_turns(turns, system, origin) for turns in conversations]
 
 
-def _report_lost_line_breaks(table: Table, layout: ColumnLayout, reading_log: ReadingLog) -> None:
-    """A line break at the end is a token to the model, and may have been meant as the last one."""
-    cells = ((row.origin, row.cells[column]) for row in table.rows for column in layout.columns)
-    texts = [(origin, cell) for origin, cell in cells if isinstance(cell, str) and cell.strip()]
-    origins = [origin for origin, cell in texts if cell.rstrip(" \t").endswith(("\n", "\r"))]
-    consequence = "which is removed, so --pool last reads the token before it."
-    if origins and len(origins) == len(texts):
-        reading_log.note(table.name, f"every text ends in a line break, {consequence}")
-    elif origins:
-        reading_log.warnings.append(
-            f"{len(origins):,} of {len(texts):,} texts end in a line break (first at {origins[0]}), "
-            + consequence
-        )
+def _conversations(prompt: Any, answers: list[Any], origin: str) -> list[tuple[Message, ...]]:
+    """The prompt's turns and then each answer's. A plain prompt is the user's, and a plain answer a reply."""
+    opening = _turns(prompt or "", "user", origin)
+    endings = [_turns(answer, "assistant", origin) for answer in answers]
+    if prompt is None or all(_is_whole_conversation(ending, opening, prompt) for ending in endings):
+        return endings
+    return [(*opening, *ending) for ending in endings] if opening else []
+
+
+def _is_filled(cell: Any) -> bool:
+    return bool(cell.strip() if isinstance(cell, str) else cell)
+
+
+def _both_repeat(prompt: str, answers: list[str]) -> bool:
+    """Whether both answers begin with the prompt, and go on."""
+    start = prompt.strip()
+    return all(answer.strip().startswith(start) and answer.strip() != start for answer in answers)
+
+
+def _is_whole_conversation(turns: tuple[Message, ...], opening: tuple[Message, ...], prompt: Any) -> bool:
+    """Whether an answer has its prompt already, as in data sets that also keep the prompt apart."""
+    if isinstance(prompt, list) and opening:
+        return turns[: len(opening)] == opening
+    return turns[0].role in ("system", "user")
+
+
+def _joined(prompt: str, answer: str) -> str:
+    """A space comes between them, unless one of them brings white space of its own."""
+    is_spaced = prompt[-1:].isspace() or answer[:1].isspace()
+    return prompt + ("" if is_spaced else " ") + answer
+
+
+def _turns(cell: Any, role: str, origin: str) -> tuple[Message, ...]:
+    if isinstance(cell, list):
+        return parse_messages(cell, origin)
+    return (Message(role, cell.strip()),) if cell.strip() else ()
+
+
+def _text_of_turns(turns: tuple[Message, ...], system: str, origin: str) -> Text:
+    if system and turns[0].role == "system":
+        raise LayerprobeError(f"{origin}: the conversation has a system turn already. Leave out --system.")
+    messages = (Message("system", system), *turns) if system else turns
+    return Text(messages[-1].pooled_text, origin, messages=messages)

@@ -1,5 +1,6 @@
-"""Rows of named cells: what delimited files, JSON and Python objects all become first."""
+"""The rows and named cells that every kind of table becomes first, and the lines that they are cut from."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,6 +9,8 @@ from layerprobe.data import numerals
 from layerprobe.errors import LayerprobeError, listing, suggestion
 
 _SAMPLE_ROWS = 500
+NumberedCells = tuple[int, list[str]]
+"""A line's number, from 1, and its cells."""
 
 
 class Row(NamedTuple):
@@ -26,14 +29,16 @@ class Table:
     rows: list[Row]
     has_header: bool = True
     text_column: str | None = None  # where the format itself settles it
+    answers: str | None = None  # a column of answers, each of which has been given a row of its own
+
+    def get(self, wanted: str) -> str | None:
+        """The column of this name, in any case."""
+        return next((column for column in self.columns if column.lower() == wanted.strip().lower()), None)
 
     def find(self, wanted: str, option: str) -> str:
         """The column that an option names, in any case or by position."""
-        for column in self.columns:
-            if column.lower() == wanted.strip().lower():
-                return column
-        if placed := at_position(self.columns, wanted):
-            return placed
+        if column := self.get(wanted) or at_position(self.columns, wanted):
+            return column
         if not self.columns:
             raise LayerprobeError(
                 f"{self.name} is plain text, with no column {wanted!r} for {option}. "
@@ -54,11 +59,18 @@ class Table:
         """The columns with these keys, in the order of the keys."""
         return [column for key in keys for column in self.columns if name_key(column) == key]
 
-    def sample(self, column: str) -> list[Any]:
+    def sample(self, column: str, most: int = _SAMPLE_ROWS) -> list[Any]:
         """Some filled cells of a column, from all through the table."""
         cells = [row.cells[column] for row in self.rows if row.cells[column]]
-        spread = cells[:: len(cells) // _SAMPLE_ROWS + 1]
+        spread = cells[:: len(cells) // most + 1]
         return [cell for cell in (c.strip() if isinstance(c, str) else c for c in spread) if cell]
+
+    def holds_text(self, column: str) -> bool:
+        """Whether some cell is filled with more than a number."""
+        return not all(is_number(str(cell)) for cell in self.sample(column))
+
+    def holds_records(self, column: str) -> bool:
+        return any(isinstance(cell, list) and isinstance(cell[0], dict) for cell in self.sample(column))
 
     def holds_lists(self, column: str) -> bool:
         return any(isinstance(row.cells[column], list) for row in self.rows)
@@ -95,3 +107,17 @@ def name_key(name: str) -> str:
 def is_number(cell: str) -> bool:
     """Whether a cell as it stands in the file is a number or a percentage."""
     return numerals.is_number(cell.strip().removesuffix("%"))
+
+
+def usual_width(lines: list[NumberedCells]) -> int:
+    """The commonest number of cells; the larger on a tie."""
+    widths = Counter(len(cells) for _, cells in lines)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def without_padding(cells: list[str]) -> list[str]:
+    """The cells up to the last one that is filled."""
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]

@@ -10,12 +10,10 @@ from typing import Any
 
 from layerprobe.data.corpus import Split
 from layerprobe.data.readers import decoding
-from layerprobe.data.readers.cells import NumberedCells, without_padding
 from layerprobe.data.readers.grid import table_of_cells
-from layerprobe.data.readers.guess.header import MOST_TITLE_ROWS
-from layerprobe.data.readers.guess.sheets import data_sheets
+from layerprobe.data.readers.guess.grid import MOST_TITLE_ROWS, data_sheets
 from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.table import Table
+from layerprobe.data.readers.table import NumberedCells, Table, without_padding
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
 
@@ -78,7 +76,7 @@ def _chosen_sheets(
 ) -> dict[Split | None, Any]:
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     tops = {sheet.title: top for sheet in visible if (top := _first_rows(sheet))}
-    chosen = data_sheets(tops, settings)
+    chosen = data_sheets(tops, name, settings)
     if others := [repr(title) for title in tops if title not in chosen.values()]:
         reading_log.warnings.append(
             f"{name}: left out the sheets {listing(others)}. To read one, hide the others, or save it as CSV."
@@ -113,7 +111,7 @@ def _rows(sheet: Any, content: bytes, name: str, reading_log: ReadingLog) -> lis
             )
     if errors:
         reading_log.warnings.append(
-            f"{name}: errors such as #N/A were read as text, in {listing(errors, 5)}. Mend or clear those cells."
+            f"{name}: errors such as #N/A were read as empty, in {listing(errors, 5)}. Mend or clear those cells."
         )
     if valueless and (formulas := _formulas_among(valueless, content, sheet.title)):
         reading_log.warnings.append(
@@ -134,7 +132,7 @@ def _as_text(cell: Any) -> str:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
-    if value is None:
+    if value is None or cell.data_type == "e":
         return ""
     if isinstance(value, bool):
         return "TRUE" if value else "FALSE"

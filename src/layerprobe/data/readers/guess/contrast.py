@@ -1,12 +1,13 @@
-"""Which columns look like two sides of a contrast, and which like the prompt that they share."""
+"""Which columns look like two sides of a contrast or like scored answers, and which like the prompt that they share."""
 
 import re
 import shlex
 from collections.abc import Sequence
 from itertools import permutations
+from typing import Any
 
 from layerprobe.data.readers import column_names as names
-from layerprobe.data.readers.table import Table, is_number
+from layerprobe.data.readers.table import Table, is_number, name_key
 from layerprobe.errors import LayerprobeError, listing
 
 _OPPOSITES = {
@@ -20,6 +21,7 @@ _OPPOSITES = {
     "more": "less",
 }
 _NEGATIONS = ("not", "non", "un", "in", "dis")
+_ANSWERS = re.compile(r"mc\dtargets|targetscores|answers|choices|options")
 # The first tier that the table has decides.
 _PROMPTS = (
     ("prompt",),
@@ -38,22 +40,20 @@ def contrast_advice(columns: Sequence[str]) -> str:
     return ""
 
 
-def shared_prompt(table: Table, free: Sequence[str]) -> str | None:
-    """The one column that is named like a prompt, if any."""
+def shared_prompt(table: Table, free: Sequence[str], within: str = "") -> str | None:
+    """The one column that is named like a prompt, if any. `within` is the path of a nested field."""
     for tier in _PROMPTS:
-        found = [column for column in table.named(*tier) if column in free and _holds_text(table, column)]
+        named = table.named(*(name_key(within) + key for key in tier))
+        found = [column for column in named if column in free and table.holds_text(column)]
         if len(found) > 1:
+            example = ",".join(filter(None, (found[0][len(within) :], table.answers)))
             raise LayerprobeError(
-                f"Cannot tell which of {listing(found)} in {table.name} is the prompt of both texts. "
-                f"Name it, as in --text {shlex.quote(found[0])}, or give --text none."
+                f"Cannot tell which of {listing(found)} in {table.name} is the prompt. "
+                f"Name it, as in --text {shlex.quote(example)}, or write none in its place."
             )
         if found:
             return found[0]
     return None
-
-
-def _holds_text(table: Table, column: str) -> bool:
-    return not all(is_number(str(cell)) for cell in table.sample(column))
 
 
 def _are_opposites(first: str, second: str) -> bool:
@@ -65,3 +65,13 @@ def _are_opposites(first: str, second: str) -> bool:
         if "".join(others) in turned:
             return True
     return False
+
+
+def are_answers(field: str, cells: list[dict[str, Any]], is_named: bool) -> bool:
+    """Whether a field's keys are answers and its values their scores, as in TruthfulQA and BIG-bench."""
+    scores, keys = {str(score) for cell in cells for score in cell.values()}, set().union(*cells)
+    if not scores or not all(is_number(score) or score in ("true", "false") for score in scores):
+        return False
+    # Flags such as {"toxic": 1, "rude": 0} are columns: their keys are names, and recur in every row.
+    vary = len(keys) > max(len(cells), 2 * max(map(len, cells)))
+    return is_named or bool(_ANSWERS.fullmatch(name_key(field))) or (vary and len(scores) == 2)

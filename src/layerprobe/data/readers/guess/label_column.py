@@ -1,6 +1,6 @@
 """Which column holds the label, when no option says."""
 
-from layerprobe.data.readers.guess.split_column import obvious_split_column
+from layerprobe.data.readers.splits import obvious_split_column
 from layerprobe.data.readers.table import Table, is_number
 
 LABEL_TIERS = (

@@ -1,42 +1,44 @@
 """How a table's columns become texts: as the options say, or else as their names and cells suggest."""
 
+import os
 import shlex
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal
 
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.guess.contrast import contrast_advice, shared_prompt
 from layerprobe.data.readers.guess.label_column import evident_label
-from layerprobe.data.readers.guess.split_column import obvious_split_column
-from layerprobe.data.readers.guess.text_column import likely_text
+from layerprobe.data.readers.locations import names_a_file
+from layerprobe.data.readers.plain_values import NotText
 from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.table import Table
+from layerprobe.data.readers.splits import obvious_split_column
+from layerprobe.data.readers.table import Table, is_number, name_key
+from layerprobe.data.readers.word_lists import per_word_columns
 from layerprobe.data.readers.written_lists import refuse_unread_lists
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
 
-_CONTENTS = {
-    "text": "text",
-    "minimal pair": "good and the bad sentence",
-    "words": "word list",
-    "messages": "conversation",
-}
+_ANSWER_FIELDS = ("response", "completion", "answer", "output", "content", "value", "text", "messages")
+Reading = tuple[str, ...]  # the column that holds the text, or the two that hold a pair
+_WIDE_SCRIPTS = "\u2e80"  # from here on, a character is about a word
 
 
 @dataclass(frozen=True)
 class ColumnLayout:
-    """`columns` holds the text: two for a text pair, a minimal pair or a contrast, else one."""
+    """`columns` holds the text: two for a text pair, a minimal pair or a contrast's sides, else one."""
 
     kind: Literal["text", "minimal pair", "contrast", "words", "messages"]
     columns: tuple[str, ...]
     label: str | None = None  # a headerless table's evident label column
     classes: tuple[str, ...] = ()  # where each of the two columns gives a text of its own class
-    prompt: str | None = None  # the column that comes before both texts of a contrast
+    prompts: tuple[str, ...] = ()  # for a contrast, the column that comes before each of `columns`
 
 
 def choose_layout(table: Table, settings: ReadSettings, reading_log: ReadingLog) -> ColumnLayout:
     """Follow the options, or else pick the obvious columns and say so."""
     if not table.columns and not (settings.text or settings.user or settings.contrast):
+        _refuse_other_things(table, "", settings.format == "lines")
         return ColumnLayout("text", ("",))
     if len(settings.text) > 2:
         raise LayerprobeError("--text takes one column, or two for text pairs.")
@@ -45,37 +47,55 @@ def choose_layout(table: Table, settings: ReadSettings, reading_log: ReadingLog)
     turns = {"--system": settings.system, "--assistant": settings.assistant}
     taken = {obvious_split_column(table), *(table.find(name, flag) for flag, name in turns.items() if name)}
     free = [column for column in table.columns if column not in taken]
+    if table.answers:
+        reading_log.note(table.name, f"each key of {table.answers!r} is an answer, labelled by its value.")
+        prompts = _prompts(table, (table.answers,), free, settings, reading_log)
+        return ColumnLayout("contrast", (table.answers,), prompts=prompts)
     if settings.contrast:
         return _contrast_layout(table, settings.contrast, free, settings, reading_log)
-    named = _named_text(table, settings)
-    columns, is_settled = (named, True) if named else likely_text(table, free)
-    if not is_settled:
+    option, given = _text_option(settings)
+    named = tuple(table.find(name, option) for name in given)
+    readings = [named] if named else text_readings(table, free)
+    if len(readings) != 1:
         preferences = tuple(table.named(*names.PREFERENCES))
         if len(preferences) != 2 or settings.assistant:
-            raise _no_obvious_text(table, columns)
+            raise _no_obvious_text(table, readings)
         reading_log.note(table.name, f"{_worded(preferences)} are the two classes (--contrast changes that).")
         return _contrast_layout(table, preferences, free, settings, reading_log)
+    (columns,) = readings
+    for column in columns:
+        _refuse_other_things(table, column, bool(named))
     kind = _kind(table, columns)
     if not named:
-        reading_log.note(table.name, f"{_worded(columns)} for the {_CONTENTS[kind]} (--text changes that).")
+        reading_log.note(table.name, f"{_worded(columns)} for the {kind} (--text changes that).")
     label = None if table.has_header else evident_label(table, [c for c in free if c not in columns])
     if label:
         reading_log.note(table.name, f"column {label} is also named 'label'.")
     return ColumnLayout(kind, columns, label, classes=("good", "bad") if kind == "minimal pair" else ())
 
 
-def _named_text(table: Table, settings: ReadSettings) -> tuple[str, ...]:
-    if settings.user:
-        return (table.find(settings.user, "--user"),)
-    return tuple(table.find(name, "--text") for name in settings.text)
+def _text_option(settings: ReadSettings) -> tuple[str, tuple[str, ...]]:
+    return ("--user", (settings.user,)) if settings.user else ("--text", settings.text)
 
 
 def _worded(columns: tuple[str, ...]) -> str:
     return ("columns " if len(columns) > 1 else "column ") + " and ".join(map(repr, columns))
 
 
-def _no_obvious_text(table: Table, candidates: tuple[str, ...]) -> LayerprobeError:
-    example = f", such as --text {shlex.quote(candidates[0])}" if candidates else ""
+def _refuse_other_things(table: Table, column: str, is_named: bool) -> None:
+    """Keep the model from reading a file's name, or the description of an object, as if it were a text."""
+    if row := next((row for row in table.rows if isinstance(row.cells[column], NotText)), None):
+        raise LayerprobeError(f"{row.origin}: {row.cells[column][:60]} is no text. Give a string or a path.")
+    if not is_named and (files := file_names_in(table, column)):
+        option = f"--text {shlex.quote(column)}" if column else "--format lines"
+        raise LayerprobeError(
+            f"{table.name} holds the names of files, such as {files[0][:200]!r}, in place of texts. "
+            f"Give one file or their folder. If the names themselves are the texts, give {option}."
+        )
+
+
+def _no_obvious_text(table: Table, readings: list[tuple[str, ...]]) -> LayerprobeError:
+    example = f", such as --text {shlex.quote(','.join(readings[0]))}" if readings else ""
     advice = contrast_advice(table.columns) or " --contrast A,B makes two columns the two classes."
     return LayerprobeError(
         f"Cannot tell which column of {table.name} holds the text. Its columns are {listing(table.columns)}. "
@@ -94,40 +114,136 @@ def _contrast_layout(
     columns = tuple(_contrasted_column(table, side) for side in sides)
     if len(set(columns)) < 2:
         raise LayerprobeError(f"--contrast names the column {columns[0]!r} twice. Name two columns.")
-    if [name.lower() for name in settings.text] == ["none"]:
-        prompt = None
-    elif named := _named_text(table, settings):
-        prompt = named[0]
-    else:
-        prompt = shared_prompt(table, [column for column in free if column not in columns])
-        found = f"column {prompt!r} is" if prompt else "no column is"
-        reading_log.note(table.name, f"{found} the prompt of both texts (--text changes that).")
-    if prompt in columns:
-        raise LayerprobeError(f"The column {prompt!r} cannot be both the prompt and a side of --contrast.")
-    for column in filter(None, (*columns, prompt)):
-        if not table.holds_lists(column):
-            refuse_unread_lists(table, column)
     # The option's own spelling, since the train and test files may spell a header differently.
     classes = tuple(column if side.isdecimal() else side for side, column in zip(sides, columns, strict=True))
-    return ColumnLayout("contrast", columns, classes=classes, prompt=prompt)
+    prompts = _prompts(table, columns, free, settings, reading_log)
+    return ColumnLayout("contrast", columns, classes=classes, prompts=prompts)
 
 
 def _contrasted_column(table: Table, name: str) -> str:
-    """The named column. Of a nested field that is a single message, that is its content."""
-    by_name = {column.lower(): column for column in table.columns}
-    spellings = (f"{name.lower()}{inner}" for inner in ("", ".content", ".value", ".text"))
-    return next((by_name[key] for key in spellings if key in by_name), None) or table.find(name, "--contrast")
+    """The named column. Of a nested field, that is its response or its content."""
+    fields = (f"{name}.{inner}" for inner in _ANSWER_FIELDS)
+    return next(filter(None, map(table.get, (name, *fields))), None) or table.find(name, "--contrast")
+
+
+def _prompts(
+    table: Table, answers: tuple[str, ...], free: list[str], settings: ReadSettings, reading_log: ReadingLog
+) -> tuple[str, ...]:
+    """The column before each answer: one that is nested beside it, or else one that they share."""
+    option, named = _text_option(settings)
+    given = [name for name in named if not table.answers or table.get(name) != table.answers]
+    parents = [answer[: answer.rfind(".") + 1] for answer in answers]
+    if [name.lower() for name in given] == ["none"]:
+        found = []
+    elif given:
+        found = [table.get(parent + given[0]) or table.find(given[0], option) for parent in parents]
+    else:
+        others = [column for column in free if column not in answers]
+        guessed = (shared_prompt(table, others, parent) or shared_prompt(table, others) for parent in parents)
+        found = list(filter(None, guessed))
+        worded = _worded(tuple(dict.fromkeys(found))) if found else "no column"
+        reading_log.note(table.name, f"{worded} for the prompt (--text changes that).")
+    if 0 < len(found) < len(answers):
+        raise LayerprobeError(f"Only one side has a prompt, {found[0]!r}. Add the other, or --text none.")
+    if both := set(found) & set(answers):
+        raise LayerprobeError(f"The column {min(both)!r} cannot be both the prompt and a side of --contrast.")
+    for column in (*answers, *found):
+        if not table.holds_lists(column):
+            refuse_unread_lists(table, column)
+    return tuple(found)
 
 
 def _kind(table: Table, columns: tuple[str, ...]) -> Literal["text", "minimal pair", "words", "messages"]:
     if any(map(table.holds_lists, columns)):
         if len(columns) > 1:
             raise LayerprobeError(f"{table.name}: a text pair needs two columns of strings, not of lists.")
-        first = next((cell[0] for cell in table.sample(columns[0]) if isinstance(cell, list)), "")
-        return (
-            "messages" if isinstance(first, dict) or columns[0] in table.named(*names.MESSAGES) else "words"
-        )
+        are_messages = table.holds_records(columns[0]) or columns[0] in table.named(*names.MESSAGES)
+        return "messages" if are_messages else "words"
     for column in columns:
         refuse_unread_lists(table, column)
     minimal = len(columns) == 2 and any(tuple(table.named(*pair)) == columns for pair in names.MINIMAL_PAIRS)
     return "minimal pair" if minimal else "text"
+
+
+def text_readings(table: Table, free: list[str]) -> list[Reading]:
+    """Each way to find the text among the columns `free`. Only a sole one can be used without asking."""
+    if table.text_column:
+        return [(table.text_column,)]
+    return _readings_by_name(table, free) or _readings_by_cells(table, free)
+
+
+def has_text_beside(table: Table, files: list[str]) -> bool:
+    """Whether a table with these columns of file names also has an evident text, such as a transcript."""
+    readings = text_readings(table, [column for column in table.columns if column not in files])
+    if len(readings) != 1 or (column := readings[0][0]) in files:
+        return False
+    cells = list(map(str, table.sample(column)))
+    are_classes = 2 * len(set(cells)) <= len(cells)
+    return bool(cells and (name_key(column) in names.KNOWN or (_prose({column: cells}) and not are_classes)))
+
+
+def file_names_in(table: Table, column: str) -> list[str]:
+    """Some of a column's cells, if they are the names of files rather than texts."""
+    cells = [] if column in table.named(*names.TEXT) else list(map(str, table.sample(column, 20)))
+    may_be_prose = not column or column in table.named(*names.LIKELY_TEXT)  # "Summarise notes.txt"
+    if not column and len(cells) > 1 and all(map(os.path.exists, cells)):  # folders have bare names
+        return cells
+    found = [c for c in filter(names_a_file, cells) if not (may_be_prose and " " in c) or os.path.lexists(c)]
+    return found if 2 * len(found) >= len(cells) else []
+
+
+def _readings_by_name(table: Table, free: list[str]) -> list[Reading]:
+    def named(*keys: str) -> Reading:
+        return tuple(column for column in table.named(*keys) if column in free and table.holds_text(column))
+
+    pairs = [both for pair in (*names.MINIMAL_PAIRS[:2], *names.TEXT_PAIRS) if len(both := named(*pair)) == 2]
+    messages = named(*names.MESSAGES[:1]) or tuple(filter(table.holds_lists, named(*names.MESSAGES)))
+    # Annotation tools keep a record for each token, which is no word.
+    words = tuple(c for c in named(*names.WORDS) if table.holds_lists(c) and not table.holds_records(c))[:1]
+    plain = [column for column in named(*names.TEXT) if not any(column in pair for pair in pairs)]
+    if len(plain) > 1:
+        plain = _prose({column: list(map(str, table.sample(column))) for column in plain}) or plain
+    readings = [*((column,) for column in (*plain, *messages[:1])), *pairs]
+    if words and not messages and sum(map(table.holds_lists, free)) > 1:
+        is_same_text = per_word_columns(table, words[0]) and all(_spell(table, words[0], c) for c in plain)
+        return [words, *(pairs if is_same_text else readings)]
+    empty = [(column,) for column in table.named(*names.TEXT) if column in free and not table.sample(column)]
+    return readings or ([words] if words else empty[:1])
+
+
+def _spell(table: Table, words: str, text: str) -> bool:
+    """Whether most rows' words are their text, cut up."""
+    same = (name_key(str(row.cells[words])) == name_key(str(row.cells[text])) for row in table.rows)
+    return fmean(same) > 0.5
+
+
+def _readings_by_cells(table: Table, free: list[str]) -> list[Reading]:
+    lists = [column for column in free if table.holds_lists(column)]
+    if lists and not table.has_header:
+        return [(lists[0],)]
+    unlikely = {*lists, *table.named(*names.LABEL, *names.ID)}
+    samples = {column: table.sample(column) for column in free if column not in unlikely}
+    wordy = {c: cells for c, cells in samples.items() if 2 * sum(map(is_number, cells)) < len(cells)}
+    prose = _prose(wordy)
+    found = prose + [c for c in table.named(*names.LIKELY_TEXT) if c in wordy and c not in prose]
+    if not prose or 2 * sum(bool(row.cells[prose[0]]) for row in table.rows) < len(table.rows):  # or remarks
+        found += [c for c in table.named(*names.SHORT_TEXT) if c in wordy and c not in found][:1]
+    for pair in names.MINIMAL_PAIRS[2:]:  # beside another text, `good` and `bad` are its answers
+        if len(both := tuple(c for c in table.named(*pair) if c in wordy)) == 2 and set(found) <= set(both):
+            return [both]
+    if not table.has_header and len(prose) == 2:
+        return [tuple(prose)]
+    if not found and len(wordy) == 2 and not table.named(*names.LABEL):  # words, and their fewer classes
+        found = [c for c in wordy if len(set(wordy[c])) == max(len(set(cells)) for cells in wordy.values())]
+    return [(column,) for column in found or wordy]
+
+
+def _prose(samples: dict[str, list[str]]) -> list[str]:
+    """The columns of running text, leaving out short or repetitive ones when there are better."""
+
+    def words(cell: str) -> float:
+        return len(cell.split()) + sum(character >= _WIDE_SCRIPTS for character in cell) / 2
+
+    lengths = {column: fmean(map(words, cells)) for column, cells in samples.items()}
+    prose = [column for column, length in lengths.items() if length >= max(2, min(3, max(lengths.values())))]
+    return [column for column in prose if len(set(samples[column])) * 10 > len(samples[column])] or prose
