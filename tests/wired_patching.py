@@ -12,8 +12,9 @@ SUBJECTS, FILLERS = 40, 10
 WORDS = [
     *(f"s{number}" for number in range(SUBJECTS)),
     *(f"f{number}" for number in range(FILLERS)),
-    *("the", "end", "is", "are", "<s>", "<unk>"),
+    *("the", "end", "is", "are", "<s>", "<unk>", "has", "have", "goes", "go"),
 ]
+VERBS = [("is", "are"), ("has", "have"), ("goes", "go")]
 _WIDTH, _HEAD = 64, 16
 _NUMBER, _IS_SUBJECT, _IS_END, _COPY, _IDLE_COPY, _NOISE = range(6)
 
@@ -38,13 +39,26 @@ def network():
                 module.weight.zero_()
         _copy_from_subject(model.transformer.h[0].attn, head=1, into=_IDLE_COPY)
         _copy_from_subject(model.transformer.h[1].attn, head=2, into=_COPY)
-        model.lm_head.weight.zero_()[[ids["is"], ids["are"]], _COPY] = torch.tensor([-1.0, 1.0])
+        model.lm_head.weight.zero_()
+        for singular, plural in VERBS:
+            model.lm_head.weight[[ids[singular], ids[plural]], _COPY] = torch.tensor([-1.0, 1.0])
     backend = Tokenizer(models.WordLevel(ids, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", unk_token="<unk>"
     )
     return model.eval(), tokenizer
+
+
+def lookup():
+    """A model of facts: after a subject comes that same subject. No direction serves two of them."""
+    model, tokenizer = network()
+    with torch.no_grad():
+        for block in model.transformer.h:
+            block.attn.c_proj.weight.zero_()
+        model.transformer.wte.weight[:SUBJECTS] = torch.eye(SUBJECTS, _WIDTH)
+        model.lm_head.weight.zero_()[:SUBJECTS] = torch.eye(SUBJECTS, _WIDTH)
+    return model, tokenizer
 
 
 def _copy_from_subject(attention, head, into):

@@ -1,41 +1,87 @@
-"""A stray space in a file of pairs is named, since the model would read it as part of the difference."""
+"""A stray or missing space in a file of pairs is asked about, since the model would read another token."""
 
 import pytest
 
 from layerprobe.data.readers.minimal_pairs import read_pairs
 from layerprobe.data.readers.patch_pairs import read_counterfactuals
-from layerprobe.settings.patch import PatchSettings
+from layerprobe.data.readers.reading_log import ReadingLog
+from layerprobe.errors import LayerprobeError
+from layerprobe.settings.patch import MinimalPairSettings, PatchSettings
 
 PATCH = "base,source,base_next,source_next\n"
+CONTINUED, WHOLE = ("The dogs are", "The dogs is"), ("Dogs bark.", "Dogs barks.")
+PATCHED = ("The|dog is", "The|dogs are")
+
+
+def minimal_pairs(given, **options):
+    return read_pairs(given, MinimalPairSettings.of(options), ReadingLog())[1]
+
+
+@pytest.fixture
+def sides(tmp_path):
+    """What the model would read of a file's one pair, with bars between regions."""
+
+    def read(content, **options):
+        path = tmp_path / "pairs.csv"
+        path.write_text(content + "\n", encoding="utf-8")
+        if not content.startswith(PATCH):
+            return minimal_pairs(path, **options)[0].sentences
+        (pair,) = read_counterfactuals(path, PatchSettings.of(options)).pairs
+        assert all(side.text == " ".join(side.region_texts) for side in pair.sides)
+        return tuple("|".join(side.region_texts) + side.continuation for side in pair.sides)
+
+    return read
 
 
 @pytest.mark.parametrize(
-    ("content", "doubts"),
+    ("content", "expected"),
     [
-        ("prompt,good,bad\nThe dogs, are, is", []),
-        ("prompt,good,bad\nThe dogs ,are,is", []),
-        ('prompt,good,bad\n"if x:\n",    pass,  pass', []),
-        ("prompt,good,bad\nThe dogs,are,is", ["join the last word"]),
-        ("prompt,good,bad\nThe dogs , are, is", ["several spaces"]),
-        ("prompt, good, bad\nThe dogs,  are,  is", ["several spaces"]),
-        ("context,good,bad\nThe dogs, are, is", ["have no prompt"]),
-        ("good, bad\nDogs bark., Dogs barks.", ["only one side"]),
-        ("good,bad\nDogs bark. ,Dogs barks.", ["only one side"]),
-        ("good,bad\nDogs\u00a0bark.,Dogs barks.", ["only one side"]),
-        (PATCH + "The dog,The dogs, is, are", []),
-        (PATCH + "The dog, The dogs,  is,  are", ["several spaces", "only one side"]),
+        ("prompt,good,bad\nThe dogs, are, is", CONTINUED),
+        ("prompt,good,bad\nThe dogs ,are,is", CONTINUED),
+        ('prompt,good,bad\n"if x:\n",    pass,  pass', ("if x:\n    pass", "if x:\n  pass")),
+        ("prompt,good,bad\nFrom 1732 to 17,45,21", ("From 1732 to 1745", "From 1732 to 1721")),
+        ("prompt,good,bad\n我的狗,很好,很坏", ("我的狗很好", "我的狗很坏")),
+        (PATCH + "The dog,The dogs, is, are", PATCHED),
     ],
 )
-def test_doubtful_spaces_are_named_with_their_line(tmp_path, content, doubts):
-    path = tmp_path / "pairs.csv"
-    path.write_text(content + "\n", encoding="utf-8")
-    read = read_counterfactuals(path, PatchSettings()) if content.startswith(PATCH) else read_pairs(path)
-    assert len(read.warnings) == len(doubts)
-    for doubt, warning in zip(doubts, read.warnings, strict=True):
-        assert doubt in warning and "pairs.csv, line 2" in warning
+def test_spaces_that_raise_no_doubt_are_kept(sides, content, expected):
+    assert sides(content) == sides(content, spacing="tidy") == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "doubt", "expected"),
+    [
+        ("prompt,good,bad\nThe dogs,are,is", "no leading space", CONTINUED),
+        ("prompt,good,bad\nThe dogs, are,is", "no leading space", CONTINUED),
+        ("prompt,good,bad\nОтвет:,да,нет", "no leading space", ("Ответ: да", "Ответ: нет")),
+        ("prompt,good,bad\nThe dogs , are, is", "several spaces", CONTINUED),
+        ("prompt, good, bad\nThe dogs,  are,  is", "several spaces", CONTINUED),
+        ("prompt,good,bad\nThe dogs, are , is ", "stray space", CONTINUED),
+        ("good, bad\nDogs bark., Dogs barks.", "stray space", WHOLE),
+        ("good,bad\nDogs bark. ,Dogs barks.", "stray space", WHOLE),
+        ("good,bad\nDogs\u00a0bark.,Dogs barks.", "stray space", WHOLE),
+        (PATCH + "The dog,The dogs,is,are", "no leading space", PATCHED),
+        (PATCH + "The dog, The dogs,  is,  are", "several spaces", PATCHED),
+    ],
+)
+def test_doubtful_spaces_are_refused_with_their_line_and_can_be_tidied(sides, content, doubt, expected):
+    with pytest.raises(LayerprobeError, match=f"pairs.csv, line 2: .*{doubt}.*spacing"):
+        sides(content)
+    assert sides(content, spacing="tidy") == expected
+
+
+def test_an_ending_can_be_meant(sides):
+    assert sides("prompt,good,bad\nTwo dog,s,gy", spacing="exact") == ("Two dogs", "Two doggy")
+
+
+@pytest.mark.parametrize("row", ["The dogs, are, is", "The dogs ,are,is"])
+def test_continuations_are_not_scored_without_their_prompt(sides, row):
+    with pytest.raises(LayerprobeError, match="seem to continue a prompt"):
+        sides(f"context,good,bad\n{row}")
+    assert sides(f"context,right,wrong\n{row}", prompt="context", good="right", bad="wrong") == CONTINUED
 
 
 def test_a_space_does_not_part_a_group():
     rows = [{"good": f"{noun} bark.", "bad": f"{noun} barks."} for noun in ("Dogs", "Seals")]
-    first, second = read_pairs([rows[0] | {"group": "a"}, rows[1] | {"group": " a"}]).pairs
+    first, second = minimal_pairs([rows[0] | {"group": "a"}, rows[1] | {"group": " a"}])
     assert first.group == second.group

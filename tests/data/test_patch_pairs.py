@@ -93,17 +93,39 @@ def test_bad_pairs_are_refused(rows, message):
         read(rows)
 
 
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        ([ROW | {"base_next": "is", "source_next": "are"}], "start each with a space"),
-        ([ROW, ROW | {"base_next": " are", "source_next": " is"}], "the other way round"),
-        ([ROW | {"group": 1}, ROW | {"group": 2}], "are in several groups"),
-    ],
-)
-def test_doubtful_pairs_get_a_warning(rows, message):
-    (warning,) = read(rows).warnings
-    assert message in warning
+def test_a_reversed_copy_is_held_out_with_its_original():
+    reverse = {"base": "The dogs", "source": "The dog", "base_next": " are", "source_next": " is"}
+    rows = [
+        ROW | {"group": "dog"},
+        reverse | {"group": "dogs"},
+        ROW | {"source": "The cats", "group": "cats"},
+    ]
+    assert [pair.group for pair in read(rows).pairs] == ["dog", "dog", "cats"]
+
+
+def test_columns_can_be_named(tmp_path):
+    row = {"clean": "The dog", "corrupted": "The dogs", "answer": " is", "wrong": " are", "noun": "dog"}
+    with pytest.raises(
+        LayerprobeError, match=r"Its columns are clean.*Name the column for each.*source_next"
+    ):
+        read([row])
+    (pair,) = read(
+        [row], base="clean", source="Corrupted", base_next="answer", source_next=4, group="noun"
+    ).pairs
+    assert (pair.sides, pair.group) == (read([ROW]).pairs[0].sides, "dog")
+    (tmp_path / "bare.csv").write_text("The dog,The dogs, is, are\n")
+    options = {"base": 1, "source": 2, "base_next": 3, "source_next": 4, "header": False}
+    assert read(tmp_path / "bare.csv", **options).pairs[0].sides == pair.sides
+
+
+def test_pairs_of_different_lengths_are_lined_up_where_they_differ():
+    texts = ["The dog{} near me", "The big dog{} here", "A dog{}"]
+    data = read([ROW | {"base": text.format(""), "source": text.format("s")} for text in texts])
+    assert [pair.source.region_texts for pair in data.pairs] == [
+        ["The", "", "dogs", "near", "me"],
+        ["The", "big", "dogs", "", "here"],
+        ["A", "", "", "", "dogs"],
+    ]
 
 
 def test_pairs_of_different_lengths_share_their_last_position():

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.data.readers.minimal_pairs import read_pairs
 from tests import tiny, wired
+from tests.data.test_pair_spacing import minimal_pairs
 
 QUICK = {"layers": 1, "fit_words": 1000, "draws": 4}
 BLIMP = {
@@ -126,15 +126,35 @@ def test_blimp_files_are_read_from_a_folder(tmp_path):
     whole = {"sentence_good": "Who left?", "sentence_bad": "Whom left?"}
     for name, row in {"one.jsonl": BLIMP, "two.jsonl": whole}.items():
         (tmp_path / name).write_text(json.dumps(row) + "\n")
-    first, second = read_pairs(tmp_path, by=["file"]).pairs
+    first, second = minimal_pairs(tmp_path, by="file")
     assert first.continued == ("The dogs are", "The dogs is") and first.sentences[0] == "The dogs are here."
     assert second.continued == ("Who left?", "Whom left?") and second.slices == {"file": "two.jsonl"}
 
 
-def test_a_missing_space_gets_a_warning():
-    assert (
-        "start each with a space" in read_pairs([{"prompt": "Dogs", "good": "are", "bad": "is"}]).warnings[0]
+@pytest.mark.parametrize("marks", [("", ""), ("False\t", "True\t")])
+def test_pairs_on_alternating_lines_give_the_same_damage(marks, planted_run, tmp_path):
+    rows = [{side: pair["prompt"] + pair[side] for side in ("bad", "good")} for pair in wired.pairs(20)]
+    lines = [f"{mark}{text}\n" for row in rows for mark, text in zip(marks, row.values(), strict=True)]
+    path = tmp_path / "pairs.txt"
+    path.write_text("".join(lines))
+    with pytest.raises(lp.LayerprobeError, match="alternating"):
+        lp.erase(planted_run, on=path)
+    expected = lp.erase(swept("read"), on=rows, **QUICK).result.erasure[0]
+    found = lp.erase(swept("read"), on=path, alternating="bad,good", **QUICK).result.erasure[0]
+    assert (found.base_accuracy, found.base, found.swap_increase) == (
+        1,
+        expected.base,
+        expected.swap_increase,
     )
+
+
+@pytest.mark.parametrize(
+    ("marks", "cause"), [("TFT", "odd number of sentences"), ("TFFT", "row 3: 'label' stops alternating")]
+)
+def test_lines_that_fall_out_of_step_are_refused(marks, cause):
+    rows = [{"text": f"Sentence {number}", "label": mark} for number, mark in enumerate(marks)]
+    with pytest.raises(lp.LayerprobeError, match=cause):
+        minimal_pairs(rows, alternating="good,bad")
 
 
 @pytest.mark.parametrize(
@@ -150,6 +170,8 @@ def test_a_missing_space_gets_a_warning():
         ({"on": wired.pairs(), "metric": len}, "one at a time"),
         ({"positions": "last"}, "Choose from labelled, all"),
         ({"limit": 5}, "counts the pairs"),
+        ({"good": "right"}, "says how to read the pairs"),
+        ({"on": [{"prompt": "w1", "good": "w2", "bad": "w3"}]}, "no leading space"),
     ],
 )
 def test_mistakes_are_named(options, cause, planted_run):

@@ -89,6 +89,81 @@ def test_a_planted_head_is_found_and_its_idle_twin_is_not(wired):
     assert "Every head" in run._repr_html_() and run.plot("heads").axes
 
 
+def reverse(pair):
+    sides = {"base": "source", "source": "base", "base_next": "source_next", "source_next": "base_next"}
+    return pair | {name: pair[other] for name, other in sides.items()}
+
+
+@pytest.mark.parametrize("verbs", [1, 3])
+def test_pairs_in_both_directions_give_what_they_give_in_one(wired, verbs):
+    ends = [wired_patching.VERBS[number // 2 % verbs] for number in range(len(PAIRS))]
+    alike = [
+        pair | {"base_next": f" {a}", "source_next": f" {b}"}
+        for pair, (a, b) in zip(PAIRS, ends, strict=True)
+    ]
+    options = {"layers": 0, "positions": SUBJECT, "method": "mean,probe"}
+    expected = lp.patch(wired, alike, **options).result
+    assert (expected.patch_summary.turned, expected.verdict.causal) == (0, "used")
+    for turned in (range(1, 20, 2), (2, 3, 8, 9, 14, 15)):  # the second are all the pairs of one verb
+        mixed = [reverse(pair) if number in turned else pair for number, pair in enumerate(alike)]
+        result = lp.patch(wired, mixed, **options).result
+        assert (result.patch_summary.judged, result.verdict.causal) == ("mean", "used")
+        assert f"two classes ({len(turned)} of 20 were written the other way round" in result.verdict.text
+        for found, wanted in zip(result.patching, expected.patching, strict=True):
+            assert found.effect.value == pytest.approx(wanted.effect.value, abs=1e-3)
+
+
+def facts(subjects):
+    return [
+        {
+            "base": f"f{n % 10} s{a}",
+            "source": f"f{n % 10} s{b}",
+            "base_next": f" s{a}",
+            "source_next": f" s{b}",
+        }
+        | {"group": n}
+        for n, (a, b) in enumerate(subjects)
+    ]
+
+
+@pytest.mark.parametrize(
+    "subjects",
+    [
+        [(2 * n, 2 * n + 1) for n in range(20)],
+        [(n, (n + step) % 16) for step in (1, 3) for n in range(16)],  # these could be coloured odd and even
+        [(n % 3, (n + 1) % 3) for n in range(21)],
+        [(2 * (n % 2), 2 * (n % 2) + 1) for n in range(20)],
+    ],
+    ids=["facts", "a ring of facts", "three classes", "two properties"],
+)
+def test_pairs_that_are_not_two_classes_are_judged_on_whole_states(subjects):
+    result = lp.patch(wired_patching.lookup(), facts(subjects), layers=0).result
+    summary = result.patch_summary
+    assert (summary.two_classes, summary.judged, result.verdict.causal) == (False, "whole", "used")
+    assert summary.judged_patch.effect.value == pytest.approx(summary.gap.value, rel=1e-3)
+    assert "not two classes" in result.verdict.text and "judged on whole states" in result.verdict.text
+
+
+def test_two_classes_that_share_no_direction_are_judged_on_whole_states():
+    model, tokenizer = wired_patching.lookup()
+    for parity, verb in enumerate(tokenizer.convert_tokens_to_ids(["is", "are"])):
+        model.lm_head.weight.data[verb, parity : wired_patching.SUBJECTS : 2] = 1
+    ends = {"base_next": " is", "source_next": " are"}
+    pairs = [pair | ends for pair in facts([(2 * n, 2 * n + 1) for n in range(20)])]
+    result = lp.patch((model, tokenizer), pairs, layers=0).result
+    assert abs(cells(result, "mean")[0, 1].effect.value) < 1e-3 and result.verdict.causal == "used"
+    assert "the mean difference does not reliably carry the effect" in result.verdict.text
+
+
+def test_no_direction_is_fitted_on_a_text_that_it_is_tested_on():
+    pairs = [
+        {"base": "f0 s0", "source": f"f0 s{n}", "base_next": " s0", "source_next": f" s{n}", "group": n}
+        for n in range(1, 21)
+    ]
+    result = lp.patch(wired_patching.lookup(), pairs, layers=0).result
+    assert cells(result, "mean")[0, 1].effect.value == 0 < cells(result, "whole")[0, 1].effect.low
+
+
 def test_where_nothing_acts_no_effect_is_found(wired):
     result = lp.patch(wired, PAIRS, layers="2-3", positions=SUBJECT).result
     assert result.verdict.causal == "no_effect_found" and not result.patch_summary.route

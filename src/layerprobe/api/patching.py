@@ -28,7 +28,7 @@ def patch(
     Args:
         model: A causal language model: a Hugging Face name, a folder, or a loaded (model, tokenizer) pair.
         pairs: A file or rows with `base`, `source`, `base_next`, `source_next` and optionally `group`; or a
-            SyntaxGym suite.
+            SyntaxGym suite. Keywords of those names say which other columns stand for them.
     """
     settings = PatchSettings.of_call(
         options, layers=layers, site=site, method=method, limit=limit, seed=seed, device=device

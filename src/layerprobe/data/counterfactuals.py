@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from layerprobe.passage import Span
@@ -38,6 +38,12 @@ class Side:
             continuation = written[len(text) :] + continuation
         return cls(text, tuple(spans), continuation)
 
+    def respaced(self, text: str, continuation: str) -> Self:
+        """The same regions, in a text that differs only in its kind of spaces and by those at its start."""
+        lost = len(self.text) - len(self.text.lstrip()) - (len(text) - len(text.lstrip()))
+        spans = (span and (max(span[0] - lost, 0), min(span[1] - lost, len(text))) for span in self.regions)
+        return replace(self, text=text, regions=tuple(spans), continuation=continuation)
+
     @property
     def region_texts(self) -> list[str]:
         return [self.text[slice(*span)] if span else "" for span in self.regions]
@@ -53,6 +59,16 @@ class Counterfactual:
     @property
     def sides(self) -> tuple[Side, Side]:
         return self.base, self.source
+
+    @property
+    def texts(self) -> frozenset[str]:
+        return frozenset(side.text for side in self.sides)
+
+    @property
+    def cue(self) -> int:
+        """The first region in which the sides differ, or else the last."""
+        alike = [one == other for one, other in zip(*(side.region_texts for side in self.sides), strict=True)]
+        return [*alike[:-1], False].index(False)
 
 
 @dataclass(frozen=True)
@@ -70,3 +86,19 @@ class Counterfactuals:
     @property
     def regions(self) -> int:
         return len(self.pairs[0].base.regions)
+
+
+def lined_up(pairs: Sequence[Counterfactual]) -> list[Counterfactual]:
+    """With empty regions, so that the cues share one position, and the last regions, which predict, another."""
+    inner = [pair for pair in pairs if pair.cue < len(pair.base.regions) - 1]
+    cue = max((pair.cue for pair in inner), default=0)
+    ends = [cue - pair.cue + len(pair.base.regions) for pair in inner]
+    count = max(ends + [len(pair.base.regions) for pair in pairs])
+
+    def padded(side: Side, own_cue: int) -> Side:
+        *others, last = side.regions
+        if own_cue < len(others):
+            others[own_cue:own_cue] = [None] * (cue - own_cue)
+        return replace(side, regions=(*others, *[None] * (count - 1 - len(others)), last))
+
+    return [replace(p, base=padded(p.base, p.cue), source=padded(p.source, p.cue)) for p in pairs]

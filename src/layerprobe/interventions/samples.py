@@ -46,6 +46,12 @@ class LabelledText:
         return _TOKENS_IN_A_FILE if self.is_file else len(self.hidden or self.own)
 
 
+def unseen_rows(targets: Targets, split: str) -> np.ndarray:
+    """Those of a split, without any that is held out and also in train."""
+    rows = targets.rows_of(split)
+    return rows if split == "train" else rows[~targets.in_train[rows]]
+
+
 def labelled_texts(
     model: Pretrained, targets: Targets, encoding: Encoding, rows: np.ndarray, source: np.random.Generator
 ) -> Iterator[LabelledText]:

@@ -54,6 +54,10 @@ class PatchSummary(Record):
     accuracy: Estimate  # unedited: the share of sides that prefer their own continuation
     gap: Estimate  # unedited: how far the log odds differ between a pair's sides
     does_task: bool
+    two_classes: bool | None = (
+        None  # whether one contrast runs through all the pairs; None if it was not asked
+    )
+    turned: int = 0  # pairs whose base and source were exchanged, so that the bases are of one class
     chosen: list[ChosenPatch]  # one for each method; the verdict rests on `judged`
     judged: PatchMethod
     route: list[Stage]

@@ -1,11 +1,11 @@
-"""Options of `patch`."""
+"""Options of `patch`, and of the other commands that read pairs."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
 from layerprobe.errors import listing
-from layerprobe.settings.base import Names, parse_layers
+from layerprobe.settings.base import Name, Names, Settings, parse_layers
 from layerprobe.settings.data import ReadSettings
 from layerprobe.settings.model import ModelSettings
 
@@ -19,9 +19,47 @@ def _parse_positions(given: Any) -> Any:
         raise ValueError("write positions as numbers from 0 and rising ranges, like 1,3-4") from None
 
 
-class PatchSettings(ModelSettings, ReadSettings):
+class SpacingSettings(Settings):
+    spacing: Literal["tidy", "exact"] | None = Field(
+        None, description="Whether to mend a missing or stray space at a continuation, or read it as written."
+    )
+
+
+class PairSettings(SpacingSettings, ReadSettings):
+    """How a table becomes pairs. Columns go by name, or by position from 1."""
+
+    group: Name | None = Field(
+        None, description="Column of the pairs whose rows with one value are not independent."
+    )
+
+
+class MinimalPairSettings(PairSettings):
+    """How `erase` reads the pairs of --on."""
+
+    prompt: Name | None = Field(None, description="Column of --on that holds what both sides continue.")
+    good: Name | None = Field(None, description="Column of --on that holds the right side.")
+    bad: Name | None = Field(None, description="Column of --on that holds the wrong side.")
+    alternating: Literal["good,bad", "bad,good"] | None = Field(
+        None, description="Read --on as one sentence a line, with each pair's two sides in this order."
+    )
+    by: Names = Field(
+        (), description="Also give the damage for each value of these columns, of the pairs or else the data."
+    )
+
+    not_applicable: ClassVar = frozenset(
+        {"dev", "test", "contrast", "split", "chat", "system", "user", "assistant", "white_level"}
+    )
+
+
+class PatchSettings(ModelSettings, PairSettings):
     """Every option of `patch`."""
 
+    base: Name | None = Field(None, description="Column that holds one text of each pair.")
+    source: Name | None = Field(None, description="Column that holds the other text.")
+    base_next: Name | None = Field(None, description="Column that holds the right continuation of --base.")
+    source_next: Name | None = Field(
+        None, description="Column that holds the right continuation of --source."
+    )
     method: Annotated[Names, "metavar:mean|probe|das|whole"] = Field(
         ("mean",),
         description="How to find a direction to swap, like mean,das. The whole state is always swapped too.",
@@ -42,8 +80,8 @@ class PatchSettings(ModelSettings, ReadSettings):
     seed: int = Field(0, ge=0, description="Seed for the folds, the directions and the intervals.")
 
     not_applicable: ClassVar = frozenset(
-        {"dev", "test", "text", "contrast", "split", "header", "chat", "system", "user", "assistant"}
-        | {"chat_date", "align", "pool", "end_of_turn", "long", "store_dtype"}
+        {"dev", "test", "text", "contrast", "split", "chat", "system", "user", "assistant"}
+        | {"chat_date", "align", "pool", "end_of_turn", "long", "store_dtype", "line_breaks", "white_level"}
     )
 
     @field_validator("method")

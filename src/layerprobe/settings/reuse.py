@@ -6,8 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, model_validator
 
-from layerprobe.settings.base import Layers, Name, Names, Numbers, Settings
+from layerprobe.settings.base import Layers, Name, Numbers, Settings, flag
 from layerprobe.settings.data import ReadSettings, TargetSettings
+from layerprobe.settings.model import LineBreaks, SpecialTokens
+from layerprobe.settings.patch import MinimalPairSettings, SpacingSettings
 
 
 class ReopenSettings(Settings):
@@ -22,6 +24,14 @@ class NewTextSettings(ReopenSettings):
 
     long: Literal["refuse", "truncate", "drop", "window"] | None = Field(
         None, description="What to do with texts longer than the model allows. By default, as in the run."
+    )
+    special_tokens: SpecialTokens | None = Field(
+        None,
+        description="Whether a special token written in a text is read as that token. By default, as in the run.",
+    )
+    line_breaks: LineBreaks | None = Field(
+        None,
+        description="Whether the model reads a line break at the end of a text. By default, as in the run.",
     )
 
 
@@ -70,7 +80,7 @@ def _path_or_rows(given: Any) -> Any:
     return given.to_dict("records") if hasattr(given, "iterrows") else given
 
 
-class InterventionSettings(ReopenSettings):
+class InterventionSettings(NewTextSettings):
     site: Literal["residual", "attention", "mlp", "heads", "neurons"] | None = Field(
         None, description="What to edit at each layer. The run's site by default."
     )
@@ -96,7 +106,7 @@ class InterventionSettings(ReopenSettings):
         return self
 
 
-class EraseSettings(InterventionSettings):
+class EraseSettings(MinimalPairSettings, InterventionSettings):
     """Every option of `erase`."""
 
     layers: Layers = Field(
@@ -118,9 +128,6 @@ class EraseSettings(InterventionSettings):
     positions: Literal["labelled", "all", "prompt", "last"] | None = Field(
         None, description="Tokens to edit. By default those of the labelled rows, or all with --on."
     )
-    by: Names = Field(
-        (), description="Also give the damage for each value of these columns, of the pairs or else the data."
-    )
     measure_tokens: int = Field(
         2500, ge=20, description="About how many test tokens to measure the loss on, when there is no --on."
     )
@@ -131,10 +138,17 @@ class EraseSettings(InterventionSettings):
         description="How many erasers of random labels to compare with. By default 8, or 5 for over four sites.",
     )
 
+    not_applicable: ClassVar = MinimalPairSettings.not_applicable | {"long", "line_breaks"}
+
     @model_validator(mode="after")
-    def _limit_has_pairs(self) -> Self:
+    def _pair_options_have_pairs(self) -> Self:
         if self.limit and self.on is None:
             raise ValueError("--limit counts the pairs of --on. Without them, use --measure-tokens.")
+        of_pairs = [name for name in MinimalPairSettings.options() if name != "by" and getattr(self, name)]
+        if of_pairs and self.on is None:
+            raise ValueError(
+                f"{flag(of_pairs[0])} says how to read the pairs of --on. Give those, or leave it out."
+            )
         return self
 
     @field_serializer("on", when_used="json")
@@ -142,7 +156,7 @@ class EraseSettings(InterventionSettings):
         return f"{len(on)} pairs" if isinstance(on, list) else on
 
 
-class SteerSettings(InterventionSettings):
+class SteerSettings(SpacingSettings, ReadSettings, InterventionSettings):
     """Every option of `steer`."""
 
     source: Name = Field(description="The class to push away from.")
@@ -163,6 +177,10 @@ class SteerSettings(InterventionSettings):
     )
     generations: int = Field(4, ge=0, description="How many prompts to generate text from at each dose.")
     new_tokens: int = Field(16, ge=1, description="Length of each generated text, in tokens.")
+
+    not_applicable: ClassVar = frozenset(
+        {"dev", "test", "split", "contrast", "white_level", "long", "line_breaks"}
+    )
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:

@@ -1,7 +1,7 @@
-"""Minimal pairs to measure a model on: BLiMP's files, or rows of prompt, good and bad."""
+"""Minimal pairs to measure a model on: BLiMP's files, rows of prompt, good and bad, or alternating lines."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,16 @@ from layerprobe.data.readers.folder import data_files
 from layerprobe.data.readers.formats import read_tables
 from layerprobe.data.readers.locations import locate
 from layerprobe.data.readers.objects import object_tables
-from layerprobe.data.readers.pair_spacing import Joint, spacing_warnings
+from layerprobe.data.readers.pair_spacing import Joint, spaced
 from layerprobe.data.readers.reading_log import ReadingLog
+from layerprobe.data.readers.rows import table_texts
 from layerprobe.data.readers.table import Row, Table, name_key
 from layerprobe.errors import LayerprobeError
+from layerprobe.settings.base import flag
 from layerprobe.settings.data import ReadSettings
+from layerprobe.settings.patch import MinimalPairSettings, PairSettings
 
-_GOOD = ("good", "sentencegood", "goodsentence")
-_BAD = ("bad", "sentencebad", "badsentence")
+_OTHER_NAMES = {"good": ("sentencegood", "goodsentence"), "bad": ("sentencebad", "badsentence")}
 _BLIMP_PREFIX = ("oneprefixprefix", "oneprefixwordgood", "oneprefixwordbad")
 _SHAPE = 'Give a BLiMP file, or rows like {"prompt": "The dogs", "good": " are", "bad": " is"}.'
 
@@ -31,77 +33,108 @@ class MinimalPair:
     slices: Mapping[str, str]  # its value in each --by column
 
 
-@dataclass(frozen=True)
-class MinimalPairs:
-    name: str
-    pairs: list[MinimalPair]
-    warnings: list[str]
+def read_pairs(source: Any, settings: MinimalPairSettings, log: ReadingLog) -> tuple[str, list[MinimalPair]]:
+    """A file, a folder of files, or rows in memory, with its name. `--by file` tells the files apart."""
+    reading = table_settings(settings, has_header=None if settings.alternating else True)
+    if isinstance(source, str | os.PathLike):
+        location = locate(source)
+        name, paths = location.name, [location.path]
+        if location.path.is_dir():
+            paths = [
+                file.path for files in data_files(location.path, reading, log).values() for file in files
+            ]
+        tables = [table for path in paths for table in read_tables(path, path.name, reading, log).values()]
+    else:
+        name, tables = "pairs", list(object_tables(source, "pairs", reading, log).values())
+    if settings.alternating:
+        tables = [_side_by_side(table, settings.alternating.split(","), reading, log) for table in tables]
+    if pairs := [pair for table in tables if table.rows for pair in _pairs_of(table, settings)]:
+        return name, pairs
+    raise LayerprobeError(f"{name} holds no pairs. {_SHAPE}")
 
 
-def read_pairs(source: Any, by: Sequence[str] = ()) -> MinimalPairs:
-    """A file, a folder of files, or rows in memory. `by` names columns to keep; `file` is the file's name."""
-    reading_log = ReadingLog()
-    name, tables = _tables(source, reading_log)
-    pairs = [pair for table in tables for pair in _pairs_of(table, by)]
-    if not pairs:
-        raise LayerprobeError(f"{name} holds no pairs. {_SHAPE}")
-    reading_log.warnings += spacing_warnings([pair.origin for pair in pairs], list(map(_joints, pairs)))
-    return MinimalPairs(name, pairs, reading_log.warnings)
+def table_settings(settings: PairSettings, has_header: bool | None = True) -> ReadSettings:
+    options = settings.model_dump(include={"format", "encoding", "delimiter", "text"})
+    return ReadSettings(**options, header=has_header if settings.header is None else settings.header)
 
 
-def _tables(source: Any, reading_log: ReadingLog) -> tuple[str, list[Table]]:
-    settings = ReadSettings(header=True)
-    if not isinstance(source, str | os.PathLike):
-        return "pairs", list(object_tables(source, "pairs", settings, reading_log).values())
-    location = locate(source)
-    paths = [location.path]
-    if location.path.is_dir():
-        paths = [
-            file.path for files in data_files(location.path, settings, reading_log).values() for file in files
-        ]
-    read = (read_tables(path, path.name, settings, reading_log) for path in paths)
-    return location.name, [table for by_split in read for table in by_split.values()]
+def column_for(table: Table, settings: PairSettings, role: str) -> str:
+    """The column that the role's option names, or else the one of the role's own name; empty if there is none."""
+    if named := getattr(settings, role):
+        return table.find(named, flag(role))
+    return next(iter(table.named(name_key(role), *_OTHER_NAMES.get(role, ()))), "")
 
 
-def _pairs_of(table: Table, by: Sequence[str]) -> list[MinimalPair]:
-    if table.rows and not (table.named(*_GOOD) and table.named(*_BAD)):
-        raise LayerprobeError(f"{table.name} has no good and bad columns. {table.offer()} {_SHAPE}")
-    by_file = not table.named("file")
-    columns = {name: None if name == "file" and by_file else table.find(name, "--by") for name in by}
-    pairs = []
-    for row in table.rows:
-        slices = {
-            name: str(row.cells[column]).strip() if column else table.name for name, column in columns.items()
-        }
-        pairs.append(_pair(row, slices))
-    return pairs
+def _side_by_side(table: Table, order: list[str], reading: ReadSettings, log: ReadingLog) -> Table:
+    """A row for every two sentences. The first lends its other cells."""
+    texts = table_texts(table, reading, log)
+    if len(texts) % 2:
+        raise LayerprobeError(
+            f"{table.name} has an odd number of sentences, and --alternating takes them in twos."
+        )
+    twos = list(zip(texts[::2], texts[1::2], strict=True))
+    for column in texts[0].columns if texts else ():
+        marks = [(one.columns[column], other.columns[column]) for one, other in twos]
+        is_label = len({mark for two in marks for mark in two}) == 2 and any(
+            one != other for one, other in marks
+        )
+        if is_label and (
+            late := next((two[0] for two, mark in zip(twos, marks, strict=True) if mark != marks[0]), None)
+        ):
+            raise LayerprobeError(
+                f"{late.origin}: {column!r} stops alternating. Give each pair two lines, in one order."
+            )
+    rows = [Row(one.origin, {**one.columns, order[0]: one.text, order[1]: other.text}) for one, other in twos]
+    return Table(table.name, list(rows[0].cells) if rows else [], rows)
 
 
-def _pair(row: Row, slices: dict[str, str]) -> MinimalPair:
-    cells = {name_key(column): cell for column, cell in row.cells.items()}
+def _pairs_of(table: Table, settings: MinimalPairSettings) -> list[MinimalPair]:
+    columns = {role: column_for(table, settings, role) for role in ("prompt", "good", "bad", "group")}
+    if not (columns["good"] and columns["bad"]):
+        raise LayerprobeError(
+            f"{table.name} has no good and bad columns. {table.offer()} Name them with --good and --bad. If each "
+            f"pair takes two lines, give their order: --alternating good,bad or --alternating bad,good. {_SHAPE}"
+        )
+    columns |= {key: column for key in _BLIMP_PREFIX for column in table.named(key)}
+    by = {
+        name: "" if name == "file" and not table.named(name) else table.find(name, "--by")
+        for name in settings.by
+    }
+    return [
+        _pair(
+            row,
+            columns,
+            {n: str(row.cells[c]).strip() if c else table.name for n, c in by.items()},
+            settings.spacing,
+        )
+        for row in table.rows
+    ]
 
-    def text(*keys: str) -> str:
-        cell = next((cells[key] for key in keys if cells.get(key)), "")
+
+def _pair(row: Row, columns: Mapping[str, str], slices: dict[str, str], spacing: str | None) -> MinimalPair:
+    def text(role: str) -> str:
+        cell = row.cells[columns[role]] if columns.get(role) else ""
         if not isinstance(cell, str):
-            raise LayerprobeError(f"{row.origin}: {keys[0]} must be one string, not a list. {_SHAPE}")
+            raise LayerprobeError(f"{row.origin}: {role} must be one string, not a list. {_SHAPE}")
         return cell
 
-    prompt, good, bad = text("prompt"), text(*_GOOD), text(*_BAD)
+    prompt, good, bad = text("prompt"), text("good"), text("bad")
     if not good.strip() or not bad.strip():
         raise LayerprobeError(f"{row.origin} lacks its {'bad' if good.strip() else 'good'} side. {_SHAPE}")
-    if good == bad:
+    are_endings = all(side.startswith(" ") or (side.isascii() and side.isalpha()) for side in (good, bad))
+    if are_endings and not prompt and not spacing:
         raise LayerprobeError(
-            f"{row.origin}: the good and the bad side are the same. Mend or remove the pair."
+            f"{row.origin}: {good[:40]!r} and {bad[:40]!r} seem to continue a prompt. Name its column with "
+            "--prompt, or give --spacing tidy if they are whole sentences."
         )
-    continued = sentences = (prompt + good, prompt + bad)
+    sides = spaced(Joint(prompt, good), Joint(prompt, bad), row.origin, spacing)
+    prompt, sentences = sides[0].context, (sides[0].text, sides[1].text)
+    if sentences[0] == sentences[1]:
+        raise LayerprobeError(f"{row.origin}: the two sides are the same. Mend or remove the pair.")
+    continued = sentences
     prefix, good_word, bad_word = (text(key).strip() for key in _BLIMP_PREFIX)
     if not prompt and prefix and good_word and bad_word and good_word != bad_word:
         prompt, continued = prefix, (f"{prefix} {good_word}", f"{prefix} {bad_word}")
     named = text("group").strip()
-    group = f"group {named}" if named else f"text {prompt or good}"
+    group = f"group {named}" if named else f"text {prompt or sentences[0]}"
     return MinimalPair(row.origin, prompt, continued, sentences, group, slices)
-
-
-def _joints(pair: MinimalPair) -> tuple[Joint, Joint]:
-    good, bad = (Joint(pair.prompt, text[len(pair.prompt) :]) for text in pair.continued)
-    return good, bad

@@ -5,7 +5,6 @@ continuations that have nothing to do with the pairs.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch.nn.functional import normalize
 from layerprobe.interventions.patch.directions import along, random_directions
 from layerprobe.interventions.patch.effects import portions, reaching
 from layerprobe.interventions.patch.passes import Engine, Passes, Replacements
-from layerprobe.interventions.patch.questions import OTHER, EncodedPairs, Question
+from layerprobe.interventions.patch.questions import OTHER, EncodedPairs
 from layerprobe.models.model import Model
 from layerprobe.models.tokens import continuation_ids
 from layerprobe.progress import progress
@@ -39,13 +38,6 @@ def control_tokens(model: Model, pairs: EncodedPairs, seed: int) -> list[int]:
     vocabulary = min(len(model.tokenizer), len(model.trunk.get_input_embeddings().weight))
     shuffled = generator(seed, "control tokens").permutation(vocabulary).tolist()
     return sorted(shuffled, key=taken.__contains__)[:2]
-
-
-def control_task(pairs: EncodedPairs, tokens: list[int]) -> EncodedPairs:
-    questions = [
-        Question.of(text, [tokens[side % 2]], [tokens[1 - side % 2]]) for side, text in enumerate(pairs.texts)
-    ]
-    return replace(pairs, questions=questions)
 
 
 def das_directions(

@@ -1,7 +1,7 @@
 """Pairs as token ids: where each side's regions end, and what to look up to compare its continuations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -84,6 +84,24 @@ class EncodedPairs:
         shared = np.array([*map(shared_length, self.texts[0::2], self.texts[1::2])])[:, None]
         base, source = self.ends[0::2], self.ends[1::2]
         return self.present & ((base != source) | (base >= shared))
+
+    def continuations(self, pair: int) -> tuple[list[int], list[int]]:
+        """The base's and the source's, each whole."""
+        question = self.questions[2 * pair]
+        shared = question.context[len(self.texts[2 * pair]) :]
+        return shared + question.answers[OWN], shared + question.answers[OTHER]
+
+    def asked(self, for_bases: list[int], for_sources: list[int]) -> "EncodedPairs":
+        """The same texts, all with these two continuations."""
+        answers = [(for_bases, for_sources), (for_sources, for_bases)]
+        questions = [Question.of(text, *answers[side % 2]) for side, text in enumerate(self.texts)]
+        return replace(self, questions=questions)
+
+    def turned(self, which: np.ndarray) -> "EncodedPairs":
+        """With base and source exchanged where `which` [pairs] is true."""
+        sides = np.arange(len(self.texts)) ^ which.repeat(2)
+        texts, questions = [self.texts[side] for side in sides], [self.questions[side] for side in sides]
+        return replace(self, texts=texts, questions=questions, ends=self.ends[sides])
 
 
 def encode_pairs(

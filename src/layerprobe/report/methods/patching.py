@@ -51,6 +51,13 @@ def _directions(result: Result) -> list[str]:
         f"{'; '.join(_DIRECTIONS[method] for method in methods)}.",
         f"As a control, each pair was moved equally far along one of {settings['draws']} random directions.",
     ]
+    if summary.turned:
+        sentences.append(
+            f"Before fitting, we exchanged the sides of {wording.counted(summary.turned, 'pair')}, going by the "
+            "continuations and the unedited odds, so that all bases were of one class."
+        )
+    if summary.two_classes is False:
+        sentences.append("The pairs were not two classes, so use was judged on whole states.")
     if "das" in methods:
         sentences.append(
             f"DAS and its control task follow Arora, Jurafsky and Potts (2024), with {settings['das_steps']:,} "

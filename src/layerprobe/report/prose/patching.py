@@ -4,7 +4,7 @@ from layerprobe.errors import listing
 from layerprobe.report import wording
 from layerprobe.report.patch_maps import METHOD_PHRASES, cell_name, cells_of, layers, region_name, summary_of
 from layerprobe.report.prose.numbers import interval
-from layerprobe.results.patching import ChosenPatch, Stage
+from layerprobe.results.patching import ChosenPatch, PatchSummary, Stage
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
 
@@ -40,7 +40,36 @@ def _verdict(result: Result) -> str:
         claim = f"{model} uses {subject}: swapping it moves the odds toward the other text's continuation."
     else:
         claim = f"No effect was found of swapping {subject}, at the places that were patched."
-    return f"{claim} {_support(result, chosen)} Decodability was not tested: no probe was scored."
+    sentences = [claim, _basis(summary), _support(result, chosen), _beside(summary)]
+    return " ".join(filter(None, [*sentences, "Decodability was not tested: no probe was scored."]))
+
+
+def _basis(summary: PatchSummary) -> str:
+    """What the verdict rests on, and why."""
+    if len(summary.chosen) == 1 or summary.two_classes is None or not summary.does_task:
+        return ""
+    if not summary.two_classes:
+        return "The pairs are not two classes, so they share no one direction and are judged on whole states."
+    classes = "The pairs are two classes"
+    if summary.turned:
+        classes += (
+            f" ({summary.turned:,} of {summary.pairs:,} were written the other way round, and were turned)"
+        )
+    if summary.judged != "whole":
+        return f"{classes}, so they are judged on one direction."
+    return (
+        f"{classes}, but {METHOD_PHRASES[summary.chosen[1].method]} does not reliably carry the effect, so they "
+        "are judged on whole states."
+    )
+
+
+def _beside(summary: PatchSummary) -> str:
+    whole = summary.chosen[0]
+    return (
+        ""
+        if summary.judged == "whole"
+        else f"Where it does best, the whole state gives {_nats(whole.effect)}."
+    )
 
 
 def _support(result: Result, chosen: ChosenPatch) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.interventions.erase.behaviour import Metric
+from layerprobe.interventions.samples import unseen_rows
 from layerprobe.results.interventions import Erasure, fields_for_sites
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.provenance import WHOLE_INPUTS
@@ -43,7 +44,9 @@ def erase(
     fitting = ErasureFitting(prepared, result, settings, draws, yardstick.needs_masks)
     fitted = fitting.fit(sites)
     interventions = {key: edits for group in groups for key, edits in variants(group, fitted).items()}
-    behaviour = yardstick.measure(interventions, fitting.texts(prepared.targets.rows_of("test"), "measure"))
+    behaviour = yardstick.measure(
+        interventions, fitting.texts(unseen_rows(prepared.targets, "test"), "measure")
+    )
 
     resampler = Resampler(behaviour.groups, settings.seed)
     entries = []

@@ -13,7 +13,7 @@ from layerprobe.evidence.task import class_numbers
 from layerprobe.interventions.edits import Eraser
 from layerprobe.interventions.erase.erasers import EraserFitter, rms_length
 from layerprobe.interventions.erase.swaps import Donors, Swap
-from layerprobe.interventions.samples import LabelledText, labelled_texts, masked, reads_cls
+from layerprobe.interventions.samples import LabelledText, labelled_texts, masked, reads_cls, unseen_rows
 from layerprobe.progress import progress
 from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.results.result import Result
@@ -130,7 +130,7 @@ class ErasureFitting:
         """Over training texts, and over held-out ones."""
         model, targets, words = self.prepared.model, self.targets, self.settings.fit_words
         # Survival should describe the text that damage is measured on, so dev only tops up a small test set.
-        fresh = (np.flatnonzero((targets.split == split) & ~targets.in_train) for split in ("test", "dev"))
+        fresh = (unseen_rows(targets, split) for split in ("test", "dev"))
         held_out = (text for rows in fresh if len(rows) for text in self.texts(rows, "check"))
         training = self.texts(targets.rows_of("train"), "fit")
         return LabelledWalk(model, training, words, sites), LabelledWalk(model, held_out, words, sites)

@@ -1,11 +1,13 @@
 """What an erasure's damage is measured by. Each is set up before the slow work, so that a mistake shows at once."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from layerprobe.data.readers.minimal_pairs import MinimalPair, read_pairs
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.folders import file_name
 from layerprobe.interventions.erase import behaviour
@@ -72,17 +74,22 @@ class PairMargins(Yardstick):
 
     def __init__(self, prepared: Prepared, settings: EraseSettings) -> None:
         super().__init__(prepared, settings)
-        read = read_pairs(settings.on, settings.by)
-        for warning in read.warnings:
+        reading_log = ReadingLog()
+        self.pairs_name, pairs = read_pairs(settings.on, settings, reading_log)
+        for note in reading_log.worded_notes():
+            log.info("%s", note)
+        left_out = [f"Left out: {count:,} ({why})." for why, count in reading_log.dropped.items()]
+        for warning in left_out + reading_log.warnings:
             log.warning("%s", warning)
-        self.pairs_name, self.pairs = read.name, _sample(read.pairs, settings)
+        self.pairs = _sample(pairs, settings)
         for column in settings.by:
             if (count := len({pair.slices[column] for pair in self.pairs})) > _MOST_SLICES:
                 raise LayerprobeError(
                     f"--by {column} has {count:,} values. Choose a column with at most {_MOST_SLICES}."
                 )
+        model = prepared.text_model
         self.contests = pair_contests(
-            prepared.text_model,
+            replace(model, special_tokens=settings.special_tokens or model.special_tokens),
             self.pairs,
             self.positions,
             bos=prepared.encoding.has_bos,

@@ -48,6 +48,12 @@ class Folds:
         """[rounds, pairs]"""
         return self.rounds != np.arange(self.round_count)[:, None]
 
+    def training_apart(self, texts: Sequence[Sequence[int]]) -> np.ndarray:
+        """[rounds, pairs] without those that share a text with a held-out pair, given each side's tokens."""
+        numbers: dict[tuple[int, ...], int] = {}
+        sides = np.reshape([numbers.setdefault(tuple(text), len(numbers)) for text in texts], (-1, 2))
+        return np.stack([~np.isin(sides, sides[~training]).any(1) for training in self.training])
+
     def split(self, fold: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which pairs are train, dev and test. Under four groups, some folds have no dev pairs."""
         train, test = self.training[fold % self.round_count], self.tested_in == fold

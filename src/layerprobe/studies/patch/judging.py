@@ -17,7 +17,7 @@ from layerprobe.evidence.bootstrap import (
     is_significant,
     weakest_p,
 )
-from layerprobe.results.patching import ChosenPatch, Patch, Stage
+from layerprobe.results.patching import ChosenPatch, Patch, PatchMethod, Stage
 from layerprobe.results.record import Estimate, site_fields
 from layerprobe.studies.patch.folds import Folds
 from layerprobe.studies.patch.measuring import Effects, Measurements
@@ -116,6 +116,15 @@ class Judge:
         own, limit = (effects.own * np.sign(effects.own.sum()) for effects in (direction, whole))
         excess = self._fitted.mean(own - limit, present).estimate(LEAST_PAIRS)
         return _is_above(excess, 0) and excess.value > max(_EXCESS_SHARE * abs(self.gap.value), _ROUNDING)
+
+
+def judged_method(chosen: Sequence[ChosenPatch], gap: Estimate, *, two_classes: bool) -> PatchMethod:
+    """The first direction, unless there is none to find, or it misses what the whole state plainly carries."""
+    whole, *directions = chosen
+    is_plain = whole.reliable and whole.effect.value >= _NOTABLE_SHARE * abs(gap.value)
+    if not directions or not two_classes or (is_plain and not directions[0].reliable):
+        return "whole"
+    return directions[0].method
 
 
 def route(whole: Sequence[Patch]) -> list[Stage]:

@@ -1,4 +1,4 @@
-"""Fitting each method's directions and running its swaps, beside their controls."""
+"""Finding the pairs' two classes, fitting each method's directions, and running its swaps beside their controls."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,14 +6,71 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from layerprobe.interventions.patch.das import control_task, das_directions
+from layerprobe.data.counterfactuals import Counterfactual
+from layerprobe.interventions.patch.das import das_directions
 from layerprobe.interventions.patch.directions import FITS, fitted_directions, random_directions
-from layerprobe.interventions.patch.effects import Interchange, swap_effects
+from layerprobe.interventions.patch.effects import Interchange, swap_effects, unedited_odds
 from layerprobe.interventions.patch.passes import Engine
 from layerprobe.interventions.patch.questions import EncodedPairs
 from layerprobe.settings.patch import PatchSettings
 from layerprobe.site import Site
 from layerprobe.studies.patch.folds import Folds
+
+_MOST_REFERENCES = 8
+# Two classes give about 1. Three or more give at most a half, as do two properties in one file.
+_LEAST_TRANSFER = 0.6
+_CLEAR_LEAN = 0.25  # of the usual one; pairs that lean the other way by less stay as they were written
+
+
+def pairs_to_turn(
+    engine: Engine, pairs: EncodedPairs, written: Sequence[Counterfactual]
+) -> np.ndarray | None:
+    """[pairs] those whose base is of the sources' class, or None if the pairs are not two classes.
+
+    Pairs with the same two continuations are of one kind, and are set alike by those. Two kinds are of the same
+    classes if the texts of one also move the unedited odds of the other's continuations: “dog” to “dogs” does so
+    for any verb, and “France” to “Italy” for no other two capitals. No swap is looked at.
+    """
+    continuations = [(pair.base.continuation, pair.source.continuation) for pair in written]
+    kinds = np.unique([repr(sorted(two)) for two in continuations], return_inverse=True)[1]
+    turn = np.array([base > source for base, source in continuations])
+    if kinds.any():
+        turn ^= (np.bincount(kinds, turn) > np.bincount(kinds) / 2)[
+            kinds
+        ]  # each kind as it is mostly written
+        opposed = _opposed_kinds(engine, pairs.turned(turn), kinds)
+        if opposed is None:
+            return None
+        turn ^= opposed[kinds]
+    return ~turn if (turn.mean(), turn[0]) > (0.5, False) else turn
+
+
+def _opposed_kinds(engine: Engine, pairs: EncodedPairs, kinds: np.ndarray) -> np.ndarray | None:
+    """[kinds] those that run against the rest, given each pair's kind [pairs]."""
+    references, weights = _references(engine, pairs, kinds)
+    asked = (pairs.asked(*pairs.continuations(reference)).questions for reference in references)
+    gaps = np.stack([unedited_odds(engine, questions).reshape(-1, 2).sum(1) for questions in asked], 1)
+    sizes = np.bincount(kinds)
+    by_kind = np.stack([np.bincount(kinds, gap) / sizes for gap in gaps.T], 1)  # [kinds, references]
+    leans = by_kind @ np.linalg.svd(by_kind[kinds], full_matrices=False).Vh[0]
+    leans *= 1 if sizes @ np.sign(leans) >= 0 else -1
+    opposed = leans < -_CLEAR_LEAN * np.abs(leans[kinds]).mean()
+    signs, own = np.where(opposed, -1, 1), kinds[references]
+    transferred = weights @ (signs[own] * (signs[kinds] @ gaps) / len(kinds))
+    at_home = weights @ by_kind[own, np.arange(len(own))]
+    return opposed if transferred * at_home > _LEAST_TRANSFER * at_home**2 else None
+
+
+def _references(engine: Engine, pairs: EncodedPairs, kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A pair of each of a few kinds, whose continuations fit after every text, and how much each stands for."""
+    room = (engine.model.max_tokens or np.inf) + 1 - max(map(len, pairs.texts))
+    lengths = np.array([max(map(len, pairs.continuations(pair))) for pair in range(len(kinds))])
+    usable = np.array(
+        [pair for pair in np.argsort(kinds, kind="stable") if lengths[pair] <= max(room, lengths.min())]
+    )
+    spread = usable[(np.arange(1, 2 * _MOST_REFERENCES, 2) * len(usable)) // (2 * _MOST_REFERENCES)]
+    _, firsts, counts = np.unique(kinds[spread], return_index=True, return_counts=True)
+    return spread[firsts], counts
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +118,7 @@ class SwapMeasurer:
             swaps[method, "random"] = replace(swaps[method, "own"], random=random, draws=random_sides)
         found = swap_effects(self.engine, self.pairs, self.states, swaps, "Patching")
         if "das" in methods:
-            task = control_task(self.pairs, control_tokens)
+            task = self.pairs.asked(control_tokens[:1], control_tokens[1:])
             swaps = {("das", "control"): self._fitted_swap("das", task, "Training DAS's control")}
             found |= swap_effects(self.engine, task, self.states, swaps, "Patching the control task")
         return self._by_cell(found, draws)
@@ -77,7 +134,7 @@ class SwapMeasurer:
         return draws, sides
 
     def _fitted_swap(self, method: str, task: EncodedPairs, description: str) -> Interchange:
-        training, settings = self.folds.training, self.settings
+        training, settings = self.folds.training_apart(task.texts), self.settings
         if method == "das":
             directions = das_directions(
                 self.trainer, task, self.states, training, settings.das_steps, settings.seed, description

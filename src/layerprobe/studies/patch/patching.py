@@ -28,8 +28,8 @@ from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.patch import PatchSettings
 from layerprobe.studies.patch import records
 from layerprobe.studies.patch.folds import Folds
-from layerprobe.studies.patch.judging import LEAST_PAIRS, Judge, route
-from layerprobe.studies.patch.measuring import SwapMeasurer
+from layerprobe.studies.patch.judging import LEAST_PAIRS, Judge, judged_method, route
+from layerprobe.studies.patch.measuring import SwapMeasurer, pairs_to_turn
 
 
 def patch(source: Any, given: Any, settings: PatchSettings) -> Outcome:
@@ -52,18 +52,23 @@ def patch(source: Any, given: Any, settings: PatchSettings) -> Outcome:
     judge = Judge(folds, odds, positions, settings.seed)
     warnings += _announced([] if judge.does_task else [_cannot_do_task(model, judge)])
 
+    turn = pairs_to_turn(engine, pairs, data.pairs)
+    pairs = pairs if turn is None else pairs.turned(turn)
     control = control_tokens(model, pairs, settings.seed) if "das" in methods else []
     measurer = SwapMeasurer(engine, trainer, pairs, region_states(engine, pairs, sites), folds, settings)
     measured = measurer.measure(methods, control)
     cells = {method: judge.cells(measured, method) for method in measured.effects}
+    chosen = [judge.chosen(measured, method) for method in cells]
     summary = PatchSummary(
         pairs=len(data.pairs),
         example=records.example(data),
         accuracy=judge.accuracy,
         gap=judge.gap,
         does_task=judge.does_task,
-        chosen=[judge.chosen(measured, method) for method in cells],
-        judged=methods[0] if methods else "whole",
+        two_classes=turn is not None,
+        turned=0 if turn is None else int(turn.sum()),
+        chosen=chosen,
+        judged=judged_method(chosen, judge.gap, two_classes=turn is not None),
         route=route(cells["whole"]),
         control_continuations=[model.tokenizer.decode([token]) for token in control],
     )
@@ -145,7 +150,7 @@ def _cannot_do_task(model: Model, judge: Judge) -> str:
     return (
         f"{model.name} cannot do this task unedited, as far as these pairs show: its accuracy is "
         f"{judge.accuracy.value:.0%}, where chance is 50%, and its log odds differ between the sides by "
-        f"{judge.gap.value:.2f}. Check that each continuation is on its own side and has its leading space, or "
+        f"{judge.gap.value:.2f}. Check that each continuation is on its own side, or "
         "try a larger model."
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.interventions.measures import LOSS, PredictionQuality
-from layerprobe.interventions.samples import LabelledText, labelled_texts, within
+from layerprobe.interventions.samples import LabelledText, labelled_texts, unseen_rows, within
 from layerprobe.interventions.steer import readouts
 from layerprobe.interventions.steer.prompts import Prompt, encode_prompts, example_prompts, with_readout
 from layerprobe.interventions.trials import Key, Measured, Trial, run_trials
@@ -62,7 +62,7 @@ class Bench:
     def texts(self, split: str, *classes: str) -> Iterator[LabelledText]:
         """Those of a split that hold these classes, or any, in a seeded order."""
         targets = self.prepared.targets
-        rows = targets.rows_of(split)
+        rows = unseen_rows(targets, split)
         rows = rows[np.isin(targets.labels[rows], classes)] if classes else rows
         source = generator(self.settings.seed, "steer", split)
         return labelled_texts(self.model, targets, self.prepared.encoding, rows, source)
