@@ -256,6 +256,8 @@ PADDING_INSIDE = {
     "led": _SEQ2SEQ | {"attention_window": 8},
     "big_bird": tiny.BIDIRECTIONAL["bert"] | _SPARSE | {"initializer_range": 0.2},
     "bigbird_pegasus": _SEQ2SEQ | _SPARSE,
+    "reformer": {"hidden_size": 32, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 8}
+    | {"axial_pos_embds": False, "initializer_range": 0.2},
 }
 
 

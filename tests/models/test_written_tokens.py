@@ -104,6 +104,14 @@ def test_writing_the_tokens_that_would_be_added_changes_nothing(architecture, fr
         np.testing.assert_array_equal(written[2], lp.extract(pair, texts, layers=2, pool=pool)[2])
 
 
+def test_one_token_may_have_every_role_as_in_gpt2():
+    pair = causal()
+    pair[1].eos_token = pair[1].unk_token = "<s>"
+    assert pieces(pair, "<s>It is") == pieces(pair, "It is")
+    assert pieces(pair, "It is<s>") == [*pieces(pair, "It is"), "<s>"]
+    assert pieces(pair, "It <s> is").count("<s>") == 1
+
+
 def test_a_written_eos_is_the_last_token():
     network, tokenizer = pair = causal()
     found = lp.extract(pair, ["It is here.</s>"], layers=2, pool="last")[2][0]
@@ -154,3 +162,19 @@ def test_a_final_line_break_is_asked_about_where_it_would_be_the_token_read():
     for choice, read in [("keep", "<s>It is:\n"), ("strip", "<s>It is:")]:
         found = lp.extract(pair, ["It is:\n"], layers=2, pool="last", line_breaks=choice)[2][0]
         np.testing.assert_allclose(found, last_state(network, tokenizer(read).input_ids), atol=1e-4)
+
+
+def test_patching_reads_a_rendered_chat_as_the_model_does():
+    network, tokenizer = pair = causal(TEMPLATES["chatml"])
+    rows, gaps = [], []
+    for number in range(12):
+        sides = [[f"<turn>user\n{number}", word, "here<end>\n<turn>assistant\n"] for word in ("is", "was")]
+        rows.append({"base": sides[0], "source": sides[1], "base_next": "a", "source_next": "b"})
+        with torch.no_grad():
+            logits = [
+                network(**tokenizer(" ".join(side), return_tensors="pt")).logits[0, -1] for side in sides
+            ]
+        own, other = (logits[0] - logits[1])[tokenizer.convert_tokens_to_ids(["a", "b"])]
+        gaps.append(float(own - other))
+    gap = lp.patch(pair, rows, layers=1, draws=2).result.patch_summary.gap.value
+    assert gap == pytest.approx(np.mean(gaps), abs=1e-4)

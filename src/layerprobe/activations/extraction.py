@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import torch
 import xxhash
-from filelock import FileLock
 
 from layerprobe.activations.pooling import pooled_states
 from layerprobe.activations.shards import Shards
 from layerprobe.activations.store import Lease, store_folder
 from layerprobe.errors import LayerprobeError
+from layerprobe.folders import file_lock
 from layerprobe.models.alignment import Encoded, Encoding
 from layerprobe.models.backbone import Backbone
 from layerprobe.models.layout import label_of, whole_of
@@ -43,7 +43,7 @@ class ShardJob:
         return sum(len(passage.ids) for passage in self.passages)
 
     def run(self, runner: Runner, advance: Callable[[float], None] = lambda _: None) -> None:
-        with FileLock(self.shards.lock_path(self.shard)):
+        with file_lock(self.shards.lock_path(self.shard)):
             sites = [site for site in self.sites if not self.shards.is_sound(self.shard, site)]
             if not sites:  # another process got here first
                 advance(self.tokens)

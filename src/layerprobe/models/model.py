@@ -133,7 +133,7 @@ class Model(Pretrained):
     @cached_property
     def _ignores_padding(self) -> bool:
         """False where padding reaches the text beside it, as through ConvBERT's convolutions."""
-        if is_block_sparse(self.trunk):
+        if is_block_sparse(self.trunk) or self.trunk.config.model_type == "reformer":  # only in long texts
             return False
         longer = trial_ids(self.trunk)[0].tolist()
         trunk, texts = share_weights(self.trunk, keep_hooks=False), [longer[:3], longer]

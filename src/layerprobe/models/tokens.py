@@ -43,7 +43,8 @@ class _Markup:
     def __init__(self, model: Model) -> None:
         tokenizer, self._choice = model.tokenizer, model.special_tokens
         bos, eos, sep = tokenizer.bos_token, tokenizer.eos_token, tokenizer.sep_token
-        names = {*special_tokens(tokenizer), *tokenizer.all_special_tokens} - {tokenizer.unk_token}
+        unknown = {tokenizer.unk_token} - {bos, eos}  # corpora such as WikiText use it as a word
+        names = {*special_tokens(tokenizer), *tokenizer.all_special_tokens} - unknown
         names = {name for name in names if len(name.strip()) > 1}
         self._pattern = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
         self.special_ids = set(tokenizer.convert_tokens_to_ids(list(names)))
