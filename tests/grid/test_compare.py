@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
-from layerprobe.grid.comparability import comparison_warnings
-from layerprobe.grid.steps import has_stale_steps, missing_steps
+from layerprobe.grid.comparing import comparison_warnings
+from layerprobe.grid.execution import has_stale_steps, missing_steps
 from layerprobe.grid.study_file import Cell
 from layerprobe.report import tables
 from layerprobe.results.comparison import Compared
@@ -70,7 +70,7 @@ def test_reading_elsewhere_is_named(other, phrase):
 
 def test_saved_and_unsaved_runs_compare_alike(tmp_path, quick_reports, monkeypatch):
     words = planted.words(rows=600, types=30, width=8)
-    arrays = [{"noise": words.noise, "top": words.context}, {"stem": words.identity}]
+    arrays = [{"noise": words.noise, "top": words.context}, {"stem": words.identity + words.noise}]
     first, second = (lp.sweep_arrays(states, words.labels, groups=words.groups, l2=0.1) for states in arrays)
     monkeypatch.chdir(tmp_path)
     (unsaved,) = lp.compare([first, second]).differences

@@ -13,8 +13,7 @@ import layerprobe as lp
 from layerprobe.activations import extraction
 from layerprobe.grid import cluster as cluster_module
 from layerprobe.grid import execution
-from layerprobe.grid.cell_settings import check_cells, full_settings
-from layerprobe.grid.study_file import read_study
+from layerprobe.grid.study_file import check_cells, full_settings, read_study
 from layerprobe.models.runner import Runner
 from layerprobe.report.spreadsheet import read_csv
 from tests import planted, tiny, wired
@@ -69,6 +68,16 @@ def test_a_wrong_file_is_refused_before_any_work(extra, message, cli, tmp_path):
     study = write_study(tmp_path, f"models = ['gpt2']\ndata = ['sample:']\n{extra}\n")
     status, _, errors = cli("run", study, "--out", tmp_path / "out")
     assert status == 2 and message in errors and not (tmp_path / "out").exists()
+
+
+def test_a_study_file_is_read_as_any_editor_saves_unicode(tmp_path):
+    text, path = "models = ['gpt2']\r\ndata = ['wörter.csv']\r\n", tmp_path / "study.toml"
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        path.write_bytes(text.encode(encoding))
+        assert read_study(path)[0].data == str(tmp_path / "wörter.csv")
+    path.write_bytes(text.encode("cp1252"))
+    with pytest.raises(lp.LayerprobeError, match="line 2 is not UTF-8"):
+        read_study(path)
 
 
 def test_words_and_texts_may_share_a_study_that_sets_both_rules(tmp_path):

@@ -79,7 +79,7 @@ def test_finished_layers_are_not_fitted_again(options, stream, fitted, tiny_gpt2
     assert not fit_files()
 
 
-@pytest.mark.parametrize("stopped_in", ["write_files", "write_report"])
+@pytest.mark.parametrize("stopped_in", ["_write_files", "write_report"])
 @pytest.mark.parametrize("command", ["sweep", "structure"])
 def test_fits_stay_until_the_command_has_saved_its_run(
     command, stopped_in, fitted, tiny_gpt2, few_trees, cli, tmp_path, quick_reports, monkeypatch

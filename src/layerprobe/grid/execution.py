@@ -1,29 +1,167 @@
-"""Running a study's cells: each only if it is missing, and none stopped by another's failure."""
+"""Running a study's cells: each only if it is missing, and none stopped by another's failure.
+
+A cell is a sweep, and then its steps: erasures and steering. A note beside its run says what the run was made from.
+"""
 
 import json
+import shutil
+from collections.abc import Iterator
 from concurrent.futures import Executor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import xxhash
+from pydantic import BaseModel, Field
+
 from layerprobe.errors import LayerprobeError
-from layerprobe.grid.cell_folder import CellFolder, Note
-from layerprobe.grid.cell_settings import check_cells, data_of, forget_data, full_settings
+from layerprobe.folders import output_file, writing_to
 from layerprobe.grid.cluster import executor_at
 from layerprobe.grid.comparing import claim_index_folder, comparison_of, write_index
-from layerprobe.grid.steps import WithoutInterventions, has_stale_steps, missing_steps, run_step
-from layerprobe.grid.study_file import Cell
+from layerprobe.grid.study_file import Cell, check_cells, data_of, forget_data, full_settings
+from layerprobe.interventions.steer.prompts import read_prompts
 from layerprobe.progress import log
 from layerprobe.results.comparison import CellPlan, Comparison
-from layerprobe.run.folder import changing, check_destination, check_writable, read_outcome
+from layerprobe.results.interventions import Erasure, Steering
+from layerprobe.results.outcome import Addition, Outcome
+from layerprobe.results.saved_edits import paths_of
+from layerprobe.run.folder import (
+    PREDICTIONS,
+    changing,
+    check_destination,
+    check_writable,
+    draw_report,
+    has_own_predictions,
+    in_words,
+    kept_runs,
+    read_outcome,
+    rescuing,
+    save_outcome,
+    update_outcome,
+)
+from layerprobe.run.ownership import has_additions, is_from_newer_release
+from layerprobe.run.replacing import RESULTS, current
 from layerprobe.run.run import load
 from layerprobe.seeds import stable_hash
+from layerprobe.settings.base import Settings
+from layerprobe.settings.reuse import EraseSettings, ReopenSettings, SteerSettings
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
+from layerprobe.studies.erase.erasure import erase
 from layerprobe.studies.inputs.preparation import prepare
+from layerprobe.studies.steer.steering import steer
 from layerprobe.studies.sweep.journal import keeping_fits
 from layerprobe.studies.sweep.records import data_fingerprint
 from layerprobe.studies.sweep.structure import prepare_trees, structure, structure_extractions, structure_plan
 from layerprobe.studies.sweep.sweep import sweep, sweep_extractions, sweep_plan
+from layerprobe.studies.workers import run_jobs
+
+_KEPT_NOTE = "cell.json"
+Step = list[Any]  # its kind, its options, and a hash of the file that it reads
+
+
+class Note(BaseModel):
+    inputs: list[Any] | None = None  # a summary of the data and checkpoint; None until the sweep is saved
+    steps: list[Step] = Field(default_factory=list)  # the erasures and steering that the run holds
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class CellFolder:
+    """A cell's run, and its note."""
+
+    path: Path
+
+    @property
+    def note(self) -> Note:
+        return _read_note(self._note_path)
+
+    def write_note(self, note: Note) -> None:
+        _write_note(self._note_path, note)
+
+    def damage(self) -> str | None:
+        """What is wrong with the run, or None if it is whole."""
+        try:
+            outcome = read_outcome(self.path)
+        except LayerprobeError as error:
+            return str(error)
+        return (
+            None if has_own_predictions(outcome) else f"{self.path / PREDICTIONS} was changed after the run."
+        )
+
+    def holds_sweep(self, inputs: list[Any]) -> bool:
+        """Whether it has a whole run that was made from these inputs."""
+        if self.note.inputs != inputs:
+            return False
+        damage = self.damage()
+        if damage and is_from_newer_release(self.path):
+            raise LayerprobeError(damage)
+        if damage:
+            log.info("The cell's run is damaged, and will be made again: %s", damage)
+        return not damage
+
+    def save(self, outcome: Outcome, note: Note) -> None:
+        """Replace the run. The old note goes first, so that it can never vouch for the new run."""
+        with self._saving(outcome, note), writing_to(self.path):
+            self._note_path.unlink(missing_ok=True)
+            save_outcome(in_words(outcome), self.path, overwrite=True)
+
+    def add(self, addition: Addition, note: Note) -> None:
+        outcome = read_outcome(self.path)
+        with self._saving(addition.added_to(outcome), note):
+            update_outcome(self.path, outcome.result, [addition])
+
+    def set_aside(self) -> None:
+        """Copy a run that is about to lose its erasures, steering or evaluations. Some may be the user's own."""
+        if not has_additions(self.path):
+            return
+        with writing_to(self.path.parent.parent):
+            tag = xxhash.xxh32_hexdigest(current(self.path, RESULTS).read_bytes())
+            copy = self.path.parent.with_name("replaced") / f"{self.path.name}-{tag}"
+            shutil.copytree(self.path, copy, dirs_exist_ok=True)
+        log.info("The cell's earlier run, with all that was added to it, is kept in %s.", copy)
+
+    def recover(self, inputs: list[Any]) -> None:
+        """Move into place what a failed save kept elsewhere, if it was made from these inputs."""
+        for kept in kept_runs(self.path):
+            note = _read_note(kept / _KEPT_NOTE)
+            if note.inputs != inputs or CellFolder(kept).damage():
+                continue
+            if self.holds_sweep(inputs) and any(step not in note.steps for step in self.note.steps):
+                continue  # the cell has gone further since
+            log.info("Taking the finished run from %s.", kept)
+            self.set_aside()
+            self.save(read_outcome(kept), note)
+            shutil.rmtree(kept, ignore_errors=True)
+
+    @property
+    def _note_path(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.json")
+
+    @contextmanager
+    def _saving(self, outcome: Outcome, note: Note) -> Iterator[None]:
+        """The note comes before the report, so that an interruption while that is drawn repeats no work."""
+
+        def leave_note(kept: Path) -> str:
+            _write_note(kept / _KEPT_NOTE, note)
+            return "Run the study again to move it into place."
+
+        with rescuing(outcome, self.path, leave_note):
+            yield
+            self.write_note(note)
+        draw_report(self.path)
+
+
+def _read_note(path: Path) -> Note:
+    try:
+        return Note.model_validate(json.loads(path.read_text()))
+    except (OSError, ValueError, RecursionError):
+        return Note()
+
+
+def _write_note(path: Path, note: Note) -> None:
+    with output_file(path) as scratch:
+        scratch.write_text(json.dumps(note.model_dump(exclude_none=True), indent=1))
 
 
 def run_study(
@@ -114,12 +252,12 @@ def _finish(cell: Cell, folder: CellFolder, executor: Executor | None) -> None:
             folder.save(study(cell.model, data_of(cell, settings), settings, executor), Note(inputs=inputs))
     elif has_stale_steps(cell, folder.note.steps):
         folder.set_aside()
-        folder.add(WithoutInterventions(), Note(inputs=inputs))
-    else:
-        folder.redraw_if_missing()
+        folder.add(_WithoutInterventions(), Note(inputs=inputs))
+    elif not (folder.path / "report.html").exists():
+        draw_report(folder.path)
     for step in missing_steps(cell, folder.note.steps):
         check_writable(folder.path)
-        addition = run_step(step, cell, settings, read_outcome(folder.path), executor)
+        addition = _run_step(step, cell, settings, read_outcome(folder.path), executor)
         folder.add(addition, Note(inputs=inputs, steps=[*folder.note.steps, step]))
 
 
@@ -163,3 +301,64 @@ def _files_of(model: str) -> list[Path]:
 
 def _folder(cell: Cell, out: Path) -> CellFolder:
     return CellFolder(out / "runs" / cell.folder_name)
+
+
+def missing_steps(cell: Cell, done: list[Step]) -> list[Step]:
+    return [step for step in _wanted_steps(cell) if step not in done]
+
+
+def has_stale_steps(cell: Cell, done: list[Step]) -> bool:
+    wanted = _wanted_steps(cell) if done else []
+    return any(step not in wanted for step in done)
+
+
+def _run_step(
+    step: Step, cell: Cell, swept: Settings, outcome: Outcome, executor: Executor | None
+) -> Addition:
+    kind, own_options, _ = step
+    options = {name: getattr(swept, name) for name in ReopenSettings.model_fields} | own_options
+    if kind == "erase":
+        job: tuple = (outcome, EraseSettings.of(options), cell.model, cell.data, None)
+        return run_jobs(None, erase, [job], executor)[0]
+    prompts = options.pop("prompts", None)
+    job = (outcome, SteerSettings.of(options), prompts, cell.model, cell.data)
+    return run_jobs(None, steer, [job], executor)[0]
+
+
+def _wanted_steps(cell: Cell) -> list[Step]:
+    wanted: list[Step] = []
+    for options in cell.erase:
+        pairs = options.get("on")  # or the rows themselves, which the options hold
+        wanted.append(["erase", options, _content_hash(Path(pairs)) if isinstance(pairs, str) else None])
+    for options in cell.steer:
+        prompts = stable_hash(repr(read_prompts(options["prompts"]))) if "prompts" in options else None
+        wanted.append(["steer", options, prompts])
+    return wanted
+
+
+def _content_hash(path: Path) -> int:
+    """Of a file, or of the files in a folder."""
+    files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+    try:
+        return stable_hash(*(xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in files))
+    except OSError as error:
+        raise LayerprobeError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+class _WithoutInterventions:
+    """All of them go, since each counts toward the correction of the others."""
+
+    def added_to(self, outcome: Outcome) -> Outcome:
+        result = outcome.result
+        entries: list[Erasure | Steering] = [*result.erasure, *result.steering]
+        theirs = {path for entry in entries for path in paths_of(entry)}
+        update = {
+            "erasure": [],
+            "steering": [],
+            "verdict": result.verdict.model_copy(update={"causal": "untested"}),
+            "findings": {
+                key: text for key, text in result.findings.items() if key not in ("erasure", "steering")
+            },
+        }
+        files = {path: content for path, content in outcome.files.items() if path not in theirs}
+        return replace(outcome, result=result.model_copy(update=update), files=files)

@@ -1,9 +1,9 @@
-"""Reading and writing RUN folders. A failed write leaves the folder as it was."""
+"""Reading and writing RUN folders. A failed write leaves the folder as it was, and the finished run in the cache."""
 
 import json
 import os
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from typing import NoReturn
 import xxhash
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.folders import try_writing, user_path, writing_to
+from layerprobe.folders import file_name, rescue_folder, try_writing, user_path, writing_to
 from layerprobe.progress import log
 from layerprobe.report.page import write_report
 from layerprobe.report.prose import worded
@@ -23,6 +23,7 @@ from layerprobe.results.result import Result, read_result
 from layerprobe.run import replacing
 from layerprobe.run.ownership import SAVED_OBJECT, is_run, owned_files, report_files
 from layerprobe.run.replacing import RESULTS, current
+from layerprobe.seeds import stable_hash
 
 PREDICTIONS = "predictions.csv"
 _SUBFOLDERS = ("probes", "erasers", "directions", "generations", "figures")
@@ -56,7 +57,7 @@ def save_outcome(outcome: Outcome, folder: Path, overwrite: bool) -> Outcome:
     with writing_to(folder):
         if not folder.exists():
             try:
-                replacing.create(folder, partial(write_files, outcome))
+                replacing.create(folder, partial(_write_files, outcome))
                 return outcome
             except OSError:
                 if not folder.exists():  # or else another command made it meanwhile
@@ -64,7 +65,7 @@ def save_outcome(outcome: Outcome, folder: Path, overwrite: bool) -> Outcome:
         _check_replaceable(folder, overwrite)  # before our lock file enters someone else's folder
     with changing(folder):
         _check_replaceable(folder, overwrite)
-        replacing.replace_files(folder, partial(write_files, outcome), owned_files(folder))
+        replacing.replace_files(folder, partial(_write_files, outcome), owned_files(folder))
     return outcome
 
 
@@ -83,7 +84,7 @@ def update_outcome(folder: Path, of: Result, additions: Iterable[Addition]) -> O
             outcome = addition.added_to(outcome)
         outcome = with_checksums(in_words(outcome))
         outdated = [] if outcome.result == stored.result else owned_files(folder)
-        replacing.replace_files(folder, partial(write_files, outcome), outdated)
+        replacing.replace_files(folder, partial(_write_files, outcome), outdated)
     return outcome
 
 
@@ -94,12 +95,12 @@ def draw_report(folder: Path) -> None:
             result = read_result(folder / RESULTS)
             replacing.replace_files(folder, partial(write_report, result), report_files(folder))
     except (Exception, KeyboardInterrupt) as error:
-        raise_with(
+        _raise_with(
             f"The results are saved in {folder}. {_how_to_draw(folder)}", error, "Cannot draw the report"
         )
 
 
-def raise_with(outlook: str, error: BaseException, failure: str) -> NoReturn:
+def _raise_with(outlook: str, error: BaseException, failure: str) -> NoReturn:
     """Raise the error again, and say what has become of the work. Ctrl-C stays Ctrl-C."""
     if isinstance(error, KeyboardInterrupt):
         log.warning("Interrupted. %s", outlook)
@@ -131,7 +132,7 @@ def has_own_predictions(outcome: Outcome) -> bool:
     return outcome.result.files.get(PREDICTIONS) == _predictions_checksum(outcome)
 
 
-def write_files(outcome: Outcome, folder: Path) -> None:
+def _write_files(outcome: Outcome, folder: Path) -> None:
     """All that `read_outcome` needs, into an empty folder."""
     for name, content in outcome.files.items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -193,3 +194,38 @@ def _predictions_checksum(outcome: Outcome) -> str:
 
 def _checksum(content: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(content)
+
+
+def _how_to_restore(kept: Path) -> str:
+    return (
+        "To put it in a FOLDER of your choice, with its report, run "
+        f"`layerprobe report {shlex.quote(str(kept))} --out FOLDER`, or in Python "
+        f"`layerprobe.load({str(kept)!r}).save(FOLDER)`."
+    )
+
+
+@contextmanager
+def rescuing(
+    outcome: Outcome, destination: Path, advise: Callable[[Path], str] = _how_to_restore
+) -> Iterator[None]:
+    """If the block fails or is interrupted, keep the run in the cache, and say where and how to get it back."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        kept = rescue_folder() / f"{_stem(destination)}-{stable_hash(repr(outcome.result)) % 16**12:012x}"
+        try:
+            if not kept.exists():  # or else the same save has failed before
+                replacing.create(kept, partial(_write_files, with_checksums(outcome)))
+            outlook = f"The finished run is kept in {kept}. {advise(kept)}"
+        except (OSError, LayerprobeError):
+            outlook = f"No copy could be kept in {rescue_folder()} either."
+        _raise_with(outlook, error, "Cannot save the run")
+
+
+def kept_runs(destination: Path) -> list[Path]:
+    """The runs that were meant for this folder and are kept in the cache."""
+    return sorted(rescue_folder().glob(f"{_stem(destination)}-*"))
+
+
+def _stem(destination: Path) -> str:
+    return f"rescued-{file_name(destination.name)}"

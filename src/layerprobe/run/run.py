@@ -18,10 +18,10 @@ from layerprobe.run.folder import (
     draw_report,
     in_words,
     read_outcome,
+    rescuing,
     save_outcome,
     update_outcome,
 )
-from layerprobe.run.rescue import rescuing
 from layerprobe.site import Site
 
 if TYPE_CHECKING:  # these need torch, which opening and reporting a run do not
