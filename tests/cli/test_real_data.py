@@ -17,7 +17,7 @@ CASES = {
     "ud-english-ewt --task bigram_shift": ("sentence", SENTENCE),
     "ud-english-ewt/en_ewt-ud-dev.conllu --test ud-german-gsd --label upos": ("word", KEYED),
     "sst2 --pool max": ("sentence", SENTENCE),
-    "trec --pool last --balance": ("sentence", SENTENCE),
+    "trec --encoding latin-1 --pool last --balance": ("sentence", SENTENCE),
     "rusenteval --probe mean --covariance": ("sentence", SENTENCE),
     "blimp": ("sentence", SENTENCE),
     "xprobe-en/past_present": ("sentence", SENTENCE),

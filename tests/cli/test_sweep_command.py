@@ -132,10 +132,10 @@ def test_align_extract_and_sweep_arrays_repeat_the_sweep_in_steps(cli, tiny_gpt2
     in_steps = lp.sweep_arrays(
         lp.extract(tiny_gpt2, corpus, layers=2), corpus.per_word("upos"), **columns
     ).result
-    table.write_text(
-        "tag\tpart\n" + "".join(f"{a}\t{b}\n" for a, b in zip(corpus.per_word("upos"), split, strict=True))
-    )
+    cells = zip(corpus.per_word("upos"), split, columns["keys"], documents, strict=True)
+    table.write_text("tag\tpart\tword\tsource\n" + "".join("\t".join(row) + "\n" for row in cells))
     options = ["--table", table, "--label", "tag", "--split", "part", "--l2", "0.1", "--json"]
+    options += ["--control-key", "word", "--group", "source"]
     from_files = json.loads(cli("sweep-arrays", states, *options, "--out", tmp_path / "run")[1])
     assert from_files["layers"][0]["layer"] == 2
     assert from_files["layers"][0]["score"]["value"] == pytest.approx(in_steps.at(2).score.value, abs=0.002)

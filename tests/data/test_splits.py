@@ -190,7 +190,10 @@ def test_a_treebank_file_gets_one_split_for_every_label(real_data):
 
 
 def test_real_overlaps(real_data):
-    assert build_targets(read(real_data / "trec"), TargetSettings()).overlap == 10
+    assert (
+        build_targets(read(real_data / "trec", ReadSettings(encoding="latin-1")), TargetSettings()).overlap
+        == 10
+    )
     folder = real_data / "geometry-of-truth"
     corpus = read(folder / "cities.csv", ReadSettings(test=folder / "neg_cities.csv"))
     targets = build_targets(corpus, TargetSettings(group="city"))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from layerprobe.results.alarm import Alarm
 from layerprobe.results.record import AtSite, Estimate, Record
 from layerprobe.results.tokens import LengthErrors
 
@@ -43,7 +44,7 @@ class Detection(Record):
 
     positive: str
     threshold: float | None = None  # in log odds
-    recall_at_1_fpr: Estimate | None  # threshold set on dev; None, with `note`, when dev is too small
+    recall_at_1_fpr: Estimate | None  # threshold set on dev; None, with `note`, when there is none
     false_positive_rate: Estimate | None  # what that threshold really gives here
     note: str | None = None
     calibration_error: Estimate
@@ -192,4 +193,6 @@ class Evaluation(Record):
     split: str | None = None  # the one that was used, if the set has several
     warnings: list[str] = []
     layers: list[EvaluatedLayer]
+    alarm: Alarm | None = None  # of the single probe that was evaluated, with its rates on these rows
+    constant_score: float | None = None  # always guessing this set's own commonest class
     text: str = ""

@@ -38,7 +38,7 @@ def sweep_arrays(
         raise LayerprobeError(
             "--folds tests every row in turn, so it takes no --split. Leave out one of them."
         )
-    targets = array_targets(**columns, seed=settings.seed, regression=settings.regression)
+    targets = _targets(columns, settings)
     keys = array_sites(states, settings.order)
     sites = _chosen_sites(keys, settings)
     features = {site: checked_features(states, keys[site], len(targets)) for site in sites}
@@ -72,6 +72,13 @@ def sweep_arrays(
         warnings=tuple(warnings),
     )
     return run_sweep(subject, experiment, settings)
+
+
+def _targets(
+    columns: Mapping[str, Any], settings: ArraySettings, copies: np.ndarray | None = None
+) -> Targets:
+    options = settings.model_dump(include={"seed", "regression", "merge_labels", "keep_placeholders"})
+    return array_targets(**columns, **options, copies=copies)
 
 
 def _every_array(states: Any, keys: Mapping[Site, Any], chosen: Mapping[Site, Features]) -> list[Features]:
@@ -130,7 +137,7 @@ def _targets_with_copies(columns: Mapping[str, Any], settings: ArraySettings, co
     if columns.get("keys") is None:
         found += " If the rows are words, whose states may repeat, name them with --control-key."
     try:
-        targets = array_targets(**columns, seed=settings.seed, regression=settings.regression, copies=copies)
+        targets = _targets(columns, settings, copies)
     except LayerprobeError as error:
         raise LayerprobeError(f"{found} {error}") from error
     return replace(targets, notes=(*targets.notes, found))
