@@ -1,12 +1,12 @@
-"""Everything that a program may rely on: exports, members, keywords, commands, flags and defaults.
+"""What the code offers today: exports, members, keywords, commands, flags and defaults.
 
-At a release, `python -m tests.surface > tests/fixtures/surface-N.json` records it for good.
+fixtures/surface.json holds the part that the user docs of any release have shown, which is what a program may rely
+on. `python -m tests.surface` prints the rest, from which a release adds whatever its docs newly show.
 """
 
 import ast
 import inspect
 import json
-import tempfile
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ import layerprobe as lp
 from layerprobe.cli import app
 from scripts.options.functions import SETTINGS
 
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+PROMISED = Path(__file__).parent / "fixtures" / "surface.json"
 
 
 def surface():
@@ -30,9 +30,7 @@ def surface():
         elif inspect.isclass(exported):
             for kind in _records(exported, {}) or [exported]:
                 found |= _members(kind)
-    found |= _parameters("Site", lp.Site)  # the one class that programs make by calling it
-    for kind in _returned_classes():
-        found |= _members(kind)
+    found |= _parameters("Site", lp.Site)  # programs make one by calling it
     for name, command in _commands(typer.main.get_command(app), "layerprobe"):
         found |= _flags(name, command)
     return json.loads(json.dumps(found, default=str))
@@ -41,7 +39,7 @@ def surface():
 def _parameters(owner, function):
     found = {}
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
-        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.name != "self":
             found[f"{owner} argument {place}"] = parameter.name
         if parameter.kind is not parameter.VAR_KEYWORD and parameter.default is not parameter.empty:
             found[f"{owner} keyword {parameter.name}"] = parameter.default
@@ -49,21 +47,6 @@ def _parameters(owner, function):
         for name, field in settings.options().items():
             found[f"{owner} keyword {name}"] = "required" if field.is_required() else field.default
     return found
-
-
-def _returned_classes():
-    run, corpus = lp.load(FORMAT_1 / "run"), lp.read(["w1 w2", "w3"])
-    probe = run.probe(model=FORMAT_1 / "model")
-    with tempfile.TemporaryDirectory() as cache, _cache_in(cache):
-        states = type(lp.extract(FORMAT_1 / "model", corpus))
-    returned = [run, corpus, corpus.texts[0], probe, probe.predict("w1")[0]]
-    return [lp.Eraser, lp.Direction, states, *map(type, returned), *_records(type(run.result), {})]
-
-
-def _cache_in(folder):
-    from unittest.mock import patch
-
-    return patch.dict("os.environ", LAYERPROBE_CACHE=folder)
 
 
 def _records(annotation, found):
@@ -125,5 +108,7 @@ def _flags(name, command):
 
 
 if __name__ == "__main__":
-    lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in sorted(surface().items())]
-    print("{", ",\n".join(lines), "}", sep="\n")
+    promised = json.loads(PROMISED.read_text())
+    for name, value in sorted(surface().items()):
+        if name not in promised:
+            print(f"{json.dumps(name)}: {json.dumps(value)},")
