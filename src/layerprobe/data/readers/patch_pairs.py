@@ -77,7 +77,7 @@ def _json_value(path: Path, reading: ReadSettings) -> Any:
         return None
     raw, _ = bytes_that_fit(path, "json", None)
     try:
-        return json.loads(decode(raw, path.name, reading.encoding, ReadingLog()))
+        return json.loads(decode(raw, path.name, reading.encoding))
     except (ValueError, RecursionError):
         return None
 
