@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+import layerprobe as lp
 from layerprobe.activations import store
 from layerprobe.errors import LayerprobeError
 from tests import disks
@@ -35,7 +36,9 @@ def test_a_lease_holds_on_a_machine_that_cannot_see_its_lock(leased, monkeypatch
     assert [entry.key for entry in store.clear()[0]] == [KEY]
 
 
-def test_the_store_works_where_locking_fails(leased, monkeypatch):
+def test_the_store_works_where_locking_fails(
+    leased, monkeypatch, tiny_gpt2, few_sentences, tmp_path, quick_reports
+):
     def no_locks(*_):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
@@ -44,6 +47,8 @@ def test_the_store_works_where_locking_fails(leased, monkeypatch):
     assert store.clear()[0] == []
     held.end()
     assert [entry.key for entry in store.clear()[0]] == [KEY]
+    run = lp.sweep(tiny_gpt2, few_sentences, label="upos", layers=1, l2=1.0, controls=1)
+    assert lp.load(run.save(tmp_path / "run")).result == run.result
 
 
 def test_a_long_job_keeps_its_lease_fresh(leased, monkeypatch):

@@ -102,6 +102,14 @@ def test_what_was_added_by_hand_outlives_a_cell_that_is_swept_again(study, tmp_p
     assert lp.load(copy).result == evaluated
 
 
+def test_a_new_release_sweeps_again_and_keeps_the_old_run(study, tmp_path, monkeypatch):
+    study("--cell", 0)
+    monkeypatch.setattr(execution, "library_versions", lambda: {"layerprobe": "99"})
+    assert study("--dry-run")[1][0]["state"] == "to run"
+    assert names(study("--cell", 0)[1]) == ["model / read"] and study("--dry-run")[1][0]["state"] == "done"
+    assert len(list((tmp_path / "out" / "replaced").glob("*/results.json"))) == 1
+
+
 def test_ctrl_c_while_a_cell_is_drawn_repeats_no_work(study, tmp_path, monkeypatch):
     def press_ctrl_c(*_):
         raise KeyboardInterrupt

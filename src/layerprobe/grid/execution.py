@@ -40,7 +40,7 @@ from layerprobe.run.folder import (
     save_outcome,
     update_outcome,
 )
-from layerprobe.run.ownership import has_additions, is_from_newer_release
+from layerprobe.run.ownership import is_from_newer_release
 from layerprobe.run.replacing import RESULTS, current
 from layerprobe.run.run import load
 from layerprobe.seeds import stable_hash
@@ -51,7 +51,7 @@ from layerprobe.studies.erase.erasure import erase
 from layerprobe.studies.inputs.preparation import prepare
 from layerprobe.studies.steer.steering import steer
 from layerprobe.studies.sweep.journal import keeping_fits
-from layerprobe.studies.sweep.records import data_fingerprint
+from layerprobe.studies.sweep.records import data_fingerprint, library_versions
 from layerprobe.studies.sweep.structure import prepare_trees, structure, structure_extractions, structure_plan
 from layerprobe.studies.sweep.sweep import sweep, sweep_extractions, sweep_plan
 from layerprobe.studies.workers import run_jobs
@@ -112,8 +112,8 @@ class CellFolder:
             update_outcome(self.path, outcome.result, [addition])
 
     def set_aside(self) -> None:
-        """Copy a run that is about to lose its erasures, steering or evaluations. Some may be the user's own."""
-        if not has_additions(self.path):
+        """Copy a run that is about to be replaced, or to lose its steps. The user may have added to it."""
+        if not current(self.path, RESULTS).is_file():
             return
         with writing_to(self.path.parent.parent):
             tag = xxhash.xxh32_hexdigest(current(self.path, RESULTS).read_bytes())
@@ -279,14 +279,14 @@ def _cause(error: Exception) -> str:
 
 
 def _resolve(cell: Cell) -> tuple[SweepSettings | StructureSettings, list[Any]]:
-    """The cell's full settings, and a summary of its inputs that changes when their files do."""
+    """The cell's full settings, and a summary of its inputs that changes with their files, and with our release."""
     settings, targets = full_settings(cell)
     checkpoint = [
         f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in _files_of(cell.model)
     ]
     columns = (targets.groups, targets.keys, *targets.breakdowns.values())
     others = stable_hash(json.dumps([column.tolist() for column in columns if column is not None]))
-    return settings, [data_fingerprint(targets), others, *checkpoint]
+    return settings, [data_fingerprint(targets), others, *checkpoint, library_versions()["layerprobe"]]
 
 
 def _files_of(model: str) -> list[Path]:

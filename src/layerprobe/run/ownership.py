@@ -37,12 +37,6 @@ def is_from_newer_release(folder: Path) -> bool:
     return isinstance(version, int) and version > FORMAT_VERSION
 
 
-def has_additions(folder: Path) -> bool:
-    """Whether anything was added to the sweep."""
-    stored = _stored_result(folder)
-    return any(stored.get(kind) for kind in ("erasure", "steering", "evaluations"))
-
-
 def owned_files(folder: Path) -> list[str]:
     """The saved objects, figures and tables that go when the run is replaced."""
     listed = _stored_result(folder).get("files")
