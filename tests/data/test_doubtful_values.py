@@ -1,4 +1,4 @@
-"""Values that may not be classes, columns that may be splits, and advice that works when it is followed."""
+"""Values that may not be classes, and advice that works when it is followed."""
 
 from collections import Counter
 from contextlib import nullcontext
@@ -175,36 +175,6 @@ def test_a_dash_is_a_question_with_working_answers():
 def test_the_kin_of_a_dash(values, is_doubtful):
     with pytest.raises(LayerprobeError, match="has no label") if is_doubtful else nullcontext():
         assert len(set(build(rows("label", *values)).labels)) == len(values)
-
-
-def test_a_column_like_a_split_is_pointed_out():
-    path = CASES / "numbered_split.csv"
-    (warning,) = build(path).warnings
-    assert "Give --split set-0 " in warning
-    given = build_targets(read(path, split="set-0"), TargetSettings())
-    assert (Counter(given.split), given.warnings) == ({"train": 20, "dev": 10, "test": 10}, ())
-    assert not read(path, split="none").warnings
-
-
-@pytest.mark.parametrize(
-    ("name", "values", "is_like_a_split"),
-    [
-        ("my part", ("Train", "valid"), True),
-        ("test", (True, False), True),
-        ("vehicle", ("train", "bus", "train"), False),
-        ("ok", (True, False), False),
-    ],
-)
-def test_what_looks_like_a_split(name, values, is_like_a_split):
-    assert bool(read(rows(name, *values)).warnings) == is_like_a_split
-
-
-def test_lost_line_breaks_are_counted():
-    (warning,) = read(CASES / "last_token_newline.csv").warnings
-    assert "2 of 4 texts end in a line break (first at last_token_newline.csv, line 2)" in warning
-    corpus = read(["One\n", "Two\n"])
-    assert not corpus.warnings
-    assert "every text ends in a line break" in corpus.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -196,14 +195,3 @@ def refuse_unknown(labels: np.ndarray, classes: Sequence[str], origin: Origin) -
                 f"({listing(classes)}). "
                 "Rename it, or leave such rows out with --where."
             )
-
-
-def lookalike_warnings(what: str, values: Iterable[str]) -> list[str]:
-    """Point out values that differ only by case or spacing."""
-    spellings = defaultdict(list)
-    for value in sorted(set(values)):
-        spellings["".join(value.split()).casefold()].append(repr(value))
-    alike = [" and ".join(found) for found in spellings.values() if len(found) > 1]
-    if not alike:
-        return []
-    return [f"Some {what} differ only by case or spacing, and are kept apart: {listing(alike, 5)}."]

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from layerprobe.data.readers.decoding import decode, read_bytes
-from layerprobe.data.readers.grid import read_grid
+from layerprobe.data.readers.formats import read_tables
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.targets.labels import is_regression, read_numbers
 from layerprobe.errors import LayerprobeError, listing
@@ -19,12 +18,18 @@ from layerprobe.settings.data import ReadSettings, TargetSettings
 
 
 def read_arrays(
-    path: Path, table: Path | None, names: Mapping[str, str | None], regression: bool | None
+    path: Path,
+    table: Path | None,
+    names: Mapping[str, str | None],
+    regression: bool | None,
+    encoding: str | None = None,
+    decimal: str | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The layers, and the `sweep_arrays` arguments that `names` points to. Every other matrix is a layer."""
     arrays, skipped = _read_file(path)
     wanted = {argument: name for argument, name in names.items() if name}
-    columns = _table_columns(table, wanted, skipped, regression) if table else {}
+    reading = TargetSettings.of({"regression": regression, "decimal": decimal})
+    columns = _table_columns(table, wanted, skipped, reading, encoding) if table else {}
     for argument, name in wanted.items():
         if not table and name not in arrays:
             raise LayerprobeError(
@@ -58,14 +63,12 @@ def _natural(name: str) -> list[Any]:
 
 
 def _table_columns(
-    path: Path, wanted: Mapping[str, str], skipped: list[int], regression: bool | None
+    path: Path, wanted: Mapping[str, str], skipped: list[int], reading: TargetSettings, encoding: str | None
 ) -> dict[str, Any]:
     """Every row is kept, so any that the reader drops shows up as a wrong count."""
-    reading_log, hints = ReadingLog(), ReadSettings.of({"header": True})
-    table = read_grid(
-        decode(read_bytes(path), path.name, None, reading_log), path.name, "csv", hints, reading_log
-    )
-    if not table.rows:
+    hints = ReadSettings.of({"header": True, "format": "csv", "encoding": encoding})
+    table = read_tables(path, path.name, hints, ReadingLog()).get(None)
+    if table is None or not table.rows:
         raise LayerprobeError(f"{path.name} has no rows. Give one for each row of the states.")
     columns = {}
     for argument, name in wanted.items():
@@ -80,9 +83,9 @@ def _table_columns(
         )
         kept = np.delete(cells, [row for row in skipped if row < len(cells)], axis=0)
         columns[argument] = (kept[:, 0] if len(parts) == 1 else kept).tolist()
-        choice, origin = TargetSettings.of({"regression": regression}), "Row {} of the table".format
-        if argument == "labels" and is_regression(name, kept, choice, origin, []):
+        origin = "Row {} of the table".format
+        if argument == "labels" and is_regression(name, kept, reading, origin, []):
             columns[argument] = np.stack(
-                [read_numbers(name, cells, None, origin) for cells in kept.T], axis=1
+                [read_numbers(name, cells, reading.decimal, origin) for cells in kept.T], axis=1
             )
     return columns
