@@ -139,6 +139,14 @@ def test_with_few_groups_dev_has_both_classes_and_the_blank_layer_loses(count):
     assert {fold.layer for fold in result.cross_validation.folds} == {1} and result.judged.score.value == 1
 
 
+def test_a_nearly_perfect_ranking_of_few_groups_is_not_called_no_evidence():
+    for seed in range(4):
+        _, states, groups = groups_of_one_label(10, seed)
+        states[:, 0] -= 6 * (groups % 2)
+        result = lp.sweep_arrays({0: states}, groups % 2, groups=groups, folds=5, l2=0.1).result
+        assert result.judged.auroc.value > 0.9 and result.verdict.level != "none"
+
+
 def test_a_given_dev_set_of_one_class_does_not_choose_the_blank_layer():
     blank, states, groups = groups_of_one_label(12)
     split = np.where(groups == 1, "dev", np.where(groups < 9, "train", "test"))

@@ -9,6 +9,7 @@ from layerprobe.results.result import Level, Metric, Obstacle, Verdict
 _LEAST_GROUPS_TO_CALL_INVERTED = 8  # with fewer, a probe that only tells groups apart is too often all wrong
 _TO_99_PERCENT = 2.576 / 1.96
 _NEARLY_MEMORISED = 0.9  # of the way from guessing to the ceiling
+_NEARLY_PERFECT = 0.9  # a ranking
 _LOWEST_SELECTIVITY = -0.05  # that a control at its ceiling can excuse
 
 
@@ -85,14 +86,17 @@ def _obstacle_among_controls(best: LayerResult) -> Obstacle | None:
 
 
 def _can_be_judged(best: LayerResult, metric: Metric) -> bool:
-    """False without intervals, and where not even a perfect ranking of these test rows would have passed."""
+    """False without intervals, and where not even a perfect ranking of these test rows, or a nearly perfect one, passes."""
     if best.over_majority is None or best.over_majority.low is None:
         return False
     if (ranking := best.measures.get("ranking")) is None:
         return True
     if ranking.low is None or ranking.high is None:
         return False
-    return max(ranking.value - ranking.low, ranking.high - ranking.value) < 1 - chance_ranking(metric)
+    chance = chance_ranking(metric)
+    if ranking.value > _NEARLY_PERFECT and not ranking.is_above(chance):
+        return False
+    return max(ranking.value - ranking.low, ranking.high - ranking.value) < 1 - chance
 
 
 def _obstacle(best: LayerResult, metric: Metric, known: Circumstances) -> Obstacle | None:

@@ -68,7 +68,7 @@ def _too_little_to_judge(result: Result) -> list[str]:
         size = wording.counted(method.resample_count, method.resample_unit)
     cause = "too few for an interval"
     if result.judged.score.low is not None:
-        cause = "and so few of them differ in their label that not even a perfect probe could have passed"
+        cause = "and so few of them differ in their label that not even a perfect probe could be sure to pass"
     remedy = (
         "Add more data."
         if method.folds or method.study != "sweep"

@@ -111,13 +111,16 @@ def prepare_rows(corpus: Corpus, targets: Targets, loaded: Pretrained, settings:
     return prepared.for_probe(settings)
 
 
-def choose_rows(corpus: Corpus, settings: SweepSettings) -> Targets:
+def choose_rows(corpus: Corpus, settings: SweepSettings, *, settled: bool = False) -> Targets:
+    """`settled` is for a finished run, whose labels are not questioned again."""
     if settings.folds and any(text.split for text in corpus.texts):
         note = "With --folds, every row is tested in turn, so the data's own split is set aside."
         texts = tuple(replace(text, split=None) for text in corpus.texts)
         corpus = replace(corpus, texts=texts, notes=(*corpus.notes, note))
-    build = _task_for_folds if settings.folds and settings.task else build_targets
-    targets = build(corpus, settings.part(TargetSettings))
+    if settings.folds and settings.task:
+        targets = _task_for_folds(corpus, settings.part(TargetSettings))
+    else:
+        targets = build_targets(corpus, settings.part(TargetSettings), settled=settled)
     if settings.reads_tokens and targets.unit != "sentence":
         raise LayerprobeError(
             f"--probe {settings.probe} reads the tokens of one whole text, and each row here is "
@@ -131,7 +134,7 @@ def _task_for_folds(corpus: Corpus, settings: TargetSettings) -> Targets:
     """A task's sentences as one balanced pool, in which those that share a deciding word belong together."""
     pool, label, words = task_pool(corpus, settings)
     plain = {"task": None, "label": label, "where": (), "regression": False}
-    targets = build_targets(pool, settings.model_copy(update=plain))
+    targets = build_targets(pool, settings.model_copy(update=plain), settled=True)
     if words is None:
         return targets
     tied = linked(targets.sentences, words[targets.spans[:, 0]])

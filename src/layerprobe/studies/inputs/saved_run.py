@@ -12,6 +12,7 @@ from layerprobe.data.reading import read
 from layerprobe.data.splits.folds import dealt_folds, make_folds, split_as
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.backbones import load_backbone
+from layerprobe.models.chat import special_tokens
 from layerprobe.models.chat_date import uses_date
 from layerprobe.models.fast.kernels import with_fast_kernels
 from layerprobe.models.heads import head_of
@@ -111,7 +112,20 @@ def model_of(
             "This model's chat template prints the date, and the run did not record the one that it saw. "
             "Its probes now get slightly other inputs than they were trained on: sweep again."
         )
+    if isinstance(loaded, Model) and _spelt_tokens_out(loaded, result):
+        log.warning(
+            "This run read the special tokens in its texts letter by letter, and so do its probes. Sweep again."
+        )
+        return replace(loaded, special_tokens="text")
     return loaded
+
+
+def _spelt_tokens_out(model: Model, result: Result) -> bool:
+    """Whether the run is from before special tokens were read, and each sample of its plain texts holds one."""
+    if "special_tokens" in result.method.settings or result.data.conversations or not result.alignment:
+        return False
+    texts, names = [" ".join(one.words) for one in result.alignment.samples], special_tokens(model.tokenizer)
+    return bool(texts) and all(any(name in text for name in names) for text in texts)
 
 
 def reopen_for_passes(result: Result, model: Any, data: Any, now: ReopenSettings) -> Prepared:
@@ -152,7 +166,8 @@ def _prepared_again(result: Result, corpus: Corpus, model: Pretrained, settings:
     """With the split that the run's saved probes were trained on, so that its test rows are new to them."""
     if not settings.task:  # whether the labels are numbers was settled when the run was made
         settings = settings.model_copy(update={"regression": bool(result.data.outputs)})
-    prepared = align_targets(corpus, choose_rows(corpus, settings), model, settings, mask=settings.mask)
+    rows = choose_rows(corpus, settings, settled=True)
+    prepared = align_targets(corpus, rows, model, settings, mask=settings.mask)
     if result.cross_validation is None or settings.folds is None:
         return prepared
     for folding in (make_folds, dealt_folds):  # 0.2.0 trained on the second, where the two differ
