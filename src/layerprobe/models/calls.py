@@ -1,8 +1,10 @@
 """Seeing into someone else's calls of a model and of its `generate`: their arguments, options and caches."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -36,6 +38,24 @@ def is_recurrent(cache: Any) -> bool:
     return bool(is_linear) and all(is_linear)
 
 
+@dataclass(frozen=True, eq=False)
+class _Block:
+    around: Callable[[Arguments], AbstractContextManager]
+    refuse_batch: Callable[[], None]
+
+
+@dataclass
+class _Wrapping:
+    """One for all the blocks that are open on a model, so that they may end in any order."""
+
+    blocks: list[_Block] = field(default_factory=list)
+    undo: ExitStack = field(default_factory=ExitStack)
+
+
+_WRAPPED: dict[Any, _Wrapping] = {}
+_WRAPPING_LOCK = threading.Lock()
+
+
 @contextmanager
 def around_generate(
     network: Any, around: Callable[[Arguments], AbstractContextManager], refuse_batch: Callable[[], None]
@@ -44,20 +64,38 @@ def around_generate(
     if not hasattr(network, "generate"):
         yield
         return
+    block = _Block(around, refuse_batch)
+    with _WRAPPING_LOCK:
+        if network not in _WRAPPED:
+            _WRAPPED[network] = _wrap(network)
+        wrapping = _WRAPPED[network]
+        wrapping.blocks.append(block)
+    try:
+        yield
+    finally:
+        with _WRAPPING_LOCK:
+            wrapping.blocks.remove(block)
+            if not wrapping.blocks:
+                _WRAPPED.pop(network).undo.close()
+
+
+def _wrap(network: Any) -> _Wrapping:
+    wrapping = _Wrapping()
 
     # The original is an argument, so that a deep copy of the model generates with its own.
     def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with around(named_arguments(original, args, kwargs)):
+        arguments = named_arguments(original, args, kwargs)
+        with ExitStack() as entered:
+            for block in wrapping.blocks[::-1]:
+                entered.enter_context(block.around(arguments))
             return original(*args, **kwargs)
 
     replacements = {
-        # With the original's signature, which a block within this one reads its arguments by.
         "generate": update_wrapper(partial(generate, network.generate), network.generate),
-        "generate_batch": lambda *_, **__: refuse_batch(),
+        "generate_batch": lambda *_, **__: wrapping.blocks[-1].refuse_batch(),
         # An earlier compilation would skip the hooks.
         "get_compiled_call": lambda _: network.__call__,
     }
-    with ExitStack() as undo:
-        for name, method in replacements.items():
-            undo.enter_context(replaced_method(network, name, method))
-        yield
+    for name, method in replacements.items():
+        wrapping.undo.enter_context(replaced_method(network, name, method))
+    return wrapping

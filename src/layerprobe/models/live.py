@@ -1,7 +1,9 @@
 """Editing a model that someone else is calling, with or without a KV cache."""
 
+import threading
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,39 +18,54 @@ from layerprobe.models.sites import trunk_of, visiting
 from layerprobe.site import Site
 
 
+@dataclass
+class _Calls:
+    """What is known of one thread's calls."""
+
+    tracker: Tracker
+    located: ChosenTokens | None = None
+    # Of this pass: the states as they came, and as they left.
+    replacements: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+
 @contextmanager
 def editing(network: Any, sites: Layout, intervention: Intervention, positions: Positions) -> Iterator[None]:
-    """Edit these positions in every forward pass and `generate` call, or refuse the call."""
+    """Edit these positions in every forward pass and `generate` call, of any thread, or refuse the call."""
     trunk, edits = trunk_of(network), by_site(intervention)
-    tracker = Tracker(positions, " ".join(site.key for site in edits))
-    located: ChosenTokens | None = None
-    replacements: list[tuple[Tensor, Tensor]] = []  # of this pass: the states as they came, and as they left
+    of_thread = threading.local()
 
     # These are functions and not methods, so that a copy of the model shares them.
+    def own() -> _Calls:
+        if not hasattr(of_thread, "calls"):
+            of_thread.calls = _Calls(Tracker(positions, " ".join(site.key for site in edits)))
+        return of_thread.calls
+
     def before_pass(module: nn.Module, args: tuple, kwargs: dict) -> None:
-        nonlocal located
-        located = tracker.locate(named_arguments(module.forward, args, kwargs))
-        replacements.clear()
+        calls = own()
+        calls.located = calls.tracker.locate(named_arguments(module.forward, args, kwargs))
+        calls.replacements.clear()
 
     def visit(site: Site, states: Tensor) -> Tensor:
-        if located is None:
+        calls = own()
+        if calls.located is None:
             raise LayerprobeError(
                 "An edit cannot tell which tokens these are. Call the model, not its parts."
             )
-        replacements.append((states, located.apply(edits[site], states)))
-        return replacements[-1][1]
+        calls.replacements.append((states, calls.located.apply(edits[site], states)))
+        return calls.replacements[-1][1]
 
     def after_pass(module: nn.Module, args: tuple, kwargs: dict, output: Any) -> Any:
-        nonlocal located
-        if located is not None:
-            tracker.mark(named_arguments(module.forward, args, kwargs), output)
-            output = _showing(replacements, output)
-        located = None
-        replacements.clear()
+        calls = own()
+        if calls.located is not None:
+            calls.tracker.mark(named_arguments(module.forward, args, kwargs), output)
+            output = _showing(calls.replacements, output)
+        calls.located = None
+        calls.replacements.clear()
         return output
 
     @contextmanager
     def generating(arguments: Mapping[str, Any]) -> Iterator[None]:
+        tracker = own().tracker
         # An encoder sees its whole prompt in one call, and a model may call generate again to draft for itself.
         if network.config.is_encoder_decoder or tracker.is_generating:
             yield

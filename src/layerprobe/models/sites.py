@@ -4,6 +4,7 @@ Layer k is the input of block k+1, and the last layer is whatever module yields 
 state. The parts of layer k are those of block k.
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -83,7 +84,19 @@ def visiting(
     with ExitStack() as hooks:
         if layout.pads_inside:
             joined = hooks.enter_context(hiding_inner_padding(trunk, joined))
-        visit = _Visit(joined, layout.depth)
+        own = threading.local()  # threads that call one model each count their own blocks
+
+        def step(method: Callable[..., Any], *bound: Any) -> Callable[..., Any]:
+            def hook(*call: Any) -> Any:
+                if (
+                    len(call) < 3
+                ):  # torch gives no keywords to a hook that another thread is adding or removing
+                    return None
+                if not hasattr(own, "visit"):
+                    own.visit = _Visit(joined, layout.depth)
+                return method(own.visit, *bound, *call)
+
+            return hook
 
         def before(name: str, hook: Callable[..., Any]) -> None:
             module = trunk.get_submodule(name)
@@ -92,18 +105,18 @@ def visiting(
         def after(name: str, hook: Callable[..., Any]) -> None:
             hooks.enter_context(trunk.get_submodule(name).register_forward_hook(hook, prepend=first))
 
-        before(layout.owner, visit.restart)
+        before(layout.owner, step(_Visit.restart))
         for name in set(layout.blocks):
-            before(name, visit.before_block)
+            before(name, step(_Visit.before_block))
         for site in joined:
             if site == Site(layout.depth):
-                after(layout.final, visit.after_final)
+                after(layout.final, step(_Visit.after_final))
             elif site.component != "residual":
                 part = layout.part(site)
                 if part.is_input:
-                    before(part.module, partial(visit.before_part, site))
+                    before(part.module, step(_Visit.before_part, site))
                 else:
-                    after(part.module, partial(visit.after_part, site))
+                    after(part.module, step(_Visit.after_part, site))
         yield
 
 
