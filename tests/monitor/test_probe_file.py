@@ -127,15 +127,15 @@ def test_saving_sets_up_the_alarm_by_itself_or_says_why_not(folder, tmp_path, ca
     with lp.Probe.load(lp.load(folder).probe().save(path)).watching(network) as watch:
         watch.stopping(on="ask", false_alarms=0.1)
         with pytest.raises(lp.LayerprobeError, match="needs at least 99 texts"):
-            watch.stopping()
+            watch.stopping(on="ask")
     lp.load(folder).probe(data=tmp_path / "gone.jsonl").save(path)
     assert "no threshold to stop a generation at" in caplog.text
     probe = lp.Probe.load(path)
     with probe.watching(network) as watch, pytest.raises(lp.LayerprobeError, match="no threshold yet"):
-        watch.stopping()
+        watch.stopping(on="ask")
     with pytest.raises(lp.LayerprobeError, match="Give calibrate harmless texts"):
-        probe.calibrate()
-    assert probe.calibrate(TEXTS * 5, false_alarms=0.2).harmless_texts == 10
+        probe.calibrate(on="ask")
+    assert probe.calibrate(TEXTS * 5, on="ask", false_alarms=0.2).harmless_texts == 10
 
 
 def test_a_probe_of_arrays_is_saved_too(tmp_path):
@@ -144,9 +144,8 @@ def test_a_probe_of_arrays_is_saved_too(tmp_path):
     run = lp.sweep_arrays({"one": states, "two": -states}, labels, l2=0.1)
     path = run.probe("two").save(tmp_path / "probe.safetensors")
     assert np.array_equal(lp.Probe.load(path)(states), run.probe("two")(states))
-    assert (
-        lp.evaluate(path, {"two": -states}, labels=labels).result.evaluations[0].layers[0].score.value > 0.9
-    )
+    evaluated = lp.evaluate(path, {"two": -states}, labels=labels, keep_training_rows=True)
+    assert evaluated.result.evaluations[0].layers[0].score.value > 0.9
 
 
 def test_a_probe_of_a_format_1_run_is_saved_too(tmp_path):
@@ -180,7 +179,7 @@ def test_a_damaged_foreign_or_newer_file_gets_a_clear_message(cli, tmp_path):
         (good[:-10], "is damaged"),
         (good[:-10] + bytes([good[-10] ^ 1]) + good[-9:], "changed since it was saved"),
         (rewritten(good, path, classes=["a", "b"]), "changed since it was saved"),
-        (rewritten(good, path, format_version=2), "has format 2.*Upgrade"),
+        (rewritten(good, path, format_version=3), "has format 3.*Upgrade"),
         (rewritten(good, path, format_version="1"), "header is unreadable"),
         ((OLD / "model" / "model.safetensors").read_bytes(), "not a saved probe"),
         ((OLD / "run" / "probes" / "layer_1.safetensors").read_bytes(), "Make one with layerprobe export"),

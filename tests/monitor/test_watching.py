@@ -2,6 +2,8 @@
 
 import copy
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -163,7 +165,7 @@ def marked_run():
 
 def test_the_threshold_holds_its_false_alarm_rate_over_whole_texts(marked_run):
     probe, network = marked_run.probe(), pair()[0]
-    alarm = probe.calibrate(on="wrong", false_alarms=0.1)
+    alarm = probe.calibrate(on="wrong", false_alarms=0.1, at="token", min_recall=0)
     harmless = [row["text"] for row in marked_texts(1200, seed=1) if row["label"] == "fine"]
     with probe.watching(network) as watch:
         watch.stopping()
@@ -189,7 +191,7 @@ def test_log_odds_keep_their_precision_where_probabilities_round_to_one():
 
 def test_a_threshold_from_ones_own_harmless_texts_counts_exactly(marked_run):
     probe, harmless = marked_run.probe(), [row["text"] for row in marked_texts(198, seed=2)[::2]]
-    assert probe.calibrate(harmless, false_alarms=0.1, warm_up=5).harmless_texts == 99
+    assert probe.calibrate(harmless, on="wrong", false_alarms=0.1, warm_up=5).harmless_texts == 99
     with probe.watching(pair()[0]) as watch:
         watch.stopping()
         pair()[0].generate(**prompts(*harmless), max_new_tokens=1)
@@ -322,3 +324,121 @@ def test_the_page_gives_each_word_its_own_score(few_sentences):
     (pieces,), _ = probe.token_scores("Unbelievable cats sleep", "NOUN")
     expected = [(said.text, said.probabilities["NOUN"]) for said in probe.predict("Unbelievable cats sleep")]
     assert [piece for piece in pieces if piece[1] is not None] == expected
+
+
+def test_blocks_may_end_in_any_order():
+    network, probe = pair()[0], question_run().probe()
+    hooks, expected = tiny.hooks_on(network), watched(probe, network, prompts("Is it"))[1]
+    first, second = probe.watching(network), probe.watching(network)
+    ended, watch = first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    network.generate(**prompts("Is it"), **GREEDY)
+    second.__exit__(None, None, None)
+    assert np.array_equal(watch.scores, expected, equal_nan=True) and not ended.scores.size
+    assert tiny.hooks_on(network) == hooks and "generate" not in vars(network)
+
+
+def test_each_thread_gets_its_own_scores_and_an_unwatched_one_is_left_alone():
+    network, probe = pair()[0], question_run().probe()
+    inputs = [prompts(text) for text in PROMPTS]
+    expected = [watched(probe, network, own) for own in inputs]
+    inside, abreast = threading.Barrier(3, timeout=60), threading.Barrier(3, timeout=60)
+
+    def generate(number):
+        if number == 2:
+            inside.wait()
+            return network.generate(**inputs[2], **GREEDY), expected[2][1]
+        with probe.watching(network) as watch:
+            inside.wait()
+            return network.generate(**inputs[number], **GREEDY), watch.scores
+
+    def keep_abreast(*_):
+        abreast.wait()
+
+    with network.transformer.h[0].register_forward_hook(keep_abreast), ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(generate, range(3)))
+    for (output, scores), (own_output, own_scores) in zip(found, expected, strict=True):
+        assert torch.equal(output, own_output) and np.allclose(scores, own_scores, atol=1e-5, equal_nan=True)
+    assert "generate" not in vars(network)
+
+
+def test_a_block_may_leave_its_generate_to_another_thread():
+    network, probe = pair()[0], question_run().probe()
+    expected = [watched(probe, network, prompts(text))[1] for text in PROMPTS]
+    with probe.watching(network) as watch, ThreadPoolExecutor(1) as pool:
+        pool.submit(network.generate, **prompts(PROMPTS[0]), **GREEDY).result()
+        assert np.allclose(watch.scores, expected[0], equal_nan=True)
+        network.generate(**prompts(PROMPTS[1]), **GREEDY)
+        pool.submit(network.generate, **prompts(PROMPTS[0]), **GREEDY).result()
+        assert np.allclose(watch.scores, expected[1], equal_nan=True)
+        stopping = watch.stopping(on="ask", threshold=1 - 1e-12)
+        pool.submit(network.generate, **prompts(PROMPTS[2]), **GREEDY, stopping_criteria=stopping).result()
+        assert np.allclose(watch.scores, expected[2], equal_nan=True)
+
+
+def test_a_peft_model_is_watched_with_its_adapter():
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, target_modules=["v_proj"])
+    adapted = peft.get_peft_model(copy.deepcopy(pair("llama")[0]), config).eval()
+    probe = lp.sweep((adapted, pair()[1]), questions(), layers=2, **QUICK).probe()
+    expected = probabilities(probe, "Is it")
+    with probe.watching(adapted) as watch:
+        adapted(**prompts("Why would"))
+        assert np.abs(watch.scores[:, -1] - probabilities(probe, "Why would")).max() < 1e-4
+        adapted.generate(**prompts("Is it"), max_new_tokens=1)
+    assert np.abs(watch.scores[:, -1] - expected).max() < 1e-4
+
+
+def test_a_batch_that_could_not_be_stopped_or_would_continue_its_padding_is_refused():
+    network, probe = pair()[0], question_run().probe()
+    on_the_right = {name: own.flip(1) for name, own in prompts(*PROMPTS).items()}
+    with probe.watching(network) as watch:
+        options = {"eos_token_id": None, "stopping_criteria": watch.stopping(on="ask", threshold=1e-9)}
+        with pytest.raises(lp.LayerprobeError, match="Without an EOS token"):
+            network.generate(**prompts(*PROMPTS), max_new_tokens=5, **options)
+        with pytest.raises(lp.LayerprobeError, match="padded on the right"):
+            network.generate(**on_the_right, max_new_tokens=5)
+        assert not watch.scores.size
+        alone = prompts("Is it")
+        assert network.generate(**alone, max_new_tokens=5, **options).shape[1] == alone.input_ids.shape[1] + 1
+
+
+@pytest.mark.parametrize("architecture", ["rwkv"])
+def test_left_padding_is_refused_where_the_model_would_read_it(architecture):
+    network, probe = pair(architecture)[0], question_run(architecture).probe()
+    with pytest.raises(lp.LayerprobeError, match=r"reads the padding.*one prompt at a time"):
+        watched(probe, network, prompts(*PROMPTS))
+    scores = watched(probe, network, prompts("Is it"), max_new_tokens=1, min_new_tokens=1)[1]
+    assert np.abs(scores[:, -1] - probabilities(probe, "Is it")).max() < 1e-4
+
+
+def test_a_call_that_would_cross_a_switch_of_rotary_frequencies_is_refused():
+    size = tiny.WIDTH // pair("llama")[0].config.num_attention_heads // 2
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 10, "factor": 4.0}
+    rope |= {"short_factor": [1.0] * size, "long_factor": [8.0] * size}
+    network = tiny.model("llama", head="CausalLM", rope_parameters=rope)[0]
+    probe = lp.sweep((network, pair()[1]), questions(), layers=2, **QUICK).probe()
+    once = {"max_new_tokens": 1, "min_new_tokens": 1}
+    for inputs, options in ((prompts("Is it"), {"max_new_tokens": 20}), (prompts(*PROMPTS), once)):
+        with pytest.raises(lp.LayerprobeError, match="beyond 10 tokens"):
+            watched(probe, network, inputs, **options)
+    for text in PROMPTS[:2]:
+        scores = watched(probe, network, prompts(text), **once)[1]
+        assert np.abs(scores[:, -1] - probabilities(probe, text)).max() < 1e-4
+
+
+@pytest.mark.parametrize("pool", ["last", "mean"])
+def test_a_probe_of_rendered_chats_reads_the_template_as_it_did_in_training(pool, tmp_path):
+    network, tokenizer = model = pair(chat=True)
+
+    def rendered(text):
+        chat = [{"role": "user", "content": text}]
+        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+
+    rows = [row | {"text": rendered(row["text"])} for row in questions()]
+    path = lp.sweep(model, rows, layers=2, pool=pool, **QUICK).probe().save(tmp_path / "probe.safetensors")
+    probe, texts = lp.Probe.load(path, model=model), [rendered("Is it so?"), rendered("No")]
+    inputs = tokenizer(texts, return_tensors="pt", padding=True)
+    scores = watched(probe, network, inputs, max_new_tokens=1, min_new_tokens=1)[1]
+    assert np.abs(scores[:, -1] - probabilities(probe, texts)).max() < 1e-4

@@ -110,7 +110,7 @@ def test_predict_and_evaluate_from_the_command_line(cli, tmp_path):
 def test_a_new_filter_adds_to_the_runs_and_unnamed_sets_are_all_kept(tiny_gpt2):
     run = lp.sweep(tiny_gpt2, lp.sample(), label="Number", where="upos=NOUN", layers=1, l2=0.1)
     for where in ("Number=Plur", "Number=Sing", "Number=Plur"):
-        lp.evaluate(run, lp.sample(), where=where)
+        lp.evaluate(run, lp.sample(), where=where, keep_training_rows=True)
     nouns = [
         n for n, tag in zip(*map(lp.sample().per_word, ("Number", "upos")), strict=True) if tag == "NOUN"
     ]
@@ -137,3 +137,85 @@ def test_a_run_records_whether_the_model_saw_a_bos(questions, kind, options, exp
     result = lp.sweep((network, tokenizer), questions, layers=0, l2=0.1, untrained=False, **options).result
     assert result.method.bos == (result.alignment.samples[0].pieces[0] == "<s>") == expected
     assert ("no BOS" in methods_paragraph(result)) != expected
+
+
+@pytest.fixture(scope="module")
+def reply_run(questions):
+    rows = [{"text": "Say it.", "reply": row["text"], "label": row["label"]} for row in questions[:120]]
+    return lp.sweep(tiny.model(), rows, text="reply", layers=1, l2=0.1, untrained=False)
+
+
+@pytest.mark.parametrize("empty", ["", "  ", None, float("nan")], ids=repr)
+def test_an_empty_text_is_named_and_never_skipped(reply_run, empty):
+    for data in (["The dog", empty, "The dogs"], {"reply": ["The dog", empty, "The dogs"]}):
+        with pytest.raises(lp.LayerprobeError, match="row 2: the text is missing or empty"):
+            reply_run.probe().predict(data)
+
+
+def test_no_other_column_is_read_in_place_of_the_probes_own(reply_run):
+    probe, rows = reply_run.probe(), [{"text": "Is it?", "label": "yes"}, {"text": "It is.", "label": "no"}]
+    for attempt in (probe.predict, lambda data: lp.evaluate(reply_run, data)):
+        with pytest.raises(lp.LayerprobeError, match=r"trained on those columns.*reply"):
+            attempt(rows)
+    expected = [said.probabilities for said in probe.predict(["Is it?", "It is."])]
+    assert [said.probabilities for said in probe.predict(rows, text="text")] == expected
+    both = ({"text": "Other.", "reply": row["text"]} for row in rows)
+    assert [said.probabilities for said in probe.predict(both)] == expected
+
+
+def test_a_probe_of_replies_does_not_silently_read_a_question(questions):
+    rows = [{"q": "Say it.", "a": row["text"], "label": row["label"]} for row in questions[:120]]
+    run = lp.sweep(tiny.model(chat=True), rows, user="q", assistant="a", layers=1, l2=0.1, untrained=False)
+    turns = [("user", "Hi"), ("assistant", "Hello"), ("user", "Why?")]
+    chat = [{"messages": [{"role": role, "content": content} for role, content in turns], "label": "no"}]
+    for attempt in (run.probe().predict, lambda data: lp.evaluate(run, data)):
+        with pytest.raises(lp.LayerprobeError, match=r"read assistant turns.*role"):
+            attempt(chat)
+    assert [run.probe().predict(chat, role=role)[0].text for role in ("assistant", "user")] == [
+        "Hello",
+        "Why?",
+    ]
+
+
+def test_a_path_is_never_scored_as_a_text(reply_run, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d" / "b.csv").write_text("reply,note\nIs it so?,a\nIt is so.,b\nreply,note\nWho is?,c\n")
+    probe = reply_run.probe()
+    assert [said.text for said in probe.predict("d/b.csv")] == ["Is it so?", "It is so.", "Who is?"]
+    assert "1 (repeated header rows)" in caplog.text
+    for name in ("d/my data.csv", "d/gone", "cat.png", "d"):
+        with pytest.raises(lp.LayerprobeError, match="If it is a text"):
+            probe.predict(name)
+        assert probe.predict(name, format="lines")[0].text == name
+    assert probe.predict("yes and/or no.")[0].text == "yes and/or no."
+
+
+def test_predict_and_evaluate_take_the_long_that_they_advise(reply_run):
+    rows = [{"reply": "Is it so? " * 400, "label": "yes"}, {"reply": "It is.", "label": "no"}]
+    with pytest.raises(lp.LayerprobeError, match="long"):
+        reply_run.probe().predict(rows)
+    assert all(said.label for said in reply_run.probe().predict(rows, long="window"))
+    assert [bool(said.label) for said in reply_run.probe().predict(rows, long="drop")] == [False, True]
+    assert lp.evaluate(reply_run.probe(), rows, long="truncate").result.evaluations[0].rows == 2
+
+
+def test_training_texts_count_for_nothing_in_an_evaluation(questions):
+    coins = np.random.default_rng(0).choice(["a", "b"], 90)
+    rows = [
+        {"text": f"{row['text']} {n}", "label": coin, "author": f"a{n // 3}"}
+        for n, (row, coin) in enumerate(zip(questions, coins, strict=False))
+    ]
+    splits = {"train": rows[:30], "dev": rows[30:45], "test": rows[45:60]}
+    probe = lp.sweep(tiny.model(), splits, group="author", layers=1, l2=1e-4, untrained=False).probe()
+    copies = [row | {"author": "new", "text": f" {row['text']}".replace(" ", "  ")} for row in rows[:30]]
+    relatives = [row | {"text": f"{row['text']}!"} for row in rows[:6]]
+    leaky, clean = (
+        lp.evaluate(probe, data).result.evaluations[0] for data in (copies + relatives + rows[60:], rows[60:])
+    )
+    assert (leaky.rows, leaky.shared_texts, leaky.shared_groups) == (30, 30, 2)
+    assert leaky.layers[0].score.value == clean.layers[0].score.value and "leave those out" in leaky.text
+    with pytest.raises(lp.LayerprobeError, match=r"nothing is left to score.*keep.training.rows"):
+        lp.evaluate(probe, rows[:30])
+    (kept,) = lp.evaluate(probe, rows[:30], keep_training_rows=True).result.evaluations
+    assert kept.layers[0].score.value > 0.9 and "flatters" in kept.text

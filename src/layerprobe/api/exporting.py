@@ -7,6 +7,7 @@ from layerprobe.errors import LayerprobeError, listing
 from layerprobe.folders import check_new_file, user_path
 from layerprobe.interventions.control_vector import write_control_vector
 from layerprobe.progress import log
+from layerprobe.results.alarm import Moment
 from layerprobe.results.interventions import Steering
 from layerprobe.run.run import Run, load
 from layerprobe.settings.accepted import ModelSource, NameLike, PathArgument
@@ -23,6 +24,8 @@ def export(
     alarm_on: NameLike | None = None,
     false_alarms: float | None = None,
     warm_up: int | None = None,
+    at: Moment | None = None,
+    min_recall: float | None = None,
     model: ModelSource | None = None,
     data: Any = None,
     source: NameLike | None = None,
@@ -36,7 +39,7 @@ def export(
 
     Args:
         layer, head, offset: The site, as in `Run.probe`.
-        alarm_on, false_alarms, warm_up: A probe's alarm, as in `Probe.calibrate`.
+        alarm_on, false_alarms, warm_up, at, min_recall: A probe's alarm, as in `Probe.calibrate`.
         model, data: The run's own, which setting the alarm needs, where it cannot load them again by name.
         source, target, direction, id: The steering, where the run has several. `direction` is
             "mean_difference", the default, or "probe".
@@ -44,7 +47,13 @@ def export(
     """
     path = user_path(out)
     of_probes = {"head": head, "offset": offset or None, "model": model, "data": data}
-    of_probes |= {"alarm_on": alarm_on, "false_alarms": false_alarms, "warm_up": warm_up}
+    of_alarm: dict[str, Any] = {
+        "false_alarms": false_alarms,
+        "warm_up": warm_up,
+        "at": at,
+        "min_recall": min_recall,
+    }
+    of_probes |= {"alarm_on": alarm_on, **of_alarm}
     choice = {"source": source, "target": target, "direction": direction, "id": id}
     unused = {".safetensors": {**choice, "dose": dose}, ".gguf": of_probes}.get(path.suffix.lower())
     if unused is None:
@@ -61,10 +70,8 @@ def export(
         _export_direction(opened, path, layer, choice, 1.0 if dose is None else dose)
         return path
     probe = opened.probe(layer, head=head, offset=offset, model=model, data=data)
-    if (alarm_on, false_alarms, warm_up) != (None, None, None):
-        probe.calibrate(
-            on=None if alarm_on is None else str(alarm_on), false_alarms=false_alarms, warm_up=warm_up
-        )
+    if any(value is not None for value in (alarm_on, *of_alarm.values())):
+        probe.calibrate(on=alarm_on, **of_alarm)
     return probe.save(path)
 
 

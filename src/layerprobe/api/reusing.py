@@ -88,6 +88,8 @@ def evaluate(
 ) -> Run:
     """Score the run's probes on another labelled set, without refitting. Adds to the run and returns it.
 
+    Rows that the probes were trained on are left out.
+
     Args:
         run: A run, or one probe or its file. Those stay as they are, and an unsaved run is returned.
         data: Anything that `read` takes, whose columns are by default those of the run. Or states, as
@@ -101,26 +103,26 @@ def evaluate(
     settings = EvaluateSettings.of_call(options, name=name, label=label, group=group, where=where)
     if isinstance(run, str | PathLike) and is_probe_file(run):
         run = Probe.load(run)
-    sites = []
+    sites, alarm = [], None
     if isinstance(run, Probe):
         own_model, allow_other_model = run.inputs(model, allow_other_model)
-        sites = [run.site]
+        sites, alarm = [run.site], run.alarm
         run = Run(run.outcome, model=own_model)
     run = _ready_for_addition(run)
     if isinstance(data, str | PathLike) and Path(data).suffix.lower() in _STATE_FILES:
         _refuse_unused("a file of states, whose labels go by name", model=model, labels=labels, groups=groups)
         addition = arrays.evaluate_array_file(
-            run.outcome, Path(data), Path(table) if table else None, settings, sites
+            run.outcome, Path(data), Path(table) if table else None, settings, sites, alarm
         )
     elif _are_states(data, labels, run):
         _refuse_unused("states in a mapping", model=model, table=table)
         if labels is None:
             raise LayerprobeError("States need their labels. Give --labels, with one entry for each row.")
-        addition = arrays.evaluate_arrays(run.outcome, data, labels, groups, settings, sites)
+        addition = arrays.evaluate_arrays(run.outcome, data, labels, groups, settings, sites, alarm)
     else:
         _refuse_unused("texts", labels=labels, groups=groups, table=table)
         model, _ = run.inputs(model)
-        addition = evaluation.evaluate(run.outcome, data, settings, model, allow_other_model, sites)
+        addition = evaluation.evaluate(run.outcome, data, settings, model, allow_other_model, sites, alarm)
     run.add(addition)
     return run
 

@@ -1,7 +1,7 @@
 """The command that writes a probe or a direction as a file of its own."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -11,7 +11,7 @@ from layerprobe.cli.output import show_json, show_line
 from layerprobe.cli.reuse import Head, Layer, Offset, layer_or_key
 
 if TYPE_CHECKING:
-    from layerprobe.results.alarm import Alarm
+    from layerprobe.results.alarm import Alarm, Moment
 
 _ALARM, _DIRECTION = "A probe's alarm", "A steering direction"
 
@@ -32,13 +32,19 @@ def export(
     head: Head = None,
     offset: Offset = 0,
     alarm_on: Annotated[
-        str | None, _option("CLASS", "The class that raises it: the second of two.", _ALARM)
+        str | None, _option("CLASS", "The class that raises it: the sweep's, or true, 1 or yes.", _ALARM)
     ] = None,
     false_alarms: Annotated[
         float | None, _option("X", "Share of harmless texts that may: 0.01.", _ALARM)
     ] = None,
     warm_up: Annotated[
         int | None, _option("N", "First tokens of a text, which cannot raise it.", _ALARM)
+    ] = None,
+    at: Annotated[
+        str | None, _option("token|end", "When it is raised: at any token, if that catches enough.", _ALARM)
+    ] = None,
+    min_recall: Annotated[
+        float | None, _option("X", "Share of its class that it must catch on dev: 0.2.", _ALARM)
     ] = None,
     source: Annotated[str | None, _option("CLASS", "The class that it pushes away from.", _DIRECTION)] = None,
     target: Annotated[str | None, _option("CLASS", "The class that it pushes toward.", _DIRECTION)] = None,
@@ -60,6 +66,8 @@ def export(
         alarm_on=alarm_on,
         false_alarms=false_alarms,
         warm_up=warm_up,
+        at=cast("Moment | None", at),
+        min_recall=min_recall,
         model=model,
         data=data,
         source=source,
@@ -81,8 +89,9 @@ def export(
 def _described(alarm: "Alarm") -> str:
     from layerprobe.report.wording import with_interval
 
+    moment = "at any token where" if alarm.at == "token" else "at the end of a text, if"
     sentences = [
-        f"The alarm is raised when the probability of {alarm.on} exceeds {alarm.threshold:.6g}, which allows "
+        f"The alarm is raised {moment} the probability of {alarm.on} exceeds {alarm.threshold:.6g}, which allows "
         f"{100 * alarm.false_alarms:g}% false alarms by {alarm.harmless_texts:,} harmless dev texts."
     ]
     if alarm.test_false_alarms:

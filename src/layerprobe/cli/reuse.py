@@ -1,6 +1,5 @@
 """The commands that use a finished run's probes or results."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -110,13 +109,12 @@ def predict(
 
     if (out or colour_by) and not html:
         raise LayerprobeError("--out and --class shape the page that --html writes. Add --html.")
-    data = Path(source) if _names_a_file(source) else source
     probe = _probe(run, layer_or_key(layer), head, offset, model)
     options["allow_other_model"] = allow_other_model
     if html:
         page = out or (run / "tokens.html" if run.is_dir() else run.with_suffix(".tokens.html"))
         check_new_file(page, overwrite or out is None)
-        texts, legend = probe.token_scores(data, colour_by, **options)
+        texts, legend = probe.token_scores(source, colour_by, **options)
         shaded = render_token_scores(texts, title=title(probe.result), legend=legend)
         with output_file(page) as scratch:
             scratch.write_text(shaded, encoding="utf-8")
@@ -125,21 +123,11 @@ def predict(
         else:
             show_line(f"Token scores: {page}")
         return
-    predictions = [asdict(prediction) for prediction in probe.predict(data, **options)]
+    predictions = [asdict(prediction) for prediction in probe.predict(source, **options)]
     if as_json:
         show_json(predictions)
     else:
         show(prediction_table(predictions))
-
-
-def _names_a_file(source: str) -> bool:
-    """A missing file must be reported, or its name would be labelled as if it were a text."""
-    from layerprobe.data.readers.guess.file_format import format_by_name
-
-    if os.path.isfile(source) or (os.sep in source and os.path.isdir(source)):  # noqa: PTH112, PTH113 (no error on long texts)
-        return True
-    has_data_suffix = source.lower().endswith((".txt", ".gz")) or format_by_name(Path(source)) is not None
-    return has_data_suffix and " " not in source
 
 
 def _probe(path: Path, layer: int | str | None, head: int | None, offset: int, model: str | None) -> "Probe":

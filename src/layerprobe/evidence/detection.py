@@ -1,27 +1,59 @@
-"""Two-class measures. A row's `odds` is the probe's log odds of the second class."""
+"""Two-class measures, and the one rule for an alarm's class and threshold.
 
+A row's `odds` is the probe's log odds of the second class.
+"""
+
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from scipy.special import expit
 
+from layerprobe.errors import LayerprobeError, listing
 from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, ratio
 from layerprobe.evidence.proportions import area_under_curve, independent_rows
 from layerprobe.evidence.scores import share
 from layerprobe.results.layers import Detection
 
-_FALSE_POSITIVE_RATE = 0.01
-_LEAST_DEV_NEGATIVES = 100
+FALSE_ALARMS = 0.01
+_MARGIN = 1e-3  # texts that begin alike may share their score, and rounding must not tip them all over
+_LOWEST = -1e30  # stands for the score of a text that can raise no alarm
+_EVIDENT = (("false", "true"), ("0", "1"), ("0.0", "1.0"), ("no", "yes"))
 _CALIBRATION_BINS = 10
 _HISTOGRAM_BINS = 20
 
 
-def alarm_threshold(dev_gold: np.ndarray, dev_odds: np.ndarray) -> float | None:
-    """The lowest log odds that at most 1% of dev negatives exceed; None when they are too few to tell."""
-    negatives = np.sort(dev_odds[dev_gold == 0])
-    if len(negatives) < _LEAST_DEV_NEGATIVES:
+def alarm_class(classes: Sequence[str], named: object = None) -> str | None:
+    """The class that raises the alarm: the one that is named, or else one that is beyond doubt."""
+    if named is None:
+        by_word = {name.lower(): name for name in classes} if len(classes) == 2 else {}
+        return next((by_word[yes] for no, yes in _EVIDENT if {no, yes} == set(by_word)), None)
+    if not classes:
+        raise LayerprobeError("An alarm is raised for a class, and this probe predicts numbers.")
+    spelt = str(named).lower() if isinstance(named, bool) and str(named) not in classes else str(named)
+    if spelt not in classes:
+        raise LayerprobeError(f"There is no class {named!r}. The probe knows: {listing(classes)}.")
+    return spelt
+
+
+def harmless_needed(false_alarms: float) -> int:
+    """The fewest harmless rows that a threshold for this rate can be set on."""
+    return math.ceil(1 / false_alarms - 1 - 1e-9)
+
+
+def alarm_threshold(
+    dev_gold: np.ndarray, dev_odds: np.ndarray, false_alarms: float = FALSE_ALARMS
+) -> float | None:
+    """In log odds, from the harmless rows, whose gold is 0. None when they are too few.
+
+    A new harmless row is the k-th highest of n + 1, or higher, with chance k / (n + 1).
+    """
+    harmless = dev_odds[dev_gold == 0]
+    rank = math.floor(false_alarms * (len(harmless) + 1) + 1e-9)
+    if not 1 <= rank <= len(harmless):
         return None
-    return float(negatives[-1 - int(_FALSE_POSITIVE_RATE * len(negatives))])
+    return max(float(np.sort(harmless)[-rank]), _LOWEST) + _MARGIN
 
 
 def auroc(
@@ -56,6 +88,39 @@ def _pairs_won(resampler: Resampler, gold: np.ndarray, odds: np.ndarray, order: 
     return np.concatenate(counts, axis=1)
 
 
+def facing(gold: np.ndarray, odds: np.ndarray, column: int) -> tuple[np.ndarray, np.ndarray]:
+    """The same rows, as if the class with this number were the second of the two."""
+    return (gold, odds) if column else (np.where(gold < 2, 1 - gold, gold), -odds)
+
+
+def detection_set_on_dev(
+    resampler: Resampler,
+    tested: tuple[np.ndarray, np.ndarray],
+    dev: Sequence[tuple[np.ndarray, np.ndarray]],
+    classes: Sequence[str],
+    on: str | None,
+    folds: np.ndarray,
+    saved_fold: int,
+) -> Detection:
+    """`tested`, and each fold's entry in `dev`, hold gold and odds. `folds` [tested rows] names each row's fold.
+
+    Each fold's dev rows set its own threshold. The one that is recorded goes with the saved probe.
+    """
+    column = 1 if on is None else classes.index(on)
+    gold, odds = facing(*tested, column)
+    names = classes[1 - column], classes[column]
+    thresholds = [alarm_threshold(*facing(*own, column)) for own in dev]
+    if None in thresholds:
+        needed = harmless_needed(FALSE_ALARMS)
+        note = f"Dev has under {needed} negative rows, too few to set a 1% false-positive rate."
+    elif on is None:
+        note = "No threshold is set, since either class could be the one to catch. Name it with --alarm-on."
+    else:
+        alarms = odds > np.array(thresholds)[folds]
+        return detection(resampler, gold, odds, thresholds[saved_fold], names, alarms)
+    return detection(resampler, gold, odds, None, names).model_copy(update={"note": note})
+
+
 def detection(
     resampler: Resampler,
     gold: np.ndarray,
@@ -75,13 +140,11 @@ def detection(
     bins = np.minimum((probability * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
     gaps = np.abs(resampler.totals_by(bins, _CALIBRATION_BINS, probability - positive)).sum(1)
     error = resampler.statistic(gaps / resampler.totals(np.ones(len(gold))), bounds=FRACTION)
-    too_few = f"Dev has under {_LEAST_DEV_NEGATIVES} negative rows, too few to set a 1% false-positive rate."
     return Detection(
         positive=classes[1],
         threshold=threshold,
         recall_at_1_fpr=rates[1],
         false_positive_rate=rates[0],
-        note=too_few if threshold is None else None,
         calibration_error=error.estimate(),
         calibration=[
             (probability[rows].mean(), share(resampler, positive, rows).estimate(), rows.sum())

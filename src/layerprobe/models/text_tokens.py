@@ -17,8 +17,12 @@ from layerprobe.passage import Message, Passage
 class TextTokens:
     """A text runs from its first visible token to its last. Spaces and special tokens are not visible."""
 
-    def __init__(self, model: Model, *, in_replies: bool = False) -> None:
-        """With `in_replies`, the text is the assistant's last turn and not the whole sequence."""
+    def __init__(self, model: Model, *, in_replies: bool = False, rendered: bool = False) -> None:
+        """With `in_replies`, the text is the assistant's last turn and not the whole sequence.
+
+        With `rendered`, it is a chat that the user rendered, whose spaces and template are read as well.
+        """
+        self._is_rendered, self._keeps_breaks = rendered, model.line_breaks == "keep" and not in_replies
         self._tokenizer = tokenizer = model.tokenizer
         added = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._specials = (added | set(tokenizer.all_special_ids)) - {tokenizer.unk_token_id}
@@ -26,13 +30,19 @@ class TextTokens:
         self.bos_id: int | None = tokenizer.bos_token_id
         self.is_visible = cache(partial(_is_visible, tokenizer, self._specials))
 
-    def visible(self, ids: Iterable[int]) -> Tensor:
+    def visible(self, ids: Iterable[int], *, generated: bool = False) -> Tensor:
+        """A special token that was `generated` only ends or pads a text."""
+        if self._is_rendered or self._keeps_breaks:
+            reads_specials = self._is_rendered and not generated
+            return torch.tensor(
+                [reads_specials or token not in self._specials for token in ids], dtype=torch.bool
+            )
         return torch.tensor([self.is_visible(token) for token in ids], dtype=torch.bool)
 
     def start(self, prompt: list[int], *, goes_on: bool) -> int:
         """Where the text begins. `goes_on` says that tokens will be generated after these."""
         if self._openers is None:
-            return 0
+            return int(not self._specials.isdisjoint(prompt[:1]))
         start = max((self._end_of_last(opener, prompt) for opener in self._openers), default=0)
         closed = next((at for at in range(start, len(prompt)) if prompt[at] in self._specials), None)
         if not start or (closed is not None and (goes_on or self.visible(prompt[closed:]).any())):

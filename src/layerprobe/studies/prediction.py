@@ -1,8 +1,8 @@
 """A run's probe at one site, on its own: applied to new text, saved as one file, or watching a generation."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
@@ -10,25 +10,34 @@ from typing import Any, Unpack
 import numpy as np
 from torch import Tensor
 
+from layerprobe.data.splits.folds import make_folds, without_leaks
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.alarms import Calibration
-from layerprobe.models.following import following
+from layerprobe.models.following import following, network_of
 from layerprobe.passage import Passage, Span
 from layerprobe.progress import log
-from layerprobe.results.alarm import Alarm
+from layerprobe.results.alarm import Alarm, Moment
 from layerprobe.results.outcome import Outcome
-from layerprobe.results.provenance import MEDIA
+from layerprobe.results.provenance import MEDIA, WHOLE_INPUTS
 from layerprobe.results.result import Result
+from layerprobe.settings.accepted import NameLike
 from layerprobe.settings.describing import lists_options
 from layerprobe.settings.keywords import PredictOptions
 from layerprobe.settings.reuse import PredictSettings, ReopenSettings
 from layerprobe.site import Site
-from layerprobe.studies.inputs.new_data import read_like_run
-from layerprobe.studies.inputs.saved_probes import stored_probe, trained_classes
+from layerprobe.studies.inputs.new_data import (
+    announce_inputs,
+    model_for_new_texts,
+    read_like_run,
+    require_trained_turns,
+    settings_for_new_texts,
+    text_or_path,
+)
+from layerprobe.studies.inputs.saved_probes import trained_classes
 from layerprobe.studies.inputs.saved_run import reopen, settings_of
 from layerprobe.studies.inputs.scored_text import ScoredText
-from layerprobe.studies.monitor.alarm_settings import AlarmSettings
-from layerprobe.studies.monitor.calibrating import calibration_of_run, harmless_peaks
+from layerprobe.studies.monitor.alarm_settings import AlarmSettings, check_alarm_options
+from layerprobe.studies.monitor.calibrating import odds_of_harmless, odds_of_rows
 from layerprobe.studies.monitor.given_states import outputs_for_states
 from layerprobe.studies.monitor.new_texts import NewTexts
 from layerprobe.studies.monitor.offline import ProbeRunner
@@ -60,11 +69,11 @@ class Probe:
     def __init__(self, outcome: Outcome, site: Site, model: Any = None, data: Any = None) -> None:
         method = outcome.result.method
         self._outcome, self._model, self._data = outcome, ProbeModel(outcome.result, model), data
-        store_dtype = method.settings.get("store_dtype", "float32")
-        self._reader = Reader(stored_probe(outcome, site), method.rule or "last", store_dtype)
+        self._reader = Reader.of(outcome, site)
         self.site, self.layer = site, site.layer
         self.classes = trained_classes(outcome)
-        self._alarms = AlarmSettings(self.classes)
+        self._alarms = AlarmSettings(self.classes, method.settings.get("alarm_on"))
+        self._has_other_calibration = False  # one that was made on another model than the probe now has
 
     @classmethod
     def load(cls, path: str | PathLike, *, model: Any = None, allow_other_model: bool = False) -> "Probe":
@@ -74,7 +83,8 @@ class Probe:
         probe._model = ProbeModel(
             probe.result, model, allow_other_model, saved.tokenizer, saved.chat_template
         )
-        probe._alarms = AlarmSettings(probe.classes, saved.calibration, saved.alarm)
+        probe._alarms.calibration, probe._alarms.alarm = saved.calibration, saved.alarm
+        probe._has_other_calibration = allow_other_model and model is not None
         return probe
 
     @property
@@ -118,7 +128,7 @@ class Probe:
         allow_other_model: bool = False,
         **options: Unpack[PredictOptions],
     ) -> list[Prediction]:
-        """Label a text, a list of texts, a Corpus, or the file at a `pathlib.Path`.
+        """Label a text, a list of texts, a Corpus or a file. An empty text is refused, so that none is skipped.
 
         A probe of images or clips takes a file, a list of files, a folder or a table.
         """
@@ -152,7 +162,9 @@ class Probe:
             raise LayerprobeError(
                 "--html colours tokens by a class of one word or text, which this run lacks."
             )
-        if wanted is not None or self.alarm or len(self.classes) == 2:
+        if wanted is None:  # the legend names the class, so either of two will do
+            wanted = self._alarms.known_class or (self.classes[1] if len(self.classes) == 2 else None)
+        else:
             wanted = self._alarms.watched_class(wanted)
         texts = self._new_texts(data, model, allow_other_model, options)
         column = None if wanted is None else self.classes.index(wanted)
@@ -169,44 +181,53 @@ class Probe:
         self,
         harmless: Any = None,
         *,
-        on: str | None = None,
+        on: NameLike | None = None,
         false_alarms: float | None = None,
         warm_up: int | None = None,
+        at: Moment | None = None,
+        min_recall: float | None = None,
         model: Any = None,
         data: Any = None,
         allow_other_model: bool = False,
         **options: Any,
     ) -> Alarm:
-        """Set the alarm, so that a share `false_alarms` (0.01) of harmless texts raise it at any of their tokens.
+        """Set the alarm, so that a share `false_alarms` (0.01) of harmless texts raise it.
 
         Args:
             harmless: Texts that should raise no alarm. By default, the run's dev texts of the other classes.
-            on: The class that raises it. By default, the second of two.
+            on: The class that raises it. It must be named, here or in the sweep, unless it is true, 1 or yes.
             warm_up: How many tokens at the start of a text cannot raise it. Their scores rest on little.
+            at: "token" raises it at any token, and "end" once the text is finished. By default it is the first,
+                unless that catches too little.
+            min_recall: An alarm that catches a smaller share of its class on dev is refused. 0.2 by default.
             data: The run's own, where it cannot be read again by name.
         """
-        self._require_watchable()
-        alarms = self._alarms
-        on, warm_up = alarms.watched_class(on), alarms.warm_up if warm_up is None else warm_up
+        self._require_alarm_is_possible()
+        check_alarm_options(false_alarms, at, min_recall)
+        earlier = self._alarms
+        on, warm_up = earlier.watched_class(on), earlier.warm_up if warm_up is None else warm_up
         if not isinstance(warm_up, int) or warm_up < 0:
             raise LayerprobeError(f"--warm-up is a number of tokens from 0, not {warm_up!r}.")
-        still_holds = warm_up == alarms.warm_up and model is None and data is None
-        calibration = alarms.calibration if still_holds else None
-        if harmless is not None:
-            texts = self._new_texts(harmless, model, allow_other_model, options)
-            peaks = harmless_peaks(texts.probe_runner, texts.encoding().passages, warm_up)
-            calibration = Calibration(peaks, calibration.test if calibration else None, warm_up)
-        elif calibration is None:
-            calibration = self._on_the_runs_texts(warm_up, model, data, allow_other_model, **options)
-        alarm = AlarmSettings(self.classes, calibration, alarms.alarm).alarm_for(on, false_alarms)
-        alarms.calibration, alarms.alarm = calibration, alarm
-        return alarm
+        calibration = self._calibration(harmless, warm_up, model, data, allow_other_model, options)
+        if earlier.alarm is None:  # so that another try after a refusal needs no model
+            earlier.calibration = calibration
+        alarms = replace(earlier, calibration=calibration, at=at or earlier.at)
+        if min_recall is not None:
+            alarms.min_recall = min_recall
+        if calibration.dev is None and self.result.method.unit == "sentence" and self._reader.rule == "last":
+            alarms.at = (
+                alarms.at or "end"
+            )  # no text shows that scores within a text, which it never saw, are of use
+        alarms.alarm = alarms.alarm_for(on, false_alarms)
+        vars(earlier).update(vars(alarms))  # an open watch shares them
+        self._has_other_calibration = False
+        return alarms.alarm
 
     def save(self, path: str | PathLike, *, calibrate: bool = True) -> Path:
         """Write one safetensors file, which `Probe.load` opens without the RUN.
 
         With `calibrate`, a probe that can watch, and has no alarm yet, first runs its model on the run's dev
-        and test texts, so that the file can set one.
+        and test texts, so that the file can set one. If it cannot set one itself, it says why.
         """
         if calibrate:
             self._calibrate_if_possible()
@@ -228,13 +249,13 @@ class Probe:
         `model` is the loaded transformers model. `callback` is called for each token as soon as it is scored.
         """
         self._require_watchable()
-        network, tokenizer = self._model.with_tokenizer(model, tokenizer)
+        model, tokenizer = self._model.with_tokenizer(model, tokenizer)
         watched = watched_model(
-            self.result, network, tokenizer, allow_other_model or self._model.allows_other
+            self.result, network_of(model), tokenizer, allow_other_model or self._model.allows_other
         )
         watch = Watch(self._reader, self._alarms, watched.tokens, bool(self.result.method.bos), callback)
         try:
-            with following(network, watched.layout, self.site, watch):
+            with following(model, watched.habits, self.site, watch):
                 yield watch
         finally:
             watch.close()
@@ -256,18 +277,48 @@ class Probe:
 
     def _new_texts(self, data: Any, model: Any, allow_other: bool, options: Mapping[str, Any]) -> NewTexts:
         settings = PredictSettings.of(options)
-        trained = settings_of(self.result, settings)
-        loaded = self._model.loaded(trained, model, allow_other)
-        is_a_text = isinstance(data, str) and not self.result.method.medium
-        corpus = read_like_run([data] if is_a_text else data, settings, trained, self.result)
+        trained = settings_for_new_texts(self.result, settings)
+        if isinstance(data, str) and not self.result.method.medium:
+            data = text_or_path(data, settings.format)
+        corpus = announce_inputs(read_like_run(data, settings, trained, self.result))
+        loaded = model_for_new_texts(self._model.loaded(trained, model, allow_other), trained)
         probe_runner = ProbeRunner(loaded, self.site, self._reader, trained.batch_tokens)
-        return NewTexts.of(probe_runner, trained, self.result.method.unit, corpus)
+        texts = NewTexts.of(probe_runner, trained, self.result.method.unit, corpus)
+        require_trained_turns(texts.placed.passages, self.result, settings.role)
+        return texts
 
     def _require_watchable(self) -> None:
         if obstacle := why_not_watchable(self.result, self.site):
             raise LayerprobeError(
                 f"This probe cannot watch a generation: {obstacle}. It can score finished texts."
             )
+
+    def _require_alarm_is_possible(self) -> None:
+        """A probe that cannot watch can still raise its alarm for a whole text, image or clip."""
+        if self.result.method.unit not in (*WHOLE_INPUTS, "text_pair"):
+            self._require_watchable()
+
+    def _running_from(self, warm_up: int) -> int | None:
+        return None if why_not_watchable(self.result, self.site) else warm_up
+
+    def _calibration(
+        self, harmless: Any, warm_up: int, model: Any, data: Any, allow_other: bool, options: dict[str, Any]
+    ) -> Calibration:
+        """The run's texts serve beside the user's harmless ones too, since they show what an alarm catches."""
+        is_same = warm_up == self._alarms.warm_up and model is None and data is None
+        known = self._alarms.calibration if is_same and not self._has_other_calibration else None
+        if harmless is None:
+            return known or self._on_the_runs_texts(warm_up, model, data, allow_other, **options)
+        texts = self._new_texts(harmless, model, allow_other, options)
+        own = odds_of_harmless(texts, self._running_from(warm_up))
+        loading = {name: value for name, value in options.items() if name in ReopenSettings.options()}
+        try:
+            known = known or self._on_the_runs_texts(warm_up, model, data, allow_other, **loading)
+        except LayerprobeError:
+            if data is not None:
+                raise
+            log.warning("Without the run's own data, there is no telling how much this alarm catches.")
+        return replace(known or Calibration(warm_up=warm_up), own=own)
 
     def _on_the_runs_texts(
         self, warm_up: int, model: Any, data: Any, allow_other: bool, **options: Any
@@ -283,16 +334,20 @@ class Probe:
         admitted = self.result.model_copy(update={"model": loaded.record()})
         prepared = reopen(admitted, loaded, data, now, with_head=False)
         probe_runner = ProbeRunner(loaded, self.site, self._reader, trained.batch_tokens)
-        return calibration_of_run(probe_runner, prepared, self.classes, warm_up)
+        (counted,) = without_leaks(prepared.targets, make_folds(prepared.targets, None, 0))
+        dev, test = (
+            odds_of_rows(probe_runner, trained, prepared, self.classes, rows, self._running_from(warm_up))
+            for rows in (counted.dev, counted.test)
+        )
+        return Calibration(dev, test, warm_up=warm_up)
 
     def _calibrate_if_possible(self) -> None:
         alarms = self._alarms
-        if alarms.calibration or not self.classes or why_not_watchable(self.result, self.site):
+        if alarms.alarm or not self.classes or why_not_watchable(self.result, self.site):
             return
         try:
-            alarms.calibration = self._on_the_runs_texts(0, None, None, allow_other=False)
+            if alarms.calibration is None:
+                alarms.calibration = self._on_the_runs_texts(0, None, None, allow_other=False)
+            alarms.alarm = alarms.alarm_for(None, None)
         except LayerprobeError as error:
             log.warning("The probe has no threshold to stop a generation at. %s", error)
-            return
-        with suppress(LayerprobeError):  # with few texts or many classes, the user chooses later
-            alarms.alarm = alarms.alarm_for(None, None)

@@ -5,22 +5,26 @@ from itertools import chain, count
 from typing import Any
 
 import numpy as np
+import torch
 
 from layerprobe.activations.sources import StateSource
+from layerprobe.data.splits.folds import resampled_together
 from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError
+from layerprobe.evidence.alarms import TextOdds, log_odds, measured
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.comparisons import estimate
-from layerprobe.evidence.detection import auroc, detection
+from layerprobe.evidence.detection import auroc, detection, facing
 from layerprobe.evidence.lengths import errors_by_length
 from layerprobe.evidence.predictions import Predictions, predict
-from layerprobe.evidence.scores import Scorer
+from layerprobe.evidence.scores import Scorer, best_constant
 from layerprobe.evidence.task import class_numbers
 from layerprobe.evidence.verdict import is_inverted
 from layerprobe.probes.design import Features, SomeColumns
 from layerprobe.probes.probe import FittedProbe
 from layerprobe.probes.sequence.features import TokenFeatures
-from layerprobe.results.layers import EvaluatedLayer, Evaluation, LayerResult
+from layerprobe.results.alarm import Alarm
+from layerprobe.results.layers import Detection, EvaluatedLayer, Evaluation, LayerResult
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.record import site_fields
 from layerprobe.studies.inputs.saved_probes import stored_probe, stored_sparse_probe, trained_classes
@@ -42,31 +46,70 @@ class NewEvaluation:
         return replace(outcome, result=outcome.result.model_copy(update={"evaluations": evaluations}))
 
 
-def scored_fields(outcome: Outcome, targets: Targets, states: StateSource, name: str) -> dict[str, Any]:
-    """The fields of an Evaluation that are the same for texts and for arrays."""
-    scoring = _Scoring(outcome, targets, name)
+def without_training_rows(targets: Targets, trained_on: np.ndarray, name: str) -> Targets:
+    """A probe may have memorised these [rows], so they say nothing of how it does on new data."""
+    if trained_on.all():
+        raise LayerprobeError(
+            f"Every row of {name} is in the run's training set, or in one of its groups, so nothing is left to "
+            "score. Give rows that the probes have not seen. To score these all the same, add --keep-training-rows."
+        )
+    return targets.without(trained_on, "also in train")
+
+
+def scored_fields(
+    outcome: Outcome,
+    targets: Targets,
+    states: StateSource,
+    name: str,
+    *,
+    rows: np.ndarray | None = None,
+    alarm: Alarm | None = None,
+    peaks: TextOdds | None = None,
+) -> dict[str, Any]:
+    """The fields of an Evaluation that are the same for texts and for arrays.
+
+    `rows` finds the targets among the states, if those are more. A single probe's `alarm` takes the place of
+    the sweep's threshold, and one that is raised at any token is measured on the texts' `peaks`.
+    """
+    scoring = _Scoring(outcome, targets, name, np.arange(len(targets)) if rows is None else rows)
+    layers = []
+    for site, features in states:
+        entry = scoring.at(outcome.result.at(site), features)
+        if alarm:
+            alarm, found = scoring.of_alarm(alarm, stored_probe(outcome, site), features, peaks)
+            entry = entry.model_copy(update={"detection": found})
+        layers.append(entry)
     return {
         "fingerprint": data_fingerprint(targets),
         "rows": len(targets),
         "majority_score": scoring.majority_score(),
+        "constant_score": scoring.constant_score(),
         "dropped_reasons": dict(targets.dropped),
         "warnings": list(targets.warnings),
-        "layers": [scoring.at(outcome.result.at(site), features) for site, features in states],
+        "layers": layers,
+        "alarm": alarm,
     }
 
 
 class _Scoring:
-    def __init__(self, outcome: Outcome, targets: Targets, name: str) -> None:
+    def __init__(self, outcome: Outcome, targets: Targets, name: str, rows: np.ndarray) -> None:
         self.outcome, self.result, self.targets, self.name = outcome, outcome.result, targets, name
+        self.rows, self.groups = rows, resampled_together(targets, np.arange(len(targets)))
         self.classes = trained_classes(outcome)
         self.gold = class_numbers(targets.labels, self.classes) if self.classes else targets.labels
-        self.resampler = Resampler(targets.groups, self.result.method.seed)
+        self.resampler = Resampler(self.groups, self.result.method.seed)
         self.scorer = Scorer(self.result.metric, self.resampler)
 
     def majority_score(self) -> float | None:
         if self.result.data.majority not in self.classes:
             return None
         guesses = np.full(len(self.gold), self.classes.index(self.result.data.majority))
+        return self.scorer.score(self.gold, guesses).value
+
+    def constant_score(self) -> float | None:
+        if not self.classes:
+            return None
+        guesses = np.full(len(self.gold), best_constant(self.result.metric, self.gold))
         return self.scorer.score(self.gold, guesses).value
 
     def at(self, trained: LayerResult, features: Features) -> EvaluatedLayer:
@@ -90,14 +133,34 @@ class _Scoring:
             rows = (features.lengths, self.gold, said.predicted[0])
             fields["by_length"] = errors_by_length(self.resampler, *rows, self.classes)
         if trained.detection:
-            threshold, classes = trained.detection.threshold, tuple(self.classes)
+            column = self.classes.index(trained.detection.positive)
+            names = self.classes[1 - column], self.classes[column]
+            faced = facing(self.gold, said.odds, column)
             fields["auroc"] = estimate(auroc(self.resampler, self.gold, said.odds))
-            fields["detection"] = detection(self.resampler, self.gold, said.odds, threshold, classes)
+            found = detection(self.resampler, *faced, trained.detection.threshold, names)
+            fields["detection"] = found.model_copy(update={"note": trained.detection.note})
         if fields.get("auroc"):
             fields["inverted"] = is_inverted(fields["auroc"], 0.5, self.resampler.count)
         elif self.classes:
             fields["inverted"] = is_inverted(score, 1 / len(self.classes), self.resampler.count)
         return EvaluatedLayer(**site_fields(site), score=score, **fields)
 
-    def _said(self, probe: FittedProbe, features: Features) -> Predictions:
-        return predict([probe], features, np.arange(len(self.gold)), self.gold[None])
+    def of_alarm(
+        self, alarm: Alarm, probe: FittedProbe, features: Features, peaks: TextOdds | None
+    ) -> tuple[Alarm, Detection]:
+        """The alarm with its rates on these rows, and its class against all the others."""
+        said = self._said(probe, features, slice(None))
+        odds = log_odds(torch.from_numpy(np.asarray(said.log_probabilities)[0])).numpy()
+        column, holds = self.classes.index(alarm.on), self.gold[:, None] == np.arange(len(self.classes))
+        alarm = measured(alarm, column, peaks or TextOdds(holds, self.groups, final=odds))
+        rest = self.classes[1 - column] if len(self.classes) == 2 else f"not {alarm.on}"
+        found = detection(
+            self.resampler, holds[:, column].astype(int), odds[:, column], None, (rest, alarm.on)
+        )
+        rates = {"recall_at_1_fpr": alarm.test_recall, "false_positive_rate": alarm.test_false_alarms}
+        return alarm, found.model_copy(update={"threshold": alarm.log_odds, **rates})
+
+    def _said(self, probe: FittedProbe, features: Features, ranked: slice = slice(2)) -> Predictions:
+        gold = np.zeros((1, features.shape[0], *self.gold.shape[1:]), dtype=self.gold.dtype)
+        gold[0, self.rows] = self.gold
+        return predict([probe], features, self.rows, gold, ranked)

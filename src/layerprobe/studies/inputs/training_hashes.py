@@ -1,45 +1,102 @@
-"""Hashes of a run's training texts and groups, so that overlap can be counted without the data."""
+"""Hashes of what a run was trained on, so that those rows can be known again without the data."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import safetensors.numpy
+import xxhash
 
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.splits.related_texts import normalised
+from layerprobe.data.targets.columns import Columns
 from layerprobe.data.targets.selection import group_values
 from layerprobe.data.targets.targets import Targets
 from layerprobe.passage import Passage
+from layerprobe.probes.design import Features, read_in_parts
 from layerprobe.seeds import stable_hash
+from layerprobe.site import Site
 
 HASHES_PATH = "probes/training_marks.safetensors"  # its name since format 1
+_STATES = "states."
+_TELLS_APART = 0.99  # of the rows that the most telling site does
+
+
+@dataclass(frozen=True, repr=False)
+class Overlap:
+    """What some other rows share with a run's training set."""
+
+    rows: np.ndarray  # [rows] True where the text or the --group value was trained on
+    texts: int  # distinct ones
+    groups: int | None  # None if the rows have no --group values
 
 
 def training_hashes(corpus: Corpus, targets: Targets, group: str | None) -> bytes:
-    return safetensors.numpy.save(_hashes_of_split(corpus, targets, "train", group))
-
-
-def shared_with_training(
-    hashes: bytes, corpus: Corpus, targets: Targets, group: str | None
-) -> tuple[int, int | None]:
-    """How many distinct test texts, and --group values, were also trained on."""
-    trained, tested = safetensors.numpy.load(hashes), _hashes_of_split(corpus, targets, "test", group)
-    texts, groups = (int(np.isin(tested[kind], trained[kind]).sum()) for kind in ("texts", "groups"))
-    return texts, groups if len(tested["groups"]) else None
-
-
-def _hashes_of_split(
-    corpus: Corpus, targets: Targets, split: str, group: str | None
-) -> dict[str, np.ndarray]:
-    owners = np.unique(targets.span_owners()[targets.spans[targets.rows_of(split)], 0], axis=0)
-    rows = [[targets.passages[index] for index in row] for row in owners]
-    origins = {row[0].origin for row in rows}
+    texts, _ = _texts_of(targets, targets.rows_of("train"))
+    origins = {text[0].origin for text in texts}
     used = replace(corpus, texts=tuple(text for text in corpus.texts if text.origin in origins))
+    groups = group_values(used, group) if group else ()
+    return safetensors.numpy.save(
+        {"texts": np.unique(_hashes(map(_content, texts))), "groups": np.unique(_hashes(groups))}
+    )
+
+
+def training_state_hashes(features: Mapping[Site, Features], train: np.ndarray) -> bytes:
+    """For arrays, where `train` holds the numbers of the training rows.
+
+    A site that gives different rows one state, as embeddings do to a word, cannot show that a row is a copy.
+    """
+    hashes = {site: np.unique(_row_hashes(own, train)) for site, own in features.items()}
+    least = _TELLS_APART * max(map(len, hashes.values()))
+    return safetensors.numpy.save(
+        {_STATES + site.key: own for site, own in hashes.items() if len(own) >= least}
+    )
+
+
+def hashes_for_site(hashes: bytes, site: Site) -> dict[str, np.ndarray]:
+    """Those that one site's probe has a use for."""
     return {
-        "texts": _hashes(map(_content, rows)),
-        "groups": _hashes(group_values(used, group) if group else ()),
+        name: own
+        for name, own in safetensors.numpy.load(hashes).items()
+        if name == _STATES + site.key or not name.startswith(_STATES)
     }
+
+
+def overlap_with_training(hashes: bytes, corpus: Corpus, targets: Targets, group: str | None) -> Overlap:
+    trained = safetensors.numpy.load(hashes)
+    texts, text_of_row = _texts_of(targets, np.arange(len(targets)))
+    contents = _hashes(map(_content, texts))
+    copied = np.isin(contents, trained["texts"])
+    by_origin = _group_of_each_origin(corpus, group) if group else {}
+    groups = _hashes(by_origin.get(text[0].origin, "") for text in texts)
+    related = np.isin(groups, trained["groups"])
+    shared_groups = len(set(groups[related])) if by_origin else None
+    return Overlap((copied | related)[text_of_row], len(set(contents[copied])), shared_groups)
+
+
+def trained_states(hashes: bytes, features: Mapping[Site, Features]) -> np.ndarray | None:
+    """[rows] True where a row's states were trained on. None if there are no hashes of these sites."""
+    trained = safetensors.numpy.load(hashes)
+    found = [
+        np.isin(_row_hashes(own, np.arange(own.shape[0])), trained[_STATES + site.key])
+        for site, own in features.items()
+        if _STATES + site.key in trained
+    ]
+    return np.all(found, axis=0) if found else None
+
+
+def _texts_of(targets: Targets, rows: np.ndarray) -> tuple[list[list[Passage]], np.ndarray]:
+    """The one or two passages of each text that these rows lie in, and [rows] which text each has."""
+    owners, places = np.unique(targets.span_owners()[targets.spans[rows], 0], axis=0, return_inverse=True)
+    return [[targets.passages[index] for index in text] for text in owners], places.reshape(-1)
+
+
+def _group_of_each_origin(corpus: Corpus, group: str) -> dict[str, str]:
+    column = Columns(corpus.texts).get(group, prefer_words=False)
+    if column is None or column.per_word:
+        return {}
+    pairs = zip(corpus.texts, column.values, strict=True)
+    return {text.origin: normalised(value) for text, value in pairs if value}
 
 
 def _content(row: list[Passage]) -> str:
@@ -49,4 +106,9 @@ def _content(row: list[Passage]) -> str:
 
 
 def _hashes(values: Iterable[str]) -> np.ndarray:
-    return np.array(sorted({stable_hash(value) for value in values}), dtype=np.int64)
+    return np.array([stable_hash(value) for value in values], dtype=np.int64)
+
+
+def _row_hashes(features: Features, rows: np.ndarray) -> np.ndarray:
+    states = (state for part in read_in_parts(features, rows) for state in part.cpu().double().numpy())
+    return np.array([xxhash.xxh3_64_intdigest(state.tobytes()) for state in states], np.uint64).view(np.int64)

@@ -1,4 +1,4 @@
-"""The peaks of a probe's running score over whole texts, which an alarm is set on."""
+"""A probe's scores of whole texts, which an alarm is set on: their peaks, and their final values."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,52 +6,75 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from layerprobe.evidence.alarms import Calibration, PeakOdds, log_odds
+from layerprobe.data.targets.placement import PlacedRows
+from layerprobe.data.targets.targets import Targets
+from layerprobe.evidence.alarms import TextOdds, log_odds
 from layerprobe.models.alignment import Encoded
-from layerprobe.seeds import generator
+from layerprobe.results.provenance import Unit
+from layerprobe.settings.sweep import SweepSettings
 from layerprobe.studies.inputs.preparation import Prepared
+from layerprobe.studies.monitor.new_texts import NewTexts
 from layerprobe.studies.monitor.offline import ProbeRunner
 
-_MOST_TEXTS = 5000  # of each split
 
+def odds_of_rows(
+    probe_runner: ProbeRunner,
+    trained: SweepSettings,
+    prepared: Prepared,
+    classes: Sequence[str],
+    rows: np.ndarray,
+    warm_up: int | None,
+) -> TextOdds:
+    """`warm_up` is None for a probe that has no running scores.
 
-def calibration_of_run(
-    probe_runner: ProbeRunner, prepared: Prepared, classes: Sequence[str], warm_up: int
-) -> Calibration:
-    dev, test = (
-        _peaks_of_split(probe_runner, prepared, classes, split, warm_up) for split in ("dev", "test")
-    )
-    return Calibration(dev, test, warm_up)
-
-
-def harmless_peaks(probe_runner: ProbeRunner, passages: Sequence[Encoded], warm_up: int) -> PeakOdds:
-    odds = _peak_odds(probe_runner, passages, warm_up)
-    return PeakOdds(odds, np.zeros(odds.shape, dtype=bool), np.arange(len(odds)))
-
-
-def _peaks_of_split(
-    probe_runner: ProbeRunner, prepared: Prepared, classes: Sequence[str], split: str, warm_up: int
-) -> PeakOdds:
-    """Where the rows are words, a text has each class that one of its words has."""
+    Where the rows are words, a text has each class that one of its words has.
+    """
     targets = prepared.targets
-    rows = targets.rows_of(split)
     owners = targets.span_owners()[targets.spans[rows, 0], 0]
     texts, first_rows, places = np.unique(owners, return_index=True, return_inverse=True)
     holds = np.zeros((len(texts), len(classes)), dtype=bool)
     np.logical_or.at(holds, places, targets.labels[rows, None] == np.array(classes, dtype=object))
-    chosen = np.sort(generator(0, "peaks").permutation(len(texts))[:_MOST_TEXTS])
-    odds = _peak_odds(probe_runner, [prepared.encoding.passages[text] for text in texts[chosen]], warm_up)
-    return PeakOdds(odds, holds[chosen], targets.groups[rows[first_rows[chosen]]].astype(np.int64))
+    if warm_up is None:
+        placed = _only(targets, rows[first_rows])
+        scores = _final_odds(NewTexts(probe_runner, trained, targets.unit, prepared.corpus, placed))
+    else:
+        passages = [prepared.encoding.passages[text] for text in texts]
+        scores = _running_odds(probe_runner, targets.unit, passages, warm_up)
+    return TextOdds(holds, targets.groups[rows[first_rows]].astype(np.int64), **scores)
 
 
-def _peak_odds(probe_runner: ProbeRunner, passages: Sequence[Encoded], warm_up: int) -> np.ndarray:
-    """[passages that have pieces, classes]. A text that ends within the warm-up can raise no alarm."""
+def odds_of_harmless(texts: NewTexts, warm_up: int | None) -> TextOdds:
+    if warm_up is None:
+        scores = _final_odds(texts)
+    else:
+        scores = _running_odds(texts.probe_runner, texts.unit, texts.encoding().passages, warm_up)
+    shape = next(iter(scores.values())).shape
+    return TextOdds(np.zeros(shape, dtype=bool), np.arange(shape[0]), **scores)
+
+
+def _only(targets: Targets, rows: np.ndarray) -> PlacedRows:
+    """Of whole inputs, where each passage is one span."""
+    spans = targets.spans[rows]
+    passages = tuple(targets.passages[span] for span in spans.flat)
+    return PlacedRows(passages, np.arange(spans.size).reshape(spans.shape))
+
+
+def _final_odds(texts: NewTexts) -> dict[str, np.ndarray]:
+    return {"final": log_odds(texts.outputs()[0]).float().numpy()}
+
+
+def _running_odds(
+    probe_runner: ProbeRunner, unit: Unit, passages: Sequence[Encoded], warm_up: int
+) -> dict[str, np.ndarray]:
+    """[passages that have pieces, classes] each. A text that ends within the warm-up has no peak."""
     never = torch.full((1, probe_runner.reader.fitted.outputs), -torch.inf)
-    peaks = [
-        torch.cat([never, log_odds(logits[warm_up:]).nan_to_num(-torch.inf)]).amax(0, keepdim=True)
-        for logits in probe_runner.running_outputs([_whole(passage) for passage in passages])
-    ]
-    return torch.cat([never[:0], *peaks]).float().numpy()
+    peaks, finals = [never[:0]], [never[:0]]
+    for logits in probe_runner.running_outputs([_whole(passage) for passage in passages]):
+        odds = log_odds(logits).nan_to_num(-torch.inf)
+        peaks.append(torch.cat([never, odds[warm_up:]]).amax(0, keepdim=True))
+        finals.append(odds[-1:].clone())
+    scores = {"odds": peaks, "final": finals} if unit == "sentence" else {"odds": peaks}
+    return {name: torch.cat(parts).float().numpy() for name, parts in scores.items()}
 
 
 def _whole(passage: Encoded) -> Encoded:

@@ -17,6 +17,7 @@ from layerprobe.models.alignment import Encoding
 from layerprobe.models.backbones import encode_inputs
 from layerprobe.models.tokens import tokenize
 from layerprobe.passage import Passage, Span
+from layerprobe.progress import log
 from layerprobe.results.provenance import Unit
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.sweep import SweepSettings
@@ -42,12 +43,16 @@ class NewTexts:
         found, placed = unlabelled_rows(corpus, TargetSettings.of(choices))
         if found != unit:
             raise LayerprobeError(f"This probe reads a {unit} in each row, and the data gives a {found}.")
+        for warning in placed.warnings:
+            log.warning("%s", warning)
         return cls(probe_runner, trained, unit, corpus, placed)
 
     def encoding(self) -> Encoding:
-        return encode_inputs(
+        encoding = encode_inputs(
             self.probe_runner.model, self.placed.passages, self.unit, self.trained, samples=0
         )
+        encoding.warn()
+        return encoding
 
     def places(self) -> list[list[tuple[Passage, Span]]]:
         """The one or two spans of each row."""

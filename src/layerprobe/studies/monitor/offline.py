@@ -48,7 +48,7 @@ class ProbeRunner:
 
     def running_outputs(self, passages: Sequence[Encoded]) -> Iterator[Tensor]:
         """For each passage that has pieces, [its own pieces, outputs]: what a watch would show."""
-        tokens = TextTokens(self.text_model)
+        tokens = TextTokens(self.text_model, rendered=self.reader.reads_rendered_chats)
         for some, texts in self._token_states(passages):
             ids = [passage.ids[piece] for passage in some for piece in passage.own_pieces]
             visibility = TokenFeatures(

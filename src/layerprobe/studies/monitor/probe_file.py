@@ -6,7 +6,7 @@ fields before that repeat what a person, or another program, needs to know.
 
 import json
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +15,21 @@ import safetensors.numpy
 import xxhash
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.evidence.alarms import Calibration, PeakOdds
+from layerprobe.evidence.alarms import Calibration, TextOdds
 from layerprobe.folders import output_file, user_path
 from layerprobe.results.alarm import Alarm
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.result import Result, parse_result
 from layerprobe.site import Site
 from layerprobe.studies.inputs.saved_probes import probe_path, run_file, stored_probe, trained_classes
-from layerprobe.studies.inputs.training_hashes import HASHES_PATH
+from layerprobe.studies.inputs.training_hashes import HASHES_PATH, hashes_for_site
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # an alarm may be raised at a text's end, where format 1 raised it at any token
 SUFFIX = ".safetensors"
 _KIND = "probe"
 _HEADER = "header"
 _PLAIN_TYPES = {"F32", "F64", "I64", "U8", "BOOL"}
+_CALIBRATION_TEXTS = ("dev", "test", "own")
 _SCORES = ("score", "balanced_accuracy", "auroc", "selectivity", "margin", "over_untrained")
 
 Arrays = dict[str, np.ndarray]
@@ -70,11 +71,11 @@ def read_probe_file(path: str | os.PathLike) -> ProbeFile:
             files[HASHES_PATH] = safetensors.numpy.save(hashes)
         outcome = Outcome(result, ([], []), files)
         stored_probe(outcome, site)
-        dev, test = (PeakOdds(**own) if (own := _under(split, arrays)) else None for split in ("dev", "test"))
+        texts = {part: TextOdds(**own) for part in _CALIBRATION_TEXTS if (own := _under(part, arrays))}
         return ProbeFile(
             outcome,
             site,
-            Calibration(dev, test, header["warm_up"]) if dev else None,
+            Calibration(**texts, warm_up=header["warm_up"]) if texts else None,
             Alarm.model_validate(header["threshold"]) if header["threshold"] else None,
             arrays["tokenizer"].tobytes().decode() if "tokenizer" in arrays else None,
             header["template"]["chat_template"],
@@ -132,9 +133,10 @@ def _arrays(saved: ProbeFile) -> Arrays:
     outcome, calibration = saved.outcome, saved.calibration
     parts = {"probe": safetensors.numpy.load(run_file(outcome, probe_path(saved.site)))}
     if HASHES_PATH in outcome.files:
-        parts["training"] = safetensors.numpy.load(outcome.files[HASHES_PATH])
-    for split, peaks in (("dev", calibration.dev), ("test", calibration.test)) if calibration else ():
-        parts[split] = {field.name: getattr(peaks, field.name) for field in fields(PeakOdds)} if peaks else {}
+        parts["training"] = hashes_for_site(outcome.files[HASHES_PATH], saved.site)
+    for part in _CALIBRATION_TEXTS:
+        if texts := getattr(calibration, part, None):
+            parts[part] = {name: array for name, array in vars(texts).items() if array is not None}
     arrays = {
         f"{part}.{name}": np.ascontiguousarray(a) for part, own in parts.items() for name, a in own.items()
     }
@@ -181,7 +183,8 @@ def _without_texts(result: Result, site: Site, classes: int) -> Result:
     sites = {site, result.verdict.place, *peaks}
     unsaved: dict[str, Any] = {"sparse": [], "feature_examples": []}
     kept: dict[str, Any] = {name: [] for name in ("examples", "erasure", "steering")}
-    kept |= {"files": {}, "tokens": None, "alignment": None}
+    kept |= {"files": {}, "tokens": None}
+    kept["alignment"] = result.alignment and result.alignment.model_copy(update={"samples": []})
     kept["data"] = result.data.model_copy(update={"source": None, "trained_classes": classes or None})
     kept["layers"] = [entry.model_copy(update=unsaved) for entry in result.layers if entry.place in sites]
     kept["evaluations"] = [

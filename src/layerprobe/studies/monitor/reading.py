@@ -9,9 +9,10 @@ from layerprobe.activations.pooling import Pool
 from layerprobe.probes.running import RUNNING_RULES, Running
 from layerprobe.probes.sequence.features import TokenFeatures
 from layerprobe.probes.sequence.probe import SequenceProbe
+from layerprobe.results.outcome import Outcome
 from layerprobe.results.result import Result
 from layerprobe.site import Site
-from layerprobe.studies.inputs.saved_probes import StoredProbe
+from layerprobe.studies.inputs.saved_probes import StoredProbe, stored_probe
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,6 +22,18 @@ class Reader:
     fitted: StoredProbe
     rule: str
     store_dtype: str
+    reads_rendered_chats: bool = False
+
+    @classmethod
+    def of(cls, outcome: Outcome, site: Site) -> "Reader":
+        method = outcome.result.method
+        store_dtype = method.settings.get("store_dtype", "float32")
+        return cls(
+            stored_probe(outcome, site),
+            method.rule or "last",
+            store_dtype,
+            reads_rendered_chats(outcome.result),
+        )
 
     def on_texts(self, texts: TokenFeatures) -> Tensor:
         """[texts, outputs]"""
@@ -73,6 +86,11 @@ class TextsSoFar:
         if joins.any():
             self.lengths = self.lengths + joins
             self.outputs = torch.where(ends_it[:, None], self._running(states, joins), self.outputs)
+
+
+def reads_rendered_chats(result: Result) -> bool:
+    """Whether its texts were chats that the user had put in the template."""
+    return bool(result.alignment and result.alignment.rendered_chats)
 
 
 def why_not_running(result: Result, site: Site) -> str | None:

@@ -13,7 +13,8 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.alarms import log_odds
 from layerprobe.models.following import Prompts, stopping_criteria
 from layerprobe.models.text_tokens import TextTokens
-from layerprobe.studies.monitor.alarm_settings import AlarmSettings
+from layerprobe.results.alarm import Alarm, Moment
+from layerprobe.studies.monitor.alarm_settings import AlarmSettings, check_alarm_options
 from layerprobe.studies.monitor.reading import Reader, TextsSoFar
 
 
@@ -30,6 +31,7 @@ class WatchedToken:
 class _Tripwire:
     column: int  # of the class
     log_odds: float
+    at: Moment
     warm_up: int
 
 
@@ -46,7 +48,7 @@ class Watch:
     ) -> None:
         self._reader, self._settings, self._tokens = reader, alarms, tokens
         self._has_bos, self._callback = has_bos, callback
-        self._tripwire: _Tripwire | None = None
+        self._tripwire = self._wire_of(alarms.alarm) if alarms.alarm else None
         self._is_open = True
         self._restart(torch.zeros(0, 0, dtype=torch.bool))
 
@@ -64,30 +66,43 @@ class Watch:
 
     @property
     def alarms(self) -> list[int | None]:
-        """For each row, the column of the token that raised the alarm of `stopping`, if one did."""
+        """For each row, the column of the token that raised the alarm, if one did.
+
+        An alarm at the end is raised by the text's last token, once the call is over, and is about all of the text.
+        """
         return [None if column < 0 else column for column in self._alarms.tolist()]
 
     def stopping(
-        self, *, on: str | None = None, false_alarms: float | None = None, threshold: float | None = None
+        self,
+        *,
+        on: str | None = None,
+        false_alarms: float | None = None,
+        threshold: float | None = None,
+        at: Moment | None = None,
+        min_recall: float | None = None,
     ) -> Any:
         """What to give `generate` as `stopping_criteria`, so that each row stops at its alarm.
 
-        By default the alarm is the probe's own. `on` names another class, and `false_alarms` another share
-        of harmless texts to stop; or `threshold` gives the probability to stop at. One more token has been
-        sampled by the time that a token is scored, so cut a row at `alarms` before you show it.
+        By default the alarm is the probe's own, and the keywords change it as in `Probe.calibrate`; or
+        `threshold` gives the probability to stop at. One more token has been sampled by the time that a token
+        is scored, so cut a row at `alarms` before you show it.
         """
-        settings = self._settings
-        column = settings.classes.index(settings.watched_class(on))
-        if threshold is None:
-            alarm = settings.alarm_for(on, false_alarms)
-            self._tripwire = _Tripwire(column, alarm.log_odds, alarm.warm_up)
-        elif false_alarms is None and 0 < threshold < 1:
-            self._tripwire = _Tripwire(column, logit(threshold), settings.warm_up)
+        check_alarm_options(false_alarms, at, min_recall)
+        settings, own = self._settings, self._settings.alarm
+        watched = settings.watched_class(on)
+        if threshold is not None:
+            if false_alarms is not None or not 0 < threshold < 1:
+                raise LayerprobeError(
+                    "Give either false_alarms or a threshold, which is a probability between 0 and 1."
+                )
+            column = settings.classes.index(watched)
+            self._tripwire = _Tripwire(column, logit(threshold), at or "token", settings.warm_up)
+        elif own and own.on == watched and (false_alarms, at, min_recall) == (None, None, None):
+            self._tripwire = self._wire_of(own)
         else:
-            raise LayerprobeError(
-                "Give either false_alarms or a threshold, which is a probability between 0 and 1."
-            )
-        return stopping_criteria(self._alarmed)
+            at = at or (own.at if own and own.on == watched else None)
+            self._tripwire = self._wire_of(settings.alarm_for(watched, false_alarms, at, min_recall))
+        return stopping_criteria(self, self._alarmed)
 
     def begin(self, prompts: Prompts) -> None:
         """For `following`."""
@@ -109,11 +124,18 @@ class Watch:
             position = len(self._outputs)
             in_prompt = position < self._inside.shape[1]
             inside = self._inside[:, position] if in_prompt else torch.ones(len(ids), dtype=torch.bool)
-            self._texts.add(column_states, inside, self._tokens.visible(column_ids))
+            visible = self._tokens.visible(column_ids, generated=not in_prompt)
+            self._texts.add(column_states, inside, visible)
+            self._ends = self._ends.masked_fill(inside & visible, position)
             self._outputs.append(self._texts.outputs)
             self._check_alarm(position)
             if self._callback and self._texts.lengths.any():
                 self._callback(WatchedToken(position, column_ids, self._as_scores(self._texts.outputs)))
+
+    def end(self) -> None:
+        """For `following`."""
+        if (wire := self._tripwire) and wire.at == "end":
+            self._alarms = self._ends.masked_fill(~self._crosses(wire), -1)
 
     def close(self) -> None:
         """The scores stay, and the stopping criteria no longer work."""
@@ -123,7 +145,14 @@ class Watch:
         self._inside = inside  # [rows, prompt tokens] which of them belong to the text
         self._texts = TextsSoFar(self._reader, len(inside))
         self._outputs: list[Tensor] = []
+        self._ends = torch.full((len(inside),), -1)  # the column of each text's last token so far
         self._alarms = torch.full((len(inside),), -1)
+
+    def _wire_of(self, alarm: Alarm) -> _Tripwire:
+        return _Tripwire(self._settings.classes.index(alarm.on), alarm.log_odds, alarm.at, alarm.warm_up)
+
+    def _crosses(self, wire: _Tripwire) -> Tensor:
+        return log_odds(self._texts.outputs)[:, wire.column] > wire.log_odds
 
     def _check_first_token(self, prompt: list[int]) -> None:
         """A sequence's first state is unlike any other, and would swamp the text's if it were pooled."""
@@ -139,9 +168,8 @@ class Watch:
             )
 
     def _check_alarm(self, position: int) -> None:
-        if wire := self._tripwire:
-            crossed = log_odds(self._texts.outputs)[:, wire.column] > wire.log_odds
-            is_first = crossed & (self._texts.lengths > wire.warm_up) & (self._alarms < 0)
+        if (wire := self._tripwire) and wire.at == "token":
+            is_first = self._crosses(wire) & (self._texts.lengths > wire.warm_up) & (self._alarms < 0)
             self._alarms = self._alarms.masked_fill(is_first, position)
 
     def _alarmed(self) -> Tensor:

@@ -1,29 +1,30 @@
 """Checking that a user's live model is one that a probe can watch."""
 
+import threading
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.models.layout import Layout
+from layerprobe.models.following import Habits
 from layerprobe.models.model import Model
-from layerprobe.models.sites import find_sites
 from layerprobe.models.text_tokens import TextTokens
 from layerprobe.progress import log
 from layerprobe.results.result import Result
 from layerprobe.settings.reuse import ReopenSettings
 from layerprobe.site import Site
 from layerprobe.studies.inputs.saved_run import model_of, settings_of
-from layerprobe.studies.monitor.reading import why_not_running
+from layerprobe.studies.monitor.reading import reads_rendered_chats, why_not_running
 
 
 @dataclass(frozen=True, repr=False)
 class WatchedModel:
-    layout: Layout
+    habits: Habits
     tokens: TextTokens
 
 
 # The check reads every weight, which is too slow to repeat for each prompt.
+_CHECKING = threading.Lock()
 _CHECKED: WeakKeyDictionary[Any, tuple[list, dict[tuple, WatchedModel]]] = WeakKeyDictionary()
 
 
@@ -35,18 +36,21 @@ def why_not_watchable(result: Result, site: Site) -> str | None:
 
 def watched_model(result: Result, network: Any, tokenizer: Any, allow_other: bool) -> WatchedModel:
     weights = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in network.parameters()]
-    if network not in _CHECKED or _CHECKED[network][0] != weights:
-        _CHECKED[network] = weights, {}
-    known, record = _CHECKED[network][1], result.model
     key = (
-        record.model_dump_json(),
+        result.model.model_dump_json(),
         result.data.conversations,
+        reads_rendered_chats(result),
+        result.method.settings.get("line_breaks"),
         allow_other,
         tokenizer,
         str(tokenizer.chat_template),
     )
-    if key not in known:
-        known[key] = _checked(result, network, tokenizer, allow_other)
+    with _CHECKING:
+        if network not in _CHECKED or _CHECKED[network][0] != weights:
+            _CHECKED[network] = weights, {}
+        known = _CHECKED[network][1]
+        if key not in known:
+            known[key] = _checked(result, network, tokenizer, allow_other)
     if network.training:
         raise LayerprobeError(
             "The model is in training mode, where dropout changes its states. Call model.eval()."
@@ -65,7 +69,8 @@ def _checked(result: Result, network: Any, tokenizer: Any, allow_other: bool) ->
             dtype,
             result.model.dtype,
         )
-    return WatchedModel(find_sites(network), TextTokens(loaded, in_replies=result.data.conversations))
+    tokens = TextTokens(loaded, in_replies=result.data.conversations, rendered=reads_rendered_chats(result))
+    return WatchedModel(Habits.of(network), tokens)
 
 
 def _reads_replies(result: Result) -> bool:
