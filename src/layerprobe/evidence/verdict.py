@@ -86,7 +86,7 @@ def _obstacle_among_controls(best: LayerResult) -> Obstacle | None:
 
 
 def _can_be_judged(best: LayerResult, metric: Metric) -> bool:
-    """False without intervals, and where not even a perfect ranking of these test rows, or a nearly perfect one, passes."""
+    """False without intervals, and where a perfect ranking of these rows, or a nearly perfect one, would fail."""
     if best.over_majority is None or best.over_majority.low is None:
         return False
     if (ranking := best.measures.get("ranking")) is None:
