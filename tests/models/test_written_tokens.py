@@ -75,7 +75,8 @@ def test_a_chat_is_known_without_its_template(name):
     text = pair[1].apply_chat_template(
         TURNS, chat_template=TEMPLATES[name], tokenize=False, add_generation_prompt=True
     )
-    assert pieces(pair, text) == pair[1].tokenize(text)
+    alignment = lp.align(pair, [text, "A dog"])
+    assert alignment.samples[0].pieces == pair[1].tokenize(text) and alignment.rendered_chats == 1
 
 
 def test_a_chat_whose_bos_was_cut_off_gets_it_back():
@@ -178,3 +179,25 @@ def test_patching_reads_a_rendered_chat_as_the_model_does():
         gaps.append(float(own - other))
     gap = lp.patch(pair, rows, layers=1, draws=2).result.patch_summary.gap.value
     assert gap == pytest.approx(np.mean(gaps), abs=1e-4)
+
+
+def test_steering_and_erasing_read_a_written_bos_as_the_one_that_they_add():
+    rows = [{"text": f"{word} is {number}", "label": word} for number in range(30) for word in ("It", "That")]
+    run = lp.sweep(pair := causal(), rows, label="label", layers=1, untrained=False, l2=1.0)
+
+    def results(bos):
+        texts = [f"{bos}It is {number}" for number in range(12)]
+        on = [{"prompt": text, "good": " is", "bad": " was"} for text in texts]
+        erased = lp.erase(run, model=pair, on=on, draws=2).result.erasure[-1]
+        steering = {
+            "source": "It",
+            "target": "That",
+            "doses": 1,
+            "draws": 2,
+            "generations": 1,
+            "new_tokens": 2,
+        }
+        steered = lp.steer(run, model=pair, prompts=texts, readout=(" is", " was"), **steering)
+        return erased.swap_increase, steered.result.steering[-1].doses
+
+    assert results("<s>") == results("")

@@ -113,6 +113,7 @@ def encode(
         if mask and found[0]:
             tokens, found = _masked(tokens, found, model.tokenizer.mask_token_id, blanks)
         omissions.update(tokens.omitted)
+        counts["rendered_chats"] += tokens.is_rendered_chat
         ids, pieces = tokens.ids, found
         if limit is not None and len(ids) > limit:
             counts["long_texts"] += 1
@@ -133,6 +134,7 @@ def encode(
         words=len(cut),
         pieces=sum(len(passage.ids) for passage in encoded),
         cut=sum(cut),
+        rendered_chats=counts["rendered_chats"],
         samples=[_sample(model, passages[i], encoded[i]) for i in sorted(ranked[:samples])],
         **{name: counts[name] for name in ("split", "shared", "unknown", "vanished", "long_texts")},
     )
