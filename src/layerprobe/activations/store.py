@@ -121,7 +121,8 @@ def make_room(needed: int, *, is_scratch: bool = False) -> None:
             fewer = "" if is_scratch else "fewer --layers, "
             raise LayerprobeError(
                 f"The states need {size_text(needed)}, but {cause} {size_text(max(0, room + reclaimable))}. "
-                f"Use {fewer}--limit or --store-dtype float16, or move the store with LAYERPROBE_CACHE."
+                "Give less data, or move the store with LAYERPROBE_CACHE. "
+                f"For a sweep or an extraction, you can also use {fewer}--limit or --store-dtype float16."
             )
         for entry in idle:
             if needed <= room:
