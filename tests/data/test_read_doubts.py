@@ -51,6 +51,7 @@ def test_other_columns_do_not_displace_the_text(row):
         ([{"text": TEXT, "tokens": ["odd", "ones"], "weights": [1, 0]}], "text"),
         ([{"uid": f"u{n}", "lemma": "dog", "label": n} for n in range(3)], "lemma"),
         ([{"word": "dog", "notes": note} for note in ("", "", "not sure of this")], "word"),
+        ([{"Sentence #": number, "word": "dog"} for number in ("Sentence: 1", "", "")], "word"),
     ],
 )
 def test_two_possible_texts_are_not_chosen_between(rows, column):
@@ -272,3 +273,17 @@ def test_a_stripped_ending_is_remembered():
         ("One", " \n"),
         ("Two", ""),
     ]
+
+
+def test_a_held_out_part_is_not_replaced_by_a_random_split(tmp_path):
+    for name in ("train.csv", "holdout.csv"):
+        (tmp_path / name).write_text("text,label\nfine,1\n")
+    with pytest.raises(LayerprobeError, match="which the test set"):
+        lp.read(tmp_path)
+    with pytest.raises(LayerprobeError, match="which split 'eval' is"):
+        lp.read({"train": ["a"], "eval": ["b"]})
+
+
+def test_the_header_of_one_column_is_no_title(tmp_path):
+    with pytest.raises(LayerprobeError, match="line 2: the table has 1 columns"):
+        load(tmp_path / "a.csv", "text\nYes, it is here.\nNo, it is not here.\n")

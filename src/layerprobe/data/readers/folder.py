@@ -14,9 +14,10 @@ from layerprobe.data.readers.guess.file_format import (
     label_files,
     without_shard,
 )
+from layerprobe.data.readers.guess.label_column import LABEL_TIERS
 from layerprobe.data.readers.media import media_sources
 from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.split_names import split_of_file
+from layerprobe.data.readers.split_names import MAYBE_SPLIT, split_of_file
 from layerprobe.data.readers.table import Row, Table, name_key
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
@@ -58,9 +59,8 @@ def with_class(texts: list[Text], named_class: str, name: str, reading_log: Read
     """A file's texts with the class that its name gives. It is their label unless they have their own."""
     columns = {column for text in texts for column in (*text.columns, *text.word_columns)}
     filled = {name_key(column) for text in texts for column, cell in text.columns.items() if cell}
-    has_labels = (
-        texts[0].word_columns or "label" in map(name_key, columns) or filled & set(column_names.LABEL)
-    )
+    named = {*column_names.LABEL, *(name_key(label) for tier in LABEL_TIERS for label in tier)}
+    has_labels = texts[0].word_columns or "label" in map(name_key, columns) or filled & named
     column = "source_file" if "file" in map(str.lower, columns) else "file"
     added = {column: named_class} if has_labels else {column: named_class, "label": named_class}
     reading_log.note(name, f"the class in each file's name is in {' and '.join(map(repr, added))}.")
@@ -107,10 +107,11 @@ def _by_split(files: list[Path], folder: Path, reading_log: ReadingLog) -> dict[
     if len(files) == 1 or set(found) == {None}:
         return {None: files}
     has_sure_train = any("train" in path.name.lower() for path in found.get("train", ()))
-    if None in found and len(found) == 2 and not has_sure_train:
+    may_lack_test = "test" not in found and any(MAYBE_SPLIT.search(path.name) for path in found.get(None, ()))
+    if may_lack_test or (None in found and len(found) == 2 and not has_sure_train):
         raise LayerprobeError(
-            f"Cannot tell which of {listing(path.name for path in files)} in {folder} is the train set. "
-            "Give it as DATA, and the others with --dev and --test."
+            f"Cannot tell which of {listing(path.name for path in files)} in {folder} is the train set, "
+            "and which the test set. Give the first as DATA, and the others with --dev and --test."
         )
     if unnamed := found.pop(None, None):
         reading_log.warnings.append(

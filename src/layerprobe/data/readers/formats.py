@@ -124,7 +124,7 @@ def texts_of_tables(
     for split in (None, "train", "dev", "test"):
         if split in tables:
             table, own = tables[split], settings_for(split, settings)
-            if (column := file_column(table, own, reading_log, as_files)) is not None:
+            if table.rows and (column := file_column(table, own, reading_log, as_files)) is not None:
                 found = table_files(table, column, folder, own, reading_log)
             else:
                 found = table_texts(table, own, reading_log)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from layerprobe.data.readers.guess.file_format import format_by_name, is_paperwo
 from layerprobe.data.readers.guess.label_column import evident_label
 from layerprobe.data.readers.guess.layout import file_names_in, has_text_beside
 from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.split_names import SPLITS, split_of_file
+from layerprobe.data.readers.split_names import MAYBE_SPLIT, SPLITS, split_of_file
 from layerprobe.data.readers.splits import row_splits
 from layerprobe.data.readers.table import Table
 from layerprobe.errors import LayerprobeError, listing
@@ -22,7 +21,6 @@ from layerprobe.media.file import SUFFIXES, MediaFile, medium_of
 from layerprobe.settings.base import flag
 from layerprobe.settings.data import ReadSettings
 
-_MAYBE_SPLIT = re.compile(r"(?i)(?<![a-z])(h[eo]ld.?out|eval(uation)?|(un)?seen|fold|split)(?![a-z])")
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
 _TEXT_OPTIONS = ("text", "contrast", "chat", "system", "user", "assistant")
 
@@ -80,7 +78,7 @@ def _split_folders(holders: list[Path], are_classes: bool) -> dict[Path, Split]:
     named = {f: s for f, s in worded.items() if f.name.lower() in SPLITS or classes[f] or _metadata_in(f)}
     if len(set(named.values())) == len(named) >= max(min(2, len(holders)), len(holders) / 2):
         return named
-    doubtful = [folder for folder in inner if folder in worded or _MAYBE_SPLIT.search(folder.name)]
+    doubtful = [folder for folder in inner if folder in worded or MAYBE_SPLIT.search(folder.name)]
     are_alike = len(inner) > 1 and len(set(classes.values())) == 1
     hold_classes = any(len(classes[folder]) > 1 for folder in (inner if are_alike else doubtful))
     if not are_classes and (hold_classes or 2 * len(doubtful) > len(inner)):

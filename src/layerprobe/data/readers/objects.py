@@ -17,7 +17,7 @@ from layerprobe.data.readers.guess.contrast import are_answers
 from layerprobe.data.readers.guess.grid import evident_header
 from layerprobe.data.readers.plain_values import WrittenNumber, is_list_of_dicts, plain_value
 from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.split_names import SPLITS, split_of_file
+from layerprobe.data.readers.split_names import MAYBE_SPLIT, SPLITS, split_of_file
 from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
@@ -35,6 +35,12 @@ def object_tables(
     tables: dict[Split | None, Table] = {}
     for key, part in source.items():
         split = split_of_file(str(key))
+        if (
+            split is None
+            and MAYBE_SPLIT.search(str(key))
+            and "test" not in map(split_of_file, map(str, source))
+        ):
+            raise LayerprobeError(f"Cannot tell which split {key!r} is in {name}. Rename it dev or test.")
         if split is None:
             reading_log.warnings.append(f"{name}: left out {key!r}, which is not train, dev or test.")
         elif split in tables:

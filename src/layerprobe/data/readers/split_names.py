@@ -11,6 +11,7 @@ SPLITS: dict[str, Split] = {
     **dict.fromkeys(("dev", "devel", "development", "valid", "validation", "val", "va", "testa"), "dev"),
     **dict.fromkeys(("test", "testing", "tst", "te", "testb"), "test"),
 }
+MAYBE_SPLIT = re.compile(r"(?i)(?<![a-z])(h[eo]ld.?out|eval(uation)?|(un)?seen|fold|split)(?![a-z])")
 _BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False),

@@ -115,6 +115,8 @@ def find_start(
     for header in (_familiar_header(records, start, settings), _header_after_notes(records, start)):
         if header is not None:
             return header, True
+    if len(top[0]) == 1 and known_names(top[0], settings):  # one column, whose texts may hold commas
+        return 0, True
     if _is_header(records[start:], name, settings):
         if not known_names(top[start], settings):
             reading_log.note(name, "the first row names the columns (--no-header changes that).")
@@ -213,7 +215,7 @@ def _is_header(records: list[NumberedCells], name: str, settings: ReadSettings) 
     cells = [cell.strip() for cell in first]
     known = known_names(cells, settings)
     if len(cells) == 1:
-        return bool(known)
+        return False
     numbers = cells if cells[0] else cells[1:]
     if [cell for cell in cells if cell] == [str(at) for at in range(max(2, len(numbers)))]:
         return True  # pandas numbers unnamed columns from 0, after an index with no name

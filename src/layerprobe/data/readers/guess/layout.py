@@ -169,7 +169,10 @@ def text_readings(table: Table, free: list[str]) -> list[Reading]:
     """Each way to find the text among the columns `free`. Only a sole one can be used without asking."""
     if table.text_column:
         return [(table.text_column,)]
-    return _readings_by_name(table, free) or _readings_by_cells(table, free)
+    readings = _readings_by_name(table, free) or _readings_by_cells(table, free)
+    if len(readings) == 1 and fmean(bool(row.cells[readings[0][0]]) for row in table.rows) < 0.5:  # remarks?
+        readings += [(c,) for c in table.named(*names.SHORT_TEXT) if (c,) not in readings][:1]
+    return readings
 
 
 def has_text_beside(table: Table, files: list[str]) -> bool:
@@ -226,7 +229,7 @@ def _readings_by_cells(table: Table, free: list[str]) -> list[Reading]:
     wordy = {c: cells for c, cells in samples.items() if 2 * sum(map(is_number, cells)) < len(cells)}
     prose = _prose(wordy)
     found = prose + [c for c in table.named(*names.LIKELY_TEXT) if c in wordy and c not in prose]
-    if not prose or 2 * sum(bool(row.cells[prose[0]]) for row in table.rows) < len(table.rows):  # or remarks
+    if not prose:
         found += [c for c in table.named(*names.SHORT_TEXT) if c in wordy and c not in found][:1]
     for pair in names.MINIMAL_PAIRS[2:]:  # beside another text, `good` and `bad` are its answers
         if len(both := tuple(c for c in table.named(*pair) if c in wordy)) == 2 and set(found) <= set(both):
