@@ -183,7 +183,9 @@ def _sweep_file(states: Path, table: Path | None, names: dict[str, Any], setting
         raise LayerprobeError(
             "With a file of states, give the labels, groups, keys and split by the name of an array or a column."
         )
-    arrays, columns = array_files.read_arrays(states, table, names, settings.regression)
+    arrays, columns = array_files.read_arrays(
+        states, table, names, settings.regression, settings.encoding, settings.decimal
+    )
     origin = array_origin.from_files(states, table, names, settings)
     return Run(array_study.sweep_arrays(arrays, columns, settings, origin))
 
