@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import xxhash
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.media.file import MediaFile
@@ -19,7 +19,7 @@ RAW_SIDE = 32
 
 Image.init()
 # Some other formats run a program, and an older Pillow has no AVIF.
-_FORMATS = [
+_FORMATS: list[str] = [
     name for name in ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM") if name in Image.OPEN
 ]
 _THUMBNAIL_SIDE = 144
@@ -67,7 +67,7 @@ def thumbnail(file: MediaFile) -> Image.Image:
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
+def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
     limit = f"the limit is {MOST_PIXELS:,} pixels. Scale it down"
     try:
         with Image.open(path, formats=_FORMATS) as image:

@@ -40,7 +40,7 @@ def merged_spellings(
         return {}
     counts = Counter(labels)
     by_use = sorted(counts.keys() | set(known), key=lambda label: (-counts[label], len(label), label))
-    changes = {}
+    changes: dict[str, str] = {}
     for spellings in _alike(by_use):
         usual = [label for label in spellings if label in known] if known else spellings[:1]
         if len(usual) == 1:
