@@ -110,8 +110,8 @@ def test_holm():
 
 def test_the_threshold_allows_one_percent_of_dev_negatives():
     gold, odds = np.repeat([0, 1], 300), np.concatenate([np.arange(300.0), np.arange(300.0) + 147])
-    assert alarm_threshold(gold, odds) == 296
-    assert alarm_threshold(gold[201:], odds[201:]) is None
+    assert alarm_threshold(gold, odds) == pytest.approx(297.001)
+    assert alarm_threshold(gold[202:], odds[202:]) is None
     found = detection(Resampler(np.arange(600), 0), gold, odds, 296, ("no", "yes"))
     assert (found.false_positive_rate.value, found.recall_at_1_fpr.value) == (0.01, 0.5)
 

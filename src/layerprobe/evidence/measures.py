@@ -13,7 +13,7 @@ from layerprobe.data.targets.columns import numbered
 from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.bootstrap import Resampler, Statistic, judged
 from layerprobe.evidence.comparisons import Scored, estimate
-from layerprobe.evidence.detection import alarm_threshold, auroc, detection
+from layerprobe.evidence.detection import auroc, detection_set_on_dev
 from layerprobe.evidence.matthews import matthews_correlation
 from layerprobe.evidence.predictions import Predictions, joined
 from layerprobe.evidence.ranking import Ranking
@@ -131,14 +131,13 @@ class Measurer:
         return ranking.estimate(self.groups, across_folds=self.resampler.is_cross_validated)
 
     def _detection(self, answers: Sequence[Answers], saved_fold: int) -> dict[str, Any]:
-        """Each fold's dev rows set its own threshold. The one that is recorded goes with the saved probe."""
-        odds = _tested(answers).odds
-        thresholds = [alarm_threshold(one.task.gold[one.task.fold.dev], one.dev.odds) for one in answers]
-        alarms = None if None in thresholds else odds > np.array(thresholds)[self.folds]
-        threshold = None if alarms is None else thresholds[saved_fold]
+        task, tested = self.task, (self.gold, _tested(answers).odds)
+        dev = [(one.task.gold[one.task.fold.dev], one.dev.odds) for one in answers]
         return {
-            "auroc": estimate(auroc(self.resampler, self.gold, odds, self.strata)),
-            "detection": detection(self.resampler, self.gold, odds, threshold, self.task.classes, alarms),
+            "auroc": estimate(auroc(self.resampler, *tested, self.strata)),
+            "detection": detection_set_on_dev(
+                self.resampler, tested, dev, task.classes, task.alarm_on, self.folds, saved_fold
+            ),
         }
 
     def _part(self, predicted: np.ndarray, mask: np.ndarray) -> Estimate | None:

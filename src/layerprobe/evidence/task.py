@@ -9,6 +9,7 @@ import numpy as np
 from layerprobe.data.splits.folds import Fold
 from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.controls import control_labels, control_seeds
+from layerprobe.evidence.detection import alarm_class
 from layerprobe.evidence.scores import metric_of
 from layerprobe.results.provenance import MEDIA
 from layerprobe.results.result import Metric
@@ -29,6 +30,7 @@ class Task:
     keys: np.ndarray | None = None  # [rows] what a probe that reads there could memorise
     control_seeds: tuple[int, ...] = ()
     no_control_reason: str | None = None
+    alarm_on: str | None = None  # the class that a threshold is set to catch
 
     @property
     def is_regression(self) -> bool:
@@ -83,6 +85,7 @@ def make_tasks(targets: Targets, folds: Sequence[Fold], settings: ProbeSettings)
     reasons = [_why_no_control(targets, keys, folds) for keys in keys_at.values()]
     reason = next(filter(None, reasons), None)
     seeds = () if reason else tuple(control_seeds(settings.seed, settings.controls))
+    alarm_on = alarm_class(trained, settings.alarm_on)
     uniform = settings.control_labels == "uniform"
     tasks: list[dict[int, Task]] = [{} for _ in folds]
     for offset, keys in keys_at.items():
@@ -92,7 +95,16 @@ def make_tasks(targets: Targets, folds: Sequence[Fold], settings: ProbeSettings)
         labellings = np.stack([gold, *controls])
         for at_offsets, fold in zip(tasks, folds, strict=True):
             at_offsets[offset] = Task(
-                labellings, tuple(classes), len(trained), fold, settings.balance, offset, keys, seeds, reason
+                labellings,
+                tuple(classes),
+                len(trained),
+                fold,
+                settings.balance,
+                offset,
+                keys,
+                seeds,
+                reason,
+                alarm_on,
             )
     return tasks
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
-from layerprobe.settings.base import Integers, Layers, Names, Settings, Size
+from layerprobe.settings.base import Integers, Layers, Name, Names, Settings, Size
 from layerprobe.settings.data import ReadSettings, TargetSettings
 from layerprobe.settings.model import ModelSettings
 
@@ -83,6 +83,10 @@ class ProbeSettings(Settings):
         _WINDOW, ge=1, le=10_000, description="How many tokens the rolling probe averages over."
     )
     balance: bool = Field(False, description="Weight classes equally, and score by balanced accuracy.")
+    alarm_on: Name | None = Field(
+        None,
+        description="The class that a threshold is set to catch. It need not be named if it is true, 1 or yes.",
+    )
     max_steps: int = Field(1000, ge=1, description="Most solver steps before a fit counts as unconverged.")
     memory: Size = Field(
         None,

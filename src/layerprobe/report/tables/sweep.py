@@ -161,6 +161,7 @@ def detection(result: Result) -> list[Row]:
 def evaluation(result: Result, other: Evaluation) -> list[Row]:
     by_place = {entry.place: entry for entry in other.layers}
     entries = [by_place[entry.place] for entry in sites.listed(result) if entry.place in by_place]
+    recall = f"Recall at {100 * (other.alarm.false_alarms if other.alarm else 0.01):g}% FPR"
     sparse_sizes = sorted({k for entry in entries for k in entry.sparse})
     return filled(
         {
@@ -168,7 +169,7 @@ def evaluation(result: Result, other: Evaluation) -> list[Row]:
             wording.METRICS[result.metric]: entry.score,
             **({"Balanced accuracy": entry.balanced_accuracy} if result.metric == "accuracy" else {}),
             "AUROC": entry.auroc,
-            "Recall at 1% FPR": entry.detection.recall_at_1_fpr if entry.detection else None,
+            recall: entry.detection.recall_at_1_fpr if entry.detection else None,
             "Actual FPR": entry.detection.false_positive_rate if entry.detection else None,
             **{f"k = {k}": entry.sparse.get(k) for k in sparse_sizes},
             "Note": "inverted" if entry.inverted else None,

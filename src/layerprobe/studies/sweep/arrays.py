@@ -20,6 +20,7 @@ from layerprobe.settings.sweep import ArraySettings
 from layerprobe.site import Site
 from layerprobe.studies.inputs.arrays import array_sites, checked_features, identical_rows, precision_warnings
 from layerprobe.studies.inputs.preparation import announce
+from layerprobe.studies.inputs.training_hashes import HASHES_PATH, training_state_hashes
 from layerprobe.studies.sweep.array_origin import ArrayOrigin
 from layerprobe.studies.sweep.experiment import Subject
 from layerprobe.studies.sweep.labels.experiment import LabelExperiment
@@ -42,7 +43,7 @@ def sweep_arrays(
     keys = array_sites(states, settings.order)
     sites = _chosen_sites(keys, settings)
     features = {site: checked_features(states, keys[site], len(targets)) for site in sites}
-    copies = _copies(_every_array(states, keys, features), targets)
+    copies, is_telling = _copies(_every_array(states, keys, features), targets)
     if copies.max() + 1 < len(targets):
         targets = _targets_with_copies(columns, settings, copies)
     targets = origin.naming(targets)
@@ -71,7 +72,10 @@ def sweep_arrays(
         ordered=ordered,
         warnings=tuple(warnings),
     )
-    return run_sweep(subject, experiment, settings)
+    outcome = run_sweep(subject, experiment, settings)
+    train = experiment.split_for(outcome.result).rows_of("train")
+    hashes = training_state_hashes(features, train[is_telling[train]])
+    return replace(outcome, files={**outcome.files, HASHES_PATH: hashes})
 
 
 def _targets(
@@ -90,24 +94,28 @@ def _every_array(states: Any, keys: Mapping[Site, Any], chosen: Mapping[Site, Fe
     return [arrays[site] for site in keys if site in arrays]
 
 
-def _copies(arrays: list[Features], targets: Targets) -> np.ndarray:
-    """[rows] integers, equal for rows that are one example given twice. A state may also recur for good reason."""
+def _copies(arrays: list[Features], targets: Targets) -> tuple[np.ndarray, np.ndarray]:
+    """[rows] integers, equal for rows that are one example given twice.
+
+    Also [rows] True where the state tells which example it is, since a state may recur for good reason.
+    """
     rows = np.arange(len(targets))
+    no_copies = rows, np.zeros(len(rows), dtype=bool)
     if all(array.shape[1] == 1 for array in arrays):  # one measurement, such as a length
-        return rows
+        return no_copies
     same, labels = identical_rows(arrays), numbered(map(str, targets.labels.tolist()))
     if targets.keys is not None:
-        words = numbered(targets.keys)
-        if (_kinds_within(words, same) == 1).all():  # each key has one state, and the controls allow for that
-            return rows
+        if (_kinds_within(numbered(targets.keys), same) == 1).all():
+            return no_copies  # each key has one state, and the controls allow for that
         if targets.named_groups:
-            return _copied_groups(same, targets.groups)
+            copies = _copied_groups(same, targets.groups)
+            return copies, _kinds_within(same, copies)[same] == 1
     label_counts = _kinds_within(same, labels)
     if not targets.is_regression and len(label_counts) == label_counts.sum() == labels.max() + 1:
-        return rows  # the states are a code for the label
+        return no_copies  # the states are a code for the label
     # Nor is a common state with several labels one example: it is a blank, or a value of a coarse feature.
     is_blank = (label_counts > 1) & (np.bincount(same) >= max(_COMMON_ROWS, _COMMON_SHARE * len(rows)))
-    return linked(np.where(is_blank[same], len(rows) + rows, same))
+    return linked(np.where(is_blank[same], len(rows) + rows, same)), ~is_blank[same]
 
 
 def _kinds_within(sets: np.ndarray, values: np.ndarray) -> np.ndarray:
