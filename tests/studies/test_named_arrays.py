@@ -45,7 +45,7 @@ def test_keys_that_extract_writes_are_sites():
 def test_evaluate_takes_arrays_under_the_runs_names(tmp_path, cli, quick_reports):
     folder, new = sweep(NAMED).save(tmp_path / "run"), slice(0, 300)
     labels = np.where(np.arange(300) < 75, (WORDS.labels[new] + 1) % 4, WORDS.labels[new])
-    arrays = {name: states[new] for name, states in reversed(NAMED.items())}
+    arrays = {name: states[new] + 0.1 for name, states in reversed(NAMED.items())}
     run = lp.evaluate(folder, arrays, labels=labels, groups=WORDS.groups[new])
     expected = [np.mean(run.probe(name)(arrays[name]).argmax(1) == labels) for name in NAMED]
     assert [entry.score.value for entry in run.result.evaluations[0].layers] == expected

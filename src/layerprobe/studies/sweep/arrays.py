@@ -73,6 +73,8 @@ def sweep_arrays(
         warnings=tuple(warnings),
     )
     outcome = run_sweep(subject, experiment, settings)
+    if not outcome.result.method.probe_saved:
+        return outcome
     train = experiment.split_for(outcome.result).rows_of("train")
     hashes = training_state_hashes(features, train[is_telling[train]])
     return replace(outcome, files={**outcome.files, HASHES_PATH: hashes})
