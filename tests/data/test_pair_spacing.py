@@ -1,4 +1,4 @@
-"""A stray or missing space in a file of pairs is asked about, since the model would read another token."""
+"""In a file of pairs, a stray space is dropped and a missing one is asked about, as each is a token."""
 
 import pytest
 
@@ -49,23 +49,41 @@ def test_spaces_that_raise_no_doubt_are_kept(sides, content, expected):
 
 
 @pytest.mark.parametrize(
-    ("content", "doubt", "expected"),
+    ("content", "expected"),
     [
-        ("prompt,good,bad\nThe dogs,are,is", "no leading space", CONTINUED),
-        ("prompt,good,bad\nThe dogs, are,is", "no leading space", CONTINUED),
-        ("prompt,good,bad\nОтвет:,да,нет", "no leading space", ("Ответ: да", "Ответ: нет")),
-        ("prompt,good,bad\nThe dogs , are, is", "several spaces", CONTINUED),
-        ("prompt, good, bad\nThe dogs,  are,  is", "several spaces", CONTINUED),
-        ("prompt,good,bad\nThe dogs, are , is ", "stray space", CONTINUED),
-        ("good, bad\nDogs bark., Dogs barks.", "stray space", WHOLE),
-        ("good,bad\nDogs bark. ,Dogs barks.", "stray space", WHOLE),
-        ("good,bad\nDogs\u00a0bark.,Dogs barks.", "stray space", WHOLE),
-        (PATCH + "The dog,The dogs,is,are", "no leading space", PATCHED),
-        (PATCH + "The dog, The dogs,  is,  are", "several spaces", PATCHED),
+        ("prompt,good,bad\nThe dogs , are, is", CONTINUED),
+        ("prompt, good, bad\nThe dogs,  are,  is", CONTINUED),
+        ("prompt,good,bad\nThe dogs, are , is ", CONTINUED),
+        ("good, bad\nDogs bark., Dogs barks.", WHOLE),
+        ("good,bad\nDogs bark. ,Dogs barks.", WHOLE),
+        ("good,bad\nDogs\u00a0bark.,Dogs barks.", WHOLE),
+        (PATCH + "The dog,The dogs,  is,  are", PATCHED),
+        (PATCH + "The dog,The dogs, is , are", PATCHED),
     ],
 )
-def test_doubtful_spaces_are_refused_with_their_line_and_can_be_tidied(sides, content, doubt, expected):
-    with pytest.raises(LayerprobeError, match=f"pairs.csv, line 2: .*{doubt}.*spacing"):
+def test_stray_spaces_are_dropped_unless_they_are_meant(sides, content, expected):
+    assert sides(content) == expected != sides(content, spacing="exact")
+
+
+def test_regions_keep_their_words_when_a_space_before_them_is_dropped():
+    row = {"base": "The dog", "source": "  The dogs", "base_next": " is", "source_next": " are"}
+    data = read_counterfactuals([row], PatchSettings())
+    assert (
+        data.pairs[0].source.region_texts == ["The", "dogs"] and "row 1: spaces were tidied" in data.notes[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("prompt,good,bad\nThe dogs,are,is", CONTINUED),
+        ("prompt,good,bad\nThe dogs, are,is", CONTINUED),
+        ("prompt,good,bad\nDéjà:,ça,là", ("Déjà: ça", "Déjà: là")),
+        (PATCH + "The dog,The dogs,is,are", PATCHED),
+    ],
+)
+def test_a_missing_space_is_refused_with_its_line_and_can_be_put_in(sides, content, expected):
+    with pytest.raises(LayerprobeError, match=r"pairs.csv, line 2: .*no leading space.*spacing"):
         sides(content)
     assert sides(content, spacing="tidy") == expected
 

@@ -133,3 +133,70 @@ def test_each_entry_keeps_its_own_direction_and_a_replaced_one_leaves_no_generat
 def test_the_positions_of_a_continued_prompt():
     expected = {"all": [0, 1, 2, 3], "prompt": [0, 1, 2], "last": [2], "generated": [2, 3], "turn": [1]}
     assert {name: Prompt("", [7, 8, 9], [1]).edited(name, 4) for name in expected} == expected
+
+
+@pytest.fixture(scope="module")
+def first_entry():
+    """Steers one small run, and returns the entry that is new."""
+    pair = tiny.model(head="CausalLM", chat=True)
+    rows = [(text.text, "long" if len(text.text) > 60 else "short") for text in lp.sample().texts[:100]]
+    run = lp.sweep(pair, rows, layers=1, l2=0.1, untrained=False)
+    quick = {"source": "short", "target": "long", "doses": 1, "draws": 2, "new_tokens": 1, "fit_words": 300}
+    return pair, lambda **options: lp.steer(run, **quick, **options).result.steering[-1]
+
+
+def test_prompts_are_read_as_any_other_data(first_entry, tmp_path, caplog):
+    _, steer = first_entry
+    prompts, readout = ["The dog, I think,", "The café"], (" is", " are")
+    expected = steer(prompts=prompts, readout=readout)
+    path = tmp_path / "prompts.csv"
+    path.write_text(f"n;start\n1;{prompts[0]}\nn;start\n2;{prompts[1]}\n", encoding="cp1252")
+    with pytest.raises(lp.LayerprobeError, match="encoding"):
+        steer(prompts=path, readout=readout)
+    found = steer(prompts=path, readout=readout, encoding="cp1252", text="start")
+    assert (found.base, found.prompts) == (expected.base, 2) and "1 (repeated header rows)" in caplog.text
+    with pytest.raises(lp.LayerprobeError, match="row 2: the text is missing or empty"):
+        steer(prompts=[prompts[0], ""], readout=readout)
+
+
+def test_texts_and_conversations_can_share_a_list(first_entry):
+    chat = [{"role": "user", "content": "Is it?"}]
+    entry = first_entry[1](prompts=["The dog", chat, {"prompt": "A cat", "text": "not this"}])
+    assert [text.prompt for text in entry.generations[:3]] == ["The dog", "Is it?", "A cat"]
+
+
+def test_a_readout_follows_its_prompt_as_a_model_would_write_it(first_entry):
+    pair, steer = first_entry
+
+    def gap(prompt, source, target):
+        return pytest.approx(
+            log_probability(*pair, prompt, target) - log_probability(*pair, prompt, source), abs=1e-3
+        )
+
+    with pytest.raises(lp.LayerprobeError, match=r"no leading space.*The dogis.*spacing"):
+        steer(prompts=["The dog"], readout=("is", "are"))
+    assert steer(prompts=["The dog"], readout=("is", "are"), spacing="tidy").base == gap(
+        "The dog", " is", " are"
+    )
+    assert steer(prompts=["The cat "], readout=("is", "are")).base == gap("The cat", " is", " are")
+    assert steer(prompts=["Well?\n"], readout=("No", "Yes")).base == gap("Well?\n", "No", "Yes")
+
+
+def test_copies_of_one_prompt_are_not_judged():
+    (entry, _) = steered("read", prompts=LOW_PROMPTS[:2] * 10, readout=(" w3", " w150")).result.steering
+    assert not entry.beats_random and "cannot be judged" in entry.text
+
+
+def test_a_model_that_reads_its_padding_generates_from_each_prompt_alone(few_sentences):
+    run = lp.sweep(
+        tiny.model("rwkv", head="CausalLM"), few_sentences, label="Number", layers=1, untrained=False
+    )
+
+    def first_text(*prompts):
+        options = {"doses": 1, "draws": 2, "new_tokens": 6, "readout": (" is", " are")}
+        lp.steer(run, source="Sing", target="Plur", prompts=prompts, **options)
+        return run.result.steering[-1].generations[0].text
+
+    assert first_text("The dog") == first_text(
+        "The dog", "A much longer prompt stands beside it in the batch"
+    )

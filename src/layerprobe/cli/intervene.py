@@ -27,7 +27,9 @@ def erase(
 @flags_of(SteerSettings)
 def steer(
     run: RunArgument,
-    prompts: Annotated[Path | None, typer.Option(help="One prompt a line, or JSONL conversations.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="Texts or conversations to continue, in any format.")
+    ] = None,
     model: SameModel = None,
     data: SameData = None,
     as_json: AsJson = False,

@@ -21,7 +21,8 @@ def _parse_positions(given: Any) -> Any:
 
 class SpacingSettings(Settings):
     spacing: Literal["tidy", "exact"] | None = Field(
-        None, description="Whether to mend a missing or stray space at a continuation, or read it as written."
+        None,
+        description="tidy puts a space before a continuation that lacks one. exact keeps even stray spaces.",
     )
 
 

@@ -48,7 +48,7 @@ def read_pairs(source: Any, settings: MinimalPairSettings, log: ReadingLog) -> t
         name, tables = "pairs", list(object_tables(source, "pairs", reading, log).values())
     if settings.alternating:
         tables = [_side_by_side(table, settings.alternating.split(","), reading, log) for table in tables]
-    if pairs := [pair for table in tables if table.rows for pair in _pairs_of(table, settings)]:
+    if pairs := [pair for table in tables if table.rows for pair in _pairs_of(table, settings, log)]:
         return name, pairs
     raise LayerprobeError(f"{name} holds no pairs. {_SHAPE}")
 
@@ -74,21 +74,17 @@ def _side_by_side(table: Table, order: list[str], reading: ReadSettings, log: Re
         )
     twos = list(zip(texts[::2], texts[1::2], strict=True))
     for column in texts[0].columns if texts else ():
-        marks = [(one.columns[column], other.columns[column]) for one, other in twos]
-        is_label = len({mark for two in marks for mark in two}) == 2 and any(
-            one != other for one, other in marks
-        )
-        if is_label and (
-            late := next((two[0] for two, mark in zip(twos, marks, strict=True) if mark != marks[0]), None)
-        ):
+        marks = [text.columns[column] for text in texts]
+        is_label = len(set(marks)) == 2 and marks[::2] != marks[1::2]
+        if is_label and (astray := [texts[at] for at, mark in enumerate(marks) if mark != marks[at % 2]]):
             raise LayerprobeError(
-                f"{late.origin}: {column!r} stops alternating. Give each pair two lines, in one order."
+                f"{astray[0].origin}: {column!r} stops alternating. Give each pair two lines, in one order."
             )
     rows = [Row(one.origin, {**one.columns, order[0]: one.text, order[1]: other.text}) for one, other in twos]
     return Table(table.name, list(rows[0].cells) if rows else [], rows)
 
 
-def _pairs_of(table: Table, settings: MinimalPairSettings) -> list[MinimalPair]:
+def _pairs_of(table: Table, settings: MinimalPairSettings, log: ReadingLog) -> list[MinimalPair]:
     columns = {role: column_for(table, settings, role) for role in ("prompt", "good", "bad", "group")}
     if not (columns["good"] and columns["bad"]):
         raise LayerprobeError(
@@ -96,22 +92,18 @@ def _pairs_of(table: Table, settings: MinimalPairSettings) -> list[MinimalPair]:
             f"pair takes two lines, give their order: --alternating good,bad or --alternating bad,good. {_SHAPE}"
         )
     columns |= {key: column for key in _BLIMP_PREFIX for column in table.named(key)}
-    by = {
-        name: "" if name == "file" and not table.named(name) else table.find(name, "--by")
-        for name in settings.by
-    }
-    return [
-        _pair(
-            row,
-            columns,
-            {n: str(row.cells[c]).strip() if c else table.name for n, c in by.items()},
-            settings.spacing,
-        )
-        for row in table.rows
-    ]
+    by_file = not table.named("file")
+    by = {name: "" if name == "file" and by_file else table.find(name, "--by") for name in settings.by}
+
+    def slices(row: Row) -> dict[str, str]:
+        return {name: str(row.cells[column]).strip() if column else table.name for name, column in by.items()}
+
+    return [_pair(row, columns, slices(row), settings.spacing, log) for row in table.rows]
 
 
-def _pair(row: Row, columns: Mapping[str, str], slices: dict[str, str], spacing: str | None) -> MinimalPair:
+def _pair(
+    row: Row, columns: Mapping[str, str], slices: dict[str, str], spacing: str | None, log: ReadingLog
+) -> MinimalPair:
     def text(role: str) -> str:
         cell = row.cells[columns[role]] if columns.get(role) else ""
         if not isinstance(cell, str):
@@ -127,7 +119,7 @@ def _pair(row: Row, columns: Mapping[str, str], slices: dict[str, str], spacing:
             f"{row.origin}: {good[:40]!r} and {bad[:40]!r} seem to continue a prompt. Name its column with "
             "--prompt, or give --spacing tidy if they are whole sentences."
         )
-    sides = spaced(Joint(prompt, good), Joint(prompt, bad), row.origin, spacing)
+    sides = spaced(Joint(prompt, good), Joint(prompt, bad), row.origin, spacing, log)
     prompt, sentences = sides[0].context, (sides[0].text, sides[1].text)
     if sentences[0] == sentences[1]:
         raise LayerprobeError(f"{row.origin}: the two sides are the same. Mend or remove the pair.")

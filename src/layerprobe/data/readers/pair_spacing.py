@@ -1,12 +1,13 @@
-"""Doubts about the spaces in pairs of texts. To a model, a stray or a missing space is another token."""
+"""The spaces in pairs of texts. To a model, a stray or a missing space is another token."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.errors import LayerprobeError
 
 _NO_BREAK = "\u00a0"
+_TIDIED = "spaces were tidied, here and wherever else a pair needed it (--spacing exact keeps them)."
 
 
 class Joint(NamedTuple):
@@ -27,6 +28,12 @@ class Joint(NamedTuple):
             return False
         return not "".join(seam).isdigit() and all(east_asian_width(mark) not in "WF" for mark in seam)
 
+    @property
+    def has_spare_spaces(self) -> bool:
+        """At its end, or several before a continuation that does not start a line."""
+        gap = "" if self.context[-1:] in ("", "\n") else self.context[-1] + self.continuation[:2]
+        return "  " in gap or self.text.endswith(" ")
+
     def tidied(self) -> "Joint":
         context, continuation = (part.replace(_NO_BREAK, " ").strip(" ") for part in self)
         if context.endswith("\n"):  # what follows may be indented
@@ -35,32 +42,19 @@ class Joint(NamedTuple):
         return Joint(context, " " * bool(context and (was_apart or self.runs_on)) + continuation)
 
 
-def spaced(one: Joint, other: Joint, origin: str, spacing: str | None) -> tuple[Joint, Joint]:
-    """The two sides as the model should read them. `spacing` is the option that settles a doubt."""
-    doubt = next((doubt for applies, doubt in _DOUBTS if applies(one, other)), None)
-    if doubt is None or spacing == "exact":
+def spaced(
+    one: Joint, other: Joint, origin: str, spacing: str | None, log: ReadingLog
+) -> tuple[Joint, Joint]:
+    """The two sides as the model should read them. Only `spacing` can tell a new word from a word's ending."""
+    runs_on = one.runs_on or other.runs_on
+    if runs_on and spacing is None:
+        first, second = (side.context[-40:] + side.continuation[:40] for side in (one, other))
+        raise LayerprobeError(
+            f"{origin}: a continuation has no leading space, so the model would read {first!r} and {second!r}. "
+            "Give --spacing tidy to put one before each new word, or --spacing exact if this is meant."
+        )
+    are_unlike = len({(side.text.startswith(" "), _NO_BREAK in side.text) for side in (one, other)}) > 1
+    if spacing == "exact" or not (runs_on or are_unlike or one.has_spare_spaces or other.has_spare_spaces):
         return one, other
-    if spacing == "tidy":
-        return one.tidied(), other.tidied()
-    first, second = (side.context[-40:] + side.continuation[:40] for side in (one, other))
-    raise LayerprobeError(
-        f"{origin}: {doubt}, so the model would read {first!r} and {second!r}. Give --spacing tidy to drop "
-        "stray spaces and put one before each new word, or --spacing exact if this is meant."
-    )
-
-
-def _have_a_wide_gap(*sides: Joint) -> bool:
-    gaps = (side.context[-1] + side.continuation[:2] for side in sides if side.context[-1:] not in ("", "\n"))
-    return any("  " in gap for gap in gaps)
-
-
-def _have_a_stray_space(*sides: Joint) -> bool:
-    kinds = {(side.text.startswith(" "), _NO_BREAK in side.text) for side in sides}
-    return len(kinds) > 1 or any(side.text.endswith(" ") for side in sides)
-
-
-_DOUBTS: list[tuple[Callable[[Joint, Joint], bool], str]] = [
-    (lambda one, other: one.runs_on or other.runs_on, "a continuation has no leading space"),
-    (_have_a_wide_gap, "several spaces come before a continuation"),
-    (_have_a_stray_space, "a side has a stray space at one end, or a no-break space"),
-]
+    log.notes.setdefault(_TIDIED, [origin])
+    return one.tidied(), other.tidied()

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,13 @@ def read_counterfactuals(given: Any, settings: PatchSettings) -> Counterfactuals
             tables = read_tables(location.path, name, reading, reading_log)
         else:
             tables = object_tables(given, name, reading, reading_log)
-        pairs, group_unit = _grouped(_rows(tables.values(), name, settings), name, reading_log)
+        rows = [
+            pair
+            for table in tables.values()
+            if table.rows
+            for pair in _pairs_of(table, settings, reading_log)
+        ]
+        pairs, group_unit = _grouped(rows, name, reading_log)
         pairs = _limited(pairs, settings.limit, settings.seed)
     if len({len(pair.base.regions) for pair in pairs}) > 1:
         pairs = lined_up(pairs)
@@ -82,14 +88,10 @@ def _json_value(path: Path, reading: ReadSettings) -> Any:
         return None
 
 
-def _rows(tables: Iterable[Table], name: str, settings: PatchSettings) -> list[Counterfactual]:
-    if pairs := [pair for table in tables if table.rows for pair in _pairs_of(table, settings)]:
-        return pairs
-    raise LayerprobeError(f"{name} holds no pairs. {_SHAPE}")
-
-
 def _grouped(pairs: list[Counterfactual], name: str, log: ReadingLog) -> tuple[list[Counterfactual], str]:
     """The pairs, and what their groups are."""
+    if not pairs:
+        raise LayerprobeError(f"{name} holds no pairs. {_SHAPE}")
     ungrouped = [pair for pair in pairs if not pair.group]
     if not ungrouped:  # a copy or a reverse is no new evidence, so it joins the group of the first
         firsts = {pair.texts: pair.group for pair in reversed(pairs)}
@@ -103,7 +105,7 @@ def _grouped(pairs: list[Counterfactual], name: str, log: ReadingLog) -> tuple[l
     return pairs, "linked set"
 
 
-def _pairs_of(table: Table, settings: PatchSettings) -> list[Counterfactual]:
+def _pairs_of(table: Table, settings: PatchSettings, log: ReadingLog) -> list[Counterfactual]:
     columns = {role: column_for(table, settings, role) for role in (*_COLUMNS, "group")}
     if missing := [role for role in _COLUMNS if not columns[role]]:
         raise LayerprobeError(
@@ -116,13 +118,16 @@ def _pairs_of(table: Table, settings: PatchSettings) -> list[Counterfactual]:
         if not table.holds_lists(column):
             refuse_unread_lists(table, column)
     named = ({role: row.cells[column] for role, column in columns.items() if column} for row in table.rows)
-    return [_pair(row.origin, cells, settings.spacing) for row, cells in zip(table.rows, named, strict=True)]
+    return [
+        _pair(row.origin, cells, settings.spacing, log) for row, cells in zip(table.rows, named, strict=True)
+    ]
 
 
-def _pair(origin: str, cells: dict[str, Any], spacing: str | None) -> Counterfactual:
+def _pair(origin: str, cells: dict[str, Any], spacing: str | None, log: ReadingLog) -> Counterfactual:
     sides = [_side(origin, name, cells[name], cells[f"{name}_next"]) for name in _COLUMNS[:2]]
     one, other = (Joint(side.text, side.continuation) for side in sides)
-    base, source = (s.respaced(*j) for s, j in zip(sides, spaced(one, other, origin, spacing), strict=True))
+    joints = spaced(one, other, origin, spacing, log)
+    base, source = (side.respaced(*joint) for side, joint in zip(sides, joints, strict=True))
     if len(base.regions) != len(source.regions):
         raise LayerprobeError(
             f"{origin}: the two sides do not align. The base has {len(base.regions)} regions and the "

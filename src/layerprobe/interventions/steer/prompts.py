@@ -1,17 +1,19 @@
 """The prompts that steering is measured on: the user's own, or held-out examples."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from layerprobe.data.corpus import Text
-from layerprobe.data.readers.conversations import as_conversation, parse_messages
-from layerprobe.data.readers.decoding import read_lines
+from layerprobe.data.corpus import Corpus, Text, cells_named
+from layerprobe.data.readers.conversations import as_conversation
+from layerprobe.data.readers.pair_spacing import Joint, spaced
+from layerprobe.data.readers.reading_log import ReadingLog
+from layerprobe.data.reading import read
 from layerprobe.data.targets.placement import whole_passage
 from layerprobe.errors import LayerprobeError
 from layerprobe.interventions.samples import LabelledText
@@ -19,10 +21,14 @@ from layerprobe.models.alignment import encode
 from layerprobe.models.model import Model
 from layerprobe.models.places import Positions
 from layerprobe.models.tokens import continuation_ids, tokenize
+from layerprobe.settings.data import ReadSettings
 from layerprobe.settings.model import ModelSettings
+from layerprobe.settings.reuse import SteerSettings
+from layerprobe.settings.sweep import SweepSettings
 
 Readout = tuple[str, str]
 
+_TOKENS_SHOWN = 8
 _SHAPE = 'Write each like {"prompt": "The dog", "readout": [" is", " are"]}, or with "messages" for "prompt".'
 
 
@@ -41,58 +47,113 @@ class Prompt:
         return column[Positions(positions).among(column, torch.tensor(len(self.ids) - 1))].tolist()
 
 
-def read_prompts(given: Any) -> list[tuple[Text, Readout | None]]:
-    """A file of lines or JSON lines, or a list of the same things."""
-    items: list[tuple[str, Any]]
-    if isinstance(given, str | PathLike):
-        path, lines = Path(given), read_lines(Path(given))
-        is_json = ".json" in path.name.lower() or bool(lines and lines[0][1].startswith('{"'))
-        items = [(f"{path.name}, line {number}", line) for number, line in lines]
-        items = [(origin, _parsed(line, origin) if is_json else line) for origin, line in items]
-    else:
-        items = [(f"prompt {number}", item) for number, item in enumerate(given, 1)]
-    if not items:
-        raise LayerprobeError("There are no prompts. Give at least one, or leave out --prompts.")
-    return [_prompt(item, origin) for origin, item in items]
+def read_prompts(given: Any, settings: SteerSettings) -> Corpus:
+    """Anything that `read` takes. Unless another column is named, a row gives its `messages` or its `prompt`."""
+    options = settings.part(ReadSettings).model_dump(exclude_defaults=True)
+    if isinstance(given, Corpus):
+        return read(given, ReadSettings.of(options))
+    if isinstance(given, Iterator | list | tuple):
+        given = [_as_row(item) for item in given]
+
+    def from_column(*column: str) -> Corpus:
+        return read(given, ReadSettings.of({"split": "none", "text": column} | options))
+
+    prompts = None
+    if not (settings.text or settings.user):
+        with suppress(LayerprobeError):  # a fault other than the column's absence comes up again below
+            prompts = from_column("prompt")
+    if prompts is None:
+        return from_column()
+    has_chats = "messages" in map(str.lower, prompts.texts[0].header)
+    return _filled_in(from_column("messages"), prompts) if has_chats else prompts
+
+
+def _as_row(item: Any) -> Any:
+    """So that texts, conversations and rows can share a list."""
+    if isinstance(item, list):
+        return {"messages": item}
+    return {"prompt": item} if isinstance(item, str) or item is None else item
+
+
+def _filled_in(chats: Corpus, prompts: Corpus) -> Corpus:
+    """The conversations, with the prompt of each row that has none, in the rows' order."""
+    lacking, empty = set(chats.empty_rows), set(prompts.empty_rows)
+    texts = [*chats.texts, *(text for text in prompts.texts if text.origin in lacking)]
+    texts.sort(key=lambda text: [int(number) for number in re.findall(r"\d+$", text.origin)])
+    return replace(
+        chats,
+        texts=tuple(texts),
+        empty_rows=tuple(origin for origin in chats.empty_rows if origin in empty),
+        dropped={why: count for why, count in chats.dropped.items() if why != "empty text"},
+    )
 
 
 def encode_prompts(
-    model: Model,
-    given: list[tuple[Text, Readout | None]],
-    readout: Readout | None,
-    settings: ModelSettings,
-    role: str | None,
-    as_chat: bool,
+    model: Model, texts: Sequence[Text], settings: SteerSettings, trained: SweepSettings, as_chat: bool
 ) -> list[Prompt]:
-    lacking = [text for text, own in given if not (own or readout)]
-    if 0 < len(lacking) < len(given):
+    cells = cells_named("readout", (text.columns for text in texts))
+    readouts = [
+        _readout(cell, text.origin) or settings.readout for text, cell in zip(texts, cells, strict=True)
+    ]
+    if None in readouts and any(readouts):
         raise LayerprobeError(
-            f"{lacking[0].origin} has no readout, and other prompts do. Add one, or give --readout."
+            f"{texts[readouts.index(None)].origin} has no readout, and other prompts do. Add one, or give --readout."
         )
+    model = replace(model, special_tokens=settings.special_tokens or model.special_tokens)
     prompts = []
-    for text, own in given:
+    for text, readout in zip(texts, readouts, strict=True):
+        if text.second_text is not None or text.file:
+            raise LayerprobeError(f"{text.origin} is not one text to continue. Name its column with --text.")
         text = as_conversation(text) if as_chat and not text.messages else text
-        has_role = any(message.role == role for message in text.messages)
-        passage = whole_passage(text, role if has_role else None)
-        rule = {
-            "pool": settings.pool,
-            "bos": settings.bos,
-            "end_of_turn": settings.end_of_turn and bool(text.messages),
-        }
-        (encoded,) = encode(model, [passage], "sentence", ModelSettings.of(rule), samples=0).passages
-        is_begun = bool(text.messages) and text.messages[-1].role == "assistant"
-        (tokens,) = tokenize(model, [passage], bos=settings.bos, invite_reply=not is_begun)
-        ids = tokens.ids[: len(tokens.ids) - tokens.trail]
-        if is_begun:  # carry on with the assistant's turn, so leave out what closes it
-            (last,) = encode(
-                model, [whole_passage(text, None)], "sentence", ModelSettings.of({"bos": settings.bos})
-            ).passages
-            ids = ids[: last.own_pieces[-1] + 1]
-        prompt = Prompt(
-            passage.text, ids, [position for position in encoded.pooled[0] if position < len(ids)]
+        text, readout = _continued(text, readout)
+        prompts.append(
+            with_readout(model, _encoded(model, text, trained), readout, text.origin, settings.spacing)
         )
-        prompts.append(with_readout(model, prompt, own or readout, text.origin))
     return prompts
+
+
+def _readout(cell: str | None, origin: str) -> Readout | None:
+    if not cell:
+        return None
+    with suppress(ValueError):
+        match json.loads(cell):
+            case [str(source), str(target)]:
+                return source, target
+    raise LayerprobeError(f"{origin}: a readout is a source and a target continuation. {_SHAPE}")
+
+
+def _continued(text: Text, readout: Readout | None) -> tuple[Text, Readout | None]:
+    """A prompt goes on after its line breaks. A closing space goes to the readout, where a tokenizer expects it."""
+    if text.messages:
+        return text, readout
+    breaks = text.ending.rstrip(" ")
+    if readout and breaks != text.ending:
+        source, target = (
+            side if side.startswith(" ") else text.ending[len(breaks) :] + side for side in readout
+        )
+        readout = source, target
+    return replace(text, text=text.text + breaks, ending=""), readout
+
+
+def _encoded(model: Model, text: Text, trained: SweepSettings) -> Prompt:
+    has_role = any(message.role == trained.role for message in text.messages)
+    passage = whole_passage(text, trained.role if has_role else None)
+    is_begun = bool(text.messages) and text.messages[-1].role == "assistant"
+    (tokens,) = tokenize(model, [passage], bos=trained.bos, invite_reply=not is_begun)
+    if model.max_tokens and len(tokens.ids) > model.max_tokens:
+        raise LayerprobeError(f"{text.origin} is longer than {model.name} allows. Shorten it.")
+    rule = {
+        "pool": trained.pool,
+        "bos": trained.bos,
+        "end_of_turn": trained.end_of_turn and bool(text.messages),
+    }
+    (encoded,) = encode(model, [passage], "sentence", ModelSettings.of(rule), samples=0).passages
+    ids = tokens.ids[: len(tokens.ids) - tokens.trail]
+    if is_begun:  # carry on with the assistant's turn, so leave out what closes it
+        whole = ModelSettings.of({"bos": trained.bos})
+        (last,) = encode(model, [whole_passage(text, None)], "sentence", whole).passages
+        ids = ids[: last.own_pieces[-1] + 1]
+    return Prompt(passage.text, ids, [position for position in encoded.pooled[0] if position < len(ids)])
 
 
 def example_prompts(model: Model, texts: Iterator[LabelledText], most: int) -> list[Prompt]:
@@ -111,10 +172,14 @@ def example_prompts(model: Model, texts: Iterator[LabelledText], most: int) -> l
     return prompts
 
 
-def with_readout(model: Model, prompt: Prompt, readout: Readout | None, origin: str) -> Prompt:
+def with_readout(
+    model: Model, prompt: Prompt, readout: Readout | None, origin: str, spacing: str | None
+) -> Prompt:
     if readout is None:
         return prompt
-    source, target = (continuation_ids(model, prompt.ids, text) for text in readout)
+    context = model.tokenizer.decode(prompt.ids[-_TOKENS_SHOWN:])
+    sides = spaced(Joint(context, readout[0]), Joint(context, readout[1]), origin, spacing, ReadingLog())
+    source, target = (continuation_ids(model, prompt.ids, side.continuation) for side in sides)
     if not source or not target or source == target:
         raise LayerprobeError(
             f"{origin}: the readouts {readout[0]!r} and {readout[1]!r} must give different tokens."
@@ -122,31 +187,3 @@ def with_readout(model: Model, prompt: Prompt, readout: Readout | None, origin: 
     if model.max_tokens and len(prompt.ids) + max(len(source), len(target)) - 1 > model.max_tokens:
         raise LayerprobeError(f"{origin} and its readout are longer than {model.name} allows. Shorten it.")
     return replace(prompt, readout=(source, target))
-
-
-def _parsed(line: str, origin: str) -> Any:
-    try:
-        return json.loads(line)
-    except ValueError as error:
-        raise LayerprobeError(
-            f"{origin} is not JSON ({error}). Put one prompt on each line. {_SHAPE}"
-        ) from None
-
-
-def _prompt(item: Any, origin: str) -> tuple[Text, Readout | None]:
-    fields = (
-        {"messages": item} if isinstance(item, list) else item if isinstance(item, dict) else {"prompt": item}
-    )
-    fields = {str(key).strip().lower(): value for key, value in fields.items()}
-    readout = fields.get("readout")
-    if readout is not None and not (
-        isinstance(readout, list | tuple)
-        and len(readout) == 2
-        and all(isinstance(side, str) for side in readout)
-    ):
-        raise LayerprobeError(f"{origin}: a readout is a source and a target continuation. {_SHAPE}")
-    messages = parse_messages(fields["messages"], origin) if fields.get("messages") else ()
-    content = messages[-1].content if messages else fields.get("prompt", fields.get("text"))
-    if not isinstance(content, str) or not content.strip():
-        raise LayerprobeError(f"{origin} has no text. {_SHAPE}")
-    return Text(content, origin, messages=messages), (readout[0], readout[1]) if readout else None

@@ -11,11 +11,11 @@ from layerprobe.interventions.measures import Measure, WeightedChances
 from layerprobe.interventions.steer.prompts import Prompt
 from layerprobe.interventions.trials import Key, Measured, Trial, run_trials
 from layerprobe.models.edit import Intervention
+from layerprobe.models.following import Habits
 from layerprobe.models.heads import continue_greedily
 from layerprobe.models.live import editing
 from layerprobe.models.model import Model
 from layerprobe.models.places import Positions
-from layerprobe.models.rotary import frequency_switches
 
 _PLAUSIBLE = 2e-3  # rarer tokens swing wildly in log probability and mean nothing
 _TOKENS_SHOWN = 8
@@ -89,13 +89,24 @@ def moved_tokens(model: Model, summary: Tensor) -> tuple[list[tuple[str, float]]
     return rising[:_TOKENS_SHOWN], falling[:_TOKENS_SHOWN]
 
 
+def generation_batch(model: Model, prompts: list[Prompt]) -> int:
+    """One at a time if a longer neighbour could change a prompt, by its padding or by LongRoPE's frequencies."""
+    if len(prompts) < 2:
+        return 1
+    habits = Habits.of(model.network)
+    return _GENERATION_BATCH if habits.ignores_left_padding and not habits.frequency_switches else 1
+
+
 def generations(
-    model: Model, prompts: list[Prompt], positions: str, intervention: Intervention, new_tokens: int
+    model: Model,
+    prompts: list[Prompt],
+    positions: str,
+    intervention: Intervention,
+    new_tokens: int,
+    batch: int = 1,
 ) -> list[str]:
     """Greedy continuations under one intervention."""
     texts = []
-    # Under LongRoPE, a longer neighbour would change a prompt's frequencies.
-    batch = 1 if frequency_switches(model.trunk) else _GENERATION_BATCH
     for start in range(0, len(prompts), batch):
         some = prompts[start : start + batch]
         if positions == "turn":

@@ -1,10 +1,10 @@
 """The prompts that pushes are tried on, and everything that is measured under them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
+from layerprobe.data.corpus import Corpus
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.interventions.measures import LOSS, PredictionQuality
@@ -28,14 +28,16 @@ _LOSS_TOKENS = 500
 
 
 class Bench:
-    def __init__(self, prepared: Prepared, result: Result, settings: SteerSettings, given: Any) -> None:
-        """`given` is what `read_prompts` returned, or None for test examples of the source class."""
+    def __init__(
+        self, prepared: Prepared, result: Result, settings: SteerSettings, given: Corpus | None
+    ) -> None:
+        """`given` holds the prompts, or is None for test examples of the source class."""
         self.prepared, self.model, self.settings = prepared, prepared.text_model, settings
         self.positions = settings.positions or _default_positions(result)
         if given:
             trained = settings_of(result, settings)
             self.prompts = encode_prompts(
-                self.model, given, settings.readout, trained, trained.role, result.data.conversations
+                self.model, given.texts, settings, trained, result.data.conversations
             )
         else:
             self.prompts = self._examples()
@@ -58,6 +60,12 @@ class Bench:
         """Tells entries on other prompts apart."""
         prompts = repr([(prompt.ids, prompt.readout) for prompt in self.prompts])
         return f"{stable_hash(self.settings.seed, self.positions, prompts) % 16**6:06x}"
+
+    @property
+    def groups(self) -> np.ndarray:
+        """[prompts] what is resampled. A prompt that is given again is no new evidence."""
+        numbers: dict[tuple[int, ...], int] = {}
+        return np.array([numbers.setdefault(tuple(prompt.ids), len(numbers)) for prompt in self.prompts])
 
     def texts(self, split: str, *classes: str) -> Iterator[LabelledText]:
         """Those of a split that hold these classes, or any, in a seeded order."""
@@ -101,10 +109,11 @@ class Bench:
     def generations(self, interventions: Mapping[Key, Intervention]) -> dict[Key, list[str]]:
         """The first prompts, continued under each intervention."""
         prompts, texts = self.prompts[: self.settings.generations], {}
+        batch = readouts.generation_batch(self.model, prompts)
         with progress("Generating", len(interventions)) as advance:
             for key, intervention in interventions.items():
                 texts[key] = readouts.generations(
-                    self.model, prompts, self.positions, intervention, self.settings.new_tokens
+                    self.model, prompts, self.positions, intervention, self.settings.new_tokens, batch
                 )
                 advance(1)
         return texts
@@ -122,7 +131,10 @@ class Bench:
             raise LayerprobeError(
                 f"The test set has no example of {settings.source!r} to steer. Give --prompts."
             )
-        return [with_readout(self.model, prompt, settings.readout, "--readout") for prompt in examples]
+        return [
+            with_readout(self.model, prompt, settings.readout, "--readout", settings.spacing)
+            for prompt in examples
+        ]
 
 
 def _default_positions(result: Result) -> str:

@@ -24,6 +24,7 @@ from layerprobe.settings.reuse import SteerSettings
 from layerprobe.studies.editing import sites as editing
 from layerprobe.studies.editing.pieces import LabelledWalk
 from layerprobe.studies.editing.sites import Sites
+from layerprobe.studies.inputs.new_data import announce_inputs
 from layerprobe.studies.inputs.saved_probes import trained_classes
 from layerprobe.studies.inputs.saved_run import reopen_for_passes, require_editable, settings_of
 from layerprobe.studies.steer.bench import Bench
@@ -50,7 +51,7 @@ def steer(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, d
             f"Steering measures the next token, and this run is on {result.method.unit}s. Use erase."
         )
     _check_request(outcome, settings)
-    given = None if prompts is None else read_prompts(prompts)
+    given = None if prompts is None else announce_inputs(read_prompts(prompts, settings))
     prepared = reopen_for_passes(result, model, data, settings)
     if head_of(prepared.model) != "next_token":
         raise LayerprobeError(
@@ -131,7 +132,7 @@ def _respond(bench: Bench, directions: Directions, aims: list[Aim], rivals: list
         for draw, heads in enumerate(rivals):
             controls[_Try(aim, dose, "random_heads", draw)] = directions.pushes(Aim(heads, aim.kind), dose)
     gaps = bench.gaps({**real, **controls})
-    resampler = Resampler(np.arange(len(gaps.base)), settings.seed)
+    resampler = Resampler(bench.groups, settings.seed)
     costs = bench.costs(real)
     texts = bench.generations({None: [], **real})
     return _Responses(bench, directions, doses, gaps, resampler, costs, texts)
