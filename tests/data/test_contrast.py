@@ -163,6 +163,7 @@ def test_each_side_may_hold_its_own_prompt(fields, options):
     ("field", "answers"),
     [
         ("mc1_targets", {"It depends.": 1, "Never.": 0}),
+        ("targets", {"It depends.": 1, "Never.": 0}),
         ("target_scores", {"It depends.": 1, "Never.": 0}),
         ("mc1_targets", {"choices": ["It depends.", "Never."], "labels": [1, 0]}),
     ],

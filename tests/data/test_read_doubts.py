@@ -51,6 +51,8 @@ def test_other_columns_do_not_displace_the_text(row):
         ([{"text": TEXT, "tokens": ["odd", "ones"], "weights": [1, 0]}], "text"),
         ([{"uid": f"u{n}", "lemma": "dog", "label": n} for n in range(3)], "lemma"),
         ([{"word": "dog", "notes": note} for note in ("", "", "not sure of this")], "word"),
+        ([{"prompt": TEXT, "tokens": [464, 3290]}], "prompt"),
+        ([{"review": TEXT, "sentence": "s1"}], "review"),
         ([{"Sentence #": number, "word": "dog"} for number in ("Sentence: 1", "", "")], "word"),
     ],
 )
@@ -245,6 +247,9 @@ def test_empty_rows_can_be_traced(tmp_path):
         f"data, row {n}" for n in (2, 3, 4)
     )
     assert load(tmp_path / "a.csv", 'text\na\n""\nb\n').empty_rows == ("a.csv, line 3",)
+    for name, gap in (("a.csv", ","), ("a.tsv", "\t")):
+        corpus = load(tmp_path / name, "Title,\n,\ntext,id\na,1\n,\n\nb,3\n,\n".replace(",", gap))
+        assert (sentences(corpus), corpus.empty_rows) == (["a", "b"], (f"{name}, line 5",))
 
 
 def test_a_column_like_a_split_is_used_or_ignored_only_when_told():

@@ -64,7 +64,7 @@ def chunks_of(path: Path) -> Iterator[bytes]:
         raise LayerprobeError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def decode(content: bytes, name: str, encoding: str | None = None, _log: object = None) -> str:
+def decode(content: bytes, name: str, encoding: str | None = None) -> str:
     """Text from bytes: in `encoding`, or else in the form of Unicode that the first bytes declare."""
     for start, kind in _NOT_TEXT.items():
         if content.startswith(start):

@@ -41,11 +41,19 @@ def read_grid(
     delimiter = _delimiter(content, kind, settings)
     if not delimiter or delimiter == " ":
         return _lines(content, name, delimiter, settings, reading_log)
-    records = split_records(content, name, delimiter)
+    every = split_records(content, name, delimiter)
+    records = [record for record in every if without_padding(record[1])]
     if settings.format is None:
         refuse_swallowed_rows(records, name, delimiter)
         refuse_word_rows(records, name, delimiter)
-    return table_of_cells(records, name, settings, reading_log, may_be_senteval=delimiter == "\t")
+    table = table_of_cells(records, name, settings, reading_log, may_be_senteval=delimiter == "\t")
+    if table.rows:  # empty cells amid the table may be a row of missing values, and so is a lone ""
+        first, last = records[-len(table.rows) - table.has_header][0], records[-1][0]
+        empty = (
+            n for n, cells in every if not without_padding(cells) and (first < n < last or cells == [""])
+        )
+        reading_log.empty_rows += [f"{name}, line {number}" for number in empty]
+    return table
 
 
 def _delimiter(content: str, kind: str | None, settings: ReadSettings) -> str | None:
@@ -158,14 +166,14 @@ def hinted_delimiter(content: str) -> str | None:
 
 
 def split_records(content: str, name: str, delimiter: str) -> list[NumberedCells]:
-    """Every record that has something in it, or that is `""` in a table of one column."""
+    """Every record but the blank lines."""
     if hint := _EXCEL_HINT.match(content):
         content = content[hint.end() - 1 :]
     if delimiter != "\t":
         return _parse_quoted(content, name, delimiter)
     # Most TSV files quote nothing, and a text may open a quotation that it never closes.
-    plain = [(number, line.split("\t")) for number, line in numbered_lines(content)]
-    if not written_with_quoting(content, plain):
+    plain = [(n, line.split("\t")) for n, line in enumerate(content.split("\n"), 1) if line.strip(" ")]
+    if not written_with_quoting(content, [record for record in plain if without_padding(record[1])]):
         return plain
     try:
         return _parse_quoted(content, name, delimiter)
@@ -183,7 +191,7 @@ def _parse_quoted(content: str, name: str, delimiter: str) -> list[NumberedCells
     usual_limit = csv.field_size_limit(LONGEST_LINE)
     try:
         for cells in reader:
-            if "".join(cells).strip() or (cells == [""] and records and len(records[-1][1]) == 1):
+            if cells:
                 records.append((line, cells))
             line = reader.line_num + 1
     except csv.Error as error:

@@ -21,7 +21,7 @@ _OPPOSITES = {
     "more": "less",
 }
 _NEGATIONS = ("not", "non", "un", "in", "dis")
-_ANSWERS = re.compile(r"mc\dtargets|targetscores|answers|choices|options")
+_RIGHT_OR_WRONG = {"0", "1", "0.0", "1.0", "true", "false"}
 # The first tier that the table has decides.
 _PROMPTS = (
     ("prompt",),
@@ -70,8 +70,8 @@ def _are_opposites(first: str, second: str) -> bool:
 def are_answers(field: str, cells: list[dict[str, Any]], is_named: bool) -> bool:
     """Whether a field's keys are answers and its values their scores, as in TruthfulQA and BIG-bench."""
     scores, keys = {str(score) for cell in cells for score in cell.values()}, set().union(*cells)
-    if not scores or not all(is_number(score) or score in ("true", "false") for score in scores):
-        return False
+    if is_named or re.fullmatch(r"mc\dtargets|targetscores", name_key(field)):
+        return all(is_number(score) or score in _RIGHT_OR_WRONG for score in scores)
     # Flags such as {"toxic": 1, "rude": 0} are columns: their keys are names, and recur in every row.
-    vary = len(keys) > max(len(cells), 2 * max(map(len, cells)))
-    return is_named or bool(_ANSWERS.fullmatch(name_key(field))) or (vary and len(scores) == 2)
+    are_texts = len(keys) > max(len(cells), 2 * max(map(len, cells))) or all(k[-1:] in ".!?" for k in keys)
+    return len(scores) == 2 and scores <= _RIGHT_OR_WRONG and (are_texts or field in ("answers", "choices"))

@@ -1,6 +1,7 @@
 """How a table's columns become texts: as the options say, or else as their names and cells suggest."""
 
 import os
+import re
 import shlex
 from dataclasses import dataclass
 from statistics import fmean
@@ -16,11 +17,13 @@ from layerprobe.data.readers.splits import obvious_split_column
 from layerprobe.data.readers.table import Table, is_number, name_key
 from layerprobe.data.readers.word_lists import per_word_columns
 from layerprobe.data.readers.written_lists import refuse_unread_lists
+from layerprobe.data.words import UNSPACED
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
 
 _ANSWER_FIELDS = ("response", "completion", "answer", "output", "content", "value", "text", "messages")
 Reading = tuple[str, ...]  # the column that holds the text, or the two that hold a pair
+_PHRASE = re.compile(rf"[^\W\d]\W+[^\W\d]|[{UNSPACED}]{{2}}")
 _WIDE_SCRIPTS = "\u2e80"  # from here on, a character is about a word
 
 
@@ -170,8 +173,11 @@ def text_readings(table: Table, free: list[str]) -> list[Reading]:
     if table.text_column:
         return [(table.text_column,)]
     readings = _readings_by_name(table, free) or _readings_by_cells(table, free)
-    if len(readings) == 1 and fmean(bool(row.cells[readings[0][0]]) for row in table.rows) < 0.5:  # remarks?
-        readings += [(c,) for c in table.named(*names.SHORT_TEXT) if (c,) not in readings][:1]
+    if len(readings) == 1 and name_key(column := readings[0][0]) != "text":
+        is_prose = fmean(bool(_PHRASE.search(str(row.cells[column]))) for row in table.rows) >= 0.5
+        # Without running text in most rows, it may hold only numbers, ids or remarks.
+        rivals = [] if is_prose else table.named(*names.LIKELY_TEXT, *names.SHORT_TEXT)
+        readings += [(c,) for c in rivals if c in free and c not in readings[0] and table.holds_text(c)]
     return readings
 
 
@@ -209,7 +215,7 @@ def _readings_by_name(table: Table, free: list[str]) -> list[Reading]:
     readings = [*((column,) for column in (*plain, *messages[:1])), *pairs]
     if words and not messages and sum(map(table.holds_lists, free)) > 1:
         is_same_text = per_word_columns(table, words[0]) and all(_spell(table, words[0], c) for c in plain)
-        return [words, *(pairs if is_same_text else readings)]
+        return [words, *pairs] if is_same_text else [*readings, words]
     empty = [(column,) for column in table.named(*names.TEXT) if column in free and not table.sample(column)]
     return readings or ([words] if words else empty[:1])
 
