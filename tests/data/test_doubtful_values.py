@@ -110,6 +110,22 @@ def test_merged_labels_of_arrays_score_as_clean_ones():
     assert (len(result.data.classes), result.judged.score.value) == (2, 1)
 
 
+def test_a_table_beside_arrays_takes_the_options_that_its_messages_advise(tmp_path):
+    sizes = np.arange(1001, 1101)
+    np.savez(tmp_path / "states.npz", layer_0=np.stack([sizes, sizes % 7], axis=1).astype(float))
+    table = tmp_path / "sizes.csv"
+    table.write_text("name;größe\n" + "".join(f"a{size};1,{size % 1000:03}\n" for size in sizes), "cp1252")
+
+    def sweep(**options):
+        return lp.sweep_arrays(tmp_path / "states.npz", "größe", table=table, **options).result
+
+    with pytest.raises(LayerprobeError, match="encoding"):
+        sweep()
+    with pytest.raises(LayerprobeError, match="decimal"):
+        sweep(encoding="cp1252")
+    assert sweep(encoding="cp1252", decimal=",").judged.score.value > 0.99
+
+
 @pytest.mark.parametrize(
     "values", [("1.1", "1.2", "1.10"), ("1.1", "1.2", "2.1", "2.2"), ("3.7", "3.70"), ("2.4", "7.10", "9.3")]
 )

@@ -73,6 +73,21 @@ def test_other_depths_need_their_white_level(name, kind, white, tmp_path):
     assert "higher `white_level`" in refusal(path, white_level=white / 2)
 
 
+@pytest.mark.parametrize(
+    ("bits", "zero_is_black", "levels"), [(12, 1, b"\x11\x1f\xff"), (16, 0, b"\xee\xee\0\0")]
+)
+def test_a_tiff_may_state_its_own_white(bits, zero_is_black, levels, tmp_path):
+    tags = {256: 2, 257: 1, 258: bits, 262: zero_is_black, 273: 8, 279: len(levels)}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    (tmp_path / "a.tiff").write_bytes(b"II*\0\x0c\0\0\0" + levels.ljust(4) + b"\6\0" + entries + bytes(4))
+    assert seen(tmp_path / "a.tiff")[0, :, 0].tolist() == [17, 255]
+
+
+def test_a_pgm_states_its_own_white(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 2 1 4095 \x01\x11\x0f\xff")
+    assert seen(tmp_path / "a.pgm")[0, :, 0].tolist() == [17, 255]
+
+
 def test_all_images_share_one_white(tmp_path):
     for name, level in {"bright": 65_535, "dark": 2570}.items():
         files.save_image(np.full((4, 4), level, dtype=np.uint16), tmp_path / name / "a.png")

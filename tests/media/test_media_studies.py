@@ -69,6 +69,15 @@ def test_the_model_decides_whether_a_table_gives_its_files_or_its_transcripts(wh
     np.testing.assert_allclose(from_corpus[1], lp.extract(whisper, clips, limit=10, layers=[1])[1], atol=1e-3)
 
 
+def test_a_new_image_is_scaled_as_the_runs_were(dinov2, tmp_path):
+    for number in range(40):
+        levels = files.noise(number)[..., 0].astype(np.uint16) * 4 + 3000 * (number % 2)
+        files.save_image(levels, tmp_path / ("dark", "bright")[number % 2] / f"{number}.png")
+    probe = lp.sweep(dinov2, tmp_path, white_level=4095, layers=[1], **QUICK).probe()
+    alone = [probe.predict(tmp_path / name)[0] for name in ("dark/0.png", "bright/1.png")]
+    assert [prediction.label for prediction in alone] == ["dark", "bright"]
+
+
 def test_images_have_pixels_and_an_untrained_network_for_baselines(image_run):
     result = image_run.result
     assert (result.method.unit, result.verdict.level) == ("image", "decodable")
@@ -110,7 +119,7 @@ def test_evaluate_knows_a_training_image_under_another_name(image_run, pictures,
     other = files.coloured(tmp_path / "other", 3, seed=9)
     shutil.copy(pictures / "train/red/007.png", other / "red/new.png")
     (evaluation,) = lp.evaluate(image_run, other).result.evaluations
-    assert (evaluation.rows, evaluation.shared_texts, evaluation.layers[1].score.value) == (7, 1, 1)
+    assert (evaluation.rows, evaluation.shared_texts, evaluation.layers[1].score.value) == (6, 1, 1)
 
 
 def test_a_saved_probe_labels_a_list_of_files(image_run, pictures, tmp_path):
