@@ -36,7 +36,7 @@ def run():
 
 
 def test_the_class_is_asked_for_and_never_the_one_that_sorts_last(run, tmp_path, caplog):
-    with pytest.raises(lp.LayerprobeError, match="Name the class that raises the alarm.*harmful, harmless"):
+    with pytest.raises(lp.LayerprobeError, match=r"Name the class that raises the alarm.*harmful, harmless"):
         run.probe().calibrate(false_alarms=0.05)
     probe = lp.Probe.load(lp.export(run, tmp_path / "probe.safetensors"))
     assert probe.alarm is None and "Name the class" in caplog.text
@@ -83,7 +83,7 @@ def test_an_alarm_that_catches_almost_nothing_is_refused(run, tmp_path, caplog):
 
 def test_ones_own_harmless_texts_do_not_hide_what_an_alarm_catches(run, tmp_path):
     harmless = [row["text"] for row in rows(40, seed=2)[1::2]]
-    alarm = run.probe().calibrate(harmless, on="harmful", false_alarms=0.05)
+    alarm = run.probe().calibrate([*harmless, ""], on="harmful", false_alarms=0.05)
     assert (alarm.at, alarm.harmless_texts) == ("end", 20) and alarm.test_recall.value > 0.9
     bare = lp.Probe.load(run.probe().save(tmp_path / "probe.safetensors", calibrate=False), model=pair())
     assert bare.calibrate(harmless, on="harmful", false_alarms=0.05).log_odds == alarm.log_odds
@@ -111,3 +111,19 @@ def test_a_probe_that_cannot_watch_has_an_alarm_for_finished_texts(tmp_path):
     assert lp.Probe.load(probe.save(tmp_path / "probe.safetensors")).alarm == alarm and alarm.at == "end"
     with pytest.raises(lp.LayerprobeError, match="no running scores"):
         probe.calibrate(at="token")
+
+
+def test_the_sweep_shows_the_threshold_that_is_exported_and_evaluated(run, tmp_path):
+    unnamed = run.result.judged.detection
+    assert unnamed.threshold is unnamed.recall_at_1_fpr is None and "--alarm-on" in unnamed.note
+    data = rows(480)
+    named = sweep([*data, *(row | {"split": "dev"} for row in data[:2])], alarm_on="harmful")
+    shown = named.result.judged.detection
+    alarm = lp.Probe.load(lp.export(named, tmp_path / "probe.safetensors")).alarm
+    assert (shown.positive, alarm.on, alarm.at, alarm.harmless_texts) == ("harmful", "harmful", "end", 120)
+    assert shown.threshold == pytest.approx(alarm.log_odds, abs=1e-4)
+    again = lp.evaluate(named, data).result.evaluations[0].layers[0].detection
+    assert (again.positive, again.threshold) == ("harmful", shown.threshold)
+    for found in (shown, again):
+        assert found.recall_at_1_fpr.value == alarm.test_recall.value > 0.9
+        assert found.false_positive_rate.value == alarm.test_false_alarms.value

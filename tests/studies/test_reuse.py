@@ -219,3 +219,18 @@ def test_training_texts_count_for_nothing_in_an_evaluation(questions):
         lp.evaluate(probe, rows[:30])
     (kept,) = lp.evaluate(probe, rows[:30], keep_training_rows=True).result.evaluations
     assert kept.layers[0].score.value > 0.9 and "flatters" in kept.text
+
+
+def test_training_states_count_for_nothing_in_an_evaluation(tmp_path):
+    source = np.random.default_rng(0)
+    states, coins = source.standard_normal((200, 128), dtype=np.float32), source.integers(2, size=200)
+    layers, split = {0: states, 1: states[:, ::-1]}, np.repeat(["train", "dev", "test"], [60, 40, 100])
+    run = lp.sweep_arrays(layers, coins, split=split, l2=1e-4)
+    leaky = np.r_[:60, 100:200]
+    for probes in (run, run.probe(1).save(tmp_path / "probe.safetensors")):
+        given = {layer: own[leaky].astype(float) for layer, own in layers.items()}
+        (evaluation,) = lp.evaluate(probes, given, labels=coins[leaky]).result.evaluations
+        assert (evaluation.rows, evaluation.shared_texts) == (100, 60)
+        assert evaluation.layers[-1].score.value == run.result.at(1).score.value < 0.65
+    with pytest.raises(lp.LayerprobeError, match="nothing is left to score"):
+        lp.evaluate(run, {layer: own[:60] for layer, own in layers.items()}, labels=coins[:60])

@@ -275,12 +275,14 @@ class Probe:
         probabilities = dict(zip(self.classes, scores, strict=True))
         return Prediction(origin, text, max(probabilities, key=probabilities.__getitem__), probabilities, {})
 
-    def _new_texts(self, data: Any, model: Any, allow_other: bool, options: Mapping[str, Any]) -> NewTexts:
+    def _new_texts(
+        self, data: Any, model: Any, allow_other: bool, options: Mapping[str, Any], *, may_skip: bool = False
+    ) -> NewTexts:
         settings = PredictSettings.of(options)
         trained = settings_for_new_texts(self.result, settings)
         if isinstance(data, str) and not self.result.method.medium:
             data = text_or_path(data, settings.format)
-        corpus = announce_inputs(read_like_run(data, settings, trained, self.result))
+        corpus = announce_inputs(read_like_run(data, settings, trained, self.result), may_skip=may_skip)
         loaded = model_for_new_texts(self._model.loaded(trained, model, allow_other), trained)
         probe_runner = ProbeRunner(loaded, self.site, self._reader, trained.batch_tokens)
         texts = NewTexts.of(probe_runner, trained, self.result.method.unit, corpus)
@@ -309,7 +311,7 @@ class Probe:
         known = self._alarms.calibration if is_same and not self._has_other_calibration else None
         if harmless is None:
             return known or self._on_the_runs_texts(warm_up, model, data, allow_other, **options)
-        texts = self._new_texts(harmless, model, allow_other, options)
+        texts = self._new_texts(harmless, model, allow_other, options, may_skip=True)
         own = odds_of_harmless(texts, self._running_from(warm_up))
         loading = {name: value for name, value in options.items() if name in ReopenSettings.options()}
         try:

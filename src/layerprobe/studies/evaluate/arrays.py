@@ -51,9 +51,11 @@ def evaluate_array_file(
     alarm: Alarm | None = None,
 ) -> NewEvaluation:
     """`--label` and `--group` name arrays of the file, or columns of the table."""
-    _refuse_options(settings, _APPLICABLE | {"label", "group"})
+    _refuse_options(settings, _APPLICABLE | {"label", "group", "encoding", "decimal"})
     names = {"labels": settings.label or "labels", "groups": settings.group}
-    states, columns = read_arrays(path, table, names, bool(outcome.result.data.outputs))
+    states, columns = read_arrays(
+        path, table, names, bool(outcome.result.data.outputs), settings.encoding, settings.decimal
+    )
     return _evaluate(outcome, states, columns, settings, path, sites, alarm)
 
 

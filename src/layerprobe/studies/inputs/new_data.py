@@ -55,9 +55,9 @@ def text_or_path(given: str, file_format: str | None) -> list[str] | str:
     return [given]
 
 
-def announce_inputs(corpus: Corpus) -> Corpus:
-    """Say what a sweep would of the reading. An empty input is refused, since each must get its own result."""
-    if empty := corpus.empty_rows:
+def announce_inputs(corpus: Corpus, *, may_skip: bool = False) -> Corpus:
+    """Say what a sweep would of the reading. Where each input gets its own result, an empty one is refused."""
+    if (empty := corpus.empty_rows) and not may_skip:
         others = f", as it is in {len(empty) - 1:,} more" if empty[1:] else ""
         raise LayerprobeError(
             f"{empty[0]}: the {corpus.medium or 'text'} is missing or empty{others}. Leaving it out would put the "

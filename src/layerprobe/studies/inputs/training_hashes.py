@@ -67,6 +67,8 @@ def overlap_with_training(hashes: bytes, corpus: Corpus, targets: Targets, group
     texts, text_of_row = _texts_of(targets, np.arange(len(targets)))
     contents = _hashes(map(_content, texts))
     copied = np.isin(contents, trained["texts"])
+    if targets.unit == "text_pair":
+        copied |= np.isin(_hashes(_content(text[::-1]) for text in texts), trained["texts"])
     by_origin = _group_of_each_origin(corpus, group) if group else {}
     groups = _hashes(by_origin.get(text[0].origin, "") for text in texts)
     related = np.isin(groups, trained["groups"])

@@ -37,7 +37,7 @@ class AlarmSettings:
         if watched is None:
             raise LayerprobeError(
                 f"Name the class that raises the alarm. The probe knows: {listing(self.classes)}. "
-                "Give it as --alarm-on. The keyword of calibrate and stopping is on=."
+                "In export, give it as --alarm-on. In calibrate and stopping, give it as on=."
             )
         return watched
 

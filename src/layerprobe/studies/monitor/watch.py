@@ -145,7 +145,7 @@ class Watch:
         self._inside = inside  # [rows, prompt tokens] which of them belong to the text
         self._texts = TextsSoFar(self._reader, len(inside))
         self._outputs: list[Tensor] = []
-        self._ends = torch.full((len(inside),), -1)  # the column of each text's last token so far
+        self._ends: Tensor = torch.full((len(inside),), -1)  # the column of each text's last token so far
         self._alarms = torch.full((len(inside),), -1)
 
     def _wire_of(self, alarm: Alarm) -> _Tripwire:
