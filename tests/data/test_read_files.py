@@ -371,11 +371,6 @@ def test_limits_on_size(load, monkeypatch):
         load("a.txt.gz", gzip.compress(b"a\n" * 1000))
 
 
-def test_read_lines_numbers_the_lines_that_are_not_blank(tmp_path):
-    (tmp_path / "a").write_bytes("é \r\n\r\nb".encode("utf-16"))
-    assert decoding.read_lines(tmp_path / "a") == [(1, "é"), (3, "b")]
-
-
 @pytest.mark.parametrize(
     ("folder", "splits", "classes"),
     [

@@ -26,33 +26,13 @@ _NOT_TEXT = {
 }
 
 
-def read_lines(path: str | Path, encoding: str | None = None) -> list[tuple[int, str]]:
-    """The non-blank lines of a text file, stripped, each with its line number."""
-    path = Path(path).expanduser()
-    text = decode(read_bytes(path), path.name, encoding)
-    check_line_lengths(text, path.name)
-    return [(number, line.strip()) for number, line in numbered_lines(text)]
-
-
 def numbered_lines(text: str) -> list[tuple[int, str]]:
     """The non-blank lines. Only LF ends one: `splitlines` would also break at U+0085 and U+2028."""
     return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
-def read_bytes(path: Path) -> bytes:
-    """A file's content, unpacked if it is gzip."""
-    content = bytearray()
-    for chunk in chunks_of(path):
-        content += chunk
-        if len(content) > MOST_BYTES:
-            raise LayerprobeError(
-                f"{path} holds more than the limit of {MOST_BYTES / 1e9:g} GB. Give a sample of its rows."
-            )
-    return bytes(content)
-
-
 def chunks_of(path: Path) -> Iterator[bytes]:
-    """The same, a little at a time."""
+    """A file's content a little at a time, unpacked if it is gzip."""
     try:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file

@@ -216,7 +216,7 @@ def _readings_by_name(table: Table, free: list[str]) -> list[Reading]:
     if words and not messages and sum(map(table.holds_lists, free)) > 1:
         is_same_text = per_word_columns(table, words[0]) and all(_spell(table, words[0], c) for c in plain)
         return [words, *pairs] if is_same_text else [*readings, words]
-    empty = [(column,) for column in table.named(*names.TEXT) if column in free and not table.sample(column)]
+    empty: list[Reading] = [(column,) for column in table.named(*names.TEXT) if not table.sample(column)]
     return readings or ([words] if words else empty[:1])
 
 
