@@ -242,13 +242,16 @@ def private_network(original: Any, name: str, settings: LoadSettings) -> Any:
 
 def _check_tokenizer(model: Model) -> None:
     tokenizer = model.tokenizer
-    if not getattr(tokenizer, "is_fast", False):
+    is_fast = getattr(tokenizer, "is_fast", False)
+    if not is_fast and not isinstance(tokenizer, transformers.PreTrainedTokenizer):
         raise LayerprobeError(
-            f"The tokenizer of {model.name} gives no character offsets, so words cannot be aligned. "
+            f"The tokenizer of {model.name} gives neither character offsets nor tokens to match to a text. "
             "Use a fast tokenizer (one with a tokenizer.json)."
         )
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise LayerprobeError(f"{model.name} has no vocabulary. Save the tokenizer beside the model.")
+    if not is_fast:  # its tokens are matched to each text
+        return
     ids = tokenizer(_ROUND_TRIP, add_special_tokens=False)["input_ids"]
     decoded = tokenizer.decode(ids)
     if tokenizer.unk_token_id not in ids and decoded.lower().split() == [_ROUND_TRIP.replace(" ", "")]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from layerprobe.errors import LayerprobeError
@@ -32,6 +33,14 @@ class Tokens:
     def locate(self, span: Span) -> Span:
         """Where a span of the passage is in `text`. A template may write a whole turn in its own way."""
         return self.whole_turn or (span[0] + self.shift, span[1] + self.shift)
+
+
+class _Pieces(NamedTuple):
+    """What the tokenizer makes of one text."""
+
+    ids: list[int]
+    offsets: list[Span]
+    added: list[int]  # 1 for each token that the tokenizer put around the text
 
 
 class _Markup:
@@ -166,18 +175,9 @@ def omission_warnings(conversations: Mapping[str, int]) -> list[str]:
 
 def _plain(model: Model, passages: Sequence[Passage]) -> Iterator[Tokens]:
     texts = [passage.text + passage.ending * (model.line_breaks == "keep") for passage in passages]
-    encoded = model.tokenizer(
-        texts,
-        return_offsets_mapping=True,
-        return_special_tokens_mask=True,
-        split_special_tokens=True,
-        padding=False,
-        truncation=False,
-        verbose=False,
-    )
+    encoded = _encode(model.tokenizer, texts, passages, framed=True, specials_as_text=True)
     specials = set(model.tokenizer.all_special_ids) - {model.tokenizer.unk_token_id}
-    columns = (encoded[name] for name in ("input_ids", "offset_mapping", "special_tokens_mask"))
-    for text, ids, offsets, added in zip(texts, *columns, strict=True):
+    for text, (ids, offsets, added) in zip(texts, encoded, strict=True):
         lead, trail = (added.index(0), added[::-1].index(0)) if 0 in added else (len(ids), 0)
         tokens = Tokens(text, ids, offsets, lead, trail)
         for position in reversed(range(lead, len(ids) - trail)):
@@ -201,12 +201,10 @@ def _as_written(model: Model, passage: Passage, plain: Tokens, markup: _Markup) 
     tokenizer = model.tokenizer
     is_chat = model.sites.causal and markup.is_chat(passage.text)
     text = passage.text + passage.ending if is_chat else plain.text
-    encoded = tokenizer(
-        text, add_special_tokens=False, split_special_tokens=False, return_offsets_mapping=True, verbose=False
-    )
+    (encoded,) = _encode(tokenizer, [text], [passage], framed=False, specials_as_text=False)
     padding = {tokenizer.pad_token_id} - {tokenizer.bos_token_id, tokenizer.eos_token_id}
-    real = [place for place, token in enumerate(encoded["input_ids"]) if token not in padding] or [0]
-    ids, offsets = (encoded[name][real[0] : real[-1] + 1] for name in ("input_ids", "offset_mapping"))
+    real = [place for place, token in enumerate(encoded.ids) if token not in padding] or [0]
+    ids, offsets = encoded.ids[real[0] : real[-1] + 1], encoded.offsets[real[0] : real[-1] + 1]
     before, after = plain.ids[: plain.lead], plain.ids[len(plain.ids) - plain.trail :]
     if is_chat:  # a template's own tokens are all that the model gets
         before, after = before if markup.template_writes_bos or not markup.has_template else [], []
@@ -230,15 +228,15 @@ def _conversation(model: Model, passage: Passage, invite_reply: bool) -> Tokens:
     ids: list[int] = []
     offsets: list[Span] = []
     for start, end in pairwise([0, *(edge for turn in quoting for edge in turn), len(rendered)]):
-        part = tokenizer(
-            rendered[start:end],
-            add_special_tokens=False,
-            split_special_tokens=(start, end) in quoting,
-            return_offsets_mapping=True,
-            verbose=False,
+        (part,) = _encode(
+            tokenizer,
+            [rendered[start:end]],
+            [passage],
+            framed=False,
+            specials_as_text=(start, end) in quoting,
         )
-        ids += part["input_ids"]
-        offsets += [(start + first, start + last) for first, last in part["offset_mapping"]]
+        ids += part.ids
+        offsets += [(start + first, start + last) for first, last in part.offsets]
     stripped_margin = len(passage.text) - len(passage.text.lstrip())
     is_whole = passage.spans == ((0, len(passage.text)),)
     return Tokens(
@@ -251,6 +249,94 @@ def _conversation(model: Model, passage: Passage, invite_reply: bool) -> Tokens:
         whole_turn=rendering.pooled if is_whole else None,
         omitted=rendering.omitted,
     )
+
+
+def _encode(
+    tokenizer: Any, texts: list[str], passages: Sequence[Passage], *, framed: bool, specials_as_text: bool
+) -> list[_Pieces]:
+    """Ids with offsets, from any tokenizer. `framed` adds the special tokens that go around a text."""
+    if not tokenizer.is_fast:
+        return _encode_and_match(tokenizer, texts, passages, framed, specials_as_text)
+    encoded = tokenizer(
+        texts,
+        add_special_tokens=framed,
+        return_offsets_mapping=True,
+        return_special_tokens_mask=True,
+        split_special_tokens=specials_as_text,
+        padding=False,
+        truncation=False,
+        verbose=False,
+    )
+    return list(map(_Pieces, encoded["input_ids"], encoded["offset_mapping"], encoded["special_tokens_mask"]))
+
+
+def _encode_and_match(
+    tokenizer: Any, texts: list[str], passages: Sequence[Passage], framed: bool, specials_as_text: bool
+) -> list[_Pieces]:
+    """For a tokenizer that gives no offsets, such as ESM's or ByT5's."""
+    frame = tokenizer.build_inputs_with_special_tokens([-1]) if framed else [-1]
+    before, after = frame[: frame.index(-1)], frame[frame.index(-1) + 1 :]
+    # Its own `split_special_tokens` would also stop ESM's from parting residues, so such a token is cut in two.
+    names = {*special_tokens(tokenizer), *tokenizer.all_special_tokens} if specials_as_text else set()
+    quoted = re.compile("|".join(map(re.escape, sorted(names))) or "(?!)")
+    encoded = []
+    for text, passage in zip(texts, passages, strict=True):
+        cuts = [0, *(found.start() + 1 for found in quoted.finditer(text)), len(text)]
+        parts = (text[start:end] for start, end in pairwise(cuts))
+        pieces = [piece for part in parts for piece in tokenizer.tokenize(part, split_special_tokens=False)]
+        ids = tokenizer.convert_tokens_to_ids(pieces)
+        offsets = _byte_offsets(text, pieces) or _character_offsets(text, pieces)
+        if passage.messages or passage.spans != ((0, len(passage.text)),):
+            _require_match(passage, pieces, offsets, [token == tokenizer.unk_token_id for token in ids])
+        offsets = offsets or [(0, len(text))] * len(ids)
+        encoded.append(
+            _Pieces(
+                before + ids + after,
+                [(0, 0)] * len(before) + offsets + [(0, 0)] * len(after),
+                [1] * len(before) + [0] * len(ids) + [1] * len(after),
+            )
+        )
+    return encoded
+
+
+def _byte_offsets(text: str, pieces: list[str]) -> list[Span] | None:
+    """If the pieces spell the text's UTF-8 bytes. Each byte of a character gets the whole character."""
+    in_bytes = _character_offsets(text.encode().decode("latin-1"), pieces)
+    if in_bytes is None or not all(pieces):
+        return None
+    owners = [place for place, character in enumerate(text) for _ in character.encode()]
+    return [(owners[start], owners[end - 1] + 1) for start, end in in_bytes]
+
+
+def _character_offsets(text: str, pieces: list[str]) -> list[Span] | None:
+    """If the pieces spell the text, with nothing but white space left out."""
+    offsets, place = [], 0
+    for piece in pieces:
+        while not text.startswith(piece, place):
+            if not text[place : place + 1].isspace():
+                return None
+            place += 1
+        offsets.append((place, place + len(piece)))
+        place += len(piece)
+    return None if text[place:].strip() else offsets
+
+
+def _require_match(
+    passage: Passage, pieces: list[str], offsets: list[Span] | None, are_unknown: list[bool]
+) -> None:
+    if offsets is None:
+        raise LayerprobeError(
+            f"{passage.origin}: the tokenizer gives no character offsets, and its tokens do not spell this text, "
+            "so they cannot be matched to its parts. Use a fast tokenizer (one with a tokenizer.json), or "
+            "probe whole plain texts."
+        )
+    for piece, (start, _), is_unknown in zip(pieces, offsets, are_unknown, strict=True):
+        if is_unknown and len(piece) > 1:
+            raise LayerprobeError(
+                f"{passage.origin}: the tokenizer makes one unknown token of {piece[:20]!r}, from character "
+                f"{start + 1}, so those characters have no states of their own. Write them as its vocabulary "
+                "does (residues are usually capitals), or remove this text."
+            )
 
 
 def continuation_ids(model: Model, before: list[int], text: str) -> list[int]:
