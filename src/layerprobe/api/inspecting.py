@@ -16,7 +16,6 @@ from layerprobe.settings.data import ReadSettings
 from layerprobe.settings.describing import lists_options
 from layerprobe.settings.keywords import AlignOptions, ExtractOptions, ReadOptions
 from layerprobe.settings.sweep import AlignSettings, StatesSettings
-from layerprobe.studies import inspection
 
 
 @lists_options(ReadSettings)
@@ -35,6 +34,8 @@ def align(
     model: ModelSource, data: Any, *, show: int = 5, limit: int | None = None, **options: Unpack[AlignOptions]
 ) -> Alignment:
     """Some words beside their pieces, and counts of the split, shared, unknown and vanished ones."""
+    from layerprobe.studies import inspection  # late, so that `read` needs no transformers
+
     return inspection.align(model, data, AlignSettings.of_call(options, show=show, limit=limit))
 
 
@@ -53,6 +54,8 @@ def extract(
 
     The parts of a block go by their key, as in `states["layer_3.head_5"]` or `states["layer_3.neurons"]`.
     """
+    from layerprobe.studies import inspection  # late, so that `read` needs no transformers
+
     settings = StatesSettings.of_call(options, layers=layers, site=site, limit=limit, device=device)
     return inspection.extract(model, data, settings)
 

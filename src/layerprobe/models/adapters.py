@@ -16,11 +16,11 @@ from transformers.utils import (
     SAFE_WEIGHTS_NAME,
     WEIGHTS_INDEX_NAME,
     WEIGHTS_NAME,
-    cached_file,
     find_adapter_config_file,
 )
 
 from layerprobe.errors import LayerprobeError, listing
+from layerprobe.models import internals
 from layerprobe.models.sites import trunk_of
 from layerprobe.models.sizing import headless_loader
 
@@ -170,4 +170,4 @@ def _is_whole_model(name: str, revision: str | None) -> bool:
 
 
 def _has_file(name: str, file: str, revision: str | None) -> bool:
-    return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False) is not None
+    return internals.file_if_any(name, file, revision) is not None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from layerprobe.errors import LayerprobeError
+from layerprobe.models import internals
 from layerprobe.models.clone import share_weights
 from layerprobe.models.on_demand.weights import named_tensors
 
@@ -50,7 +51,7 @@ def _cast_on_loading(network: Any, dtype: torch.dtype) -> dict[str, torch.dtype]
     cast = {name: dtype for name, tensor in network.state_dict().items() if tensor.is_floating_point()}
     # An empty twin shows which tensors the architecture itself makes in float32.
     with suppress(TypeError), torch.device("meta"):  # a user's class may need more than a config
-        empty = type(network)._from_config(copy.deepcopy(network.config), dtype=dtype)
+        empty = internals.built(type(network), copy.deepcopy(network.config), dtype)
         cast |= {name: tensor.dtype for name, tensor in named_tensors(empty) if tensor.is_floating_point()}
     return cast | _kept_in_float32(network, dtype)
 
@@ -67,7 +68,7 @@ def _kept_in_float32(network: Any, dtype: torch.dtype) -> dict[str, torch.dtype]
     ]
     return {
         name: precision
-        for pattern, precision in network._get_dtype_plan(dtype).items()
+        for pattern, precision in internals.precision_exceptions(network, dtype).items()
         for name in saved
         if re.search(pattern.replace("*", ".*"), name)
     }

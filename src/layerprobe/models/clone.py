@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from layerprobe.models import internals
+
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 
 
@@ -42,7 +44,7 @@ def settled(model: nn.Module) -> Any:
     RWKV divides its weights in place on its first pass. Each clone that shared them would divide them again.
     """
     for module in _unsettled(model.eval()):
-        module._rescale_layers()
+        internals.rescale_layers(module)
     return model
 
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from transformers.quantizers import AutoHfQuantizer
-
 from layerprobe.errors import LayerprobeError
+from layerprobe.models import internals
 
 UNQUANTISED = "use the checkpoint that it was made from, which --stream runs in little memory"
 
@@ -25,11 +24,7 @@ def bits_of(quantisation: dict[str, Any]) -> int:
 
 def require_known_method(name: str, quantisation: dict[str, Any]) -> None:
     """transformers would only warn, and then read the packed bits as if they were weights."""
-    try:
-        is_known = AutoHfQuantizer.supports_quant_method(quantisation)
-    except ValueError:  # it names no method
-        is_known = False
-    if not is_known:
+    if not internals.reads_quantisation(quantisation):
         method = quantisation.get("quant_method", "unnamed")
         raise LayerprobeError(
             f"{name} is quantised by a method that transformers cannot read ({method}). Instead, {UNQUANTISED}."

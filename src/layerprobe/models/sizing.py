@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers.initialization import meta_device_safe_creation_ops
-from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from layerprobe.devices import choose_device, free_memory
 from layerprobe.folders import size_text
+from layerprobe.models import internals
 from layerprobe.models.quantised import bits_of, quantisation_of
 from layerprobe.models.sites import base_of
 from layerprobe.progress import log
@@ -59,8 +58,7 @@ class Placement:
 
 def headless_loader(config: Any) -> Any:
     """AutoModel, unless that would add a decoder to an encoder that was saved alone, such as T5's."""
-    whole = str(MODEL_MAPPING_NAMES.get(config.model_type, ""))
-    encoder = whole.removesuffix("Model") + "EncoderModel"
+    encoder = type(config).__name__.removesuffix("Config") + "EncoderModel"
     is_alone = encoder in (config.architectures or ()) or not config.is_encoder_decoder
     return getattr(transformers, encoder, transformers.AutoModel) if is_alone else transformers.AutoModel
 
@@ -68,9 +66,9 @@ def headless_loader(config: Any) -> Any:
 def skeleton_of(loader: Any, config: Any, dtype: str, trust_remote_code: bool) -> Any:
     """The network on the meta device, where it has shapes and no values."""
     options = {"dtype": getattr(torch, dtype), "trust_remote_code": trust_remote_code}
-    with torch.device("meta"), meta_device_safe_creation_ops():
+    with torch.device("meta"), internals.creating_on_meta():
         if issubclass(loader, transformers.PreTrainedModel):
-            return loader._from_config(copy.deepcopy(config), dtype=options["dtype"]).eval()
+            return internals.built(loader, copy.deepcopy(config), options["dtype"]).eval()
         return loader.from_config(copy.deepcopy(config), **options).eval()
 
 

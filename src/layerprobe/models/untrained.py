@@ -14,6 +14,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from layerprobe.models import internals
 from layerprobe.models.batches import Batch
 from layerprobe.models.casting import saved_precisions
 from layerprobe.models.clone import settled
@@ -99,12 +100,11 @@ class _FreshWeights:
         """Only the unit has values while the network is initialised, so only it takes memory and draws."""
         blanks = {id(like): _blank(like) for name, like in self._outlines.items() if _unit_of(name) == unit}
         drawn = {name: blanks[id(like)] for name, like in self._outlines.items() if id(like) in blanks}
-        for path, module in self._workshop.named_modules():
-            module._is_hf_initialized = bool(path) and not any(name.startswith(f"{path}.") for name in drawn)
+        owners = {name[:end] for name in drawn for end, mark in enumerate(name) if mark == "."}
         try:
             for name, blank in drawn.items():
                 put_tensor(self._workshop, name, blank)
-            self._workshop.initialize_weights()
+            internals.initialise_only(self._workshop, owners)
             for name, values in drawn.items():
                 if values.is_floating_point() and values.sum().isnan():
                     self._fill_as_usual(name, values)
@@ -138,7 +138,7 @@ def _skeleton(base: Any, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(base.config)
     vars(config).pop("quantization_config", None)
     with torch.device("meta"):
-        return type(base)._from_config(config, dtype=dtype).eval()
+        return internals.built(type(base), config, dtype).eval()
 
 
 def _attach(network: Any, source: _FreshWeights, base: Any, device: torch.device) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from layerprobe.models import internals
 from layerprobe.models.discovery.watching import (
     Call,
     Recording,
@@ -39,7 +40,7 @@ def find_parts(trunk: Any, trial: TrialInputs, blocks: Sequence[str]) -> list[Bl
     """For each block, in calling order. `trunk` is a private clone."""
     remedy = "Use --site residual, or record its modules by name with layerprobe.capture."
     with searching_for(f"the parts of the blocks of {type(trunk).__name__}", remedy):
-        if trunk.config._attn_implementation not in ("eager", "sdpa"):  # other kernels cannot be watched
+        if internals.attention_kernel(trunk.config) not in ("eager", "sdpa"):  # others cannot be watched
             trunk.set_attn_implementation("eager")
         with InFloat32():
             recording = watch(trunk, trial)

@@ -6,20 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import (
-    AccurateGELUActivation,
-    FastGELUActivation,
-    GELUActivation,
-    NewGELUActivation,
-)
 
+from layerprobe.models import internals
 from layerprobe.models.clone import has_patched_forward, has_user_hooks, share_weights
 from layerprobe.models.fast.packed_weights import fastest_packing, with_packed_weights
 from layerprobe.models.fast.proof import ROUNDING, agree, agree_in_float32
 from layerprobe.models.model import Model
 from layerprobe.models.sites import trial_ids
 
-_SPELT_OUT_GELUS = (NewGELUActivation, FastGELUActivation, AccurateGELUActivation)
+_SPELT_OUT_GELUS = internals.activation_classes(
+    "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"
+)
+_EXACT_GELUS = internals.activation_classes("GELUActivation")
 _TRIAL_TOKENS = 48
 _INTERVENTION_ROWS = 200
 _WORTH_SWAPPING = 10**7  # parameters
@@ -59,7 +57,7 @@ def with_fused_gelu(network: Any) -> Any:
     for name, module in list(clone.named_modules(remove_duplicate=False)):
         if type(module) in _SPELT_OUT_GELUS:
             clone.set_submodule(name, _TanhGelu())
-        elif type(module) is GELUActivation:
+        elif type(module) in _EXACT_GELUS:
             clone.set_submodule(name, _InPlaceGelu())
     return clone
 
@@ -80,7 +78,7 @@ def with_sound_kernels(model: Model, network: Any, rows: int) -> Any:
 @torch.inference_mode()
 def with_sound_gelu(model: Model, network: Any) -> Any:
     """The network itself, unless it has a GELU that can be fused without changing its outputs."""
-    if not any(type(module) in (*_SPELT_OUT_GELUS, GELUActivation) for module in network.modules()):
+    if not any(type(module) in (*_SPELT_OUT_GELUS, *_EXACT_GELUS) for module in network.modules()):
         return network
     fused = with_fused_gelu(network)
     is_sound = agree_in_float32(

@@ -7,15 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
 
 from layerprobe.errors import listing
+from layerprobe.models import internals
 from layerprobe.models.casting import saved_precisions
 from layerprobe.models.on_demand.files import CheckpointFiles
 from layerprobe.models.on_demand.weights import DeferredWeight, named_tensors, put_tensor
@@ -59,15 +53,13 @@ class _SavedWeights:
     def _match_names(self) -> list[_Conversion]:
         """By transformers' own rules. Returns the conversions, and notes the tensors that need none."""
         wanted, prefix = self._skeleton.state_dict(), self._skeleton.base_model_prefix
-        rules = get_model_conversion_mapping(self._skeleton)
-        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        renamings, converters, key_order, rename = internals.loading_rules(self._skeleton)
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         conversions: dict[str, _Conversion] = {}
-        for key in sorted(self._files.outlines, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
+        for key in sorted(self._files.outlines, key=key_order):
+            name, pattern = rename(key, renamings, converters, prefix, wanted)
             if name not in wanted and key in wanted:
-                name, pattern = rename_source_key(key, [], [], prefix, wanted)
+                name, pattern = rename(key, [], [], prefix, wanted)
             if name in wanted and pattern is None:
                 self._keys.setdefault(name, key)
                 self.shapes[name] = self._files.outlines[key].shape
@@ -78,10 +70,10 @@ class _SavedWeights:
 
     def _convert(self, conversion: _Conversion, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         converter, target = copy.deepcopy(conversion.converter), conversion.first_target
-        for key, pattern in conversion.sources:
-            converter.add_tensor(target, key, pattern, read(key).to(self._precisions[target]))
-        results = converter.convert(target, model=self._skeleton, config=self._skeleton.config)
-        return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+        sources = [
+            (key, pattern, read(key).to(self._precisions[target])) for key, pattern in conversion.sources
+        ]
+        return internals.converted_tensors(converter, target, sources, self._skeleton)
 
 
 @dataclass(frozen=True)

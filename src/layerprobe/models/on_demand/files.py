@@ -8,11 +8,10 @@ from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
-from transformers.modeling_utils import load_state_dict
-from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
-from transformers.utils.hub import get_checkpoint_shard_files
+from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from layerprobe.errors import LayerprobeError
+from layerprobe.models import internals
 
 
 @dataclass
@@ -43,7 +42,7 @@ class CheckpointFiles:
         if _stamp(path) != self._stamps[path]:
             raise LayerprobeError(f"{path} was changed or removed while in use. Run the command again.")
         if path.suffix != ".safetensors":
-            return load_state_dict(path)[key]
+            return internals.saved_tensors(path)[key]
         with safe_open(path, framework="pt") as file:
             return file.get_tensor(key)
 
@@ -53,9 +52,9 @@ def _weight_files(name: str, revision: str | None, config: Any) -> list[Path]:
     usual = [whole + index for whole in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME) for index in ("", ".index.json")]
     named = getattr(config, "transformers_weights", None)
     for file_name in [named] if named else usual:
-        path = cached_file(name, file_name, revision=revision, _raise_exceptions_for_missing_entries=False)
+        path = internals.file_if_any(name, file_name, revision)
         if path is not None and file_name.endswith(".json"):
-            return list(map(Path, get_checkpoint_shard_files(name, path, revision=revision)[0]))
+            return internals.shard_files(name, path, revision)
         if path is not None:
             return [Path(path)]
     raise OSError(f"it has no file named {SAFE_WEIGHTS_NAME} or {WEIGHTS_NAME}")
@@ -63,7 +62,7 @@ def _weight_files(name: str, revision: str | None, config: Any) -> list[Path]:
 
 def _outlines(path: Path) -> Mapping[str, Tensor]:
     is_safetensors = path.suffix == ".safetensors"
-    tensors = load_state_dict(path, map_location="meta" if is_safetensors else "cpu")
+    tensors = internals.saved_tensors(path, "meta" if is_safetensors else "cpu")
     return {key: tensor.to("meta") for key, tensor in tensors.items()}
 
 
