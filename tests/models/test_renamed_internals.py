@@ -41,7 +41,8 @@ def test_a_sweep_and_its_twin_need_no_private_constructor(tiny_gpt2, monkeypatch
 def test_names_that_are_gone_before_the_first_import(tiny_gpt2):
     script = f"""
 import importlib, transformers
-pair = transformers.GPT2Model.from_pretrained({str(tiny_gpt2)!r}), transformers.AutoTokenizer.from_pretrained({str(tiny_gpt2)!r})
+folder = {str(tiny_gpt2)!r}
+pair = transformers.GPT2Model.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
 for path in {[*FOR_STREAMING, "quantizers.AutoHfQuantizer", "utils.hub.get_checkpoint_shard_files"]!r}:
     module, _, name = path.rpartition(".")
     delattr(importlib.import_module("transformers." + module), name)

@@ -52,9 +52,22 @@ class ReadSettings(Settings):
         None, description="Column that says train, dev or test. Give 'none' to ignore such a column."
     )
     limit: int | None = Field(None, ge=1, description="Keep about this many texts, for a quick look.")
-    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | None = (
-        Field(None, description="File format, when the name and content leave doubt.")
-    )
+    format: (
+        Literal[
+            "conllu",
+            "conll",
+            "csv",
+            "tsv",
+            "json",
+            "jsonl",
+            "lines",
+            "parquet",
+            "xlsx",
+            "fasta",
+            "labelled-fasta",
+        ]
+        | None
+    ) = Field(None, description="File format, when the name and content leave doubt.")
     encoding: str | None = Field(None, description="Text encoding, like cp1252, when it is not UTF-8.")
     delimiter: str | None = Field(None, description="Column separator, when it is not recognised.")
     header: bool | None = Field(None, description="Whether the first row names the columns.")

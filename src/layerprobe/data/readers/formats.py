@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from layerprobe.data.corpus import Split, Text
+from layerprobe.data.fasta import FASTA_FORMATS, read_fasta
 from layerprobe.data.readers.conll import read_conll
 from layerprobe.data.readers.conllu import read_conllu, with_their_words
 from layerprobe.data.readers.decoding import check_line_lengths, decode
@@ -28,10 +29,15 @@ _Tables = dict[Split | None, Table]
 
 
 class _WordLines(NamedTuple):
-    """A file of one word a line, which is no table."""
+    """A file that is no table: one word a line, or FASTA."""
 
     content: str
     kind: str
+    labels_file: tuple[str, str] | None = None  # its content and its name
+
+    @property
+    def layout(self) -> str:
+        return "is FASTA" if self.kind in FASTA_FORMATS else "has one word a line"
 
 
 def read_file(
@@ -49,7 +55,7 @@ def read_tables(path: Path, name: str, settings: ReadSettings, reading_log: Read
     """A file's cells as they are written, before any column is taken for the text."""
     opened = _open(path, name, settings, reading_log)
     if isinstance(opened, _WordLines):
-        raise LayerprobeError(f"{name} has one word a line. Give a table, such as CSV or JSONL.")
+        raise LayerprobeError(f"{name} {opened.layout}. Give a table, such as CSV or JSONL.")
     return opened
 
 
@@ -60,6 +66,9 @@ def _texts(
         return folder_texts(file.path, name, reading_log)
     if file.labels:
         texts, labels = (_half_of_pair(path, settings) for path in (file.path, file.labels))
+        if format_by_name(file.path) == "fasta" or settings.format == "fasta":
+            lines = _WordLines(texts, "fasta", (labels, file.labels.name))
+            return _read_word_lines(lines, name, settings, reading_log)
         table = paired_table(texts, name, labels, file.labels.name, reading_log)
         return table_texts(table, settings, reading_log)
     opened = _open(file.path, name, settings, reading_log)
@@ -90,6 +99,8 @@ def _open(path: Path, name: str, settings: ReadSettings, reading_log: ReadingLog
         content = first_part(content, name, kind, reading_log)
     if not content.strip():
         return {}
+    if kind in FASTA_FORMATS:
+        return _WordLines(content, kind)
     if kind in ("json", "jsonl"):
         return json_tables(content, name, kind == "jsonl", settings, reading_log)
     check_line_lengths(content, name)
@@ -101,12 +112,15 @@ def _open(path: Path, name: str, settings: ReadSettings, reading_log: ReadingLog
 def _read_word_lines(
     lines: _WordLines, name: str, settings: ReadSettings, reading_log: ReadingLog
 ) -> list[Text]:
-    content, kind = lines
+    content, kind, labels_file = lines
     for option in ("system", "user", "assistant"):
         if getattr(settings, option):
-            raise LayerprobeError(f"{name} has one word a line, so {flag(option)} cannot apply. Give --chat.")
+            raise LayerprobeError(f"{name} {lines.layout}, so {flag(option)} cannot apply. Give --chat.")
     if settings.contrast:
-        raise LayerprobeError(f"{name} has one word a line, and --contrast needs a table. Leave it out.")
+        raise LayerprobeError(f"{name} {lines.layout}, and --contrast needs a table. Leave it out.")
+    if kind in FASTA_FORMATS:
+        texts = read_fasta(content, name, settings, labels_file)
+        return _split_by_comment(texts, name, settings.split, reading_log)
     if kind == "conll":
         texts = read_conll(content, name, settings, reading_log)
     else:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from layerprobe.data.corpus import Corpus, Text
+from layerprobe.data.fasta import FASTA_FORMATS
 from layerprobe.data.readers import decoding
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.errors import LayerprobeError
@@ -59,6 +60,9 @@ def first_part(text: str, name: str, kind: str | None, reading_log: ReadingLog) 
     if kind in _ONE_WORD_A_LINE:
         while lines and lines[-1].strip():
             lines.pop()
+    elif kind in FASTA_FORMATS:
+        while lines and not lines.pop().startswith(">"):
+            pass
     else:
         # An odd number of quotation marks leaves a cell open, so the row that opens it goes too.
         marks = sum(line.count('"') for line in lines)

@@ -14,6 +14,7 @@ _SUFFIXES = {
     **{f".{kind}": kind for kind in ("conllu", "conll", "csv", "tsv", "json", "jsonl", "parquet", "xlsx")},
     **dict.fromkeys((".bio", ".iob", ".iob2", ".conll03", ".conll09", ".conllx", ".sdp"), "conll"),
     **dict.fromkeys((".conllup", ".cupt"), "conllu"),
+    **dict.fromkeys((".fasta", ".fa", ".faa", ".fna"), "fasta"),
     ".ndjson": "jsonl",
     ".tab": "tsv",
     ".xlsm": "xlsx",
@@ -34,6 +35,7 @@ _PAPERWORK = re.compile(
 )
 _LABEL_WORDS = {"label", "labels", "tag", "tags"}
 _TEXT_WORDS = {"in", "text", "texts", "word", "words", "sentence", "sentences", "sents", "tokens", "tok"}
+_TEXT_WORDS |= {"sequence", "sequences"}
 _NEVER_CLASSES = _LABEL_WORDS | _TEXT_WORDS | {"", "x", "y", "src", "tgt", "source", "target"}
 
 
@@ -54,7 +56,7 @@ def binary_format(content: bytes, by_name: str | None) -> str | None:
 def text_format(content: str, by_name: str | None, settings: ReadSettings) -> str | None:
     """The format of a text file; None for a table or lines whose name says nothing."""
     by_name = None if by_name == "xlsx" else by_name
-    if by_name in ("conllu", "json", "jsonl", "csv"):
+    if by_name in ("conllu", "json", "jsonl", "csv", "fasta"):
         return by_name
     if by_name is None and settings.delimiter is None and _JSON_START.match(content):
         return "json"
@@ -83,7 +85,7 @@ def label_files(files: list[Path]) -> dict[Path, Path]:
     """Each file of texts with its file of labels, whose names differ only in a word such as `in` or `label`."""
     by_role: dict[tuple[str, ...], tuple[list[Path], list[Path]]] = {}
     for path in files:
-        if format_by_name(path) is None:
+        if format_by_name(path) in (None, "fasta"):
             words = [word.lower() for word in _words(path)]
             if path.suffix == ".out":  # only as a suffix: `out_of_domain.txt` holds texts
                 words[-1] = "labels"
