@@ -64,7 +64,11 @@ class TextTokens:
 
 
 def _is_visible(tokenizer: Any, specials: set[int], token: int) -> bool:
-    return token not in specials and bool(tokenizer.decode([token]).strip())
+    if token in specials:
+        return False
+    decoded = tokenizer.decode([token])
+    is_part_of_character = not decoded and not tokenizer.is_fast  # one byte of several decodes to nothing
+    return is_part_of_character or bool(decoded.strip())
 
 
 def _reply_openers(model: Model) -> list[str]:
