@@ -20,7 +20,6 @@ from layerprobe.folders import output_file, writing_to
 from layerprobe.grid.cluster import executor_at
 from layerprobe.grid.comparing import claim_index_folder, comparison_of, write_index
 from layerprobe.grid.study_file import Cell, check_cells, data_of, forget_data, full_settings
-from layerprobe.interventions.steer.prompts import read_prompts
 from layerprobe.progress import log
 from layerprobe.results.comparison import CellPlan, Comparison
 from layerprobe.results.interventions import Erasure, Steering
@@ -327,12 +326,10 @@ def _run_step(
 
 def _wanted_steps(cell: Cell) -> list[Step]:
     wanted: list[Step] = []
-    for options in cell.erase:
-        pairs = options.get("on")  # or the rows themselves, which the options hold
-        wanted.append(["erase", options, _content_hash(Path(pairs)) if isinstance(pairs, str) else None])
-    for options in cell.steer:
-        prompts = stable_hash(repr(read_prompts(options["prompts"]))) if "prompts" in options else None
-        wanted.append(["steer", options, prompts])
+    for kind, steps, file_option in (("erase", cell.erase, "on"), ("steer", cell.steer, "prompts")):
+        for options in steps:
+            file = options.get(file_option)  # or the rows themselves, which the options hold
+            wanted.append([kind, options, _content_hash(Path(file)) if isinstance(file, str) else None])
     return wanted
 
 

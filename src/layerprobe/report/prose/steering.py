@@ -36,7 +36,7 @@ def _text(entry: Steering) -> str:
 
 def _conclusion(entry: Steering) -> str:
     if entry.uncorrected_p is None:
-        return f"cannot be judged on under {LEAST_PROMPTS} different prompts"
+        return f"cannot be judged on under {LEAST_PROMPTS} prompts, or on copies of a few"
     outcomes = {"random directions": entry.beats_random, "random heads": entry.beats_random_heads}
     return ", and ".join(
         f"{'beats' if beats else 'does not reliably beat'} {control}"
