@@ -54,6 +54,11 @@ print(len(lp.sweep(pair, lp.read({ROWS!r}), label="label").result.layers))
     assert int(done.stdout.split()[-1]) > 1
 
 
-def test_reading_imports_no_transformers():
-    script = "import sys, layerprobe as lp; lp.read('sample:'); sys.exit('transformers' in sys.modules)"
+def test_reading_and_arrays_import_no_transformers():
+    script = """
+import sys, numpy, layerprobe as lp
+lp.read("sample:")
+lp.sweep_arrays({0: numpy.random.default_rng(0).normal(size=(80, 4))}, ["a", "b"] * 40)
+sys.exit("transformers" in sys.modules)
+"""
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -16,8 +16,6 @@ from layerprobe.settings.sweep import ArraySettings, StructureSettings, SweepSet
 from layerprobe.studies.inputs import array_files
 from layerprobe.studies.sweep import array_origin
 from layerprobe.studies.sweep import arrays as array_study
-from layerprobe.studies.sweep import structure as structure_study
-from layerprobe.studies.sweep import sweep as sweep_study
 from layerprobe.studies.sweep.journal import keeping_fits
 
 
@@ -79,6 +77,8 @@ def sweep(
         data: Anything that `read` takes.
         dry_run: Run nothing, and return the memory, disk and path that the sweep would take.
     """
+    from layerprobe.studies.sweep import sweep as sweep_study  # late: arrays need no transformers
+
     settings = SweepSettings.of_call(
         options,
         label=label,
@@ -134,6 +134,8 @@ def structure(
     **options: Unpack[StructureOptions],
 ) -> Run | SweepPlan:
     """Fit Hewitt and Manning's distance and depth probes to a treebank at each layer."""
+    from layerprobe.studies.sweep import structure as structure_study  # late: arrays need no transformers
+
     settings = StructureSettings.of_call(options, layers=layers, limit=limit, seed=seed, device=device)
     if dry_run:
         return structure_study.structure_plan(model, data, settings)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 import numpy as np
 
 from layerprobe.passage import Passage
+from layerprobe.progress import log
 from layerprobe.results.provenance import Unit
 
 
@@ -98,3 +99,22 @@ def span_owners(passages: Sequence[Passage]) -> np.ndarray:
     sizes = np.array([len(passage.spans) for passage in passages], dtype=np.int64)
     owners = np.repeat(np.arange(len(sizes)), sizes)
     return np.stack([owners, np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[owners]], axis=1)
+
+
+def announce(targets: Targets, folds: int | None = None) -> None:
+    """Say what was chosen, while there is still time to stop."""
+    for note in targets.notes:
+        log.info("%s", note)
+    if folds:
+        log.info("Rows: %s, in %d folds by %s.", f"{len(targets):,}", folds, targets.group_unit)
+    else:
+        sizes = ", ".join(f"{len(targets.rows_of(split)):,} {split}" for split in ("train", "dev", "test"))
+        log.info("Rows: %s. %s", sizes, targets.split_text if len(targets.rows_of("train")) else "")
+    if targets.dropped:
+        log.info("Left out: %s.", dropped_text(targets))
+    for warning in targets.warnings:
+        log.warning("%s", warning)
+
+
+def dropped_text(targets: Targets) -> str:
+    return "; ".join(f"{count:,} ({reason})" for reason, count in targets.dropped.items())

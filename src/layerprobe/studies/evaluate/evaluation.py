@@ -8,7 +8,7 @@ from layerprobe.data.corpus import Corpus
 from layerprobe.data.targets.filters import Condition
 from layerprobe.data.targets.positions import with_positions
 from layerprobe.data.targets.selection import build_targets, group_values
-from layerprobe.data.targets.targets import Targets
+from layerprobe.data.targets.targets import Targets, announce
 from layerprobe.errors import LayerprobeError
 from layerprobe.results.alarm import Alarm
 from layerprobe.results.layers import Evaluation
@@ -26,7 +26,7 @@ from layerprobe.studies.inputs.new_data import (
     require_trained_turns,
     settings_for_new_texts,
 )
-from layerprobe.studies.inputs.preparation import align_targets, announce
+from layerprobe.studies.inputs.preparation import align_targets
 from layerprobe.studies.inputs.saved_probes import require_saved_probes, run_file, trained_classes
 from layerprobe.studies.inputs.saved_run import model_of
 from layerprobe.studies.inputs.training_hashes import HASHES_PATH, overlap_with_training

@@ -16,14 +16,13 @@ from layerprobe.data.targets.checks import check_targets
 from layerprobe.data.targets.columns import numbered
 from layerprobe.data.targets.positions import with_positions
 from layerprobe.data.targets.selection import build_targets
-from layerprobe.data.targets.targets import Targets
+from layerprobe.data.targets.targets import Targets, dropped_text
 from layerprobe.errors import LayerprobeError
 from layerprobe.models.alignment import Encoding
 from layerprobe.models.backbones import encode_inputs, load_backbone, reads_files
 from layerprobe.models.model import Model
 from layerprobe.models.pretrained import Pretrained
 from layerprobe.probes.sequence.features import TokenFeatures
-from layerprobe.progress import log
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings, ModelSettings
 from layerprobe.settings.sweep import ExtractSettings, SweepSettings
@@ -176,22 +175,3 @@ def _piece_bins(counts: np.ndarray) -> np.ndarray:
     """1, 2, 3 and 4, and then ranges that double: 5-8, 9-16 and so on."""
     lows = np.where(counts < 5, counts, 2 ** np.floor(np.log2(np.maximum(counts - 1, 1))) + 1).astype(int)
     return np.array([str(low) if low < 5 else f"{low}-{2 * low - 2}" for low in lows], dtype=object)
-
-
-def announce(targets: Targets, folds: int | None = None) -> None:
-    """Say what was chosen, while there is still time to stop."""
-    for note in targets.notes:
-        log.info("%s", note)
-    if folds:
-        log.info("Rows: %s, in %d folds by %s.", f"{len(targets):,}", folds, targets.group_unit)
-    else:
-        sizes = ", ".join(f"{len(targets.rows_of(split)):,} {split}" for split in ("train", "dev", "test"))
-        log.info("Rows: %s. %s", sizes, targets.split_text if len(targets.rows_of("train")) else "")
-    if targets.dropped:
-        log.info("Left out: %s.", dropped_text(targets))
-    for warning in targets.warnings:
-        log.warning("%s", warning)
-
-
-def dropped_text(targets: Targets) -> str:
-    return "; ".join(f"{count:,} ({reason})" for reason, count in targets.dropped.items())

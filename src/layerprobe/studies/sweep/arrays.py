@@ -11,7 +11,7 @@ from layerprobe.activations.sources import GivenFeatures
 from layerprobe.data.splits.dividing import linked
 from layerprobe.data.targets.arrays import array_targets
 from layerprobe.data.targets.columns import numbered
-from layerprobe.data.targets.targets import Targets
+from layerprobe.data.targets.targets import Targets, announce
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.probes.design import Features
 from layerprobe.results.outcome import Outcome
@@ -19,7 +19,6 @@ from layerprobe.results.provenance import ModelRecord
 from layerprobe.settings.sweep import ArraySettings
 from layerprobe.site import Site
 from layerprobe.studies.inputs.arrays import array_sites, checked_features, identical_rows, precision_warnings
-from layerprobe.studies.inputs.preparation import announce
 from layerprobe.studies.inputs.training_hashes import HASHES_PATH, training_state_hashes
 from layerprobe.studies.sweep.array_origin import ArrayOrigin
 from layerprobe.studies.sweep.experiment import Subject

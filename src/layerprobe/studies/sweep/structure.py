@@ -9,7 +9,7 @@ import numpy as np
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.reading import read
 from layerprobe.data.targets.selection import check_targets, tree_targets
-from layerprobe.data.targets.targets import Targets
+from layerprobe.data.targets.targets import Targets, announce
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence import tree_task, trees
 from layerprobe.evidence.controls import control_seeds
@@ -23,7 +23,7 @@ from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import StructureSettings
 from layerprobe.site import Site
 from layerprobe.studies.inputs.extraction import Extraction
-from layerprobe.studies.inputs.preparation import Prepared, align_targets, announce
+from layerprobe.studies.inputs.preparation import Prepared, align_targets
 from layerprobe.studies.sweep.loop import run_sweep
 from layerprobe.studies.sweep.model_states import Wanted
 from layerprobe.studies.sweep.model_subject import model_subject

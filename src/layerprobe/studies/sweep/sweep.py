@@ -4,7 +4,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
-from layerprobe.data.targets.targets import Targets
+from layerprobe.data.targets.targets import Targets, announce
 from layerprobe.models.backbones import load_backbone
 from layerprobe.probes.registry import probe_kind
 from layerprobe.results.outcome import Outcome
@@ -13,7 +13,7 @@ from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import SweepSettings
 from layerprobe.studies.inputs.extraction import Extraction
-from layerprobe.studies.inputs.preparation import Prepared, announce, choose_rows, prepare_rows, read_for
+from layerprobe.studies.inputs.preparation import Prepared, choose_rows, prepare_rows, read_for
 from layerprobe.studies.inputs.training_hashes import HASHES_PATH, training_hashes
 from layerprobe.studies.sweep.labels.experiment import LabelExperiment
 from layerprobe.studies.sweep.loop import run_sweep
