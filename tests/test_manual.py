@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 from layerprobe.data.readers.minimal_pairs import read_pairs
+from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.grid.study_file import read_study
+from layerprobe.settings.patch import MinimalPairSettings
 from scripts.options import generated
 from tests.surface import surface
 
@@ -82,8 +84,9 @@ def test_the_study_files_are_valid(tmp_path):
     (tmp_path / "study.toml").write_text(blocks("docs/studies.md", "toml")[0])
     assert len(read_study(tmp_path / "study.toml")) == 36
     cells = read_study(ROOT / "examples/study.toml")
-    pairs = [read_pairs(options["on"]) for cell in cells for options in cell.erase if "on" in options]
-    assert len(cells) == 6 and [(len(read.pairs), read.warnings) for read in pairs] == [(40, [])] * 4
+    files, log = [options["on"] for cell in cells for options in cell.erase if "on" in options], ReadingLog()
+    counts = [len(read_pairs(file, MinimalPairSettings(), log)[1]) for file in files]
+    assert len(cells) == 6 and counts == [40] * 4 and not log.warnings and not log.notes
 
 
 def test_what_is_generated_from_the_settings_is_not_stale():

@@ -40,13 +40,14 @@ def _verdict(result: Result) -> str:
         claim = f"{model} uses {subject}: swapping it moves the odds toward the other text's continuation."
     else:
         claim = f"No effect was found of swapping {subject}, at the places that were patched."
-    sentences = [claim, _basis(summary), _support(result, chosen), _beside(summary)]
+    basis = "" if result.verdict.causal == "untested" else _basis(summary)
+    sentences = [claim, basis, _support(result, chosen), _beside(summary)]
     return " ".join(filter(None, [*sentences, "Decodability was not tested: no probe was scored."]))
 
 
 def _basis(summary: PatchSummary) -> str:
     """What the verdict rests on, and why."""
-    if len(summary.chosen) == 1 or summary.two_classes is None or not summary.does_task:
+    if len(summary.chosen) == 1 or summary.two_classes is None:
         return ""
     if not summary.two_classes:
         return "The pairs are not two classes, so they share no one direction and are judged on whole states."
