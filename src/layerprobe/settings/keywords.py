@@ -13,10 +13,27 @@ class ReadOptions(TypedDict, total=False):
     text: NamesLike
     contrast: NamesLike
     split: NameLike | None
-    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    format: (
+        Literal[
+            "conllu",
+            "conll",
+            "csv",
+            "tsv",
+            "json",
+            "jsonl",
+            "lines",
+            "parquet",
+            "xlsx",
+            "fasta",
+            "labelled-fasta",
+        ]
+        | str
+        | None
+    )
     encoding: str | None
     delimiter: str | None
     header: bool | None
+    white_level: float | None
     chat: bool
     system: NameLike | None
     user: NameLike | None
@@ -29,10 +46,27 @@ class SweepOptions(TypedDict, total=False):
     text: NamesLike
     contrast: NamesLike
     split: NameLike | None
-    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    format: (
+        Literal[
+            "conllu",
+            "conll",
+            "csv",
+            "tsv",
+            "json",
+            "jsonl",
+            "lines",
+            "parquet",
+            "xlsx",
+            "fasta",
+            "labelled-fasta",
+        ]
+        | str
+        | None
+    )
     encoding: str | None
     delimiter: str | None
     header: bool | None
+    white_level: float | None
     chat: bool
     system: NameLike | None
     user: NameLike | None
@@ -43,6 +77,8 @@ class SweepOptions(TypedDict, total=False):
     index_from: int | None
     regression: bool | None
     decimal: Literal[".", ","] | str | None
+    merge_labels: bool | None
+    keep_placeholders: bool
     control_key: NameLike | None
     by: NamesLike
     role: Literal["system", "user", "assistant", "tool"] | str | None
@@ -51,6 +87,8 @@ class SweepOptions(TypedDict, total=False):
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str
+    special_tokens: Literal["auto", "read", "text"] | str
+    line_breaks: Literal["auto", "keep", "strip"] | str
     align: Literal["first", "last", "mean"] | str | None
     pool: Literal["first", "last", "mean", "max"] | str | None
     bos: bool
@@ -70,6 +108,7 @@ class SweepOptions(TypedDict, total=False):
     covariance: bool
     window: int
     balance: bool
+    alarm_on: NameLike | None
     max_steps: int
     memory: float | str | None
     untrained: bool | None
@@ -94,6 +133,7 @@ class SweepArraysOptions(TypedDict, total=False):
     covariance: bool
     window: int
     balance: bool
+    alarm_on: NameLike | None
     max_steps: int
     memory: float | str | None
     untrained: bool | None
@@ -104,13 +144,33 @@ class SweepArraysOptions(TypedDict, total=False):
     capacity_layer: int | None
     order: NamesLike
     regression: bool | None
+    merge_labels: bool | None
+    keep_placeholders: bool
+    encoding: str | None
+    decimal: Literal[".", ","] | str | None
 
 
 class StructureOptions(TypedDict, total=False):
     dev: NameLike | None
     test: NameLike | None
     split: NameLike | None
-    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    format: (
+        Literal[
+            "conllu",
+            "conll",
+            "csv",
+            "tsv",
+            "json",
+            "jsonl",
+            "lines",
+            "parquet",
+            "xlsx",
+            "fasta",
+            "labelled-fasta",
+        ]
+        | str
+        | None
+    )
     encoding: str | None
     delimiter: str | None
     header: bool | None
@@ -121,6 +181,8 @@ class StructureOptions(TypedDict, total=False):
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str
+    special_tokens: Literal["auto", "read", "text"] | str
+    line_breaks: Literal["auto", "keep", "strip"] | str
     site: Literal["residual", "attention", "mlp", "heads", "neurons"] | str
     align: Literal["first", "last", "mean"] | str | None
     bos: bool
@@ -141,10 +203,27 @@ class AlignOptions(TypedDict, total=False):
     text: NamesLike
     contrast: NamesLike
     split: NameLike | None
-    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    format: (
+        Literal[
+            "conllu",
+            "conll",
+            "csv",
+            "tsv",
+            "json",
+            "jsonl",
+            "lines",
+            "parquet",
+            "xlsx",
+            "fasta",
+            "labelled-fasta",
+        ]
+        | str
+        | None
+    )
     encoding: str | None
     delimiter: str | None
     header: bool | None
+    white_level: float | None
     chat: bool
     system: NameLike | None
     user: NameLike | None
@@ -160,6 +239,8 @@ class AlignOptions(TypedDict, total=False):
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str
+    special_tokens: Literal["auto", "read", "text"] | str
+    line_breaks: Literal["auto", "keep", "strip"] | str
     align: Literal["first", "last", "mean"] | str | None
     pool: Literal["first", "last", "mean", "max"] | str | None
     bos: bool
@@ -173,10 +254,27 @@ class ExtractOptions(TypedDict, total=False):
     text: NamesLike
     contrast: NamesLike
     split: NameLike | None
-    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    format: (
+        Literal[
+            "conllu",
+            "conll",
+            "csv",
+            "tsv",
+            "json",
+            "jsonl",
+            "lines",
+            "parquet",
+            "xlsx",
+            "fasta",
+            "labelled-fasta",
+        ]
+        | str
+        | None
+    )
     encoding: str | None
     delimiter: str | None
     header: bool | None
+    white_level: float | None
     chat: bool
     system: NameLike | None
     user: NameLike | None
@@ -191,6 +289,8 @@ class ExtractOptions(TypedDict, total=False):
     device_map: str | None
     trust_remote_code: bool
     chat_date: date | str
+    special_tokens: Literal["auto", "read", "text"] | str
+    line_breaks: Literal["auto", "keep", "strip"] | str
     align: Literal["first", "last", "mean"] | str | None
     pool: Literal["first", "last", "mean", "max"] | str | None
     bos: bool
@@ -203,16 +303,44 @@ class ExtractOptions(TypedDict, total=False):
 class EraseOptions(TypedDict, total=False):
     device: str
     trust_remote_code: bool
+    special_tokens: Literal["auto", "read", "text"] | str | None
     site: Literal["residual", "attention", "mlp", "heads", "neurons"] | str | None
     heads: int | None
     head: Any
     fit_words: int
     seed: int
+    text: NamesLike
+    limit: int | None
+    format: (
+        Literal[
+            "conllu",
+            "conll",
+            "csv",
+            "tsv",
+            "json",
+            "jsonl",
+            "lines",
+            "parquet",
+            "xlsx",
+            "fasta",
+            "labelled-fasta",
+        ]
+        | str
+        | None
+    )
+    encoding: str | None
+    delimiter: str | None
+    header: bool | None
+    spacing: Literal["tidy", "exact"] | str | None
+    group: NameLike | None
+    prompt: NameLike | None
+    good: NameLike | None
+    bad: NameLike | None
+    alternating: Literal["good,bad", "bad,good"] | str | None
+    by: NamesLike
     scrub: bool
     on: Any
-    limit: int | None
     positions: Literal["labelled", "all", "prompt", "last"] | str | None
-    by: NamesLike
     measure_tokens: int
     draws: int | None
 
@@ -220,11 +348,39 @@ class EraseOptions(TypedDict, total=False):
 class SteerOptions(TypedDict, total=False):
     device: str
     trust_remote_code: bool
+    special_tokens: Literal["auto", "read", "text"] | str | None
     site: Literal["residual", "attention", "mlp", "heads", "neurons"] | str | None
     heads: int | None
     head: Any
     fit_words: int
     seed: int
+    text: NamesLike
+    limit: int | None
+    format: (
+        Literal[
+            "conllu",
+            "conll",
+            "csv",
+            "tsv",
+            "json",
+            "jsonl",
+            "lines",
+            "parquet",
+            "xlsx",
+            "fasta",
+            "labelled-fasta",
+        ]
+        | str
+        | None
+    )
+    encoding: str | None
+    delimiter: str | None
+    header: bool | None
+    chat: bool
+    system: NameLike | None
+    user: NameLike | None
+    assistant: NameLike | None
+    spacing: Literal["tidy", "exact"] | str | None
     band: IntegersLike | None
     readout: Sequence[str] | None
     positions: Literal["last", "all", "generated", "prompt", "turn"] | str | None
@@ -235,15 +391,39 @@ class SteerOptions(TypedDict, total=False):
 
 
 class PatchOptions(TypedDict, total=False):
-    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    format: (
+        Literal[
+            "conllu",
+            "conll",
+            "csv",
+            "tsv",
+            "json",
+            "jsonl",
+            "lines",
+            "parquet",
+            "xlsx",
+            "fasta",
+            "labelled-fasta",
+        ]
+        | str
+        | None
+    )
     encoding: str | None
     delimiter: str | None
+    header: bool | None
+    spacing: Literal["tidy", "exact"] | str | None
+    group: NameLike | None
     revision: NameLike | None
     dtype: Literal["float32", "bfloat16", "float16", "auto"] | str | None
     device_map: str | None
     trust_remote_code: bool
+    special_tokens: Literal["auto", "read", "text"] | str
     bos: bool
     batch_tokens: int | None
+    base: NameLike | None
+    source: NameLike | None
+    base_next: NameLike | None
+    source_next: NameLike | None
     positions: IntegersLike | None
     draws: int
     das_steps: int
@@ -254,10 +434,27 @@ class EvaluateOptions(TypedDict, total=False):
     contrast: NamesLike
     split: NameLike | None
     limit: int | None
-    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    format: (
+        Literal[
+            "conllu",
+            "conll",
+            "csv",
+            "tsv",
+            "json",
+            "jsonl",
+            "lines",
+            "parquet",
+            "xlsx",
+            "fasta",
+            "labelled-fasta",
+        ]
+        | str
+        | None
+    )
     encoding: str | None
     delimiter: str | None
     header: bool | None
+    white_level: float | None
     chat: bool
     system: NameLike | None
     user: NameLike | None
@@ -265,21 +462,49 @@ class EvaluateOptions(TypedDict, total=False):
     span: NamesLike
     index_from: int | None
     decimal: Literal[".", ","] | str | None
+    merge_labels: bool | None
+    keep_placeholders: bool
+    role: Literal["system", "user", "assistant", "tool"] | str | None
     device: str
     trust_remote_code: bool
+    long: Literal["refuse", "truncate", "drop", "window"] | str | None
+    special_tokens: Literal["auto", "read", "text"] | str | None
+    line_breaks: Literal["auto", "keep", "strip"] | str | None
+    keep_training_rows: bool
 
 
 class PredictOptions(TypedDict, total=False):
     text: NamesLike
     contrast: NamesLike
     limit: int | None
-    format: Literal["conllu", "conll", "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx"] | str | None
+    format: (
+        Literal[
+            "conllu",
+            "conll",
+            "csv",
+            "tsv",
+            "json",
+            "jsonl",
+            "lines",
+            "parquet",
+            "xlsx",
+            "fasta",
+            "labelled-fasta",
+        ]
+        | str
+        | None
+    )
     encoding: str | None
     delimiter: str | None
     header: bool | None
+    white_level: float | None
     chat: bool
     system: NameLike | None
     user: NameLike | None
     assistant: NameLike | None
     device: str
     trust_remote_code: bool
+    long: Literal["refuse", "truncate", "drop", "window"] | str | None
+    special_tokens: Literal["auto", "read", "text"] | str | None
+    line_breaks: Literal["auto", "keep", "strip"] | str | None
+    role: Literal["system", "user", "assistant", "tool"] | str | None
