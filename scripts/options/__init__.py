@@ -4,19 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from scripts.options import flags, keywords, tables
+from scripts.options import keywords, tables
 
 ROOT = Path(__file__).parents[2]
 MANUAL = ROOT / "docs/commands.md"
 KEYWORDS = ROOT / "src/layerprobe/settings/keywords.py"
-KNOWN_FLAGS = ROOT / "src/layerprobe/errors/known_flags.py"
 
 
 def generated() -> dict[Path, str]:
     """What each file should hold."""
     return {
         KEYWORDS: _tidied(keywords.typed_dicts(), KEYWORDS),
-        KNOWN_FLAGS: _tidied(flags.known_flags(), KNOWN_FLAGS),
         MANUAL: tables.with_tables(MANUAL.read_text(encoding="utf-8")),
     }
 

@@ -4,7 +4,7 @@ import textwrap
 
 from pydantic.fields import FieldInfo
 
-from layerprobe.settings.base import flag
+from layerprobe.errors import flag, unmarked
 from layerprobe.settings.describing import choices, default_text, grouped, spellings
 from scripts.options.functions import SETTINGS
 
@@ -54,5 +54,5 @@ def _row(name: str, field: FieldInfo) -> str:
     words = "|".join(choices(field))
     flags = ", ".join(f"`{f'{spelling} {words}'.strip()}`" for spelling in spellings(name, field))
     default = "on" if field.default is True else "required" if field.is_required() else default_text(field)
-    cells = (flags, default, field.description or "")
+    cells = (flags, default, unmarked(field.description or ""))
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"

@@ -17,7 +17,7 @@ def choose_device(name: str) -> torch.device:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).splitlines()[0]
-        raise LayerprobeError(f"Cannot use device {name!r} ({cause}). Try --device auto or cpu.") from error
+        raise LayerprobeError(f"Cannot use device {name!r} ({cause}). Try `--device auto` or cpu.") from error
     return device
 
 

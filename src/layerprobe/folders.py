@@ -107,7 +107,7 @@ def check_new_file(path: Path, overwrite: bool) -> None:
             raise LayerprobeError(f"{path} is a folder. Name a file.")
         if path.exists() and not overwrite:
             raise LayerprobeError(
-                f"{path} already exists. Add --overwrite to replace it, or choose another name."
+                f"{path} already exists. Add `--overwrite` to replace it, or choose another name."
             )
         try_writing(path.parent, path.name)
 

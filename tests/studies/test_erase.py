@@ -213,7 +213,7 @@ def sample_rows(kind):
     """Texts, words or conversations, with a label that the states hold."""
     rows = []
     for number, text in enumerate(lp.sample().texts[:120]):
-        words = text.text.split()[:8] + [("indeed", "unbelievably")[number % 2]]
+        words = [*text.text.split()[:8], ("indeed", "unbelievably")[number % 2]]
         said, label = " ".join(words), ("short", "long")[number % 2]
         turns = [{"role": "user", "content": said}, {"role": "assistant", "content": "I see"}]
         by_word = {"words": words, "label": [("short", "long")[len(word) > 4] for word in words]}

@@ -165,5 +165,5 @@ def check_range(states: torch.Tensor, site: Site, model: Backbone, store_dtype: 
     if not largest <= torch.finfo(getattr(torch, store_dtype)).max:
         raise LayerprobeError(
             f"The states of {model.name} at {label_of(site)} reach {largest:,.0f}, which overflows "
-            f"{store_dtype}. Use --store-dtype bfloat16 or float32."
+            f"{store_dtype}. Use `--store-dtype bfloat16` or float32."
         )

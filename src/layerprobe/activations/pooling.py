@@ -121,7 +121,7 @@ def _non_finite_error(model: Backbone, reading: _Reading, site: Site, states: Te
     culprit = next(
         ids for ids, rows in zip(reading.sequences, reading.rows, strict=True) if is_bad[rows].any()
     )
-    remedy = "Check its weights." if model.dtype == "float32" else "Try --dtype float32."
+    remedy = "Check its weights." if model.dtype == "float32" else "Try `--dtype float32`."
     return LayerprobeError(
         f"{model.name} gives non-finite states (NaN or infinity) at {label_of(site)}, for "
         f"{model.describe(culprit)}. {remedy}"

@@ -118,11 +118,11 @@ def make_room(needed: int, *, is_scratch: bool = False) -> None:
                 if under_limit < on_disk
                 else f"the disk that holds {store_folder()} has room for"
             )
-            fewer = "" if is_scratch else "fewer --layers, "
+            fewer = "" if is_scratch else " Or ask for fewer `--layers`."
             raise LayerprobeError(
                 f"The states need {size_text(needed)}, but {cause} {size_text(max(0, room + reclaimable))}. "
                 "Give less data, or move the store with LAYERPROBE_CACHE. "
-                f"For a sweep or an extraction, you can also use {fewer}--limit or --store-dtype float16."
+                f"Or use `--limit`. Or halve them with `--store-dtype float16`.{fewer}"
             )
         for entry in idle:
             if needed <= room:

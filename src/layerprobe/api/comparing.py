@@ -10,8 +10,10 @@ from layerprobe.grid.study_file import read_study
 from layerprobe.results.comparison import CellPlan, Comparison
 from layerprobe.run.run import Run
 from layerprobe.settings.accepted import PathArgument
+from layerprobe.settings.describing import entry_point
 
 
+@entry_point()
 def compare(
     runs: Iterable[Run | PathArgument] | Mapping[str, Run | PathArgument],
     out: PathArgument | None = None,

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from layerprobe.errors import LayerprobeError, listing
+from layerprobe.errors import LayerprobeError, listing, marked
 from layerprobe.folders import check_new_file, user_path
 from layerprobe.interventions.control_vector import write_control_vector
 from layerprobe.progress import log
@@ -11,9 +11,10 @@ from layerprobe.results.alarm import Moment
 from layerprobe.results.interventions import Steering
 from layerprobe.run.run import Run, load
 from layerprobe.settings.accepted import ModelSource, NameLike, PathArgument
-from layerprobe.settings.base import flag
+from layerprobe.settings.describing import entry_point
 
 
+@entry_point()
 def export(
     run: Run | PathArgument,
     out: PathArgument,
@@ -61,7 +62,7 @@ def export(
             f"{path.name} says nothing of what to write. End it in .safetensors for a probe, or in .gguf for a "
             "steering direction."
         )
-    if given := [flag(name) for name, value in unused.items() if value is not None]:
+    if given := [marked(name) for name, value in unused.items() if value is not None]:
         raise LayerprobeError(f"A {path.suffix} file has no use for {listing(given)}. Leave that out.")
     check_new_file(path, overwrite)
     opened = run if isinstance(run, Run) else load(run)
@@ -105,6 +106,6 @@ def _chosen_steering(run: Run, layer: int | None, choice: dict[str, Any]) -> Ste
     if len(matching) != 1:
         problem = "Several of this run's directions fit" if matching else "None of this run's directions fits"
         raise LayerprobeError(
-            f"{problem}. Choose with --id: {listing(entry.id for entry in matching or entries)}."
+            f"{problem}. Choose with `--id`: {listing(entry.id for entry in matching or entries)}."
         )
     return matching[0]

@@ -13,12 +13,12 @@ from layerprobe.evidence import controls
 from layerprobe.results.provenance import Alignment
 from layerprobe.settings.accepted import IntegersLike, ModelSource
 from layerprobe.settings.data import ReadSettings
-from layerprobe.settings.describing import lists_options
+from layerprobe.settings.describing import entry_point
 from layerprobe.settings.keywords import AlignOptions, ExtractOptions, ReadOptions
 from layerprobe.settings.sweep import AlignSettings, StatesSettings
 
 
-@lists_options(ReadSettings)
+@entry_point(ReadSettings)
 def read(data: Any, *, limit: int | None = None, **options: Unpack[ReadOptions]) -> Corpus:
     """Read a file, a folder, `ud:NAME`, a data frame, a `datasets` object or a list."""
     return reading.read(data, ReadSettings.of_call(options, limit=limit))
@@ -29,7 +29,7 @@ def sample() -> Corpus:
     return reading.read("sample:")
 
 
-@lists_options(AlignSettings)
+@entry_point(AlignSettings)
 def align(
     model: ModelSource, data: Any, *, show: int = 5, limit: int | None = None, **options: Unpack[AlignOptions]
 ) -> Alignment:
@@ -39,7 +39,7 @@ def align(
     return inspection.align(model, data, AlignSettings.of_call(options, show=show, limit=limit))
 
 
-@lists_options(StatesSettings)
+@entry_point(StatesSettings)
 def extract(
     model: ModelSource,
     data: Any,

@@ -4,13 +4,13 @@ from typing import Any, Unpack
 
 from layerprobe.run.run import Run
 from layerprobe.settings.accepted import IntegersLike, ModelSource, NamesLike
-from layerprobe.settings.describing import lists_options
+from layerprobe.settings.describing import entry_point
 from layerprobe.settings.keywords import PatchOptions
 from layerprobe.settings.patch import PatchSettings
 from layerprobe.studies.patch import patching
 
 
-@lists_options(PatchSettings)
+@entry_point(PatchSettings)
 def patch(
     model: ModelSource,
     pairs: Any,

@@ -5,12 +5,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Unpack, overload
 
-from layerprobe.errors import LayerprobeError, array_keywords
+from layerprobe.errors import LayerprobeError
 from layerprobe.results.outcome import Outcome
 from layerprobe.results.plan import SweepPlan
 from layerprobe.run.run import Run
 from layerprobe.settings.accepted import ConditionsLike, IntegersLike, ModelSource, NameLike, PathArgument
-from layerprobe.settings.describing import lists_options
+from layerprobe.settings.describing import entry_point
 from layerprobe.settings.keywords import StructureOptions, SweepArraysOptions, SweepOptions
 from layerprobe.settings.sweep import ArraySettings, StructureSettings, SweepSettings
 from layerprobe.studies.inputs import array_files
@@ -53,7 +53,7 @@ def sweep(
     dry_run: Literal[True],
     **options: Unpack[SweepOptions],
 ) -> SweepPlan: ...
-@lists_options(SweepSettings)
+@entry_point(SweepSettings)
 def sweep(
     model: ModelSource,
     data: Any,
@@ -121,7 +121,7 @@ def structure(
     dry_run: Literal[True],
     **options: Unpack[StructureOptions],
 ) -> SweepPlan: ...
-@lists_options(StructureSettings)
+@entry_point(StructureSettings)
 def structure(
     model: ModelSource,
     data: Any,
@@ -143,7 +143,7 @@ def structure(
         return _run(structure_study.structure(model, data, settings), model, data)
 
 
-@lists_options(ArraySettings)
+@entry_point(ArraySettings, label="labels", group="groups", control_key="keys")
 def sweep_arrays(
     states: Mapping[Any, Any] | PathArgument,
     labels: Any,
@@ -169,15 +169,14 @@ def sweep_arrays(
     """
     settings = ArraySettings.of_call(options, layers=layers, probe=probe, seed=seed, device=device)
     columns = {"labels": labels, "groups": groups, "keys": keys, "split": split}
-    with array_keywords():
-        if isinstance(states, str | PathLike):
-            return _sweep_file(Path(states), Path(table) if table else None, columns, settings)
-        if table is not None:
-            raise LayerprobeError(
-                "--table goes with a file of states. With arrays, pass its columns themselves."
-            )
-        origin = array_origin.from_python(columns, settings)
-        return Run(array_study.sweep_arrays(states, columns, settings, origin))
+    if isinstance(states, str | PathLike):
+        return _sweep_file(Path(states), Path(table) if table else None, columns, settings)
+    if table is not None:
+        raise LayerprobeError(
+            "`--table` goes with a file of states. With arrays, pass its columns themselves."
+        )
+    origin = array_origin.from_python(columns, settings)
+    return Run(array_study.sweep_arrays(states, columns, settings, origin))
 
 
 def _sweep_file(states: Path, table: Path | None, names: dict[str, Any], settings: ArraySettings) -> Run:

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from layerprobe.activations.states import States
-from layerprobe.errors import LayerprobeError
+from layerprobe.errors import LayerprobeError, marked
 from layerprobe.run.run import Run, load
 from layerprobe.settings.accepted import ConditionsLike, IntegersLike, ModelSource, NameLike, PathArgument
-from layerprobe.settings.base import flag
-from layerprobe.settings.describing import lists_options
+from layerprobe.settings.describing import entry_point
 from layerprobe.settings.keywords import EraseOptions, EvaluateOptions, SteerOptions
 from layerprobe.settings.reuse import EraseSettings, EvaluateSettings, SteerSettings
 from layerprobe.studies.erase import erasure
@@ -22,7 +21,7 @@ from layerprobe.studies.steer import steering
 _STATE_FILES = (".safetensors", ".npz")
 
 
-@lists_options(EraseSettings)
+@entry_point(EraseSettings)
 def erase(
     run: Run | PathArgument,
     *,
@@ -46,7 +45,7 @@ def erase(
     return run
 
 
-@lists_options(SteerSettings)
+@entry_point(SteerSettings)
 def steer(
     run: Run | PathArgument,
     *,
@@ -70,7 +69,7 @@ def steer(
     return run
 
 
-@lists_options(EvaluateSettings)
+@entry_point(EvaluateSettings)
 def evaluate(
     run: Run | Probe | PathArgument,
     data: Any,
@@ -117,7 +116,7 @@ def evaluate(
     elif _are_states(data, labels, run):
         _refuse_unused("states in a mapping", model=model, table=table)
         if labels is None:
-            raise LayerprobeError("States need their labels. Give --labels, with one entry for each row.")
+            raise LayerprobeError("States need their labels. Give `--labels`, with one entry for each row.")
         addition = arrays.evaluate_arrays(run.outcome, data, labels, groups, settings, sites, alarm)
     else:
         _refuse_unused("texts", labels=labels, groups=groups, table=table)
@@ -137,7 +136,7 @@ def _are_states(data: Any, labels: Any, run: Run) -> bool:
 def _refuse_unused(kind: str, **arguments: Any) -> None:
     for name, value in arguments.items():
         if value is not None:
-            raise LayerprobeError(f"{flag(name)} does not apply to {kind}. Leave it out.")
+            raise LayerprobeError(f"{marked(name)} does not apply to {kind}. Leave it out.")
 
 
 def _ready_for_addition(run: Run | PathArgument) -> Run:

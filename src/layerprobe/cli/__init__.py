@@ -1,8 +1,9 @@
 """The command line. Each command parses, calls the API and prints; heavy imports wait until it runs."""
 
+import functools
 import logging
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,10 +11,9 @@ from layerprobe.cli import cache, demo, export, inspect, intervene, patch, reuse
 from layerprobe.cli.output import StderrHandler, say
 from layerprobe.cli.process import tune_process
 from layerprobe.cli.streams import SafeStream, safe_streams
-from layerprobe.errors import LayerprobeError
-from layerprobe.errors.spelling import on_command_line
+from layerprobe.errors import Caller, LayerprobeError
 
-_OVERVIEW: tuple[list[str], ...] = ([], ["--help"])
+_OVERVIEW: tuple[list[str], ...] = ([], ["`--help`"])
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -55,19 +55,30 @@ def _layerprobe(
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         tune_process()
-    log, handler = logging.getLogger("layerprobe"), StderrHandler()
+    words = sys.argv[1:] if arguments is None else arguments
+    caller = functools.cache(functools.partial(command_caller, words[0] if words else ""))
+    log, handler = logging.getLogger("layerprobe"), StderrHandler(lambda message: caller().worded(message))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     # Rich's help takes a fifth of a second to import, and only a command's long list of options needs it.
-    app.rich_markup_mode = None if (sys.argv[1:] if arguments is None else arguments) in _OVERVIEW else "rich"
-    with on_command_line(), safe_streams() as stdout:
+    app.rich_markup_mode = None if words in _OVERVIEW else "rich"
+    with safe_streams() as stdout:
         try:
             _run_command(arguments, stdout)
         except (LayerprobeError, OSError) as error:
+            if isinstance(error, LayerprobeError):
+                error.caller = caller()
             say(f"Error: {error}", "red")
             sys.exit(2)
         finally:
             log.removeHandler(handler)
+
+
+def command_caller(name: str) -> Caller:
+    """The flags that a command takes, so that no message advises another."""
+    group: Any = typer.main.get_command(app)
+    options = group.commands.get(name, group).params
+    return Caller({flag: flag for option in options for flag in (*option.opts, *option.secondary_opts)})
 
 
 def _run_command(arguments: list[str] | None, stdout: SafeStream) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
+from layerprobe.errors import unmarked
 from layerprobe.settings.base import Settings, is_repeatable
 from layerprobe.settings.describing import alternatives, choices, default_text, grouped, is_switch, spellings
 
@@ -56,7 +57,7 @@ def _parameter(name: str, field: FieldInfo, heading: str) -> inspect.Parameter:
     kind, metavar = _value_of(field)
     option = typer.Option(
         "/".join(spellings(name, field)),
-        help=field.description,
+        help=unmarked(field.description or ""),
         metavar=metavar,
         show_default=default_text(field) or False,
         rich_help_panel=heading,

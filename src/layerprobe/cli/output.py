@@ -4,7 +4,7 @@ import json
 import logging
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +17,13 @@ if TYPE_CHECKING:
 class StderrHandler(logging.Handler):
     """Shows each warning once, though a command may open its run several times."""
 
-    def __init__(self) -> None:
+    def __init__(self, worded: Callable[[str], str]) -> None:
         super().__init__()
+        self._worded = worded
         self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
+        message = self._worded(record.getMessage())
         if record.levelno < logging.WARNING:
             say(message, "dim")
         elif not any(

@@ -108,7 +108,7 @@ def predict(
     from layerprobe.report.wording import title
 
     if (out or colour_by) and not html:
-        raise LayerprobeError("--out and --class shape the page that --html writes. Add --html.")
+        raise LayerprobeError("`--out` and `--class` shape the page that `--html` writes. Add `--html`.")
     probe = _probe(run, layer_or_key(layer), head, offset, model)
     options["allow_other_model"] = allow_other_model
     if html:
@@ -182,6 +182,6 @@ def _can_redraw(run: Path) -> bool:
     try:
         check_writable(user_path(run))
     except LayerprobeError as error:
-        warn([f"{error} The report was not drawn again: --out draws it in another folder."])
+        warn([f"{error} The report was not drawn again: `--out` draws it in another folder."])
         return False
     return True

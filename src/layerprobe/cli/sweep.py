@@ -9,6 +9,7 @@ import layerprobe as lp
 from layerprobe.cli.new_run import check_request, save_and_show, sweep_and_save
 from layerprobe.cli.options import AsJson, DataArgument, ModelArgument, Out, Overwrite, flags_of
 from layerprobe.cli.output import show_json, show_line
+from layerprobe.errors import unmarked
 from layerprobe.folders import size_text
 from layerprobe.settings.sweep import ArraySettings, StructureSettings, SweepSettings
 
@@ -101,4 +102,4 @@ def _show_plan(plan: "lp.SweepPlan", as_json: bool) -> None:
     show_line(f"Memory:  about {size_text(plan.memory)}, of {size_text(plan.free_memory)} free")
     show_line(f"Disk:    about {size_text(plan.disk)}")
     for note in plan.notes:
-        show_line(note)
+        show_line(unmarked(note))

@@ -54,7 +54,7 @@ def _records(content: str, name: str) -> list[_Record]:
             records[-1].lines.append("".join(line.split()))
         else:
             raise LayerprobeError(
-                f"{origin}: a FASTA file begins with a header, like >name. If this is not one, give its --format."
+                f"{origin}: a FASTA file begins with a header, like >name. If this is not one, give its `--format`."
             )
     return records
 
@@ -85,7 +85,8 @@ def _refuse_lines_of_labels(records: list[_Record]) -> None:
     if 2 * len(doubtful) > len(records):
         raise LayerprobeError(
             f"{doubtful[0].origin}: the lines under this header could be one wrapped sequence, or a sequence and "
-            "a label for each residue. Give --format fasta for the first, or --format labelled-fasta for the second."
+            "a label for each residue. Give `--format fasta` for the first, or `--format labelled-fasta` for the "
+            "second."
         )
 
 
@@ -122,7 +123,7 @@ def _text(record: _Record, residues: tuple[Span, ...]) -> Text:
     if odd := _NO_RESIDUE.search(sequence):
         raise LayerprobeError(
             f"{origin}: this sequence holds {odd[0]!r}, which is no residue. If a line of labels follows each "
-            "sequence, give --format labelled-fasta."
+            "sequence, give `--format labelled-fasta`."
         )
     word_columns: dict[str, tuple[str | None, ...]] = {"form": tuple(sequence)}
     if record.labels is not None:

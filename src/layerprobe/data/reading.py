@@ -14,8 +14,7 @@ from layerprobe.data.readers.media import require_one_medium, with_checked_files
 from layerprobe.data.readers.objects import object_tables
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.splits import HELD_OUT, in_split, refuse_unused_splits, settings_for
-from layerprobe.errors import LayerprobeError, listing
-from layerprobe.settings.base import flag
+from layerprobe.errors import LayerprobeError, listing, marked
 from layerprobe.settings.data import ReadSettings
 
 _Files = dict[Split | None, list[DataFile]]
@@ -68,7 +67,7 @@ def read(source: object, settings: ReadSettings | None = None, *, as_files: bool
 
 def _reuse(corpus: Corpus, settings: ReadSettings) -> Corpus:
     late = [
-        flag(name)
+        marked(name)
         for name, value in settings.model_dump(exclude_defaults=True, exclude={"limit"}).items()
         if value != getattr(corpus.settings, name)
     ]
@@ -93,7 +92,7 @@ def _choose_files(
     for split, place in held_out.items():
         offered = data_files(place.path, settings, reading_log)
         if split not in offered and None not in offered:
-            raise LayerprobeError(f"{place.source} has no {split} file. Give --{split} one of its files.")
+            raise LayerprobeError(f"{place.source} has no {split} file. Give `--{split}` one of its files.")
         files[split] = offered.get(split) or offered[None]
     return files
 
@@ -127,7 +126,7 @@ def _with_splits(parts: _Parts, flagged: set[Split], reading_log: ReadingLog) ->
         part = parts.get(split, [])
         if split not in HELD_OUT:
             reading_log.dropped.update(
-                f"replaced by --{text.split}" for text in part if text.split in flagged
+                f"replaced by `--{text.split}`" for text in part if text.split in flagged
             )
             part = [text for text in part if text.split not in flagged]
         texts += in_split(part, split or ("train" if len(parts) > 1 else None), reading_log)

@@ -70,10 +70,12 @@ class Calibration:
         if at is None or at in possible:
             return possible if at is None else [at]
         if at == "token":
-            raise LayerprobeError("This probe has no running scores. Its alarm can only be raised --at end.")
+            raise LayerprobeError(
+                "This probe has no running scores. Its alarm can only be raised `--at end`."
+            )
         raise LayerprobeError(
             "This probe holds no scores of finished texts, since it reads words or comes from an older file. "
-            "Leave out --at."
+            "Leave out `--at`."
         )
 
     def _set(self, on: str, column: int, false_alarms: float, at: Moment) -> Alarm:
@@ -82,7 +84,7 @@ class Calibration:
         if odds is None:
             raise LayerprobeError(
                 f"A false-alarm rate of {false_alarms:g} needs at least {harmless_needed(false_alarms):,} "
-                f"texts without {on!r} to set it on, and there are {(~holds).sum():,}. Allow more --false-alarms. "
+                f"texts without {on!r} to set it on, and there are {(~holds).sum():,}. Allow more `--false-alarms`. "
                 "Or give probe.calibrate more harmless texts."
             )
         return Alarm(
@@ -123,9 +125,9 @@ def log_odds(logits: Tensor) -> Tensor:
 def _catches_too_little(alarm: Alarm, recall: float, min_recall: float) -> LayerprobeError:
     moment, other = "at the end of a text", ""
     if alarm.at == "token":
-        moment, other = "at any token", "A --warm-up may help, and so may an alarm --at end. "
+        moment, other = "at any token", "A `--warm-up` may help, and so may an alarm `--at end`. "
     return LayerprobeError(
         f"With {100 * alarm.false_alarms:g}% false alarms, an alarm {moment} would catch only {recall:.0%} of the "
-        f"dev texts with {alarm.on!r}, where it should catch {min_recall:.0%}. Allow more --false-alarms. {other}"
-        "Another layer, or an attention probe, may do better. To have it all the same, lower --min-recall."
+        f"dev texts with {alarm.on!r}, where it should catch {min_recall:.0%}. Allow more `--false-alarms`. {other}"
+        "Another layer, or an attention probe, may do better. To have it all the same, lower `--min-recall`."
     )

@@ -114,7 +114,7 @@ def detection_set_on_dev(
         needed = harmless_needed(FALSE_ALARMS)
         note = f"Dev has under {needed} negative rows, too few to set a 1% false-positive rate."
     elif on is None:
-        note = "No threshold is set, since either class could be the one to catch. Name it with --alarm-on."
+        note = "No threshold is set, since either class could be the one to catch. Name it with `--alarm-on`."
     else:
         alarms = odds > np.array(thresholds)[folds]
         return detection(resampler, gold, odds, thresholds[saved_fold], names, alarms)

@@ -126,7 +126,7 @@ def _why_no_control(targets: Targets, keys: np.ndarray | None, folds: Sequence[F
         noun = targets.unit if targets.unit in MEDIA else "text"
         return (
             f"Whole {noun}s give a control task nothing to memorise, and random labels would score at chance. "
-            "Name what could be memorised with --control-key."
+            "Name what could be memorised with `--control-key`."
         )
     seen = np.concatenate([_seen_in_train(keys, fold) for fold in folds]).mean()
     if seen < _LEAST_SEEN_SHARE:

@@ -27,7 +27,7 @@ def executor_at(address: str | None) -> Iterator[Executor | None]:
     try:
         from distributed import Client
     except ImportError:
-        raise LayerprobeError("--cluster needs Dask. Install layerprobe[cluster].") from None
+        raise LayerprobeError("`--cluster` needs Dask. Install layerprobe[cluster].") from None
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -40,7 +40,7 @@ def compare_runs(
     if out is not None:
         check_index_folder(out)
     elif statistic is not None:
-        raise LayerprobeError("--statistic chooses what the index's heat map shows. Give --out as well.")
+        raise LayerprobeError("`--statistic` chooses what the index's heat map shows. Give `--out` as well.")
     if isinstance(given, Mapping):
         runs = {str(name): _opened(run) for name, run in given.items()}
     else:

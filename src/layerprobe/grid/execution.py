@@ -19,7 +19,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.folders import output_file, writing_to
 from layerprobe.grid.cluster import executor_at
 from layerprobe.grid.comparing import claim_index_folder, comparison_of, write_index
-from layerprobe.grid.study_file import Cell, check_cells, data_of, forget_data, full_settings
+from layerprobe.grid.study_file import STUDY_KEYS, Cell, check_cells, data_of, forget_data, full_settings
 from layerprobe.progress import log
 from layerprobe.results.comparison import CellPlan, Comparison
 from layerprobe.results.interventions import Erasure, Steering
@@ -83,7 +83,7 @@ class CellFolder:
         try:
             outcome = read_outcome(self.path)
         except LayerprobeError as error:
-            return str(error)
+            return _cause(error)
         return (
             None if has_own_predictions(outcome) else f"{self.path / PREDICTIONS} was changed after the run."
         )
@@ -208,7 +208,7 @@ def plan_study(cells: list[Cell], out: Path) -> list[CellPlan]:
             elif missing_steps(cell, folder.note.steps) or has_stale_steps(cell, folder.note.steps):
                 state = "to erase or steer"
         except LayerprobeError as error:
-            state = f"would fail: {error}"
+            state = f"would fail: {_cause(error)}"
         new_bytes = sum(counted.values()) - before
         plans.append(CellPlan(cell=cell.number, name=cell.name, bytes=new_bytes, state=state))
     return plans
@@ -274,7 +274,9 @@ def _why_unfinished(cell: Cell, folder: CellFolder) -> str | None:
 
 
 def _cause(error: Exception) -> str:
-    return str(error) if isinstance(error, LayerprobeError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, LayerprobeError):
+        return STUDY_KEYS.worded(str(error))
+    return f"{type(error).__name__}: {error}"
 
 
 def _resolve(cell: Cell) -> tuple[SweepSettings | StructureSettings, list[Any]]:

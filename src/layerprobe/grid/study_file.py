@@ -19,6 +19,7 @@ from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.base import Settings
 from layerprobe.settings.data import ReadSettings, TargetSettings
+from layerprobe.settings.describing import keyword_caller
 from layerprobe.settings.reuse import EraseSettings, SteerSettings
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
 from layerprobe.studies.inputs.preparation import read_for
@@ -26,6 +27,7 @@ from layerprobe.studies.inputs.preparation import read_for
 _STUDIES: dict[str, type[Settings]] = {"sweep": SweepSettings, "structure": StructureSettings}
 _AXES = {"models": "model", "data": "path", "labels": "label", "settings": ""}  # and what a bare string means
 _OPTIONS = {name for settings in _STUDIES.values() for name in settings.options()}
+STUDY_KEYS = keyword_caller(*_STUDIES.values(), EraseSettings, SteerSettings)
 _CELL_KEYS = {"name", "study", "erase", "steer", "revisions"}
 # Left to themselves, cells would each choose their own, and their scores could not be compared.
 _SHARED_FOR_WORDS = {"align": "last", "l2": 0.01}
@@ -66,7 +68,7 @@ def read_study(path: Path) -> list[Cell]:
         line = content.count(b"\n", 0, error.start) + 1
         raise LayerprobeError(f"{path.name}: line {line} is not UTF-8. Save the file as UTF-8.") from None
     except (tomllib.TOMLDecodeError, LayerprobeError) as error:
-        raise LayerprobeError(f"{path.name}: {error}") from None
+        raise LayerprobeError(f"{path.name}: {STUDY_KEYS.worded(str(error))}") from None
     except RecursionError:
         raise LayerprobeError(f"{path.name}: its lists or tables are nested too deeply.") from None
 

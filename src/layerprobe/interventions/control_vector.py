@@ -22,7 +22,7 @@ def write_control_vector(
     path: Path, directions: Sequence[Direction], model: ModelRecord, dose: float
 ) -> None:
     if not math.isfinite(dose):
-        raise LayerprobeError(f"--dose must be a finite number, not {dose}.")
+        raise LayerprobeError(f"`--dose` must be a finite number, not {dose}.")
     for direction in directions:
         _check_site(direction, model)
     try:
@@ -57,5 +57,5 @@ def _check_site(direction: Direction, model: ModelRecord) -> None:
     if not _FIRST_LAYER <= site.layer <= last:
         raise LayerprobeError(
             f"llama.cpp has no place for a control vector at {site.label}: it can steer only from layer "
-            f"{_FIRST_LAYER} to the one before the last, here {last}. Steer with other --layers."
+            f"{_FIRST_LAYER} to the one before the last, here {last}. Steer with other `--layers`."
         )

@@ -44,8 +44,8 @@ def _refuse_unknown_depth(files: Sequence[MediaFile]) -> None:
     if bits := next((bits for bits in _SMALLER_DEPTHS if brightest < 2**bits), None):
         raise LayerprobeError(
             f"{path} has room for 65,535 levels, but its brightest is {brightest:,.0f}, so it would be nearly "
-            f"black. Say which level is white: --white-level {2**bits - 1} if the images have {bits} bits, or "
-            "--white-level 65535 if they are dark."
+            f"black. Say which level is white: `--white-level {2**bits - 1}` if the images have {bits} bits, or "
+            "`--white-level 65535` if they are dark."
         )
 
 

@@ -126,10 +126,10 @@ def _grey_in_eight_bits(
         raise LayerprobeError(f"{found}, so it has no fixed black and white. Save it in 8 bits.")
     stated = 4095 if tiff_tags.get(ExifTags.Base.BitsPerSample) == (12,) else None
     if file.white is None and (levels.dtype.kind == "f" or brightest > _SIXTEEN_BITS):
-        raise LayerprobeError(f"{found} in 32-bit pixels. Say which level is white with --white-level.")
+        raise LayerprobeError(f"{found} in 32-bit pixels. Say which level is white with `--white-level`.")
     white = file.white or stated or _SIXTEEN_BITS
     if brightest > white:
-        raise LayerprobeError(f"{found}, and white is {white:,.6g}. Give a higher --white-level.")
+        raise LayerprobeError(f"{found}, and white is {white:,.6g}. Give a higher `--white-level`.")
     grey = np.rint(levels * (255 / white)).astype(np.uint8)
     is_negative = tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == 0  # 0 is white
     return Image.fromarray(255 - grey if is_negative else grey), None if stated else brightest
@@ -139,7 +139,7 @@ def _brightest_colour(image: Image.Image, file: MediaFile) -> float:
     """Of 16-bit colour, Pillow keeps only the upper 8 bits, so it cannot be scaled."""
     if file.white not in (None, _SIXTEEN_BITS):
         raise LayerprobeError(
-            f"{file.path} has several 16-bit channels, and --white-level scales only grey. Save it in 8 bits."
+            f"{file.path} has several 16-bit channels, and `--white-level` scales only grey. Save it in 8 bits."
         )
     return float(np.asarray(image)[..., :3].max()) * 256 + 255
 

@@ -67,14 +67,16 @@ def choose_rule(model: Model, unit: Unit, settings: ModelSettings) -> str:
     """How several pieces become one row."""
     if unit not in ("sentence", "text_pair"):
         if settings.pool:
-            raise LayerprobeError(f"--pool is for whole texts, and these rows are {unit}s. Use --align.")
+            raise LayerprobeError(f"`--pool` is for whole texts, and these rows are {unit}s. Use `--align`.")
         return settings.align or ("last" if model.sites.causal else "mean")
     if settings.align:
-        raise LayerprobeError("--align is for words and spans, and these rows are whole texts. Use --pool.")
+        raise LayerprobeError(
+            "`--align` is for words and spans, and these rows are whole texts. Use `--pool`."
+        )
     if settings.pool == "first" and model.sites.causal:
         raise LayerprobeError(
-            f"--pool first cannot work on {model.name}: in a causal model the first token has seen nothing "
-            "of the text. Use --pool last or mean."
+            f"`--pool first` cannot work on {model.name}: in a causal model the first token has seen nothing "
+            "of the text. Use `--pool last` or mean."
         )
     return settings.pool or "mean"
 
@@ -91,13 +93,13 @@ def encode(
     """Tokenize and align, applying the rule for texts that are too long. `mask` hides each passage's first span."""
     if mask and (model.sites.causal or model.tokenizer.mask_token_id is None):
         raise LayerprobeError(
-            f"--mask needs a masked language model, and {model.name} is not one. To read a causal model before "
-            "it has seen the word, use --offsets -1."
+            f"`--mask` needs a masked language model, and {model.name} is not one. To read a causal model before "
+            "it has seen the word, use `--offsets -1`."
         )
     rule = choose_rule(model, unit, settings)
     whole = unit in ("sentence", "text_pair")
     if settings.end_of_turn and not (whole and all(passage.messages for passage in passages)):
-        raise LayerprobeError("--end-of-turn needs conversations. Give a messages column, or add --chat.")
+        raise LayerprobeError("`--end-of-turn` needs conversations. Give a messages column, or add `--chat`.")
     blanks = {model.tokenizer.get_vocab().get(marker) for marker in _SPACE_MARKERS}
     unknown, limit = model.tokenizer.unk_token_id, model.max_tokens
     encoded, cut, has_bos = [], [], False
@@ -149,8 +151,8 @@ def _whole_text(model: Model, passage: Passage, tokens: Tokens, visible: list[in
     may_be_last = rule == "last" and model.sites.causal and not passage.messages
     if may_be_last and model.line_breaks == "auto" and "\n" in passage.ending:
         raise LayerprobeError(
-            f"{passage.origin} ends in a line break, which --pool last could read or pass over. Add "
-            "--line-breaks keep if it is part of the text, or --line-breaks strip if not."
+            f"{passage.origin} ends in a line break, which `--pool last` could read or pass over. Add "
+            "`--line-breaks keep` if it is part of the text, or `--line-breaks strip` if not."
         )
     return list(range(visible[0], visible[-1] + 1))
 
@@ -236,7 +238,7 @@ def _closing_token(model: Model, passage: Passage, tokens: Tokens, last_piece: i
         if tokens.text[slice(*tokens.offsets[position])].strip():
             break
     raise LayerprobeError(
-        f"{passage.origin}: the chat template closes this turn with no special token. Drop --end-of-turn."
+        f"{passage.origin}: the chat template closes this turn with no special token. Drop `--end-of-turn`."
     )
 
 
@@ -246,7 +248,7 @@ def _shorten(
     if policy == "refuse":
         raise LayerprobeError(
             f"{passage.origin} has {len(tokens.ids):,} tokens, and {model.name} takes at most "
-            f"{model.max_tokens:,}. Choose --long truncate, drop or window."
+            f"{model.max_tokens:,}. Choose `--long truncate`, drop or window."
         )
     if policy == "window":
         return tokens.ids, pieces

@@ -178,7 +178,7 @@ class Backbone(ABC):
         if missing := [layer for layer in chosen if not 0 <= layer <= depth]:
             raise LayerprobeError(
                 f"{self.name} has layers 0 to {depth}, so there is no layer {listing(missing)}. "
-                "Choose others with --layers."
+                "Choose others with `--layers`."
             )
         return chosen
 
@@ -192,5 +192,7 @@ class Backbone(ABC):
         try:
             return tuple(found for layer in chosen for found in self.sites.sites_at(layer, component))
         except LayerprobeError as error:
-            remedy = f"Choose --layers from {listing(possible)}." if possible else "Choose another --site."
-            raise LayerprobeError(f"Cannot read --site {site} in {self.name}. {error} {remedy}") from error
+            remedy = (
+                f"Choose `--layers` from {listing(possible)}." if possible else "Choose another `--site`."
+            )
+            raise LayerprobeError(f"Cannot read `--site {site}` in {self.name}. {error} {remedy}") from error

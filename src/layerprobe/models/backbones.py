@@ -50,7 +50,7 @@ def untrained_backbone(model: Pretrained, seed: int) -> Pretrained:
     if isinstance(model, Model):
         return untrained_twin(model, seed)
     assert isinstance(model, MediaModel)
-    with quiet_transformers(), needing_memory(f"An untrained copy of {model.name}", "Add --no-untrained."):
+    with quiet_transformers(), needing_memory(f"An untrained copy of {model.name}", "Add `--no-untrained`."):
         return model.untrained(seed)
 
 

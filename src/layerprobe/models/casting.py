@@ -36,11 +36,13 @@ def converted(network: Any, dtype: torch.dtype, device: torch.device | None) -> 
 def _check_convertible(network: Any, dtype: torch.dtype, device: torch.device | None) -> None:
     is_dispatched = any(hasattr(module, "_hf_hook") for module in network.modules())
     if device is not None and is_dispatched:
-        raise LayerprobeError("This model was placed by a device map, so it cannot be moved. Drop --device.")
+        raise LayerprobeError(
+            "This model was placed by a device map, so it cannot be moved. Drop `--device`."
+        )
     is_offloaded = any(weight.is_meta for weight in network.parameters())
     if dtype != network.dtype and (is_offloaded or getattr(network, "is_quantized", False)):
         raise LayerprobeError(
-            "This model is quantised or partly offloaded, so its precision cannot be changed. Drop --dtype."
+            "This model is quantised or partly offloaded, so its precision cannot be changed. Drop `--dtype`."
         )
 
 

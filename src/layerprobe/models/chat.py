@@ -52,7 +52,7 @@ def render(model: Model, passage: Passage, *, invite_reply: bool = False) -> Ren
     if pooled is None:
         raise LayerprobeError(
             f"{passage.origin}: the turn to probe holds only {' and '.join(omitted) or 'empty tags'}, which "
-            "this model's chat template leaves out. Use another model, or choose another turn with --role."
+            "this model's chat template leaves out. Use another model, or choose another turn with `--role`."
         )
     written = sorted(place for (_, part), place in places.items() if part != "calls")
     return Rendering(text, pooled, written, tuple(omitted))
@@ -81,7 +81,7 @@ def _template(model: Model, passage: Passage, invite_reply: bool) -> _Template:
     if not tokenizer.chat_template:
         raise LayerprobeError(
             f"{passage.origin} is a conversation, but this model has no chat template. "
-            "Use a chat model, or plain texts without --chat."
+            "Use a chat model, or plain texts without `--chat`."
         )
     tools = json.loads(passage.messages[0].tools or "null")
     source = with_date(tokenizer.get_chat_template(tools=tools), model.chat_date)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from layerprobe.errors import LayerprobeError
 
-_STREAMING = "reading weights from disk on demand (--stream)"
+_STREAMING = "reading weights from disk on demand (`--stream`)"
 
 
 def _missing(name: str, feature: str) -> LayerprobeError:
@@ -43,7 +43,7 @@ def built(architecture: Any, config: Any, dtype: torch.dtype) -> Any:
     if not hasattr(architecture, "_from_config") and dtype == torch.get_default_dtype():
         _set_precision(config, dtype)
         return architecture(config)
-    return _attribute(architecture, "_from_config", "half precision (--dtype)")(config, dtype=dtype)
+    return _attribute(architecture, "_from_config", "half precision (`--dtype`)")(config, dtype=dtype)
 
 
 def _set_precision(config: Any, dtype: torch.dtype) -> None:
@@ -57,7 +57,7 @@ def precision_exceptions(network: Any, dtype: torch.dtype) -> dict[str, torch.dt
     """Patterns of the weights that stay in float32 when the rest are loaded in `dtype`."""
     if dtype == torch.float32:
         return {}
-    return _attribute(network, "_get_dtype_plan", "half precision (--dtype)")(dtype)
+    return _attribute(network, "_get_dtype_plan", "half precision (`--dtype`)")(dtype)
 
 
 def initialise_only(network: Any, paths: set[str]) -> None:
@@ -66,7 +66,7 @@ def initialise_only(network: Any, paths: set[str]) -> None:
         module._is_hf_initialized = bool(path) and path not in paths
     network.initialize_weights()
     if not network._is_hf_initialized:  # it keeps count in another way, and would skip later draws
-        raise _missing("_is_hf_initialized", "the untrained twin (--no-untrained leaves it out)")
+        raise _missing("_is_hf_initialized", "the untrained twin (`--no-untrained` leaves it out)")
 
 
 def rescale_layers(rwkv: nn.Module) -> None:

@@ -27,7 +27,7 @@ def explain_failure(
     if is_out_of_memory(error):
         return f"it does not fit in the device's memory. {_memory_remedy(settings)}"
     if "trust_remote_code" in str(error):
-        return "it needs to run its own code. If you trust its authors, add --trust-remote-code."
+        return "it needs to run its own code. If you trust its authors, add `--trust-remote-code`."
     if config is not None and (quantisation := quantisation_of(config)):
         return (
             f"it is quantised ({quantisation.get('quant_method', 'bitsandbytes')}), and its library says: "
@@ -38,8 +38,8 @@ def explain_failure(
     if medium and "preprocessor_config.json" in str(error):
         return "it has no preprocessor_config.json. Save its image processor or feature extractor beside it."
     if settings.device_map and "accelerate" in str(error):
-        return "--device-map needs the accelerate package: install layerprobe[multi-gpu]."
-    return f"{_first_line(error)}. Check the name or folder, --revision, and your connection."
+        return "`--device-map` needs the accelerate package: install layerprobe[multi-gpu]."
+    return f"{_first_line(error)}. Check the name or folder, `--revision`, and your connection."
 
 
 def require_input(name: str, config: Any, medium: Medium | None) -> None:
@@ -58,7 +58,7 @@ def require_input(name: str, config: Any, medium: Medium | None) -> None:
     else:
         cause = (
             f"it reads text, not {given}. Choose a model of {given} ({FAMILY_NAMES[given]}), or name a column "
-            "of text with --text."
+            "of text with `--text`."
         )
     raise LayerprobeError(f"Cannot load the model {name!r}: {cause}")
 
@@ -74,9 +74,9 @@ def _memory_remedy(settings: LoadSettings) -> str:
     """Only what has not been tried."""
     remedies = []
     if settings.dtype in (None, "auto", "float32"):
-        remedies.append("--dtype bfloat16")
+        remedies.append("`--dtype bfloat16`")
     if settings.device != "cpu":
-        remedies += ["--device cpu"] if settings.device_map else ["--device-map auto", "--device cpu"]
+        remedies += ["`--device cpu`"] if settings.device_map else ["`--device-map auto`", "`--device cpu`"]
     return f"Try {' or '.join([*remedies, 'a smaller model'])}."
 
 

@@ -228,14 +228,16 @@ def _wrap_objects(source: Any, settings: LoadSettings) -> Model:
 def private_network(original: Any, name: str, settings: LoadSettings) -> Any:
     """A clone of a user's model, which shares its weights unless --dtype or --device asks for others."""
     if settings.revision or settings.device_map:
-        raise LayerprobeError("--revision and --device-map apply when loading; this model is already loaded.")
+        raise LayerprobeError(
+            "`--revision` and `--device-map` apply when loading; this model is already loaded."
+        )
     dtype = original.dtype if settings.dtype in (None, "auto") else getattr(torch, settings.dtype)
     device = None if settings.device == "auto" else choose_device(settings.device)
     if device is not None and torch.empty(0, device=device).device == original.device:
         device = None
     if dtype == original.dtype and device is None:
         return share_weights(original)
-    remedy = "Load it in that precision and on that device yourself, and drop --dtype and --device."
+    remedy = "Load it in that precision and on that device yourself, and drop `--dtype` and `--device`."
     with needing_memory(f"A converted copy of {name}", remedy):
         return converted(original, dtype, device)
 

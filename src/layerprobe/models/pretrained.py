@@ -149,7 +149,7 @@ def digests(tensors: Iterable[Tensor]) -> list[str]:
         if tensor.is_meta:
             raise LayerprobeError(
                 "Some weights are offloaded to the CPU or disk, so the model cannot be fingerprinted. "
-                "Use more GPUs or --dtype bfloat16, or drop --device-map and add --stream."
+                "Use more GPUs or `--dtype bfloat16`, or drop `--device-map` and add `--stream`."
             )
         digest = xxhash.xxh3_128()
         for piece in tensor.in_pieces() if isinstance(tensor, DeferredWeight) else [tensor]:

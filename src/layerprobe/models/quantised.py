@@ -5,7 +5,7 @@ from typing import Any
 from layerprobe.errors import LayerprobeError
 from layerprobe.models import internals
 
-UNQUANTISED = "use the checkpoint that it was made from, which --stream runs in little memory"
+UNQUANTISED = "use the checkpoint that it was made from, which `--stream` runs in little memory"
 
 
 def quantisation_of(config: Any) -> dict[str, Any] | None:

@@ -62,8 +62,8 @@ class Runner:
     def _halve(self, batch: Batch) -> None:
         if len(batch.ids) == 1 and not self.packs:
             raise LayerprobeError(
-                f"Out of memory on one text of {batch.ids.numel():,} tokens. Try --dtype bfloat16, "
-                "--device-map auto, or --device cpu."
+                f"Out of memory on one text of {batch.ids.numel():,} tokens. Try `--device cpu`. "
+                "Or try `--dtype bfloat16` or `--device-map auto`."
             )
         self.packs &= len(batch.ids) > 1
         self.batch_tokens = max(1, batch.ids.numel() // 2)

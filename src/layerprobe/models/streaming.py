@@ -72,7 +72,7 @@ def proved_tuning(model: Model, sequences: Sequence[list[int]], batch_tokens: in
     tuning = _fast_paths(model, sequences, plain)
     for candidate in dict.fromkeys([tuning, replace(tuning, packing=None)]):
         streamer = Streamer(model, candidate)
-        with needing_memory(f"Even one block of {model.name}", "Try --dtype bfloat16 or --device cpu."):
+        with needing_memory(f"Even one block of {model.name}", "Try `--dtype bfloat16` or `--device cpu`."):
             fault = model.resuming_fault(
                 streamer.runner().model, ROUNDING.get(model.dtype, 0), streamer.holding
             )
@@ -81,7 +81,8 @@ def proved_tuning(model: Model, sequences: Sequence[list[int]], batch_tokens: in
         log.debug("Streaming with %s is unsound: %s", candidate, fault)
     raise LayerprobeError(
         f"{model.name} cannot be run block by block: its blocks pass each other more than their outputs ({fault}). "
-        "Add --no-stream, with fewer --layers or --limit if its states do not fit, or --dtype bfloat16 if it does not."
+        "Add `--no-stream`, with fewer `--layers` or `--limit` if its states do not fit, or `--dtype bfloat16` if "
+        "it does not."
     )
 
 

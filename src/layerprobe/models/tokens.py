@@ -14,7 +14,9 @@ from layerprobe.passage import Passage, Span
 
 _TEXTS_PER_CALL = 2000
 _LLAMA_2_FRAME = ("[INST]", "[/INST]")  # the one common format whose marks are not tokens
-_SAY_WHICH = "Add --special-tokens read if the model is to get the tokens, or --special-tokens text if not."
+_SAY_WHICH = (
+    "Add `--special-tokens read` if the model is to get the tokens, or `--special-tokens text` if not."
+)
 
 
 @dataclass(slots=True)
@@ -119,7 +121,7 @@ class _Markup:
             if body.startswith(self._openings) and self._pattern.match(first.lstrip()):
                 raise LayerprobeError(
                     f"{passage.origin} is already in the chat template, and would be put in it again. Give it "
-                    "as a plain text, without --chat. If the turn only quotes a chat, add --special-tokens text."
+                    "as a plain text, without `--chat`. If the turn only quotes a chat, add `--special-tokens text`."
                 )
 
     def _without_bos(self, text: str) -> str:

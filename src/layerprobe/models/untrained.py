@@ -64,7 +64,7 @@ def untrained_twin(model: Model, seed: int, *, on_demand: bool = False) -> Twin:
         network, source = _skeleton(base, dtype), _FreshWeights(_skeleton(base, torch.float32), seed)
         _attach(network, source, base, model.device)
         if not on_demand:
-            with needing_memory(f"An untrained copy of {model.name}", "Add --stream or --no-untrained."):
+            with needing_memory(f"An untrained copy of {model.name}", "Add `--stream` or `--no-untrained`."):
                 _fetch_trunk(network, source, _device_map(model.network))
         settled(network)
     own = {item.name: getattr(model, item.name) for item in fields(Model)}

@@ -32,7 +32,7 @@ class EstimatorProbe(ProbeKind):
             self.predicts_classes, self.predicts_numbers = is_classifier(estimator), is_regressor(estimator)
         except (TypeError, AttributeError) as error:
             raise LayerprobeError(
-                f"--probe takes a name, a ProbeKind or a scikit-learn estimator such as LinearSVC(), "
+                f"`--probe` takes a name, a ProbeKind or a scikit-learn estimator such as LinearSVC(), "
                 f"and {estimator!r} is none of them ({error})"
             ) from error
         self.name, self._written = type(estimator).__name__, " ".join(repr(estimator).split())
@@ -63,7 +63,7 @@ class EstimatorProbe(ProbeKind):
         weighting = {}
         if training.balance:
             if not has_fit_parameter(estimator, "sample_weight"):
-                raise LayerprobeError(f"{self.name} takes no weights for its rows, so it cannot --balance.")
+                raise LayerprobeError(f"{self.name} takes no weights for its rows, so it cannot `--balance`.")
             weighting["sample_weight"] = class_weights(labels[None], training.classes)[0].numpy()
         gold = labels[:, 0] if labels.shape[1:] == (1,) else labels
         with warnings.catch_warnings(record=True) as raised:

@@ -52,7 +52,7 @@ def probe_kind(settings: ProbeSettings, *, for_numbers: bool = False) -> ProbeKi
         return kind
     if kind.l2 is None:
         raise LayerprobeError(
-            f"--l2 has no effect on the probe {kind.name}. Set its penalty on the probe itself."
+            f"`--l2` has no effect on the probe {kind.name}. Set its penalty on the probe itself."
         )
     return kind.with_penalty(settings.l2)
 
@@ -65,7 +65,7 @@ def _chosen(settings: ProbeSettings) -> ProbeKind:
         return _MAKERS[probe](settings)
     if isinstance(probe, str) and not probe.startswith("sklearn."):
         raise LayerprobeError(
-            f"Bad value {probe!r} for --probe.{suggestion(probe, _MAKERS)} There are {listing(_MAKERS)}, "
+            f"Bad value {probe!r} for `--probe`.{suggestion(probe, _MAKERS)} There are {listing(_MAKERS)}, "
             "and any scikit-learn estimator, like sklearn.svm.LinearSVC."
         )
     from layerprobe.probes.estimator import EstimatorProbe, estimator_named  # scikit-learn is slow to import

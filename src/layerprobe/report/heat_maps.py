@@ -178,7 +178,7 @@ def require_measured(results: Iterable[Result], statistic: str) -> None:
     known = dict.fromkeys(name for result in results for entry in result.layers for name in statistics(entry))
     if statistic not in known:
         raise LayerprobeError(
-            f"--statistic {statistic!r} was not measured. "
+            f"`--statistic {statistic!r}` was not measured. "
             f"Choose from: {listing(known, 40)}.{suggestion(statistic, known)}"
         )
 

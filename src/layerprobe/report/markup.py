@@ -10,6 +10,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from layerprobe.errors import unmarked
 from layerprobe.folders import atomic_file
 from layerprobe.report import sites, tables, wording
 from layerprobe.results.record import Estimate
@@ -70,7 +71,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(sites=sites, tables=tables, wording=wording)
-    environment.filters.update(cell=tables.cell_text, printable=wording.printable)
+    environment.filters.update(cell=tables.cell_text, printable=wording.printable, unmarked=unmarked)
     environment.filters.update(prose=_prose, first_sentence=_first_sentence)
     environment.tests["estimate"] = lambda value: isinstance(value, Estimate)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}

@@ -7,7 +7,7 @@ from layerprobe.results.packing_fault import packing_warning
 _STANDARDISED = "on features standardised with training statistics"
 _NO_LAYER_0 = (
     "This run took its first named array for layer 0, so what it says of layer 0 and of context has no basis. "
-    "Sweep again, with --order if the arrays have one."
+    "Sweep again, with sweep-arrays --order if the arrays have one."
 )
 
 

@@ -174,7 +174,7 @@ def _check_replaceable(folder: Path, overwrite: bool) -> None:
         if not overwrite:
             undrawn = "" if current(folder, "report.html").exists() else f" {_how_to_draw(folder)}"
             raise LayerprobeError(
-                f"{folder} already holds a run. Add --overwrite to replace it, or choose another.{undrawn}"
+                f"{folder} already holds a run. Add `--overwrite` to replace it, or choose another.{undrawn}"
             )
     elif folder.exists() and not (folder.is_dir() and all(map(_is_litter, folder.iterdir()))):
         raise LayerprobeError(

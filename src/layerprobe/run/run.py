@@ -22,6 +22,7 @@ from layerprobe.run.folder import (
     save_outcome,
     update_outcome,
 )
+from layerprobe.settings.describing import entry_point
 from layerprobe.site import Site
 
 if TYPE_CHECKING:  # these need torch, which opening and reporting a run do not
@@ -56,6 +57,7 @@ class Run:
         """The result with the predictions and saved objects, which is what a further study starts from."""
         return self._outcome
 
+    @entry_point()
     def save(self, folder: str | PathLike, *, overwrite: bool = False) -> Path:
         """Write the RUN folder. `erase`, `steer` and `evaluate` then keep it up to date.
 
@@ -77,10 +79,12 @@ class Run:
         draw_report(path)
         return path
 
+    @entry_point()
     def plot(self, name: str = "overview", *, statistic: str | None = None) -> "Figure":
         """One of the report's figures, as a matplotlib Figure. `statistic` chooses what a heat map shows."""
         return draw(self.result, name, statistic)
 
+    @entry_point()
     def probe(
         self,
         layer: int | str | Site | None = None,
@@ -101,6 +105,7 @@ class Run:
             site = self.result.at(site.layer, head=site.index if head is None else head, offset=offset).place
         return Probe(self._outcome, site, *self.inputs(model, data))
 
+    @entry_point()
     def eraser(
         self,
         layer: int | str | None = None,
@@ -122,6 +127,7 @@ class Run:
         wanted = {name: value for name, value in given.items() if value is not None}
         return Eraser.from_bytes(saved_edit(self._outcome, "eraser", layer, head, wanted))
 
+    @entry_point()
     def direction(
         self,
         layer: int | str | None = None,

@@ -9,8 +9,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from layerprobe.errors import LayerprobeError, suggestion
-from layerprobe.errors.spelling import Flag
+from layerprobe.errors import LayerprobeError, marked, suggestion
 
 _MOST_LAYERS = 10_000
 
@@ -57,11 +56,6 @@ class Settings(BaseModel):
 Part = TypeVar("Part", bound=Settings)
 
 
-def flag(name: str) -> str:
-    """An option's name as the command line spells it."""
-    return Flag("--" + name.replace("_", "-"))
-
-
 def is_repeatable(field: FieldInfo) -> bool:
     """Whether its flag is given once for each value, since a value may hold commas."""
     return "repeatable" in field.metadata
@@ -80,9 +74,9 @@ def _plain_message(error: ValidationError, options: Mapping[str, Any]) -> str:
         return causes[0]
     name = str(place[0])
     if name not in options:
-        return f"{flag(name)} is required."
+        return f"{marked(name)} is required."
     cause = "; or ".join(dict.fromkeys(cause[0].lower() + cause[1:] for cause in causes))
-    return f"Bad value {options[name]!r} for {flag(name)}: {cause}."
+    return f"Bad value {options[name]!r} for {marked(name)}: {cause}."
 
 
 def parse_layers(given: Any) -> Any:

@@ -113,7 +113,7 @@ class TargetSettings(Settings):
         None,
         ge=0,
         le=1,
-        description="Whether --span counts from 0 or from 1. With one column, it then holds a word's index.",
+        description="Whether `--span` counts from 0 or from 1. With one column, it then holds a word's index.",
     )
     regression: bool | None = Field(
         None,

@@ -1,15 +1,16 @@
-"""How options are shown to people: in `--help`, in `help()` and in the manual."""
+"""How options are shown to people: in `--help`, in `help()`, in errors and in the manual."""
 
 import inspect
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import wraps
 from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from layerprobe.errors.spelling import with_keywords
-from layerprobe.settings.base import Settings, flag
+from layerprobe.errors import Caller, LayerprobeError, flag
+from layerprobe.settings.base import Settings
 
 # The heading for the options that each settings class declares, in the order that they are shown.
 _HEADINGS = {
@@ -45,17 +46,47 @@ def grouped(settings: type[Settings], *, common_first: bool = True) -> dict[str,
     return {heading: fields for heading, fields in groups.items() if fields}
 
 
-def lists_options(settings: type[Settings]) -> Callable[[Function], Function]:
-    """Adds every option, with its default and description, to a function's docstring."""
+def entry_point(settings: type[Settings] = Settings, **renamed: str) -> Callable[[Function], Function]:
+    """For a public function. Its docstring lists every option, and its errors advise only those that it takes.
+
+    `renamed` gives the keyword for each flag that is not spelt like it.
+    """
 
     def decorate(function: Function) -> Function:
+        caller = keyword_caller(settings, parameters=inspect.signature(function).parameters, renamed=renamed)
+
+        @wraps(function)
+        def called(*arguments: Any, **keywords: Any) -> Any:
+            try:
+                return function(*arguments, **keywords)
+            except LayerprobeError as error:
+                error.caller = caller
+                raise
+
         lines = [inspect.cleandoc(function.__doc__ or "")]
         for heading, fields in grouped(settings).items():
-            lines += ["", f"{heading}:", *(_docstring_entry(name, field) for name, field in fields.items())]
-        function.__doc__ = "\n".join(lines)
-        return function
+            lines += [
+                "",
+                f"{heading}:",
+                *(_docstring_entry(name, field, caller) for name, field in fields.items()),
+            ]
+        called.__doc__ = "\n".join(lines)
+        return cast(Function, called)
 
     return decorate
+
+
+def keyword_caller(
+    *settings: type[Settings],
+    parameters: Mapping[str, inspect.Parameter] | None = None,
+    renamed: Mapping[str, str] | None = None,
+) -> Caller:
+    """One that takes these options as keywords: a function, or a study file."""
+    switches = {name: isinstance(given.default, bool) for name, given in (parameters or {}).items()}
+    switches |= {name: is_switch(field) for kind in settings for name, field in kind.options().items()}
+    keywords = {flag(name): f"{name}=True" if is_one else name for name, is_one in switches.items()}
+    keywords |= {flag(f"no_{name}"): f"{name}=False" for name, is_one in switches.items() if is_one}
+    return Caller(keywords | {flag(name): keyword for name, keyword in (renamed or {}).items()})
 
 
 def spellings(name: str, field: FieldInfo) -> list[str]:
@@ -95,10 +126,10 @@ def _heading(settings: type[Settings], name: str) -> str:
     return _HEADINGS.get(first.__name__, _FURTHER)
 
 
-def _docstring_entry(name: str, field: FieldInfo) -> str:
+def _docstring_entry(name: str, field: FieldInfo, caller: Caller) -> str:
     default = "" if field.is_required() else f"={field.default!r}"
     words = f" ({' | '.join(choices(field))})" if choices(field) else ""
-    description = with_keywords(field.description or "")
+    description = caller.worded(field.description or "")
     return textwrap.fill(
         f"{name}{default}{words}: {description}", 100, initial_indent=" " * 4, subsequent_indent=" " * 8
     )

@@ -39,7 +39,7 @@ class LoadSettings(Settings):
     line_breaks: LineBreaks = Field(
         "auto",
         description="Whether the model reads a line break at the end of a plain text. "
-        "auto strips it, but asks under --pool last.",
+        "auto strips it, but asks under `--pool last`.",
     )
 
 

@@ -37,11 +37,11 @@ class PairSettings(SpacingSettings, ReadSettings):
 class MinimalPairSettings(PairSettings):
     """How `erase` reads the pairs of --on."""
 
-    prompt: Name | None = Field(None, description="Column of --on that holds what both sides continue.")
-    good: Name | None = Field(None, description="Column of --on that holds the right side.")
-    bad: Name | None = Field(None, description="Column of --on that holds the wrong side.")
+    prompt: Name | None = Field(None, description="Column of `--on` that holds what both sides continue.")
+    good: Name | None = Field(None, description="Column of `--on` that holds the right side.")
+    bad: Name | None = Field(None, description="Column of `--on` that holds the wrong side.")
     alternating: Literal["good,bad", "bad,good"] | None = Field(
-        None, description="Read --on as one sentence a line, with each pair's two sides in this order."
+        None, description="Read `--on` as one sentence a line, with each pair's two sides in this order."
     )
     by: Names = Field(
         (), description="Also give the damage for each value of these columns, of the pairs or else the data."
@@ -57,9 +57,9 @@ class PatchSettings(ModelSettings, PairSettings):
 
     base: Name | None = Field(None, description="Column that holds one text of each pair.")
     source: Name | None = Field(None, description="Column that holds the other text.")
-    base_next: Name | None = Field(None, description="Column that holds the right continuation of --base.")
+    base_next: Name | None = Field(None, description="Column that holds the right continuation of `--base`.")
     source_next: Name | None = Field(
-        None, description="Column that holds the right continuation of --source."
+        None, description="Column that holds the right continuation of `--source`."
     )
     method: Annotated[Names, "metavar:mean|probe|das|whole"] = Field(
         ("mean",),
@@ -76,7 +76,7 @@ class PatchSettings(ModelSettings, PairSettings):
     das_steps: int = Field(
         100,
         ge=1,
-        description="Training steps for each direction of --method das, with four examples in each.",
+        description="Training steps for each direction of `--method das`, with four examples in each.",
     )
     seed: int = Field(0, ge=0, description="Seed for the folds, the directions and the intervals.")
 

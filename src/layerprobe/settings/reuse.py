@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, model_validator
 
-from layerprobe.settings.base import Layers, Name, Numbers, Settings, flag
+from layerprobe.errors import marked
+from layerprobe.settings.base import Layers, Name, Numbers, Settings
 from layerprobe.settings.data import ReadSettings, TargetSettings
 from layerprobe.settings.model import LineBreaks, SpecialTokens
 from layerprobe.settings.patch import MinimalPairSettings, SpacingSettings
@@ -99,10 +100,12 @@ class InterventionSettings(NewTextSettings):
     def _heads_agree(self) -> Self:
         if self.head and (self.heads or getattr(self, "layers", None) or getattr(self, "band", None)):
             raise ValueError(
-                "--head names the heads and their layers, so leave out --heads, --layers and --band."
+                "`--head` names the heads and their layers, so leave out `--heads`, `--layers` and `--band`."
             )
         if (self.head or self.heads) and self.site not in (None, "heads"):
-            raise ValueError(f"--head and --heads choose attention heads, so leave out --site {self.site}.")
+            raise ValueError(
+                f"`--head` and `--heads` choose attention heads, so leave out `--site {self.site}`."
+            )
         return self
 
 
@@ -123,13 +126,13 @@ class EraseSettings(MinimalPairSettings, InterventionSettings):
         description="Measure the damage on minimal pairs: BLiMP's files, or rows of prompt, good and bad.",
     )
     limit: int | None = Field(
-        None, ge=1, description="Use at most this many of the pairs of --on, drawn at random."
+        None, ge=1, description="Use at most this many of the pairs of `--on`, drawn at random."
     )
     positions: Literal["labelled", "all", "prompt", "last"] | None = Field(
-        None, description="Tokens to edit. By default those of the labelled rows, or all with --on."
+        None, description="Tokens to edit. By default those of the labelled rows, or all with `--on`."
     )
     measure_tokens: int = Field(
-        2500, ge=20, description="About how many test tokens to measure the loss on, when there is no --on."
+        2500, ge=20, description="About how many test tokens to measure the loss on, when there is no `--on`."
     )
     draws: int | None = Field(
         None,
@@ -143,11 +146,11 @@ class EraseSettings(MinimalPairSettings, InterventionSettings):
     @model_validator(mode="after")
     def _pair_options_have_pairs(self) -> Self:
         if self.limit and self.on is None:
-            raise ValueError("--limit counts the pairs of --on. Without them, use --measure-tokens.")
+            raise ValueError("`--limit` counts the pairs of `--on`. Without them, use `--measure-tokens`.")
         of_pairs = [name for name in MinimalPairSettings.options() if name != "by" and getattr(self, name)]
         if of_pairs and self.on is None:
             raise ValueError(
-                f"{flag(of_pairs[0])} says how to read the pairs of --on. Give those, or leave it out."
+                f"{marked(of_pairs[0])} says how to read the pairs of `--on`. Give those, or leave it out."
             )
         return self
 
@@ -185,11 +188,11 @@ class SteerSettings(SpacingSettings, ReadSettings, InterventionSettings):
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
         if self.source == self.target:
-            raise ValueError("--source and --target must be different classes.")
+            raise ValueError("`--source` and `--target` must be different classes.")
         if self.layers and self.band:
-            raise ValueError("--layers steers one layer at a time and --band all at once: choose one.")
+            raise ValueError("`--layers` steers one layer at a time and `--band` all at once: choose one.")
         if not any(self.doses):
-            raise ValueError("--doses needs a value other than 0.")
+            raise ValueError("`--doses` needs a value other than 0.")
         if self.readout and (not all(self.readout) or self.readout[0] == self.readout[1]):
-            raise ValueError("--readout needs two different, non-empty continuations.")
+            raise ValueError("`--readout` needs two different, non-empty continuations.")
         return self

@@ -95,7 +95,7 @@ class ProbeSettings(Settings):
     )
     untrained: bool | None = Field(
         None,
-        description="Also probe the model with random weights. On by default for whole inputs and --mask.",
+        description="Also probe the model with random weights. On by default for whole inputs and `--mask`.",
     )
     twins: int | None = Field(None, ge=1, le=20, description=_TWINS)
     mdl: bool = Field(
@@ -108,7 +108,7 @@ class ProbeSettings(Settings):
         False, description="Also compare probes of rising power, from rank 1 to an MLP, at one layer."
     )
     capacity_layer: int | None = Field(
-        None, ge=0, description="Layer for --capacity. By default the best on dev."
+        None, ge=0, description="Layer for `--capacity`. By default the best on dev."
     )
     device: str = Field("auto", description="Where to compute: auto, cpu, cuda, cuda:N or mps.")
     seed: int = Field(0, ge=0, description="Seed for splits, controls and intervals.")
@@ -122,39 +122,40 @@ class ProbeSettings(Settings):
         plain_linear = self.probe == "linear" and self.rank is None
         shapes_an_mlp = self.hidden != (1000,) or self.dropout > 0
         refusals = {
-            "--hidden takes one or two positive widths, like 1000 or 256,256.": (
+            "`--hidden` takes one or two positive widths, like 1000 or 256,256.": (
                 len(self.hidden) not in (1, 2) or min(self.hidden) < 1
             ),
-            "--hidden and --dropout shape an MLP: add --probe mlp or --capacity.": (
+            "`--hidden` and `--dropout` shape an MLP: add `--probe mlp` or `--capacity`.": (
                 shapes_an_mlp and self.probe != "mlp" and not self.capacity
             ),
-            "--rank limits the linear probe: drop it, or drop --probe.": self.rank and self.probe != "linear",
-            "--covariance corrects the mean probe: add --probe mean.": (
+            "`--rank` limits the linear probe: drop it, or drop `--probe`.": self.rank
+            and self.probe != "linear",
+            "`--covariance` corrects the mean probe: add `--probe mean`.": (
                 self.covariance and self.probe != "mean"
             ),
-            "--window shapes the rolling probe: add --probe rolling.": (
+            "`--window` shapes the rolling probe: add `--probe rolling`.": (
                 self.window != _WINDOW and self.probe != "rolling"
             ),
-            "--sparse chooses features of pooled states, and this probe reads tokens: drop one of them.": (
+            "`--sparse` chooses features of pooled states, and this probe reads tokens: drop one of them.": (
                 self.sparse and self.reads_tokens
             ),
-            "--l2 has no effect on --probe mean, which has no penalty: drop one of them.": (
+            "`--l2` has no effect on `--probe mean`, which has no penalty: drop one of them.": (
                 self.probe == "mean" and self.l2 != "auto"
             ),
-            "--mdl and --conditional use the plain linear probe: drop --probe and --rank.": (
+            "`--mdl` and `--conditional` use the plain linear probe: drop `--probe` and `--rank`.": (
                 (self.mdl or self.conditional) and not plain_linear
             ),
-            "--mdl and --conditional count bits under the true class frequencies: drop --balance.": (
+            "`--mdl` and `--conditional` count bits under the true class frequencies: drop `--balance`.": (
                 (self.mdl or self.conditional) and self.balance
             ),
-            "--capacity compares its own range of probes with the linear one: drop --probe and --rank.": (
+            "`--capacity` compares its own range of probes with the linear one: drop `--probe` and `--rank`.": (
                 self.capacity and not plain_linear
             ),
-            "--sparse takes numbers of features from 1, like 1,4,16.": min(self.sparse, default=1) < 1,
-            "--twins counts untrained models: drop it, or drop --no-untrained.": (
+            "`--sparse` takes numbers of features from 1, like 1,4,16.": min(self.sparse, default=1) < 1,
+            "`--twins` counts untrained models: drop it, or drop `--no-untrained`.": (
                 self.twins and self.untrained is False
             ),
-            "--capacity-layer needs --capacity.": self.capacity_layer is not None and not self.capacity,
+            "`--capacity-layer` needs `--capacity`.": self.capacity_layer is not None and not self.capacity,
         }
         for message, applies in refusals.items():
             if applies:
@@ -177,7 +178,7 @@ class StreamSettings(ExtractSettings):
     @model_validator(mode="after")
     def _streams_on_one_device(self) -> Self:
         if self.stream and self.device_map:
-            raise ValueError("--stream holds one block, on one device: drop --device-map.")
+            raise ValueError("`--stream` holds one block, on one device: drop `--device-map`.")
         return self
 
 
@@ -195,7 +196,7 @@ class SweepSettings(ProbeSettings, StreamSettings):
     @model_validator(mode="after")
     def _pooling_suits_the_probe(self) -> Self:
         if self.reads_tokens and self.pool:
-            raise ValueError(f"--probe {self.probe} learns how to pool a text's tokens: drop --pool.")
+            raise ValueError(f"`--probe {self.probe}` learns how to pool a text's tokens: drop `--pool`.")
         return self
 
 
@@ -226,7 +227,7 @@ class ArraySettings(ProbeSettings):
     def _probe_suits_arrays(self) -> Self:
         if self.reads_tokens:
             raise ValueError(
-                f"--probe {self.probe} reads every token of a text, and an array has one state for each row. "
+                f"`--probe {self.probe}` reads every token of a text, and an array has one state for each row. "
                 "Use sweep with the model and the texts."
             )
         return self

@@ -21,7 +21,7 @@ from layerprobe.results.outcome import Outcome
 from layerprobe.results.provenance import MEDIA, WHOLE_INPUTS
 from layerprobe.results.result import Result
 from layerprobe.settings.accepted import NameLike
-from layerprobe.settings.describing import lists_options
+from layerprobe.settings.describing import entry_point
 from layerprobe.settings.keywords import PredictOptions
 from layerprobe.settings.reuse import PredictSettings, ReopenSettings
 from layerprobe.site import Site
@@ -119,7 +119,7 @@ class Probe:
         """
         return self._as_scores(outputs_for_states(self._reader, self.result.method.unit, states, mask))
 
-    @lists_options(PredictSettings)
+    @entry_point(PredictSettings)
     def predict(
         self,
         data: Any,
@@ -140,6 +140,7 @@ class Probe:
             for places, is_readable in zip(texts.places(), readable, strict=True)
         ]
 
+    @entry_point(PredictSettings)
     def token_scores(
         self,
         data: Any,
@@ -156,11 +157,11 @@ class Probe:
         unit = self.result.method.unit
         if unit in MEDIA:
             raise LayerprobeError(
-                f"--html colours the tokens of a text, and {unit}s have none. Leave it out."
+                f"`--html` colours the tokens of a text, and {unit}s have none. Leave it out."
             )
         if not self.classes or unit in ("pair", "text_pair"):
             raise LayerprobeError(
-                "--html colours tokens by a class of one word or text, which this run lacks."
+                "`--html` colours tokens by a class of one word or text, which this run lacks."
             )
         if wanted is None:  # the legend names the class, so either of two will do
             wanted = self._alarms.known_class or (self.classes[1] if len(self.classes) == 2 else None)
@@ -177,6 +178,7 @@ class Probe:
             ), f"{about} for each whole text. Its tokens have none, since {obstacle}."
         return texts.with_running_scores(column), f"{about} for the text so far at each token."
 
+    @entry_point(PredictSettings, alarm_on="on")
     def calibrate(
         self,
         harmless: Any = None,
@@ -207,7 +209,7 @@ class Probe:
         earlier = self._alarms
         on, warm_up = earlier.watched_class(on), earlier.warm_up if warm_up is None else warm_up
         if not isinstance(warm_up, int) or warm_up < 0:
-            raise LayerprobeError(f"--warm-up is a number of tokens from 0, not {warm_up!r}.")
+            raise LayerprobeError(f"`--warm-up` is a number of tokens from 0, not {warm_up!r}.")
         calibration = self._calibration(harmless, warm_up, model, data, allow_other_model, options)
         if earlier.alarm is None:  # so that another try after a refusal needs no model
             earlier.calibration = calibration

@@ -14,9 +14,8 @@ from layerprobe.data.splits.dividing import Division, linked
 from layerprobe.data.splits.related_texts import normalised, relate_texts
 from layerprobe.data.targets.columns import Columns, numbered
 from layerprobe.data.targets.rows import text_rows
-from layerprobe.errors import LayerprobeError, listing, suggestion
+from layerprobe.errors import LayerprobeError, listing, marked, suggestion
 from layerprobe.seeds import stable_hash
-from layerprobe.settings.base import flag
 from layerprobe.settings.data import TargetSettings
 
 _SHORTEST, _LONGEST = 5, 28
@@ -107,23 +106,23 @@ def _chosen(settings: TargetSettings, columns: Columns) -> tuple[str, _Task]:
     name = (settings.task or "").strip().lower().replace("-", "_")
     if name not in _TASKS:
         raise LayerprobeError(
-            f"There is no --task {settings.task!r}.{suggestion(name, _TASKS)} The tasks are: "
+            f"There is no `--task` {settings.task!r}.{suggestion(name, _TASKS)} The tasks are: "
             f"{listing(_TASKS)}."
         )
     for option in ("label", "span", "regression", "unit"):
         if getattr(settings, option) and (option, settings.unit) != ("unit", "sentence"):
             raise LayerprobeError(
-                f"--task makes its own sentences and classes. Leave out {flag(option)}, or --task."
+                f"`--task` makes its own sentences and classes. Leave out {marked(option)}, or `--task`."
             )
     if not columns.word_names:
         raise LayerprobeError(
-            f"--task {name} is built from a CoNLL-U treebank, and this data has no words. "
-            "For a ready-made SentEval file, leave out --task."
+            f"`--task {name}` is built from a CoNLL-U treebank, and this data has no words. "
+            "For a ready-made SentEval file, leave out `--task`."
         )
     for needed in _TASKS[name].needs:
         if not any(any(text.word_columns.get(needed, ())) for text in columns.texts):
             raise LayerprobeError(
-                f"--task {name} needs {needed}, which no word of this data has. "
+                f"`--task {name}` needs {needed}, which no word of this data has. "
                 "Choose another task or treebank."
             )
     return name, _TASKS[name]
@@ -162,9 +161,9 @@ def _check_size(
         has_classes = len(labels) > 1  # the rows of a single class are of no use
         found = listing(f"{counts[side] if has_classes else 0:,} in {side}" for side in sides)
         raise LayerprobeError(
-            f"{corpus.name} is too small for --task {name}. With the classes balanced, its {len(corpus):,} "
+            f"{corpus.name} is too small for `--task {name}`. With the classes balanced, its {len(corpus):,} "
             f"sentences give {found}; the task needs {listing(_FEWEST[side] for side in sides)}. "
-            "Use a larger treebank, or loosen any --limit or --where."
+            "Use a larger treebank, or loosen any `--limit` or `--where`."
         )
 
 

@@ -86,7 +86,7 @@ def _leave_out_ranges(blocks: list[Block], counter: int, name: str, reading_log:
     if sum(len(block.lines) for block in blocks) < before:
         reading_log.note(
             name,
-            "lines numbered like 1-2 or 2.1 are not words (--format conllu rebuilds the text from them).",
+            "lines numbered like 1-2 or 2.1 are not words (`--format conllu` rebuilds the text from them).",
         )
 
 

@@ -167,7 +167,7 @@ def _fields(line: str, columns: tuple[str, ...]) -> dict[str, str]:
     if len(fields) != len(columns):
         raise ValueError(
             f"this treebank has {len(columns)} tab-separated fields, but this line has {len(fields)}. "
-            "Mend the line, name the columns in a `# global.columns` comment, or give --format conll"
+            "Mend the line, name the columns in a `# global.columns` comment, or give `--format conll`"
         )
     if " " in line or not line.replace("\t", "").isprintable():
         fields = [field.strip() or field.strip(" ") for field in fields]  # a form may be a no-break space

@@ -37,7 +37,7 @@ def as_conversation(text: Text, system: str = "", assistant: str = "") -> Text:
     """Make a text the user's turn, between an optional system prompt and reply."""
     if text.second_text is not None:
         raise LayerprobeError(
-            f"{text.origin}: a text pair cannot be one turn. Name its columns with --user and --assistant."
+            f"{text.origin}: a text pair cannot be one turn. Name its columns with `--user` and `--assistant`."
         )
     turns = {"system": system, "user": text.text, "assistant": assistant}
     messages = tuple(Message(role, content) for role, content in turns.items() if content)

@@ -14,7 +14,7 @@ MOST_BYTES = 10**9
 LONGEST_LINE = 5 * 10**6
 
 _CHUNK = 2**16
-_GIVE_ENCODING = "Save the file as UTF-8, or name its encoding with --encoding (such as cp1252 or gb18030)."
+_GIVE_ENCODING = "Save the file as UTF-8, or name its encoding with `--encoding` (such as cp1252 or gb18030)."
 _NEVER_IN_TEXT = re.compile(r"\0|\x1b\$[@B)]")  # ISO-2022's escapes are valid UTF-8
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive, not text. Save the sheet as CSV, or unpack the archive",
@@ -53,14 +53,16 @@ def decode(content: bytes, name: str, encoding: str | None = None) -> str:
     try:
         text = content.decode(encoding)
     except LookupError:
-        raise LayerprobeError(f"Unknown --encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
+        raise LayerprobeError(f"Unknown `--encoding {encoding!r}`. Try utf-8, cp1252 or utf-16.") from None
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(encoding, "replace")
         raise _refusal(name, before, f"not valid {encoding.removesuffix('-sig')}") from None
     except UnicodeError as error:
-        raise LayerprobeError(f"Cannot read {name} with --encoding {encoding}: {error}.") from None
+        raise LayerprobeError(f"Cannot read {name} with `--encoding {encoding}`: {error}.") from None
     if content.startswith(codecs.BOM_UTF8) and not codecs.lookup(encoding).name.startswith("utf-8"):
-        raise LayerprobeError(f"{name}, line 1: it is marked as UTF-8, not {encoding}. Leave out --encoding.")
+        raise LayerprobeError(
+            f"{name}, line 1: it is marked as UTF-8, not {encoding}. Leave out `--encoding`."
+        )
     if odd := _NEVER_IN_TEXT.search(text):
         raise _refusal(name, text[: odd.start()], "a NUL byte" if odd[0] == "\0" else "an escape code")
     return _with_plain_line_ends(text)

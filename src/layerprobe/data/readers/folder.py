@@ -75,7 +75,7 @@ def joined(files: dict[str, list[Text]], reading_log: ReadingLog) -> list[Text]:
         described = (f"{name} ({listing(sorted(own), 8) or 'plain text'})" for name, own in columns.items())
         raise LayerprobeError(
             "The folder's files have different columns, and no train, dev or test in their names: "
-            f"{listing(described)}. Give one of them as DATA, and another with --test if you wish."
+            f"{listing(described)}. Give one of them as DATA, and another with `--test` if you wish."
         )
     column = "source_file" if "file" in every else "file"
     partial = f" Only some have {listing(sorted(every - shared))}." if every != shared else ""
@@ -111,7 +111,7 @@ def _by_split(files: list[Path], folder: Path, reading_log: ReadingLog) -> dict[
     if may_lack_test or (None in found and len(found) == 2 and not has_sure_train):
         raise LayerprobeError(
             f"Cannot tell which of {listing(path.name for path in files)} in {folder} is the train set, "
-            "and which the test set. Give the first as DATA, and the others with --dev and --test."
+            "and which the test set. Give the first as DATA, and the others with `--dev` and `--test`."
         )
     if unnamed := found.pop(None, None):
         reading_log.warnings.append(
@@ -130,7 +130,7 @@ def _classes(found: dict[Split | None, list[Path]], folder: Path) -> dict[Path, 
             raise LayerprobeError(
                 f"{folder} has several {split} files: {listing(path.name for path in paths)}. "
                 "If their names are classes, give each class a file in two or more splits, the same for all. "
-                "Otherwise give the train file as DATA and the others with --dev and --test."
+                "Otherwise give the train file as DATA and the others with `--dev` and `--test`."
             )
     return {}
 

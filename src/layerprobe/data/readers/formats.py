@@ -20,9 +20,8 @@ from layerprobe.data.readers.rows import table_texts
 from layerprobe.data.readers.splits import in_split, row_splits, settings_for
 from layerprobe.data.readers.table import Row, Table
 from layerprobe.data.readers.workbooks import workbook_tables
-from layerprobe.errors import LayerprobeError
+from layerprobe.errors import LayerprobeError, marked
 from layerprobe.media.file import medium_of
-from layerprobe.settings.base import flag
 from layerprobe.settings.data import ReadSettings
 
 _Tables = dict[Split | None, Table]
@@ -115,9 +114,9 @@ def _read_word_lines(
     content, kind, labels_file = lines
     for option in ("system", "user", "assistant"):
         if getattr(settings, option):
-            raise LayerprobeError(f"{name} {lines.layout}, so {flag(option)} cannot apply. Give --chat.")
+            raise LayerprobeError(f"{name} {lines.layout}, so {marked(option)} cannot apply. Give `--chat`.")
     if settings.contrast:
-        raise LayerprobeError(f"{name} {lines.layout}, and --contrast needs a table. Leave it out.")
+        raise LayerprobeError(f"{name} {lines.layout}, and `--contrast` needs a table. Leave it out.")
     if kind in FASTA_FORMATS:
         texts = read_fasta(content, name, settings, labels_file)
         return _split_by_comment(texts, name, settings.split, reading_log)
@@ -126,7 +125,7 @@ def _read_word_lines(
     else:
         texts = read_conllu(content, name, reading_log)
         if settings.text:
-            reading_log.note(name, "--text does not apply to CoNLL-U, whose text is its words.")
+            reading_log.note(name, "`--text` does not apply to CoNLL-U, whose text is its words.")
     return _split_by_comment(with_their_words(texts, name, reading_log), name, settings.split, reading_log)
 
 

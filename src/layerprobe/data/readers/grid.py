@@ -76,14 +76,14 @@ def _lines(
     labelled = halves[1:] if has_header else halves
     if delimiter == "" or (delimiter is None and not starts_with_labels(labelled, name, has_header)):
         reading_log.note(
-            name, "one text a line, with no labels (--delimiter space reads a label before each)."
+            name, "one text a line, with no labels (`--delimiter space` reads a label before each)."
         )
         body = lines[1:] if settings.header else lines
         return Table(name, [], [Row(f"{name}, line {number}", {"": line}) for number, line in body])
     for number, cells in halves:
         if cells[0].startswith("__label__") and cells[1].startswith("__label__"):
             raise LayerprobeError(f"{name}, line {number}: several labels. Keep one for each text.")
-    reading_log.note(name, "each line is a label, a space and a text (--delimiter none reads whole lines).")
+    reading_log.note(name, "each line is a label, a space and a text (`--delimiter none` reads whole lines).")
     columns = header_names(halves[0][1], f"{name}, line {halves[0][0]}") if has_header else positions(2)
     rows = [Row(f"{name}, line {n}", dict(zip(columns, cells, strict=True))) for n, cells in labelled]
     return Table(name, columns, rows, has_header, text_column=None if has_header else "2")
@@ -146,7 +146,7 @@ def _check_widths(body: list[NumberedCells], width: int, name: str) -> None:
                 f"{name}, line {line}: the table has {width} columns, but this row has {len(cells)}. "
                 "Give every row all its cells, even empty ones, "
                 "and quote a text that holds the delimiter or a line break. "
-                "--delimiter names another separator, and --delimiter none reads whole lines."
+                "`--delimiter` names another separator, and `--delimiter none` reads whole lines."
             )
 
 
@@ -155,7 +155,7 @@ def given_delimiter(option: str) -> str:
     delimiter = _SPELT.get(option.lower(), option)
     if len(delimiter) > 1 or delimiter in ('"', "\n", "\r"):
         raise LayerprobeError(
-            f"Bad value {option!r} for --delimiter: give one character, or tab, space or none."
+            f"Bad value {option!r} for `--delimiter`: give one character, or tab, space or none."
         )
     return delimiter
 

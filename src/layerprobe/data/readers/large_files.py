@@ -50,7 +50,7 @@ def bytes_that_fit(path: Path, kind: str | None, limit: int | None) -> tuple[byt
 
 def _too_large(path: Path, kind: str | None, cause: str) -> LayerprobeError:
     """The refusal, with the ways out that this format has."""
-    other_way = "" if kind in _NEVER_IN_PART else ", or --limit to draw from its first part"
+    other_way = "" if kind in _NEVER_IN_PART else ", or `--limit` to draw from its first part"
     return LayerprobeError(f"{path} {cause}. Give a sample of its rows{other_way}.")
 
 
@@ -70,7 +70,7 @@ def first_part(text: str, name: str, kind: str | None, reading_log: ReadingLog) 
         while marks % 2 and len(lines) > half:
             marks -= lines.pop().count('"')
     reading_log.warnings.append(
-        f"{name} is too large to read whole, so --limit drew from its first {len(lines):,} lines only. "
+        f"{name} is too large to read whole, so `--limit` drew from its first {len(lines):,} lines only. "
         "If the file is sorted, by class or split for instance, give a shuffled sample instead."
     )
     return "\n".join(lines)
@@ -96,9 +96,7 @@ def limited(corpus: Corpus, limit: int | None) -> Corpus:
         share = max(round(limit * len(indices) / len(corpus)), min(_FEWEST_PER_SPLIT, limit))
         runs = _runs(corpus.texts, indices, longest=max(2, share // _FEWEST_RUNS))
         kept += _spread(runs, share, generator("limit", split or ""))
-    note = (
-        f"--limit kept {len(kept):,} of {len(corpus):,} {corpus.medium or 'text'}s, spread through the data."
-    )
+    note = f"`--limit` kept {len(kept):,} of {len(corpus):,} {corpus.medium or 'text'}s, spread through the data."
     return replace(
         corpus,
         texts=tuple(corpus.texts[index] for index in sorted(kept)),

@@ -15,10 +15,9 @@ from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.split_names import MAYBE_SPLIT, SPLITS, split_of_file
 from layerprobe.data.readers.splits import row_splits
 from layerprobe.data.readers.table import Table
-from layerprobe.errors import LayerprobeError, listing
+from layerprobe.errors import LayerprobeError, listing, marked
 from layerprobe.media.checking import inspected_files
 from layerprobe.media.file import SUFFIXES, MediaFile, medium_of
-from layerprobe.settings.base import flag
 from layerprobe.settings.data import ReadSettings
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
@@ -84,8 +83,8 @@ def _split_folders(holders: list[Path], are_classes: bool) -> dict[Path, Split]:
     if not are_classes and (hold_classes or 2 * len(doubtful) > len(inner)):
         raise LayerprobeError(
             f"Cannot tell whether the folders {listing((f.name for f in inner), 6)} in {holders[0].parent} are "
-            "splits or classes. If splits, give the train folder as DATA, and others with --dev and --test. "
-            "If classes, give --split none."
+            "splits or classes. If splits, give the train folder as DATA, and others with `--dev` and `--test`. "
+            "If classes, give `--split none`."
         )
     return {}
 
@@ -137,7 +136,7 @@ def file_column(table: Table, settings: ReadSettings, reading_log: ReadingLog, a
     if len(chosen) > 1:
         raise LayerprobeError(
             f"{table.name} names files in {listing(chosen)}. Rename the column to read file_name, "
-            "or name a column of texts with --text."
+            "or name a column of texts with `--text`."
         )
     return chosen[0]
 
@@ -191,4 +190,4 @@ def with_checked_files(corpus: Corpus) -> Corpus:
 
 
 def _text_options(settings: ReadSettings) -> list[str]:
-    return [flag(name) for name in _TEXT_OPTIONS if getattr(settings, name)]
+    return [marked(name) for name in _TEXT_OPTIONS if getattr(settings, name)]

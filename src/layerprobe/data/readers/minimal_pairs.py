@@ -13,8 +13,7 @@ from layerprobe.data.readers.pair_spacing import Joint, spaced
 from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.rows import table_texts
 from layerprobe.data.readers.table import Row, Table, name_key
-from layerprobe.errors import LayerprobeError
-from layerprobe.settings.base import flag
+from layerprobe.errors import LayerprobeError, marked
 from layerprobe.settings.data import ReadSettings
 from layerprobe.settings.patch import MinimalPairSettings, PairSettings
 
@@ -61,7 +60,7 @@ def table_settings(settings: PairSettings, has_header: bool | None = True) -> Re
 def column_for(table: Table, settings: PairSettings, role: str) -> str:
     """The column that the role's option names, or else the one of the role's own name; empty if there is none."""
     if named := getattr(settings, role):
-        return table.find(named, flag(role))
+        return table.find(named, marked(role))
     return next(iter(table.named(name_key(role), *_OTHER_NAMES.get(role, ()))), "")
 
 
@@ -70,7 +69,7 @@ def _side_by_side(table: Table, order: list[str], reading: ReadSettings, log: Re
     texts = table_texts(table, reading, log)
     if len(texts) % 2:
         raise LayerprobeError(
-            f"{table.name} has an odd number of sentences, and --alternating takes them in twos."
+            f"{table.name} has an odd number of sentences, and `--alternating` takes them in twos."
         )
     twos = list(zip(texts[::2], texts[1::2], strict=True))
     for column in texts[0].columns if texts else ():
@@ -88,12 +87,12 @@ def _pairs_of(table: Table, settings: MinimalPairSettings, log: ReadingLog) -> l
     columns = {role: column_for(table, settings, role) for role in ("prompt", "good", "bad", "group")}
     if not (columns["good"] and columns["bad"]):
         raise LayerprobeError(
-            f"{table.name} has no good and bad columns. {table.offer()} Name them with --good and --bad. If each "
-            f"pair takes two lines, give their order: --alternating good,bad or --alternating bad,good. {_SHAPE}"
+            f"{table.name} has no good and bad columns. {table.offer()} Name them with `--good` and `--bad`. If each "
+            f"pair takes two lines, give their order: `--alternating good,bad` or `--alternating bad,good`. {_SHAPE}"
         )
     columns |= {key: column for key in _BLIMP_PREFIX for column in table.named(key)}
     by_file = not table.named("file")
-    by = {name: "" if name == "file" and by_file else table.find(name, "--by") for name in settings.by}
+    by = {name: "" if name == "file" and by_file else table.find(name, "`--by`") for name in settings.by}
 
     def slices(row: Row) -> dict[str, str]:
         return {name: str(row.cells[column]).strip() if column else table.name for name, column in by.items()}
@@ -117,7 +116,7 @@ def _pair(
     if are_endings and not prompt and not spacing:
         raise LayerprobeError(
             f"{row.origin}: {good[:40]!r} and {bad[:40]!r} seem to continue a prompt. Name its column with "
-            "--prompt, or give --spacing tidy if they are whole sentences."
+            "`--prompt`, or give `--spacing tidy` if they are whole sentences."
         )
     sides = spaced(Joint(prompt, good), Joint(prompt, bad), row.origin, spacing, log)
     prompt, sentences = sides[0].context, (sides[0].text, sides[1].text)

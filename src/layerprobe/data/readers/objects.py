@@ -161,7 +161,7 @@ def _from_records(records: list[tuple[str, dict[str, Any]]], name: str, settings
     field, *others = chosen
     if others:
         raise LayerprobeError(
-            f"{name} has answers in {listing(chosen)}. Name one, as in --text {shlex.quote(field)}."
+            f"{name} has answers in {listing(chosen)}. Name one, as in `--text {shlex.quote(field)}`."
         )
     rows = []
     for (origin, record), answers in zip(records, maps[field], strict=True):
@@ -209,7 +209,7 @@ def _from_tuples(records: list[tuple[str, list[Any]]], name: str, settings: Read
     if has_header is None:
         has_header = could_name and evident_header(first, (items for _, items in records[1:]), settings)
     elif has_header and not could_name:
-        raise LayerprobeError(f"{origin}: this row holds lists, not column names. Leave out --header.")
+        raise LayerprobeError(f"{origin}: this row holds lists, not column names. Leave out `--header`.")
     columns = header_names(first, origin) if has_header else positions(len(first))
     rows = []
     for origin, items in records[1:] if has_header else records:
@@ -260,7 +260,7 @@ def _values(content: str, name: str, by_line: bool) -> list[tuple[str, Any]]:
             place = line if by_line or values else error.lineno
             raise LayerprobeError(
                 f"{name}, line {place}: not valid JSON ({error.msg.removesuffix(' at').lower()}). "
-                "Mend the line, or give --format if the file is not JSON."
+                "Mend the line, or give `--format` if the file is not JSON."
             ) from None
         except KeyError as error:
             raise LayerprobeError(
@@ -318,7 +318,7 @@ def parquet_records(content: bytes, name: str) -> list[Any]:
         table = file.read(use_threads=False) if fits else None
     except (pa.ArrowException, OSError):
         raise LayerprobeError(
-            f"{name} is not a whole Parquet file. Copy it again, or check --format."
+            f"{name} is not a whole Parquet file. Copy it again, or check `--format`."
         ) from None
     if table is None:
         raise LayerprobeError(

@@ -7,7 +7,7 @@ from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.errors import LayerprobeError
 
 _NO_BREAK = "\u00a0"
-_TIDIED = "spaces were tidied, here and wherever else a pair needed it (--spacing exact keeps them)."
+_TIDIED = "spaces were tidied, here and wherever else a pair needed it (`--spacing exact` keeps them)."
 
 
 class Joint(NamedTuple):
@@ -51,7 +51,7 @@ def spaced(
         first, second = (side.context[-40:] + side.continuation[:40] for side in (one, other))
         raise LayerprobeError(
             f"{origin}: a continuation has no leading space, so the model would read {first!r} and {second!r}. "
-            "Give --spacing tidy to put one before each new word, or --spacing exact if this is meant."
+            "Give `--spacing tidy` to put one before each new word, or `--spacing exact` if this is meant."
         )
     are_unlike = len({(side.text.startswith(" "), _NO_BREAK in side.text) for side in (one, other)}) > 1
     if spacing == "exact" or not (runs_on or are_unlike or one.has_spare_spaces or other.has_spare_spaces):

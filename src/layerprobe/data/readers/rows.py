@@ -66,13 +66,13 @@ def table_texts(table: Table, settings: ReadSettings, reading_log: ReadingLog) -
 def _plan(table: Table, settings: ReadSettings, reading_log: ReadingLog) -> _Plan:
     layout = choose_layout(table, settings, reading_log)
     per_word = per_word_columns(table, layout.columns[0]) if layout.kind == "words" else []
-    system = table.find(settings.system, "--system") if settings.system else None
-    assistant = table.find(settings.assistant, "--assistant") if settings.assistant else None
+    system = table.find(settings.system, "`--system`") if settings.system else None
+    assistant = table.find(settings.assistant, "`--assistant`") if settings.assistant else None
     has_turns = bool(system or assistant or settings.user)
     if has_turns and layout.kind == "messages":
         raise LayerprobeError(
             f"{table.name} already has messages in {layout.columns[0]!r}. "
-            "Leave out --system, --user and --assistant, or name a column of text with --user."
+            "Leave out `--system`, `--user` and `--assistant`, or name a column of text with `--user`."
         )
     lists = [column for column in (*layout.columns, *layout.prompts) if column and table.holds_lists(column)]
     return _Plan(
@@ -206,6 +206,6 @@ def _turns(cell: Any, role: str, origin: str) -> tuple[Message, ...]:
 
 def _text_of_turns(turns: tuple[Message, ...], system: str, origin: str) -> Text:
     if system and turns[0].role == "system":
-        raise LayerprobeError(f"{origin}: the conversation has a system turn already. Leave out --system.")
+        raise LayerprobeError(f"{origin}: the conversation has a system turn already. Leave out `--system`.")
     messages = (Message("system", system), *turns) if system else turns
     return Text(messages[-1].pooled_text, origin, messages=messages)

@@ -18,7 +18,7 @@ def row_splits(table: Table, option: str | None, reading_log: ReadingLog) -> lis
     """Each row's split, from the column that `--split` names or the obvious one."""
     if option and option.lower() == "none":
         return [None] * len(table.rows)
-    column = table.find(option, "--split") if option else obvious_split_column(table)
+    column = table.find(option, "`--split`") if option else obvious_split_column(table)
     if column is None:
         return [None] * len(table.rows)
     meanings = meanings_in(column)
@@ -29,11 +29,11 @@ def row_splits(table: Table, option: str | None, reading_log: ReadingLog) -> lis
         if value.lower() not in meanings:
             raise LayerprobeError(
                 f"{row.origin}: unknown split {value[:40]!r} in column {column!r}. "
-                f"Write {expected}, or give --split none to ignore the column."
+                f"Write {expected}, or give `--split none` to ignore the column."
             )
         splits.append(meanings[value.lower()])
     if not option:
-        reading_log.note(table.name, f"the split is column {column!r} (--split none ignores it).")
+        reading_log.note(table.name, f"the split is column {column!r} (`--split none` ignores it).")
     return splits
 
 
@@ -45,7 +45,7 @@ def refuse_unused_splits(texts: list[Text], name: str) -> None:
         if 2 * splits.count(None) < len(splits) and len(set(splits) - {None}) > 1:
             raise LayerprobeError(
                 f"{name} seems to have a split in {column!r}. "
-                f"Give --split {shlex.quote(column)} to use it, or --split none to ignore it."
+                f"Give `--split {shlex.quote(column)}` to use it, or `--split none` to ignore it."
             )
 
 

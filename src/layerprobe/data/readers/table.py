@@ -42,12 +42,12 @@ class Table:
         if not self.columns:
             raise LayerprobeError(
                 f"{self.name} is plain text, with no column {wanted!r} for {option}. "
-                "If it has columns, name their separator with --delimiter."
+                "If it has columns, name their separator with `--delimiter`."
             )
         hint = (
             suggestion(wanted, self.columns)
             if self.has_header
-            else " If its first row names them, give --header."
+            else " If its first row names them, give `--header`."
         )
         raise LayerprobeError(f"{self.name} has no column {wanted!r} for {option}. {self.offer()}{hint}")
 
@@ -93,7 +93,7 @@ def header_names(cells: list[str], origin: str) -> list[str]:
     for name in names:
         if name.lower() in seen:
             raise LayerprobeError(
-                f"{origin}: two columns are named {name!r}. Rename one, or give --no-header if this is data."
+                f"{origin}: two columns are named {name!r}. Rename one, or give `--no-header` if this is data."
             )
         seen.add(name.lower())
     return names

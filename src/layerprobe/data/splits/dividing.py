@@ -100,7 +100,7 @@ def _carve(items: Items, wanted: tuple[str, ...], seed: int) -> Division:
         values = "value" if count == 1 else "values"
         raise LayerprobeError(
             f"The grouping by {items.unit!r} has {count} different {values}, too few to give one each to "
-            f"train and {' and '.join(reversed(wanted))}. Choose a finer column, or give --dev and --test files."
+            f"train and {' and '.join(reversed(wanted))}. Choose a finer column, or give `--dev` and `--test` files."
         )
     if items.unit == "document" and not items.named_groups and count < FEWEST_DOCUMENTS:
         return _by_sentence(items, wanted, seed, f"too few documents ({count})")
@@ -142,8 +142,8 @@ def _break_chains(items: Items, wanted: tuple[str, ...], seed: int) -> Division:
         return Division(sides, items.unit, moved)
     if not smallest:
         raise LayerprobeError(
-            f"The same {items.noun}s occur under different values of --group {items.unit}, so no split can keep both "
-            f"the groups and identical {items.noun}s apart. Choose another column, or leave out --group."
+            f"The same {items.noun}s occur under different values of `--group {items.unit}`, so no split can keep both "
+            f"the groups and identical {items.noun}s apart. Choose another column, or leave out `--group`."
         )
     return Division(
         sides, items.unit, f", leaving out {astray.sum():,} {items.noun}s that have a copy on another side"

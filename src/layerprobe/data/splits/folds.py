@@ -106,12 +106,12 @@ def _nothing_left(targets: Targets, fold: Fold, side: str, *, is_one_split: bool
     if _is_tied(rows, others, [targets.copies]).all():
         cause, remedy = "is a copy of a row on another side", "Give rows that differ"
         if targets.unit == "array" and targets.keys is None:
-            remedy = "If the rows are words, whose states may repeat, name them with --control-key"
+            remedy = "If the rows are words, whose states may repeat, name them with `--control-key`"
         if not is_one_split and targets.named_groups:
-            remedy = "Leave out --group, so that copies can stay together"
+            remedy = "Leave out `--group`, so that copies can stay together"
     else:
-        cause, remedy = "shares its group, or its input, with another side", "Choose another --group"
-    anew = ", or divide the rows anew with --folds 5 in place of this split" if is_one_split else ""
+        cause, remedy = "shares its group, or its input, with another side", "Choose another `--group`"
+    anew = ", or divide the rows anew with `--folds 5` in place of this split" if is_one_split else ""
     return LayerprobeError(
         f"Every {side} row{'' if is_one_split else ' of a fold'} {cause}, so none is left to count. {remedy}{anew}."
     )
@@ -173,8 +173,8 @@ def _blocks(targets: Targets, count: int) -> np.ndarray:
     groups, needed = len(np.unique(targets.groups)), max(count, 3)
     if groups < needed:
         raise LayerprobeError(
-            f"--folds {count} needs at least {needed} groups, and the data has {groups} ({targets.group_unit}). "
-            "Use fewer folds, or name a finer --group."
+            f"`--folds {count}` needs at least {needed} groups, and the data has {groups} ({targets.group_unit}). "
+            "Use fewer folds, or name a finer `--group`."
         )
     chains = linked(targets.groups, targets.sentences)
     is_usable = (

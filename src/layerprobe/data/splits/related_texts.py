@@ -64,7 +64,7 @@ def relate_texts(columns: Columns, settings: TargetSettings) -> RelatedTexts:
         values = [text.document or "" for text in texts]
         unit = "document" if any(values) else medium or "sentence"
     else:
-        column = columns.of_texts(settings.group, "--group")
+        column = columns.of_texts(settings.group, "`--group`")
         values, unit = [normalised(value) for value in column.values], column.name
         changes = respellings(values)
         values = _with_one_spelling([changes.get(value, value) for value in values])
@@ -72,7 +72,7 @@ def relate_texts(columns: Columns, settings: TargetSettings) -> RelatedTexts:
         names = strings(value or name for value, name in zip(values, names, strict=True))
         if missing := values.count(""):
             warnings.append(
-                f"{missing:,} {medium or 'text'}s have no value for --group {unit}; each is a group of its own."
+                f"{missing:,} {medium or 'text'}s have no value for `--group {unit}`; each is a group of its own."
             )
     groups = numbered(value or sentence for value, sentence in zip(values, sentences.tolist(), strict=True))
     items = Items(names, sentences, groups, alike, unit, settings.group is not None, medium or "text")

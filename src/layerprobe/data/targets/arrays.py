@@ -149,7 +149,7 @@ def _holds_quantities(table: np.ndarray, is_matrix: bool, notes: list[str]) -> b
         if distinct <= {0, 1}:
             raise LayerprobeError(
                 "labels is a table of zeros and ones. For classes, give one entry for each row: of one-hot rows, "
-                "their argmax. For quantities, add --regression."
+                "their argmax. For quantities, add `--regression`."
             )
         notes.append("The labels are a table of numbers, so this is a regression.")
         return True

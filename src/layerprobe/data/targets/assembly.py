@@ -38,7 +38,7 @@ def assemble(
     placement = place_rows(rows, settings, is_trained)
     keys, key_name = placement.keys, placement.key_name
     if settings.control_key is not None:
-        column = rows.column(settings.control_key, "--control-key")
+        column = rows.column(settings.control_key, "`--control-key`")
         keys, key_name = rows.values(column), column.name
     relations = relate_texts(rows.columns, settings)
     division = relations.divide(corpus, among, settings.seed)
@@ -64,7 +64,7 @@ def assemble(
     warnings += leak_warnings(shared_texts, f"{noun}s")
     named = relations.items.named_groups
     if named:
-        warnings += leak_warnings(shared_groups, f"values of --group {relations.items.unit}")
+        warnings += leak_warnings(shared_groups, f"values of `--group {relations.items.unit}`")
     if not labelling.outputs:
         warnings += _contradictions(rows, placement, relations.copies, labelling.values)
     targets = Targets(

@@ -34,14 +34,14 @@ def break_down(
         elif name == "frequency" and not rows.columns.get(name):
             bins[name] = _frequencies(keys, split)
         else:
-            bins[name] = _cells(rows.values(rows.column(name, "--by")), settings.decimal)
+            bins[name] = _cells(rows.values(rows.column(name, "`--by`")), settings.decimal)
     return bins
 
 
 def _arc_lengths(rows: Rows) -> np.ndarray:
     if rows.words is None or rows.unit == "span":
         raise LayerprobeError(
-            "--by arc_length needs the words or word pairs of a treebank. Choose another --by."
+            "`--by arc_length` needs the words or word pairs of a treebank. Choose another `--by`."
         )
     heads = (checked_heads(text) for text in rows.columns.texts)
     lengths = np.array(
@@ -54,7 +54,7 @@ def _arc_lengths(rows: Rows) -> np.ndarray:
 def _frequencies(keys: np.ndarray | None, split: np.ndarray) -> np.ndarray:
     if keys is None:
         raise LayerprobeError(
-            "--by frequency counts words, and these rows are whole texts. Add --control-key COLUMN."
+            "`--by frequency` counts words, and these rows are whole texts. Add `--control-key COLUMN`."
         )
     counts = Counter(keys[split == "train"])
     return _ranges(np.array([counts[key] for key in keys]), _FREQUENCIES)

@@ -19,7 +19,7 @@ def check_targets(targets: Targets) -> None:
             "A probe needs "
             f"at least {FEWEST_TRAINING_ROWS} to train on, and some in dev and in test."
             + (f" Left out: {left_out}." if left_out else "")
-            + " Give more labelled data, or loosen any --where, --limit or --group."
+            + " Give more labelled data, or loosen any `--where`, `--limit` or `--group`."
         )
     if targets.is_regression:
         _check_variation(targets)
@@ -30,18 +30,18 @@ def check_targets(targets: Targets) -> None:
         fix = (
             f"Put some rows of {listing(map(repr, others), 5)} in train"
             if others
-            else "Choose another --label"
+            else "Choose another `--label`"
         )
         raise LayerprobeError(
             f"{targets.label!r} has only one class in train, {classes.pop()!r}, "
             "and a probe needs two or more. "
-            f"{fix}, or loosen any --where or --limit."
+            f"{fix}, or loosen any `--where` or `--limit`."
         )
     if len(classes) > _NEARLY_UNIQUE * counts["train"]:
         raise LayerprobeError(
             f"{targets.label!r} has {len(classes):,} different values in {counts['train']:,} training "
             "rows, so it "
-            "names rows rather than classes. Choose another --label, or add --regression if it is a quantity."
+            "names rows rather than classes. Choose another `--label`, or add `--regression` if it is a quantity."
         )
     if targets.split_unit == "given":
         _check_shared_classes(targets, classes)
@@ -67,5 +67,5 @@ def _check_variation(targets: Targets) -> None:
             output = constant[0]
             raise LayerprobeError(
                 f"{targets.outputs[output]!r} is constant in {side}: every row has {values[0, output]:g}. "
-                "A regression needs values that vary. Choose another --label, or give more data."
+                "A regression needs values that vary. Choose another `--label`, or give more data."
             )

@@ -49,7 +49,7 @@ def merged_spellings(
         pairs = listing((f"{usual!r} and {label!r}" for label, usual in changes.items()), 5)
         raise LayerprobeError(
             f"{name!r} has labels that differ only in how they are written: {pairs}. "
-            "Add --merge-labels if they mean the same, or --no-merge-labels if they are different classes."
+            "Add `--merge-labels` if they mean the same, or `--no-merge-labels` if they are different classes."
         )
     return changes
 
@@ -86,7 +86,7 @@ def _missing_or_meant(
     way = f"with {where_option(f'{name}!=' + '|'.join(found))}" if can_filter else "of every array"
     return LayerprobeError(
         f"{name!r} is {' or '.join(map(repr, found))} in {rows:,} of {counts.total():,} rows. If that means "
-        f"that a row has no label, leave those rows out {way}. If it is {meant}, add --keep-placeholders."
+        f"that a row has no label, leave those rows out {way}. If it is {meant}, add `--keep-placeholders`."
     )
 
 
@@ -120,7 +120,7 @@ def refuse_lists(name: str, labels: Iterable[str]) -> None:
             f"{name!r} is a list in {sum(counts[label] for label in lists):,} of {counts.total():,} rows, such "
             f"as {lists[0][:80]!r}, and a probe predicts one class for each row. To probe one class, give it a "
             "column of yes and no. For a tag on each word, give the text as a list of words too. To make each "
-            "combination a class of its own, add --no-regression."
+            "combination a class of its own, add `--no-regression`."
         )
 
 
@@ -150,4 +150,4 @@ def _keeps_idle_zeros(cells: Collection[str]) -> bool:
 
 
 def quantities_or_classes(doubt: str) -> LayerprobeError:
-    return LayerprobeError(f"{doubt} Add --regression for quantities, or --no-regression for classes.")
+    return LayerprobeError(f"{doubt} Add `--regression` for quantities, or `--no-regression` for classes.")

@@ -131,7 +131,9 @@ def _check_span_counts(texts: list[Text], settings: TargetSettings) -> None:
             )
     unit = "pair" if count == 2 else "span"
     if settings.unit not in (None, unit):
-        raise LayerprobeError(f"Each of these targets is a {unit}, and not a {settings.unit} as --unit says.")
+        raise LayerprobeError(
+            f"Each of these targets is a {unit}, and not a {settings.unit} as `--unit` says."
+        )
 
 
 def _column_of_spans(columns: Columns, settings: TargetSettings) -> Column | None:
@@ -230,7 +232,7 @@ def _spans_of_text(text: Text, cell: str, column: str) -> list[dict[str, Any]]:
     if found and (text.words or text.second_text is not None):
         raise LayerprobeError(
             f"{text.origin}: the text is {'a list of words' if text.words else 'a pair'}, so it is unclear what "
-            f"the spans of {column!r} count. If they count characters, name their text's column with --text. "
+            f"the spans of {column!r} count. If they count characters, name their text's column with `--text`. "
             f"If they count words, put them in a column 'targets'. {_SHAPE}"
         )
     return list(found.values())

@@ -58,7 +58,7 @@ class Condition:
 
 def where_option(condition: str) -> str:
     """The option as it is typed in a shell."""
-    return f"--where {shlex.quote(condition)}"
+    return f"`--where {shlex.quote(condition)}`"
 
 
 def _common_spelling(column: Column, known: Counter[str]) -> Callable[[str], str]:

@@ -35,19 +35,19 @@ def label_columns(columns: Columns, settings: TargetSettings, notes: list[str]) 
     if settings.label is not None:
         whole = columns.get(settings.label, prefer_words=prefer_words)
         names = [settings.label] if whole else [name.strip() for name in settings.label.split(",")]
-        found = [columns.find(name, "--label", prefer_words=prefer_words) for name in names]
+        found = [columns.find(name, "`--label`", prefer_words=prefer_words) for name in names]
         if len({column.name for column in found}) < len(found):
-            raise LayerprobeError(f"--label {settings.label} names a column twice. Name each once.")
+            raise LayerprobeError(f"`--label {settings.label}` names a column twice. Name each once.")
         numbered = [(name, column) for name, column in zip(names, found, strict=True) if name.isdecimal()]
         notes += [f"Column {name} is {column.name!r}." for name, column in numbered if name != column.name]
         return found
     found = obvious_labels(columns, settings)
     if len(found) != 1:
         raise LayerprobeError(
-            f"Say what to predict with --label: the data has no one obvious label. {columns.offer()}"
+            f"Say what to predict with `--label`: the data has no one obvious label. {columns.offer()}"
             + contrast_advice(_table_columns(columns))
         )
-    notes.append(f"Predicting the column {found[0].name!r}; --label chooses another.")
+    notes.append(f"Predicting the column {found[0].name!r}; `--label` chooses another.")
     return found
 
 
@@ -77,8 +77,8 @@ def is_regression(
     if cells.shape[1] > 1:
         if settings.regression is False:
             raise LayerprobeError(
-                f"--label {name} names several columns, which only a regression can predict. "
-                "Name one, or leave out --no-regression."
+                f"`--label {name}` names several columns, which only a regression can predict. "
+                "Name one, or leave out `--no-regression`."
             )
         return True
     if settings.regression is not None:
@@ -93,12 +93,12 @@ def is_regression(
     if numbers != distinct and not many and all(cell.lstrip("-+").isdecimal() for cell in numbers):
         return False
     values = read_numbers(
-        name, cells[:, 0], settings.decimal, origin, " If these are classes, add --no-regression."
+        name, cells[:, 0], settings.decimal, origin, " If these are classes, add `--no-regression`."
     )
     if (values != np.round(values)).any():
         refuse_codes(name, distinct, len(cells))
         notes.append(
-            f"{name!r} holds fractions, so this is a regression; --no-regression reads them as classes."
+            f"{name!r} holds fractions, so this is a regression; `--no-regression` reads them as classes."
         )
         return True
     if many:
@@ -114,7 +114,7 @@ def _lists_or_decimals(name: str, cells: np.ndarray, origin: Origin) -> Layerpro
     filtering = f", or keep the single ones with {where_option(f'{name}=' + '|'.join(singles))}"
     return LayerprobeError(
         f"{origin(row)}: {name!r} has {cells[row]!r}, which could be a decimal or a list of classes. "
-        "For decimals, add --decimal ','. For classes, make each combination a class with --no-regression"
+        "For decimals, add `--decimal ','`. For classes, make each combination a class with `--no-regression`"
         f"{filtering if singles else ''}."
     )
 
@@ -136,7 +136,7 @@ def read_numbers(
         ][:1]
         raise LayerprobeError(
             f"{place(cell)}: {name!r} has {cell!r}{''.join(dotted)}, so the decimal mark is in doubt. "
-            f"Say which it is with --decimal ',' or --decimal '.'.{advice}"
+            f"Say which it is with `--decimal ','` or `--decimal '.'`.{advice}"
         )
     values = {cell: as_number(cell, mark) for cell in distinct}
     for cell, value in values.items():
@@ -193,5 +193,5 @@ def refuse_unknown(labels: np.ndarray, classes: Sequence[str], origin: Origin) -
             raise LayerprobeError(
                 f"{origin(row)}: the label {label!r} is not a class that the probe knows "
                 f"({listing(classes)}). "
-                "Rename it, or leave such rows out with --where."
+                "Rename it, or leave such rows out with `--where`."
             )

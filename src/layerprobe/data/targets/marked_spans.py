@@ -54,7 +54,7 @@ def find_spans(
     from_0, from_1 = (first.content[slice(*_indexed_word(first, start))] for start in (0, 1))
     raise LayerprobeError(
         f"No row has 0 in {column!r}, so it could count words from 0 or from 1. At {first.text.origin}, word "
-        f"{first.cells[0]} is {from_0!r} with --index-from 0 and {from_1!r} with --index-from 1. Give one of them."
+        f"{first.cells[0]} is {from_0!r} with `--index-from 0` and {from_1!r} with `--index-from 1`. Give one of them."
     )
 
 
@@ -70,7 +70,7 @@ def offset_spans(rows: Sequence[SpanRow], index_from: int | None) -> tuple[list[
         f"{row.content[slice(*span)]!r} ({row.text.origin})."
     )
     if index_from is None and (advice := _miscounting([row for row, _ in cut], len(rows))):
-        raise LayerprobeError(f"{found} {advice} If they are right as they stand, give --index-from 0.")
+        raise LayerprobeError(f"{found} {advice} If they are right as they stand, give `--index-from 0`.")
     return spans, [found]
 
 
@@ -84,7 +84,7 @@ def _miscounting(cut: Sequence[SpanRow], total: int) -> str | None:
     if 2 * len(cut) > total:
         return (
             "Offsets count characters from 0, and END is one past the last. If yours count from 1, give "
-            "--index-from 1. If END is the last character, add 1 to it."
+            "`--index-from 1`. If END is the last character, add 1 to it."
         )
     return None
 
@@ -103,7 +103,7 @@ def _target_words(rows: Sequence[SpanRow]) -> list[Span]:
 
 
 def _numerals(rows: Sequence[SpanRow], column: str) -> list[Span]:
-    advice = f"If {column!r} holds words' indices, give --index-from 0 or --index-from 1."
+    advice = f"If {column!r} holds words' indices, give `--index-from 0` or `--index-from 1`."
     try:
         spans = _target_words(rows)
     except LayerprobeError as error:
@@ -111,7 +111,7 @@ def _numerals(rows: Sequence[SpanRow], column: str) -> list[Span]:
     if all(0 <= float(row.cells[0]) <= len(row.words) for row in rows):
         raise LayerprobeError(
             f"The numbers in {column!r} occur in their texts, but could also count words. {advice} "
-            "If it holds the target words, mark them by character offsets with --span START,END."
+            "If it holds the target words, mark them by character offsets with `--span START,END`."
         )
     return spans
 
@@ -120,21 +120,21 @@ def _indexed_word(row: SpanRow, first: int) -> Span:
     cell, words = row.cells[0], row.words
     if not _INDEX.fullmatch(cell):
         raise LayerprobeError(
-            f"{row.text.origin}: the --span column has {cell!r}, which is not a word's index. "
-            "Correct it, or leave the row out with --where."
+            f"{row.text.origin}: the `--span` column has {cell!r}, which is not a word's index. "
+            "Correct it, or leave the row out with `--where`."
         )
     position = int(float(cell)) - first
     if 0 <= position < len(words):
         return words[position]
     other_start = 1 - first
     fits_other_start = 0 <= int(float(cell)) - other_start < len(words)
-    advice = f"If the column counts from {other_start}, give --index-from {other_start}."
+    advice = f"If the column counts from {other_start}, give `--index-from {other_start}`."
     raise LayerprobeError(
         f"{row.text.origin}: there is no word {cell} in a text of {len(words):,} words, counted from {first}. "
         + (
             advice
             if fits_other_start
-            else "Correct the row, or give character offsets with --span START,END."
+            else "Correct the row, or give character offsets with `--span START,END`."
         )
     )
 

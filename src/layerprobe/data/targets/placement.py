@@ -29,14 +29,16 @@ def whole_passage(text: Text, role: str | None) -> Passage:
     """A text, or a conversation's pooled turn, as one span."""
     if not text.messages:
         if role:
-            raise LayerprobeError(f"{text.origin}: --role needs conversations. Leave it out, or add --chat.")
+            raise LayerprobeError(
+                f"{text.origin}: `--role` needs conversations. Leave it out, or add `--chat`."
+            )
         return _spanning(text.text, text)
     turns = [turn for turn, message in enumerate(text.messages) if role in {None, message.role}]
     if not turns:
         roles = ", ".join(dict.fromkeys(message.role for message in text.messages))
         raise LayerprobeError(
             f"{text.origin}: the conversation has no {role} turn, only {roles}. Add one, "
-            "or choose another --role."
+            "or choose another `--role`."
         )
     whole = _spanning(text.messages[turns[-1]].pooled_text, text)
     return replace(whole, messages=text.messages, turn=turns[-1])
@@ -79,7 +81,7 @@ def _over_words(text: Text, spans: tuple[Span, ...], role: str | None) -> Passag
     whole = content_passage(text, role)
     if whole.text != text.text:
         raise LayerprobeError(
-            f"{text.origin}: the labelled words are not those of the pooled turn. Leave out --role."
+            f"{text.origin}: the labelled words are not those of the pooled turn. Leave out `--role`."
         )
     return replace(whole, spans=spans)
 
@@ -115,9 +117,9 @@ def _tagged_spans(rows: Rows, settings: TargetSettings) -> PlacedRows:
 def _table_spans(rows: Rows, settings: TargetSettings, is_trained: bool) -> PlacedRows:
     if len(settings.span) > 2:
         raise LayerprobeError(
-            "--span takes one column with the target word or its index, or two with offsets: START,END."
+            "`--span` takes one column with the target word or its index, or two with offsets: START,END."
         )
-    columns = [rows.column(name, "--span") for name in settings.span]
+    columns = [rows.column(name, "`--span`") for name in settings.span]
     texts = [rows.columns.texts[index] for index in rows.text]
     wholes = [content_passage(text, settings.role) for text in texts]
     cells = zip(*map(rows.values, columns), strict=True)

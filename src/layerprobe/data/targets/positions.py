@@ -47,7 +47,7 @@ def find_positions(
     if unit not in ("word", "span"):
         raise LayerprobeError(
             f"{'--mask' if mask else '--offsets'} needs rows that are words or spans, and each of these is a "
-            f"{unit.replace('_', ' ')}. Name a target word with --span."
+            f"{unit.replace('_', ' ')}. Name a target word with `--span`."
         )
     owners = span_owners(passages)[spans]
     wanted = [0, *(offset for offset in offsets if offset)]

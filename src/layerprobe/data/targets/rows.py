@@ -56,7 +56,7 @@ class Rows:
         """
         rows = self
         for condition in map(Condition.parse, conditions):
-            column = rows.column(condition.column, "--where")
+            column = rows.column(condition.column, "`--where`")
             matching = condition.matching_cells(column, must_occur=not (held_out and condition.excludes))
             rows = rows.keep(condition.accepts(rows.values(column), matching), f"not {condition.written}")
             if not len(rows):
@@ -126,6 +126,6 @@ def tagged_rows(columns: Columns, tags: Column) -> Rows:
             found.append((index, start + first, start + last))
             kinds[start + first] = kind
     if not found:
-        raise LayerprobeError(f"{tags.name!r} marks no spans. Name a column of BIO tags with --label.")
+        raise LayerprobeError(f"{tags.name!r} marks no spans. Name a column of BIO tags with `--label`.")
     table = np.array(found, dtype=np.int64)
     return Rows("span", columns, table[:, 0], table[:, 1:], replace(tags, values=kinds))

@@ -28,10 +28,9 @@ from layerprobe.data.targets.rows import Rows, pair_rows, tagged_rows, text_rows
 from layerprobe.data.targets.targets import Targets
 from layerprobe.data.trees import checked_heads
 from layerprobe.data.words import split_words
-from layerprobe.errors import LayerprobeError, listing
+from layerprobe.errors import LayerprobeError, listing, marked
 from layerprobe.passage import Passage
 from layerprobe.results.provenance import Unit
-from layerprobe.settings.base import flag
 from layerprobe.settings.data import TargetSettings
 
 
@@ -63,7 +62,7 @@ def build_targets(
     # Word tasks split the whole corpus, so that every label and filter shares one split.
     among = rows.text if rows.words is None else np.arange(len(corpus))
     labels = [rows.tagged] if rows.tagged else labels
-    keys = [] if settings.control_key is None else [rows.column(settings.control_key, "--control-key")]
+    keys = [] if settings.control_key is None else [rows.column(settings.control_key, "`--control-key`")]
     for column in labels + keys:
         rows = rows.keep(rows.values(column) != "", f"no value for {column.name}")
         if not len(rows):
@@ -112,12 +111,12 @@ def tree_targets(corpus: Corpus, settings: TargetSettings) -> tuple[Targets, np.
         )
     for name in ("label", "task", "span", "where"):
         if getattr(settings, name):
-            raise LayerprobeError(f"The structural probe predicts whole trees. Leave out {flag(name)}.")
+            raise LayerprobeError(f"The structural probe predicts whole trees. Leave out {marked(name)}.")
     heads = np.array([head for text in corpus.texts for head in checked_heads(text)], dtype=np.int64)
     rows = word_rows(_columns(corpus, settings))
     upos = rows.columns.get("upos")
     tags = rows.values(upos) if upos else np.full(len(rows), "", dtype=object)
-    labelling = Labelling("head", rows.values(rows.column("head", "--label")))
+    labelling = Labelling("head", rows.values(rows.column("head", "`--label`")))
     targets = assemble(corpus, rows, labelling, settings, np.arange(len(corpus)))
     check_targets(targets)
     kept = targets.spans[:, 0]  # --group may leave some texts on no side
@@ -136,7 +135,7 @@ def group_values(corpus: Corpus, column: str) -> set[str]:
 
 
 def _refuse_text_options(corpus: Corpus, settings: TargetSettings) -> None:
-    given = [flag(name) for name in ("task", "unit", "span", "role") if getattr(settings, name)]
+    given = [marked(name) for name in ("task", "unit", "span", "role") if getattr(settings, name)]
     if corpus.medium and given:
         raise LayerprobeError(f"Each row here is a whole {corpus.medium}. Leave out {listing(given)}.")
 
@@ -157,7 +156,7 @@ def _with_words(text: Text, role: str | None) -> Text:
 def _rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> Rows:
     """Every row of the unit that the options, or else the label, imply."""
     if settings.index_from is not None and not settings.span:
-        raise LayerprobeError("--index-from needs --span, with a word's index or with character offsets.")
+        raise LayerprobeError("`--index-from` needs `--span`, with a word's index or with character offsets.")
     if file := columns.texts[0].file:
         return text_rows(columns, file.medium)
     if marked := columns.texts[0].marked_spans:
@@ -167,10 +166,12 @@ def _rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> R
     unit = settings.unit or ("span" if settings.span else "word" if has_words else "sentence")
     is_paired = any(text.second_text is not None for text in columns.texts)
     if settings.span and unit != "span":
-        raise LayerprobeError(f"--span makes each row a span, but --unit is {unit}. Leave out one of them.")
+        raise LayerprobeError(
+            f"`--span` makes each row a span, but `--unit` is {unit}. Leave out one of them."
+        )
     if is_paired and unit != "sentence":
         raise LayerprobeError(
-            f"The data has two texts in each row, and a {unit} needs one. Choose it with --text."
+            f"The data has two texts in each row, and a {unit} needs one. Choose it with `--text`."
         )
     if unit == "word":
         return word_rows(columns)
@@ -179,14 +180,14 @@ def _rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> R
     if unit == "span" and not settings.span:
         if len(labels) != 1 or not of_words:
             raise LayerprobeError(
-                "--unit span needs a --label with a BIO tag for each word, "
-                "or --span with a column that holds "
-                "the target word, or --span START,END with character offsets."
+                "`--unit span` needs a `--label` with a BIO tag for each word, "
+                "or `--span` with a column that holds "
+                "the target word, or `--span START,END` with character offsets."
             )
         return tagged_rows(columns, labels[0])
     if of_words:
         raise LayerprobeError(
-            f"{of_words[0].name!r} has a value for each word, not for each {unit}. Choose another --label, "
+            f"{of_words[0].name!r} has a value for each word, not for each {unit}. Choose another `--label`, "
             f"or leave out {'--span' if settings.span else '--unit'}."
         )
     return text_rows(columns, "text_pair" if is_paired else unit)

@@ -25,9 +25,9 @@ def tagged_spans(tags: Sequence[str], text: Text) -> list[tuple[int, int, str]]:
         if not match:
             raise LayerprobeError(
                 f"{text.origin}: word {word + 1} has the tag {tag!r}, "
-                "but --unit span needs tags like B-person, "
-                "I-person and O. Name such a column with --label, "
-                "or leave out --unit to predict each word's tag."
+                "but `--unit span` needs tags like B-person, "
+                "I-person and O. Name such a column with `--label`, "
+                "or leave out `--unit` to predict each word's tag."
             )
         place, kind = match[1], match[2] or "span"
         first = (
@@ -58,7 +58,7 @@ def word_span(word: str, content: str, origin: str) -> Span:
     """The one place of a target word."""
     if not word:
         raise LayerprobeError(
-            f"{origin}: the --span column is empty. Fill it in, or leave the row out with --where."
+            f"{origin}: the `--span` column is empty. Fill it in, or leave the row out with `--where`."
         )
     found = word_places(word, content)
     if len(found) == 1:
@@ -66,7 +66,7 @@ def word_span(word: str, content: str, origin: str) -> Span:
     cause = f"occurs {len(found)} times" if found else "does not occur as a whole word"
     raise LayerprobeError(
         f"{origin}: the target word {word!r} {cause} in the text. "
-        "Correct the row, or give character offsets with --span START,END."
+        "Correct the row, or give character offsets with `--span START,END`."
     )
 
 

@@ -18,7 +18,7 @@ def pair_contests(
     """Each side is encoded whole, as natural text, and scored from where the two sides' tokens part."""
     head = head_of(model)
     if head == "task":
-        raise LayerprobeError(f"--on scores words, and {model.name} is a classifier. Leave it out.")
+        raise LayerprobeError(f"`--on` scores words, and {model.name} is a classifier. Leave it out.")
     contests = []
     for pair in pairs:
         texts = pair.continued if head == "next_token" else pair.sentences

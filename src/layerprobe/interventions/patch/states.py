@@ -44,7 +44,7 @@ def region_states(engine: Engine, pairs: EncodedPairs, sites: Sequence[Site]) ->
 def require_finite(values: Tensor, engine: Engine) -> None:
     if not values.isfinite().all():
         model = engine.model
-        remedy = "Check its weights." if model.dtype == "float32" else "Try --dtype float32."
+        remedy = "Check its weights." if model.dtype == "float32" else "Try `--dtype float32`."
         raise LayerprobeError(f"{model.name} gives non-finite values on these pairs. {remedy}")
 
 
@@ -52,5 +52,5 @@ def _require_room(needed: int) -> None:
     if needed > free_memory(torch.device("cpu")) / 2:
         raise LayerprobeError(
             f"The states of these pairs would take {needed / 1e9:.1f} GB, over half of the free memory. "
-            "Ask for less with --limit, --layers or --positions."
+            "Ask for less with `--limit`, `--layers` or `--positions`."
         )

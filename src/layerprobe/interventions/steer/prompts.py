@@ -97,13 +97,15 @@ def encode_prompts(
     ]
     if None in readouts and any(readouts):
         raise LayerprobeError(
-            f"{texts[readouts.index(None)].origin} has no readout, and other prompts do. Add one, or give --readout."
+            f"{texts[readouts.index(None)].origin} has no readout, and other prompts do. Add one, or give `--readout`."
         )
     model = replace(model, special_tokens=settings.special_tokens or model.special_tokens)
     prompts = []
     for text, readout in zip(texts, readouts, strict=True):
         if text.second_text is not None or text.file:
-            raise LayerprobeError(f"{text.origin} is not one text to continue. Name its column with --text.")
+            raise LayerprobeError(
+                f"{text.origin} is not one text to continue. Name its column with `--text`."
+            )
         text = as_conversation(text) if as_chat and not text.messages else text
         text, readout = _continued(text, readout)
         prompts.append(

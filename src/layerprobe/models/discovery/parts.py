@@ -38,7 +38,7 @@ _REPEATED = Absent("the module that holds it runs more than once in its block")
 
 def find_parts(trunk: Any, trial: TrialInputs, blocks: Sequence[str]) -> list[BlockParts]:
     """For each block, in calling order. `trunk` is a private clone."""
-    remedy = "Use --site residual, or record its modules by name with layerprobe.capture."
+    remedy = "Use `--site residual`, or record its modules by name with layerprobe.capture."
     with searching_for(f"the parts of the blocks of {type(trunk).__name__}", remedy):
         if internals.attention_kernel(trunk.config) not in ("eager", "sdpa"):  # others cannot be watched
             trunk.set_attn_implementation("eager")

@@ -6,7 +6,6 @@ from functools import cache
 import numpy as np
 
 from layerprobe.errors import LayerprobeError, listing
-from layerprobe.errors.spelling import Flag
 from layerprobe.media.file import MediaFile
 from layerprobe.models.alignment import Encoded, Encoding
 from layerprobe.models.media.audio import AudioModel
@@ -49,12 +48,12 @@ def encode_files(model: MediaModel, files: Sequence[MediaFile], settings: ModelS
 
 def _refuse_text_options(model: MediaModel, settings: ModelSettings) -> None:
     asked = {
-        "--align": settings.align,
-        "--end-of-turn": settings.end_of_turn,
-        "--no-bos": not settings.bos,
-        "--long window": settings.long == "window",
+        "`--align`": settings.align,
+        "`--end-of-turn`": settings.end_of_turn,
+        "`--no-bos`": not settings.bos,
+        "`--long window`": settings.long == "window",
     }
-    if given := [Flag(option) for option, is_given in asked.items() if is_given]:
+    if given := [option for option, is_given in asked.items() if is_given]:
         raise LayerprobeError(
             f"{listing(given)} is for texts, and these rows are {model.medium}s. Leave it out."
         )
@@ -69,8 +68,8 @@ def _choose_rule(model: MediaModel, settings: ModelSettings) -> str:
         offered = {"mean": "the mean of the frames", "max": "their maximum"}
     rule = settings.pool or "mean"
     if rule not in offered:
-        choices = " or ".join(f"--pool {name} for {meaning}" for name, meaning in offered.items())
-        raise LayerprobeError(f"--pool {rule} does not apply to {model.name}. Use {choices}.")
+        choices = " or ".join(f"`--pool {name}` for {meaning}" for name, meaning in offered.items())
+        raise LayerprobeError(f"`--pool {rule}` does not apply to {model.name}. Use {choices}.")
     return rule
 
 
@@ -87,6 +86,6 @@ def _shortened(model: MediaModel, file: MediaFile, policy: str) -> int:
     if policy == "refuse":
         raise LayerprobeError(
             f"{file.path} lasts {file.seconds:.1f} seconds, and {model.name} takes at most "
-            f"{model.most_seconds:g}. Cut it into clips, or choose --long truncate or drop."
+            f"{model.most_seconds:g}. Cut it into clips, or choose `--long truncate` or drop."
         )
     return model.max_tokens if policy == "truncate" else 0

@@ -61,10 +61,12 @@ def available_maps(result: Result, statistic: str | None = None) -> dict[str, li
 def check_statistic(result: Result, statistic: str) -> None:
     """Refuse a statistic that none of this run's heat maps could show."""
     if result.patching:
-        raise LayerprobeError("--statistic does not apply to a patching run, whose maps all show the effect.")
+        raise LayerprobeError(
+            "`--statistic` does not apply to a patching run, whose maps all show the effect."
+        )
     if not available_maps(result):
         raise LayerprobeError(
-            "--statistic chooses what a heat map shows, and this run has none. "
+            "`--statistic` chooses what a heat map shows, and this run has none. "
             "A sweep with --site heads or --offsets has."
         )
     require_measured([result], statistic)
@@ -86,7 +88,7 @@ def draw(result: Result, name: str = "overview", statistic: str | None = None) -
         raise _nothing_to_draw(name, [*charts, *maps])
     if statistic is not None:
         raise LayerprobeError(
-            f"--statistic chooses what a heat map shows, and {name!r} is not one. Choose from: {listing(maps)}."
+            f"`--statistic` chooses what a heat map shows, and {name!r} is not one. Choose from: {listing(maps)}."
         )
     return compose(charts[name])
 

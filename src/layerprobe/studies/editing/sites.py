@@ -37,7 +37,7 @@ def probed_layers(result: Result, site: str) -> list[int]:
     layers = dict.fromkeys(entry.layer for entry in _best_first(result))
     if usable := [layer for layer in layers if layer or site == "residual"]:
         return usable
-    raise LayerprobeError(f"This run probed only layer 0, which has no {site}. Give --layers.")
+    raise LayerprobeError(f"This run probed only layer 0, which has no {site}. Give `--layers`.")
 
 
 def chosen_sites(
@@ -53,12 +53,12 @@ def chosen_sites(
     ranked = [head for head in probed_heads(result) if head in available]
     if not ranked:
         raise LayerprobeError(
-            "This run has probed no heads there, so none is known to be best. Name them, like --head 5.3, "
+            "This run has probed no heads there, so none is known to be best. Name them, like `--head 5.3`, "
             "or sweep with --site heads."
         )
     if settings.heads and settings.heads > len(ranked):
         raise LayerprobeError(
-            f"--heads asks for {settings.heads} heads, and there are {len(ranked)} to choose from."
+            f"`--heads` asks for {settings.heads} heads, and there are {len(ranked)} to choose from."
         )
     count = settings.heads or _BEST_HEADS
     _warn_of_a_tie(result, ranked[:count], ranked[count:])
@@ -90,7 +90,7 @@ def _warn_of_a_tie(result: Result, chosen: Sequence[Site], others: Sequence[Site
     if tied := sum(on_dev[head] == on_dev[chosen[-1]] for head in others):
         log.warning(
             "Heads that score as well on dev as the last one chosen were left out (%d of them), so the choice "
-            "is partly arbitrary. Name the heads with --head, or ask for more with --heads.",
+            "is partly arbitrary. Name the heads with `--head`, or ask for more with `--heads`.",
             tied,
         )
 

@@ -80,16 +80,16 @@ def _check_request(result: Result, settings: EraseSettings, metric: Metric | Non
     require_editable(result)
     require_unmasked(result)
     if result.data.outputs and settings.method != "leace":
-        raise LayerprobeError(f"{result.method.label} is a number, and only --method leace erases numbers.")
+        raise LayerprobeError(f"{result.method.label} is a number, and only `--method leace` erases numbers.")
     if result.method.medium and (metric or settings.on is not None):
         raise LayerprobeError(
             f"{'metric=' if metric else '--on'} measures a model of text. On {result.method.unit}s, the damage is "
             "to the classifier's own loss: leave it out."
         )
     if metric and settings.on is not None:
-        raise LayerprobeError("metric= and --on are two ways to measure the damage. Give one at a time.")
+        raise LayerprobeError("metric= and `--on` are two ways to measure the damage. Give one at a time.")
     if metric and settings.by:
-        raise LayerprobeError("--by needs columns, and a metric of your own has none. Leave it out.")
+        raise LayerprobeError("`--by` needs columns, and a metric of your own has none. Leave it out.")
 
 
 def _reopened(

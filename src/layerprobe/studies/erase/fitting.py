@@ -149,7 +149,7 @@ class ErasureFitting:
         pieces = fitting.usual_at(site)
         rows, pooled = pieces.by_row(self.prepared.encoding.rule)
         if len(np.unique(self.gold[rows], axis=0)) < 2:
-            raise LayerprobeError("The sample to fit on holds only one label. Raise --fit-words.")
+            raise LayerprobeError("The sample to fit on holds only one label. Raise `--fit-words`.")
         fitter = self._fitter(site, pieces, pooled)
         real, rounds = self._eraser(fitter, self.gold, rows)
         control = [self._eraser(fitter, labels, rows, real.rank)[0] for labels in controls]

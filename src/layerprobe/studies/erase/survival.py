@@ -71,7 +71,7 @@ def some_groups(targets: Targets, rows: np.ndarray, share: float, seed: int) -> 
     _, numbers, sizes = np.unique(units, return_inverse=True, return_counts=True)
     if len(sizes) < 2:
         raise LayerprobeError(
-            "Too few texts are left to check the erasure on. Raise --fit-words, or add data."
+            "Too few texts are left to check the erasure on. Raise `--fit-words`, or add data."
         )
     order = generator(seed, "halves").permutation(len(sizes))
     count = np.clip(np.searchsorted(np.cumsum(sizes[order]), share * len(rows)), 1, len(sizes) - 1)

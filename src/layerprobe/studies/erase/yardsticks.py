@@ -41,7 +41,7 @@ class Yardstick:
         self.positions = settings.positions or self.offered_positions[0]
         if self.positions not in self.offered_positions:
             raise LayerprobeError(
-                f"--positions {self.positions} does not apply to {self.described}. "
+                f"`--positions {self.positions}` does not apply to {self.described}. "
                 f"Choose from {listing(self.offered_positions)}."
             )
 
@@ -70,7 +70,7 @@ class PairMargins(Yardstick):
     """The margin of the good side over the bad in minimal pairs."""
 
     offered_positions = ("all", "prompt", "last")
-    described = "--on"
+    described = "`--on`"
 
     def __init__(self, prepared: Prepared, settings: EraseSettings) -> None:
         super().__init__(prepared, settings)
@@ -85,7 +85,7 @@ class PairMargins(Yardstick):
         for column in settings.by:
             if (count := len({pair.slices[column] for pair in self.pairs})) > _MOST_SLICES:
                 raise LayerprobeError(
-                    f"--by {column} has {count:,} values. Choose a column with at most {_MOST_SLICES}."
+                    f"`--by {column}` has {count:,} values. Choose a column with at most {_MOST_SLICES}."
                 )
         model = prepared.text_model
         self.contests = pair_contests(

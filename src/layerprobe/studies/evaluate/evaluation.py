@@ -104,7 +104,7 @@ def _targets(corpus: Corpus, choices: TargetSettings, outcome: Outcome) -> Targe
     if (targets.unit, len(targets.outputs)) != (result.method.unit, len(result.data.outputs)):
         raise LayerprobeError(
             f"This run's probes predict {result.method.label} for each {result.method.unit}, but {corpus.name} "
-            f"gives {targets.label} for each {targets.unit}. Choose the matching column with --label."
+            f"gives {targets.label} for each {targets.unit}. Choose the matching column with `--label`."
         )
     return targets
 

@@ -51,7 +51,7 @@ def without_training_rows(targets: Targets, trained_on: np.ndarray, name: str) -
     if trained_on.all():
         raise LayerprobeError(
             f"Every row of {name} is in the run's training set, or in one of its groups, so nothing is left to "
-            "score. Give rows that the probes have not seen. To score these all the same, add --keep-training-rows."
+            "score. Give rows that the probes have not seen. To score these all the same, add `--keep-training-rows`."
         )
     return targets.without(trained_on, "also in train")
 

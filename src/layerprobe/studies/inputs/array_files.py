@@ -34,7 +34,7 @@ def read_arrays(
         if not table and name not in arrays:
             raise LayerprobeError(
                 f"{path.name} has no array {name!r} for the {argument}. It has {listing(arrays)}. "
-                "Name one of them, or give a --table."
+                "Name one of them, or give a `--table`."
             )
         columns.setdefault(argument, arrays.get(name))
     layers = {name: array for name, array in arrays.items() if array.ndim > 1 and name not in wanted.values()}

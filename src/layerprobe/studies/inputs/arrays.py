@@ -33,7 +33,7 @@ def array_sites(states: Any, order: Sequence[str] = ()) -> dict[Site, Any]:
     by_name = {str(key): key for key in states}
     if order:
         if sorted(order) != sorted(by_name):
-            raise LayerprobeError(f"--order must name each array once. The states have {listing(by_name)}.")
+            raise LayerprobeError(f"`--order` must name each array once. The states have {listing(by_name)}.")
         return {Site(number, name=name): by_name[name] for number, name in enumerate(order)}
     placed = {site: key for key in states if (site := Site.from_key(key)) is not None}
     if len(placed) == len(states):

@@ -46,7 +46,7 @@ def text_or_path(given: str, file_format: str | None) -> list[str] | str:
         return given
     if file_format == "lines":
         return [given]
-    as_a_text = "If it is a text to label, add --format lines."
+    as_a_text = "If it is a text to label, add `--format lines`."
     if os.path.isdir(path):  # noqa: PTH112
         raise LayerprobeError(f"{given!r} is also a folder's name. To read that, write {given}/. {as_a_text}")
     is_in_a_folder = len(given.split()) == 1 and os.path.isdir(os.path.dirname(path))  # noqa: PTH112, PTH120
@@ -81,7 +81,7 @@ def require_trained_turns(passages: Sequence[Passage], result: Result, named_rol
         if passage.messages and (role := passage.messages[passage.turn].role) not in result.data.roles:
             raise LayerprobeError(
                 f"This run's probes read {listing(result.data.roles)} turns, and {passage.origin} ends in a "
-                f"turn of the {role}. Name the turn to read with --role."
+                f"turn of the {role}. Name the turn to read with `--role`."
             )
 
 
@@ -113,7 +113,7 @@ def read_like_run(data: Any, given: Settings, trained: SweepSettings, result: Re
             kinds = ("plain texts", "a conversation") if text.messages else ("conversations", "a plain text")
             raise LayerprobeError(
                 f"This run's probes were trained on {kinds[0]}, but {text.origin} is {kinds[1]}. "
-                "Give data of the same kind (--chat wraps a plain text as a user turn)."
+                "Give data of the same kind (`--chat` wraps a plain text as a user turn)."
             )
     return corpus
 
@@ -136,7 +136,7 @@ def _with_runs_columns(data: Any, own: dict[str, Any], trained: SweepSettings, *
     spelt = (f"{name}: {_spelt(value)}" for name, value in inherited.items())
     raise LayerprobeError(
         f"{failure} The run was trained on those columns ({'; '.join(spelt)}), and no other is read in their "
-        "place unless you name it. Name it with --text, or with --user and --assistant for a conversation."
+        "place unless you name it. Name it with `--text`, or with `--user` and `--assistant` for a conversation."
     ) from None
 
 

@@ -113,7 +113,7 @@ def prepare_rows(corpus: Corpus, targets: Targets, loaded: Pretrained, settings:
 def choose_rows(corpus: Corpus, settings: SweepSettings, *, settled: bool = False) -> Targets:
     """`settled` is for a finished run, whose labels are not questioned again."""
     if settings.folds and any(text.split for text in corpus.texts):
-        note = "With --folds, every row is tested in turn, so the data's own split is set aside."
+        note = "With `--folds`, every row is tested in turn, so the data's own split is set aside."
         texts = tuple(replace(text, split=None) for text in corpus.texts)
         corpus = replace(corpus, texts=texts, notes=(*corpus.notes, note))
     if settings.folds and settings.task:
@@ -122,7 +122,7 @@ def choose_rows(corpus: Corpus, settings: SweepSettings, *, settled: bool = Fals
         targets = build_targets(corpus, settings.part(TargetSettings), settled=settled)
     if settings.reads_tokens and targets.unit != "sentence":
         raise LayerprobeError(
-            f"--probe {settings.probe} reads the tokens of one whole text, and each row here is "
+            f"`--probe {settings.probe}` reads the tokens of one whole text, and each row here is "
             f"{'an' if targets.unit == 'image' else 'a'} {targets.unit.replace('_', ' ')}. "
             "Choose another probe, or data with a label for each text."
         )

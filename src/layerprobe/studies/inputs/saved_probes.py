@@ -70,7 +70,7 @@ def require_saved_probes(outcome: Outcome) -> None:
     if not method.probe_saved:
         raise LayerprobeError(
             f"This run holds the scores of its probe ({method.probe}) but not the probe: only a linear one can be "
-            "saved without pickle. Sweep with a linear probe, or give the other data as --test."
+            "saved without pickle. Sweep with a linear probe, or give the other data as its --test."
         )
 
 

@@ -72,7 +72,7 @@ def model_of(
         raise LayerprobeError("This run was made from arrays, so it has no model to run on text.")
     if model is None and not record.reloadable:
         raise LayerprobeError(
-            f"This run was made with a loaded model ({record.name}). Give it again with --model, "
+            f"This run was made with a loaded model ({record.name}). Give it again with `--model`, "
             "or model=(model, tokenizer) in Python."
         )
     if model is None or model == record.name:
@@ -152,12 +152,12 @@ def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_h
             prepared = _prepared_again(result, with_single_spaces(corpus), loaded, settings)
     except LayerprobeError as error:
         raise LayerprobeError(
-            f"Cannot read this run's data again (if it moved, give --data): {error}"
+            f"Cannot read this run's data again (if it moved, give `--data`): {error}"
         ) from error
     if data_fingerprint(prepared.targets) != result.data.fingerprint:
         raise LayerprobeError(
             f"{corpus.name} has changed since this run was made: its texts, labels or split differ. "
-            "Give the original with --data, or sweep again."
+            "Give the original with `--data`, or sweep again."
         )
     return prepared
 
@@ -190,9 +190,9 @@ def _check_other_model(loaded: Pretrained, result: Result, allow_other: bool | N
         if is_alike
         else "depth or width"
     )
-    hint = " If it is meant, like a fine-tuned copy, add --allow-other-model."
+    hint = " If it is meant, like a fine-tuned copy, add `--allow-other-model`."
     raise LayerprobeError(
-        f"{problem}: its {differing} differ. Give the original with --model, or sweep again."
+        f"{problem}: its {differing} differ. Give the original with `--model`, or sweep again."
         + (hint if allow_other is False and is_alike else "")
     )
 

@@ -37,7 +37,7 @@ class AlarmSettings:
         if watched is None:
             raise LayerprobeError(
                 f"Name the class that raises the alarm. The probe knows: {listing(self.classes)}. "
-                "In export, give it as --alarm-on. In calibrate and stopping, give it as on=."
+                "In export, give it as `--alarm-on`. In calibrate and stopping, give it as on=."
             )
         return watched
 
@@ -68,8 +68,8 @@ class AlarmSettings:
 
 def check_alarm_options(false_alarms: float | None, at: str | None, min_recall: float | None) -> None:
     if false_alarms is not None and not 0 < false_alarms < 1:
-        raise LayerprobeError(f"--false-alarms is a share between 0 and 1, like 0.05, not {false_alarms}.")
+        raise LayerprobeError(f"`--false-alarms` is a share between 0 and 1, like 0.05, not {false_alarms}.")
     if at not in (None, *get_args(Moment)):
-        raise LayerprobeError(f"--at is token or end, not {at!r}.")
+        raise LayerprobeError(f"`--at` is token or end, not {at!r}.")
     if min_recall is not None and not 0 <= min_recall <= 1:
-        raise LayerprobeError(f"--min-recall is a share from 0 to 1, not {min_recall}.")
+        raise LayerprobeError(f"`--min-recall` is a share from 0 to 1, not {min_recall}.")

@@ -38,6 +38,8 @@ class _Tripwire:
 class Watch:
     """What `Probe.watching` yields. It describes the latest call of the model or of its `generate`."""
 
+    _ends: Tensor
+
     def __init__(
         self,
         reader: Reader,
@@ -145,7 +147,7 @@ class Watch:
         self._inside = inside  # [rows, prompt tokens] which of them belong to the text
         self._texts = TextsSoFar(self._reader, len(inside))
         self._outputs: list[Tensor] = []
-        self._ends: Tensor = torch.full((len(inside),), -1)  # the column of each text's last token so far
+        self._ends = torch.full((len(inside),), -1)  # the column of each text's last token so far
         self._alarms = torch.full((len(inside),), -1)
 
     def _wire_of(self, alarm: Alarm) -> _Tripwire:
@@ -164,7 +166,7 @@ class Watch:
         if self._has_bos and not begins_with_bos:
             raise LayerprobeError(
                 "This probe was trained on texts that begin with the BOS token, and this prompt does not. "
-                "Tokenize tokenizer.bos_token + text, or train the probe with --no-bos."
+                "Tokenize tokenizer.bos_token + text, or train the probe with `--no-bos`."
             )
 
     def _check_alarm(self, position: int) -> None:

@@ -96,7 +96,7 @@ def _positions(data: Counterfactuals, settings: PatchSettings) -> list[int]:
     if missing := [position for position in positions if position >= data.regions]:
         raise LayerprobeError(
             f"The pairs have regions 0 to {data.regions - 1}, so there is no position {listing(missing)}. "
-            "Choose others with --positions."
+            "Choose others with `--positions`."
         )
     return positions
 
@@ -115,7 +115,7 @@ def _methods_that_can_run(
         ]
     cause = "A direction must be tested on other groups than it is fitted on, and there is only one group"
     if "method" in settings.model_fields_set:
-        raise LayerprobeError(f"{cause}. {remedy} Or give --method whole.")
+        raise LayerprobeError(f"{cause}. {remedy} Or give `--method whole`.")
     return (), [f"{cause}, so only the whole state was swapped. {remedy}"]
 
 

@@ -84,7 +84,7 @@ class Bench:
             examples = example_prompts(self.model, self.texts("train", name), _CONTRAST_PROMPTS)
             if not examples:
                 raise LayerprobeError(
-                    f"Train has no example of {name!r} that can be continued. Give --readout."
+                    f"Train has no example of {name!r} that can be continued. Give `--readout`."
                 )
             usual.append(readouts.next_token_summary(self.model, examples, "last")[0, 0])
         contrast = usual[1] - usual[0]
@@ -129,10 +129,10 @@ class Bench:
         examples = example_prompts(self.model, self.texts("test", settings.source), _EXAMPLE_PROMPTS)
         if not examples:
             raise LayerprobeError(
-                f"The test set has no example of {settings.source!r} to steer. Give --prompts."
+                f"The test set has no example of {settings.source!r} to steer. Give `--prompts`."
             )
         return [
-            with_readout(self.model, prompt, settings.readout, "--readout", settings.spacing)
+            with_readout(self.model, prompt, settings.readout, "`--readout`", settings.spacing)
             for prompt in examples
         ]
 

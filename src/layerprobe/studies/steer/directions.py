@@ -67,7 +67,7 @@ def find_directions(
             is_target = prepared.targets.labels[rows] == settings.target
             if is_target.all() or not is_target.any():
                 lacking = settings.source if is_target.any() else settings.target
-                raise LayerprobeError(f"The sample to fit on lacks {lacking!r}. Raise --fit-words.")
+                raise LayerprobeError(f"The sample to fit on lacks {lacking!r}. Raise `--fit-words`.")
             gap = pooled[is_target].mean(0) - pooled[~is_target].mean(0)
             vectors: dict[DirectionKind, Tensor] = {"mean_difference": gap}
             if (unit := _probe_direction(outcome, site, settings)) is not None:

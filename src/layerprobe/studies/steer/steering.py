@@ -72,7 +72,7 @@ def steer(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, d
     except Overflow as error:
         raise LayerprobeError(
             f"A dose of {max(settings.doses, key=abs):g} is more than the model's numbers can hold. Use smaller "
-            "--doses: 1 is the whole gap between the two classes."
+            "`--doses`: 1 is the whole gap between the two classes."
         ) from error
     entries = [responses.entry(aim) for aim in aims]
     files: dict[str, bytes] = {}

@@ -9,7 +9,7 @@ from layerprobe.data.targets.targets import Targets
 from layerprobe.settings.sweep import ArraySettings
 from layerprobe.studies.sweep.records import shell_command
 
-_FLAGS = {"labels": "--label", "groups": "--group", "keys": "--control-key", "split": "--split"}
+_FLAGS = {"labels": "`--label`", "groups": "`--group`", "keys": "`--control-key`", "split": "`--split`"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def from_files(
     states: Path, table: Path | None, names: Mapping[str, str | None], settings: ArraySettings
 ) -> ArrayOrigin:
     """`names` says which array, or column of the table, holds the labels, groups, keys and split."""
-    arguments = ["sweep-arrays", str(states), *(["--table", str(table)] if table else [])]
+    arguments = ["sweep-arrays", str(states), *(["`--table`", str(table)] if table else [])]
     arguments += [word for column, name in names.items() if name for word in (_FLAGS[column], name)]
     command = shell_command(arguments, settings.model_dump(exclude_defaults=True), settings)
     return ArrayOrigin(command, states.name, (table or states).name, names["labels"])

@@ -33,10 +33,12 @@ def sweep_arrays(
 ) -> Outcome:
     """`columns` holds the labels, and any groups, keys and split."""
     if settings.untrained or settings.twins:
-        raise LayerprobeError("--untrained needs the model. Capture an untrained copy and sweep it as well.")
+        raise LayerprobeError(
+            "`--untrained` needs the model. Capture an untrained copy and sweep it as well."
+        )
     if settings.folds and columns.get("split") is not None:
         raise LayerprobeError(
-            "--folds tests every row in turn, so it takes no --split. Leave out one of them."
+            "`--folds` tests every row in turn, so it takes no `--split`. Leave out one of them."
         )
     targets = _targets(columns, settings)
     keys = array_sites(states, settings.order)
@@ -59,8 +61,8 @@ def sweep_arrays(
         )
         if not ordered:
             warnings.append(
-                f"Named arrays have no layer 0, so --conditional took the first, {keys[bases[0]]}, as its base. "
-                "Name the order yourself with --order."
+                f"Named arrays have no layer 0, so `--conditional` took the first, {keys[bases[0]]}, as its base. "
+                "Name the order yourself with `--order`."
             )
     announce(targets, settings.folds)
     subject = Subject(
@@ -144,7 +146,7 @@ def _targets_with_copies(columns: Mapping[str, Any], settings: ArraySettings, co
         "copies, which never count on two sides of a split."
     )
     if columns.get("keys") is None:
-        found += " If the rows are words, whose states may repeat, name them with --control-key."
+        found += " If the rows are words, whose states may repeat, name them with `--control-key`."
     try:
         targets = _targets(columns, settings, copies)
     except LayerprobeError as error:
@@ -164,5 +166,5 @@ def _chosen_sites(keys: Mapping[Site, Any], settings: ArraySettings) -> list[Sit
 def _layer_0(keys: Mapping[Site, Any], sites: list[Site]) -> list[Site]:
     bases = [Site(0, offset=offset) for offset in sorted({site.offset for site in sites})]
     if any(base not in keys for base in bases):
-        raise LayerprobeError("--conditional compares each layer with layer 0, which these states lack.")
+        raise LayerprobeError("`--conditional` compares each layer with layer 0, which these states lack.")
     return bases

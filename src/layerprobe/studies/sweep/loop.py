@@ -93,7 +93,7 @@ def _add_twins(standings: Standings[Fit], subject: Subject, choice: Choice, aske
     if asked is None and _is_close_call(standings, choice):
         count = _TWINS_FOR_A_CLOSE_LEAD
         log.info(
-            "The lead over the untrained model is small, so %d more are probed (see --twins).", count - 1
+            "The lead over the untrained model is small, so %d more are probed (see `--twins`).", count - 1
         )
     for number in range(1, count):
         _add_twin(standings, subject.twin(number))

@@ -76,7 +76,7 @@ def _measured(model: Any, medium: Medium | None, settings: SweepSettings | Struc
         return measure_model(model, settings.part(LoadSettings))
     if settings.stream:
         raise LayerprobeError(
-            f"--stream is for models of text. The states of {medium}s are stored, at one row a file: leave it out."
+            f"`--stream` is for models of text. The states of {medium}s are stored, at one row a file: leave it out."
         )
     return measure_media_model(model, medium, settings.part(LoadSettings))
 

@@ -16,9 +16,10 @@ import xxhash
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.splits.folds import Fold
 from layerprobe.data.targets.targets import Targets
+from layerprobe.errors import flag
 from layerprobe.evidence.bootstrap import RESAMPLES, Resampler
 from layerprobe.results.provenance import LEAKED, Counts, DataRecord, Method
-from layerprobe.settings.base import Settings, flag, is_repeatable
+from layerprobe.settings.base import Settings, is_repeatable
 from layerprobe.studies.sweep.experiment import Subject
 
 _LIBRARIES = ("layerprobe", "torch", "transformers", "tokenizers", "numpy", "scikit-learn")
@@ -68,7 +69,7 @@ def shell_command(arguments: list[str], given: Mapping[str, Any], settings: Sett
             words += [word for item in value for word in (flag(name), item)]
         else:
             words += [flag(name), ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
-    return shlex.join([*words, "--out", "RUN"])
+    return shlex.join([*words, "`--out`", "RUN"])
 
 
 def row_texts(targets: Targets, rows: np.ndarray) -> list[str]:

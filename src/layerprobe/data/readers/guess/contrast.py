@@ -35,7 +35,7 @@ def contrast_advice(columns: Sequence[str]) -> str:
     for first, second in permutations(columns[:100], 2):
         if _are_opposites(first, second):
             return (
-                f" To make two columns the two classes, give --contrast {shlex.quote(f'{first},{second}')}."
+                f" To make two columns the two classes, give `--contrast {shlex.quote(f'{first},{second}')}`."
             )
     return ""
 
@@ -49,7 +49,7 @@ def shared_prompt(table: Table, free: Sequence[str], within: str = "") -> str | 
             example = ",".join(filter(None, (found[0][len(within) :], table.answers)))
             raise LayerprobeError(
                 f"Cannot tell which of {listing(found)} in {table.name} is the prompt. "
-                f"Name it, as in --text {shlex.quote(example)}, or write none in its place."
+                f"Name it, as in `--text {shlex.quote(example)}`, or write none in its place."
             )
         if found:
             return found[0]

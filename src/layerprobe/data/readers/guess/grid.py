@@ -119,9 +119,9 @@ def find_start(
         return 0, True
     if _is_header(records[start:], name, settings):
         if not known_names(top[start], settings):
-            reading_log.note(name, "the first row names the columns (--no-header changes that).")
+            reading_log.note(name, "the first row names the columns (`--no-header` changes that).")
         return start, True
-    reading_log.note(name, "the first row is data, so columns go by position (--header changes that).")
+    reading_log.note(name, "the first row is data, so columns go by position (`--header` changes that).")
     are_short_data = all(_filled(cells) > 1 for cells in top[:start])
     return 0 if are_short_data else start, False
 
@@ -138,8 +138,8 @@ def _start_as_told(records: list[NumberedCells], has_header: bool, name: str, re
         if not (is_too_short or (has_header and is_padded_title)):
             if stands_apart and known_names(next_cells, ReadSettings()) >= 2 and has_header:
                 reading_log.warnings.append(
-                    f"{name}: line {line} names the columns, as --header says, but line {next_line} "
-                    "looks like a header too. If the first is a title, leave out --header."
+                    f"{name}: line {line} names the columns, as `--header` says, but line {next_line} "
+                    "looks like a header too. If the first is a title, leave out `--header`."
                 )
             break
         start += 1
@@ -236,7 +236,7 @@ def _is_header(records: list[NumberedCells], name: str, settings: ReadSettings) 
         return False
     raise LayerprobeError(
         f"{name}, line {line}: cannot tell whether {' | '.join(cells)[:80]!r} names the columns. "
-        "Give --header or --no-header."
+        "Give `--header` or `--no-header`."
     )
 
 
@@ -254,14 +254,14 @@ def starts_with_labels(halves: list[NumberedCells], name: str, has_header: bool)
     ):
         raise LayerprobeError(
             f"{name}: cannot tell whether {' '.join(marked[0])[:60]!r} starts with a label. "
-            "Give --delimiter space if the lines do, or --delimiter none if their first word is part of the text."
+            "Give `--delimiter space` if the lines do, or `--delimiter none` if their first word is part of the text."
         )
     for number, cells in halves:
         if not _LEADING_LABEL.fullmatch(cells[0]):
             raise LayerprobeError(
                 f"{name}, line {number}: most lines start with a label, but this one starts with "
-                f"{cells[0][:40]!r}. Mend it, give --delimiter space if that is a label, "
-                "or --delimiter none if there are no labels."
+                f"{cells[0][:40]!r}. Mend it, give `--delimiter space` if that is a label, "
+                "or `--delimiter none` if there are no labels."
             )
     return True
 
@@ -298,7 +298,7 @@ def refuse_swallowed_rows(records: list[NumberedCells], name: str, delimiter: st
             if 2 * sum(map(beside.isdisjoint, joints)) <= len(joints) or width == len(broken) == 1:
                 raise LayerprobeError(
                     f"{name}, line {line}: a quoted cell runs over lines that look like rows. Mend a quotation "
-                    f"mark that is never closed, or give --format {kind} if the cell is meant."
+                    f"mark that is never closed, or give `--format {kind}` if the cell is meant."
                 )
 
 

@@ -44,10 +44,10 @@ def choose_layout(table: Table, settings: ReadSettings, reading_log: ReadingLog)
         _refuse_other_things(table, "", settings.format == "lines")
         return ColumnLayout("text", ("",))
     if len(settings.text) > 2:
-        raise LayerprobeError("--text takes one column, or two for text pairs.")
+        raise LayerprobeError("`--text` takes one column, or two for text pairs.")
     if settings.user and settings.text:
-        raise LayerprobeError("--user and --text both name the user's text. Give one of them.")
-    turns = {"--system": settings.system, "--assistant": settings.assistant}
+        raise LayerprobeError("`--user` and `--text` both name the user's text. Give one of them.")
+    turns = {"`--system`": settings.system, "`--assistant`": settings.assistant}
     taken = {obvious_split_column(table), *(table.find(name, flag) for flag, name in turns.items() if name)}
     free = [column for column in table.columns if column not in taken]
     if table.answers:
@@ -63,14 +63,16 @@ def choose_layout(table: Table, settings: ReadSettings, reading_log: ReadingLog)
         preferences = tuple(table.named(*names.PREFERENCES))
         if len(preferences) != 2 or settings.assistant:
             raise _no_obvious_text(table, readings)
-        reading_log.note(table.name, f"{_worded(preferences)} are the two classes (--contrast changes that).")
+        reading_log.note(
+            table.name, f"{_worded(preferences)} are the two classes (`--contrast` changes that)."
+        )
         return _contrast_layout(table, preferences, free, settings, reading_log)
     (columns,) = readings
     for column in columns:
         _refuse_other_things(table, column, bool(named))
     kind = _kind(table, columns)
     if not named:
-        reading_log.note(table.name, f"{_worded(columns)} for the {kind} (--text changes that).")
+        reading_log.note(table.name, f"{_worded(columns)} for the {kind} (`--text` changes that).")
     label = None if table.has_header else evident_label(table, [c for c in free if c not in columns])
     if label:
         reading_log.note(table.name, f"column {label} is also named 'label'.")
@@ -78,7 +80,7 @@ def choose_layout(table: Table, settings: ReadSettings, reading_log: ReadingLog)
 
 
 def _text_option(settings: ReadSettings) -> tuple[str, tuple[str, ...]]:
-    return ("--user", (settings.user,)) if settings.user else ("--text", settings.text)
+    return ("`--user`", (settings.user,)) if settings.user else ("`--text`", settings.text)
 
 
 def _worded(columns: tuple[str, ...]) -> str:
@@ -90,7 +92,7 @@ def _refuse_other_things(table: Table, column: str, is_named: bool) -> None:
     if row := next((row for row in table.rows if isinstance(row.cells[column], NotText)), None):
         raise LayerprobeError(f"{row.origin}: {row.cells[column][:60]} is no text. Give a string or a path.")
     if not is_named and (files := file_names_in(table, column)):
-        option = f"--text {shlex.quote(column)}" if column else "--format lines"
+        option = f"`--text {shlex.quote(column)}`" if column else "`--format lines`"
         raise LayerprobeError(
             f"{table.name} holds the names of files, such as {files[0][:200]!r}, in place of texts. "
             f"Give one file or their folder. If the names themselves are the texts, give {option}."
@@ -98,11 +100,11 @@ def _refuse_other_things(table: Table, column: str, is_named: bool) -> None:
 
 
 def _no_obvious_text(table: Table, readings: list[tuple[str, ...]]) -> LayerprobeError:
-    example = f", such as --text {shlex.quote(','.join(readings[0]))}" if readings else ""
-    advice = contrast_advice(table.columns) or " --contrast A,B makes two columns the two classes."
+    example = f", such as `--text {shlex.quote(','.join(readings[0]))}`" if readings else ""
+    advice = contrast_advice(table.columns) or " `--contrast A,B` makes two columns the two classes."
     return LayerprobeError(
         f"Cannot tell which column of {table.name} holds the text. Its columns are {listing(table.columns)}. "
-        f"Name one with --text{example}; two for text pairs; or --user and --assistant for conversations."
+        f"Name one with `--text`{example}; two for text pairs; or `--user` and `--assistant` for conversations."
         + advice
     )
 
@@ -111,12 +113,12 @@ def _contrast_layout(
     table: Table, sides: tuple[str, ...], free: list[str], settings: ReadSettings, reading_log: ReadingLog
 ) -> ColumnLayout:
     if settings.assistant:
-        raise LayerprobeError("--contrast names the two replies, so leave out --assistant.")
+        raise LayerprobeError("`--contrast` names the two replies, so leave out `--assistant`.")
     if len(settings.text) > 1:
-        raise LayerprobeError("Beside --contrast, --text names one column: the prompt of both texts.")
+        raise LayerprobeError("Beside `--contrast`, `--text` names one column: the prompt of both texts.")
     columns = tuple(_contrasted_column(table, side) for side in sides)
     if len(set(columns)) < 2:
-        raise LayerprobeError(f"--contrast names the column {columns[0]!r} twice. Name two columns.")
+        raise LayerprobeError(f"`--contrast` names the column {columns[0]!r} twice. Name two columns.")
     # The option's own spelling, since the train and test files may spell a header differently.
     classes = tuple(column if side.isdecimal() else side for side, column in zip(sides, columns, strict=True))
     prompts = _prompts(table, columns, free, settings, reading_log)
@@ -126,7 +128,7 @@ def _contrast_layout(
 def _contrasted_column(table: Table, name: str) -> str:
     """The named column. Of a nested field, that is its response or its content."""
     fields = (f"{name}.{inner}" for inner in _ANSWER_FIELDS)
-    return next(filter(None, map(table.get, (name, *fields))), None) or table.find(name, "--contrast")
+    return next(filter(None, map(table.get, (name, *fields))), None) or table.find(name, "`--contrast`")
 
 
 def _prompts(
@@ -145,11 +147,13 @@ def _prompts(
         guessed = (shared_prompt(table, others, parent) or shared_prompt(table, others) for parent in parents)
         found = list(filter(None, guessed))
         worded = _worded(tuple(dict.fromkeys(found))) if found else "no column"
-        reading_log.note(table.name, f"{worded} for the prompt (--text changes that).")
+        reading_log.note(table.name, f"{worded} for the prompt (`--text` changes that).")
     if 0 < len(found) < len(answers):
-        raise LayerprobeError(f"Only one side has a prompt, {found[0]!r}. Add the other, or --text none.")
+        raise LayerprobeError(f"Only one side has a prompt, {found[0]!r}. Add the other, or `--text none`.")
     if both := set(found) & set(answers):
-        raise LayerprobeError(f"The column {min(both)!r} cannot be both the prompt and a side of --contrast.")
+        raise LayerprobeError(
+            f"The column {min(both)!r} cannot be both the prompt and a side of `--contrast`."
+        )
     for column in (*answers, *found):
         if not table.holds_lists(column):
             refuse_unread_lists(table, column)

@@ -163,7 +163,7 @@ def refuse_word_rows(records: list[NumberedCells], name: str, delimiter: str) ->
     if 1 < len(blocks) < len(sample) and _are_tagged_sentences(blocks):
         raise LayerprobeError(
             f"{name}: the rows look like the words of sentences. If they are, save them unquoted and give "
-            f"--format conll --delimiter {delimiter!r}. If each row is a text, give --format csv."
+            f"`--format conll` `--delimiter {delimiter!r}`. If each row is a text, give `--format csv`."
         )
 
 
@@ -188,9 +188,9 @@ def word_column(
 ) -> str:
     """The column of words: the one that --text names, one with a familiar name, or the first after numbers."""
     if len(settings.text) > 1:
-        raise LayerprobeError(f"{table.name} has one word a line, so --text takes one column.")
+        raise LayerprobeError(f"{table.name} has one word a line, so `--text` takes one column.")
     if settings.text:
-        return table.find(settings.text[0], "--text")
+        return table.find(settings.text[0], "`--text`")
     if named := table.named(*names.SHORT_TEXT, *names.WORDS, *names.TEXT):
         return named[0]
     if counter is not None:
@@ -235,5 +235,5 @@ def _refuse_tags_as_words(table: Table, records: list[NumberedCells], chosen: in
         if (by_shape or by_variety) and fmean(map(str.isalpha, column)) >= 0.5:
             raise LayerprobeError(
                 f"{table.name}: column {chosen + 1} looks like tags, and column {at + 1} like words. "
-                f"Name the words' column: --text {at + 1}, or --text {chosen + 1}."
+                f"Name the words' column: `--text {at + 1}`, or `--text {chosen + 1}`."
             )

@@ -24,12 +24,12 @@ def on_sizes(task: Task, resampler: Resampler) -> list[str]:
         groups = f" in {resampler.count:,} groups ({resampler.unit_name})" if resampler.count < test else ""
         return [
             f"The test set is small, with {test:,} rows{groups}, so another seed may give another verdict. "
-            "Test every row with --folds 5."
+            "Test every row with `--folds 5`."
         ]
     if train < _SMALL_TRAIN_ROWS and test >= _LOPSIDED * train:
         return [
             f"Train has only {train:,} rows against {test:,} in test. The intervals hold for this training set, "
-            "and another would move the score by more than they show. With --folds 5 they include that spread."
+            "and another would move the score by more than they show. With `--folds 5` they include that spread."
         ]
     return []
 
@@ -51,7 +51,7 @@ def unseen_classes(task: Task, rows: np.ndarray) -> list[str]:
 def on_convergence(unconverged: Sequence[str], is_built_in: bool) -> list[str]:
     if not unconverged:
         return []
-    remedy = "raise --max-steps or --l2" if is_built_in else "allow the probe more iterations"
+    remedy = "raise `--max-steps` or `--l2`" if is_built_in else "allow the probe more iterations"
     return [
         f"Some probes did not converge ({listing(dict.fromkeys(unconverged), 6)}). An unconverged control "
         f"inflates selectivity: {remedy}."

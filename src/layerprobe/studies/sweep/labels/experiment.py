@@ -276,7 +276,7 @@ class LabelExperiment(Experiment[SiteFit]):
         if len(task.control_seeds) == 1:
             warnings.append("With one control, the intervals leave out the spread between control seeds.")
         if saved.search and saved.search.l2 == GRID[0]:
-            warnings.append(f"The chosen penalty, {GRID[0]:g}, is the weakest that --l2 auto tries.")
+            warnings.append(f"The chosen penalty, {GRID[0]:g}, is the weakest that `--l2 auto` tries.")
         return warnings + self._warnings
 
 

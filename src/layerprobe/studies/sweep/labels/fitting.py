@@ -87,11 +87,11 @@ class Fitter:
         device = choose_device(self.device)
         needed, free = self._needed(task, width, device), free_memory(device)
         if needed > free:
-            remedy = "a narrower --hidden" if self.kind.name == "mlp" else "fewer classes (--where)"
+            remedy = "a narrower `--hidden`" if self.kind.name == "mlp" else "fewer classes (`--where`)"
             raise LayerprobeError(
                 f"Fitting {len(task.labellings)} probes ({self.kind.name}) of {task.trained_classes:,} classes on "
                 f"{width:,} features needs about {size_text(needed)} of memory, and {size_text(free)} is free. "
-                f"Use {remedy}, fewer --controls, narrower states, or another --device."
+                f"Use {remedy}, fewer `--controls`, narrower states, or another `--device`."
             )
 
     def _needed(self, task: Task, width: int, device: torch.device) -> int:
