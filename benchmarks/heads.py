@@ -10,8 +10,8 @@ from unittest.mock import patch
 
 import layerprobe as lp
 from benchmarks.timing import L2, print_processor, print_ratio, small_corpus, timed
-from layerprobe.activations.states import StoredFeatures
-from layerprobe.studies.sweep.labels.fitting import Fitter
+from layerprobe.questions.sweep.fitting import Fitter
+from layerprobe.states.stored import StoredFeatures
 
 
 def sweep(corpus, **options):

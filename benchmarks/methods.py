@@ -8,24 +8,22 @@ import torch
 import layerprobe as lp
 from benchmarks.timing import EWT, L2, SMALL_TRAIN, cold_store, print_processor, print_ratio, require, timed
 from layerprobe.data.splits.folds import make_folds
+from layerprobe.edits.trials import PredictionQuality, Trial, run_trials
 from layerprobe.evidence.task import make_tasks
-from layerprobe.interventions.measures import PredictionQuality
-from layerprobe.interventions.trials import Trial, run_trials
-from layerprobe.models.fast.kernels import with_fast_kernels
-from layerprobe.models.loading import load_model
+from layerprobe.inputs.preparation import prepare
+from layerprobe.network.kernels import with_fast_kernels
+from layerprobe.network.loading.text import load_model
 from layerprobe.probes.design import Design
 from layerprobe.probes.linear import LinearProbe
 from layerprobe.probes.structural import default_epochs, fit_structural
+from layerprobe.questions.sweep.fitting import Fitter
+from layerprobe.questions.sweep.further import online_code, sending_units
+from layerprobe.questions.sweep.structure import design_places, prepare_trees, structure_extractions
+from layerprobe.questions.sweep.sweep import sweep_extractions
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import StructureSettings, SweepSettings
 from layerprobe.site import Site
-from layerprobe.studies.inputs.extraction import run_extractions
-from layerprobe.studies.inputs.preparation import prepare
-from layerprobe.studies.sweep.labels.fitting import Fitter
-from layerprobe.studies.sweep.labels.online_code import online_code, sending_units
-from layerprobe.studies.sweep.structure import prepare_trees, structure_extractions
-from layerprobe.studies.sweep.sweep import sweep_extractions
-from layerprobe.studies.sweep.tree_fitting import design_places
+from layerprobe.states.extraction import run_extractions
 
 
 def code_length():

@@ -12,12 +12,12 @@ from benchmarks.planted_word import planted_texts
 from benchmarks.timing import L2, cold_store, require, timed
 from layerprobe.data.splits.folds import Fold
 from layerprobe.evidence.task import Task
-from layerprobe.probes.sequence.attention import AttentionProbe
+from layerprobe.inputs.preparation import prepare
+from layerprobe.probes.sequence.fitting import AttentionProbe
+from layerprobe.questions.sweep.fitting import Fitter
 from layerprobe.settings.sweep import SweepSettings
 from layerprobe.site import Site
-from layerprobe.studies.inputs.extraction import Extraction, run_extractions
-from layerprobe.studies.inputs.preparation import prepare
-from layerprobe.studies.sweep.labels.fitting import Fitter
+from layerprobe.states.extraction import Extraction, run_extractions
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS, ROUNDS = 32, 12

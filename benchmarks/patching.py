@@ -8,7 +8,7 @@ import numpy as np
 
 import layerprobe as lp
 from benchmarks.timing import DATA, command, print_ratio, require, timed
-from layerprobe.interventions.patch.passes import Shortcuts
+from layerprobe.questions.patch.passes import Shortcuts
 
 SUITE = DATA / "syntaxgym/number_prep.json"
 SUBJECT, LAST_WORD = 1, 4
@@ -35,7 +35,7 @@ def shortcuts():
         return [cell.effect.value for cell in lp.patch("gpt2", SUITE, limit=19, device="cpu").result.patching]
 
     ours, fast = timed(effects)
-    with replaced("layerprobe.studies.patch.patching.proved_shortcuts", return_value=Shortcuts()):
+    with replaced("layerprobe.questions.patch.patch.proved_shortcuts", return_value=Shortcuts()):
         theirs, plain = timed(effects)
     print_ratio("The map on 19 pairs, against a whole pass for each swap", [ours], [theirs])
     require(np.allclose(fast, plain, atol=1e-3), "the effects are the same")

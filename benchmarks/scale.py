@@ -11,12 +11,11 @@ import numpy as np
 import torch
 
 from benchmarks.timing import L2, print_processor, require, timed
-from layerprobe.activations.shards import Shards
-from layerprobe.activations.states import StoredFeatures
 from layerprobe.probes.design import Design
-from layerprobe.probes.kind import Training
 from layerprobe.probes.linear import LinearProbe
+from layerprobe.probes.probe import Training
 from layerprobe.site import Site
+from layerprobe.states.stored import Shards, StoredFeatures
 
 SHARD_ROWS = 12_500
 GB = 10**9

@@ -24,10 +24,10 @@ from benchmarks.timing import (
 )
 from layerprobe.data.splits.folds import Fold
 from layerprobe.evidence.task import Task
-from layerprobe.models.fast.packed_weights import MklLinear, OneDnnLinear
+from layerprobe.network.kernels import MklLinear, OneDnnLinear
 from layerprobe.probes.design import ArrayFeatures
 from layerprobe.probes.linear import LinearProbe
-from layerprobe.studies.sweep.labels.fitting import Fitter
+from layerprobe.questions.sweep.fitting import Fitter
 
 PEAK_SHAPE = (1024, 3072, 768)
 EXTRAS = ("extraction", "bfloat16", "tutorial", "penalty", "bert")

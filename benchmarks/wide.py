@@ -6,12 +6,10 @@ import numpy as np
 import torch
 
 from benchmarks.timing import L2, print_processor, print_ratio, timed
+from layerprobe.probes.closed_form import MeanProbe, RidgeProbe
 from layerprobe.probes.design import ArrayFeatures, Design
-from layerprobe.probes.kind import Training
-from layerprobe.probes.linear import LinearProbe
-from layerprobe.probes.low_rank import LowRankProbe
-from layerprobe.probes.means import MeanProbe
-from layerprobe.probes.ridge import RidgeProbe
+from layerprobe.probes.linear import LinearProbe, LowRankProbe
+from layerprobe.probes.probe import Training
 
 ROWS, CLASSES, LABELLINGS, FACTORS = 500, 5, 4, 100
 WIDTHS = (1600, 16_000)

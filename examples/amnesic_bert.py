@@ -12,9 +12,9 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 import layerprobe as lp
+from layerprobe.edits.trials import ACCURACY, KL, PredictionQuality
 from layerprobe.evidence.bootstrap import Resampler, across_seeds
-from layerprobe.interventions.erase.erasers import EraserFitter
-from layerprobe.interventions.measures import ACCURACY, KL, PredictionQuality
+from layerprobe.questions.erase.erasers import EraserFitter
 
 # The paper's treebank has 12 coarse tags, and Universal Dependencies has 17.
 COARSER = {"PROPN": "NOUN", "AUX": "VERB", "SCONJ": "ADP", "SYM": "PUNCT", "INTJ": "X"}

@@ -80,7 +80,7 @@ def quick_reports(monkeypatch):
             (folder / name).write_text(f"{result.verdict.text} {result.notes}", errors="replace")
 
     monkeypatch.setattr("layerprobe.run.folder.write_report", write_report)
-    monkeypatch.setattr("layerprobe.grid.comparing.write_comparison", lambda *_: None)
+    monkeypatch.setattr("layerprobe.questions.grid.comparing.write_comparison", lambda *_: None)
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from layerprobe.data.readers.minimal_pairs import read_pairs
-from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.grid.study_file import read_study
-from layerprobe.settings.patch import MinimalPairSettings
+from layerprobe.data.readers.table import ReadingLog
+from layerprobe.questions.grid.study_file import read_study
+from layerprobe.settings.data import MinimalPairSettings
 from scripts.options import generated
 from tests.surface import surface
 

@@ -13,12 +13,12 @@ import torch
 from sklearn.neighbors import KNeighborsClassifier
 
 import layerprobe as lp
-from layerprobe.interventions import trials
-from layerprobe.interventions.erase.erasers import EraserFitter
-from layerprobe.models.loading import load_model
+from layerprobe.edits import trials
+from layerprobe.network.loading.text import load_model
 from layerprobe.probes.design import ArrayFeatures, Design
-from layerprobe.probes.kind import Training
 from layerprobe.probes.linear import LinearProbe
+from layerprobe.probes.probe import Training
+from layerprobe.questions.erase.erasers import EraserFitter
 from layerprobe.settings.model import LoadSettings
 from layerprobe.site import Site
 from tests import tiny, wired

@@ -17,13 +17,12 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.calibration.world import World, whether
 from layerprobe.evidence.bootstrap import Resampler, across_seeds, judged
-from layerprobe.evidence.controls import control_labels, control_seeds
-from layerprobe.interventions.erase.erasers import EraserFitter
-from layerprobe.interventions.erase.swaps import Donors, Swap
-from layerprobe.models.edit import Origins
+from layerprobe.evidence.controls import control_seeds, drawn_labels
+from layerprobe.network.passes import Origins
+from layerprobe.questions.erase.erasers import Donors, EraserFitter, Swap
+from layerprobe.questions.erase.fitting import default_draws
+from layerprobe.questions.erase.judging import swap_p
 from layerprobe.site import Site
-from layerprobe.studies.erase.fitting import default_draws
-from layerprobe.studies.erase.judging import swap_p
 
 USED = "used"
 LAYERS = 13
@@ -80,7 +79,7 @@ class _Planted:
 
 def _is_called_used(planted: _Planted, coordinate: int, seed: int) -> bool:
     words, labels = planted.words[:FITTED_TOKENS], planted.properties[:FITTED_TOKENS, coordinate]
-    controls = [control_labels(words, labels, draw) for draw in control_seeds(seed, default_draws(LAYERS))]
+    controls = [drawn_labels(words, labels, draw) for draw in control_seeds(seed, default_draws(LAYERS))]
     tested = torch.arange(TEXTS * TEXT_LENGTH)
     origins = Origins(tested // TEXT_LENGTH, tested % TEXT_LENGTH)
     donors = Donors.of_tokens(tested.numpy(), planted.source)

@@ -3,10 +3,14 @@
 import ast
 from pathlib import Path
 
-from layerprobe.settings import data, patch, reuse, sweep
+from layerprobe.questions.erase.settings import EraseSettings
+from layerprobe.questions.evaluate.settings import EvaluateSettings
+from layerprobe.questions.patch.settings import PatchSettings
+from layerprobe.questions.steer.settings import SteerSettings
+from layerprobe.settings import data, reuse, sweep
 from layerprobe.settings.base import Settings
 
-API = Path(__file__).parents[2] / "src/layerprobe/api"
+PACKAGE = Path(__file__).parents[2] / "src/layerprobe"
 
 SETTINGS: dict[str, type[Settings]] = {
     "read": data.ReadSettings,
@@ -15,20 +19,25 @@ SETTINGS: dict[str, type[Settings]] = {
     "structure": sweep.StructureSettings,
     "align": sweep.AlignSettings,
     "extract": sweep.StatesSettings,
-    "erase": reuse.EraseSettings,
-    "steer": reuse.SteerSettings,
-    "patch": patch.PatchSettings,
-    "evaluate": reuse.EvaluateSettings,
+    "erase": EraseSettings,
+    "steer": SteerSettings,
+    "patch": PatchSettings,
+    "evaluate": EvaluateSettings,
     "predict": reuse.PredictSettings,
 }
 
 
 def explicit_parameters() -> dict[str, set[str]]:
     """Of each function of the API. Read from the source, since importing it needs what we generate."""
-    modules = [ast.parse(path.read_text(encoding="utf-8")) for path in API.glob("*.py")]
-    return {
-        node.name: {argument.arg for argument in (*node.args.args, *node.args.kwonlyargs)}
-        for module in modules
-        for node in module.body
-        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
-    }
+    found = {}
+    for export in _statements(PACKAGE / "__init__.pyi"):
+        if isinstance(export, ast.ImportFrom) and export.module:
+            home = PACKAGE.parent.joinpath(*export.module.split(".")).with_suffix(".py")
+            for node in _statements(home):
+                if isinstance(node, ast.FunctionDef) and node.name == export.names[0].name:
+                    found[node.name] = {argument.arg for argument in (*node.args.args, *node.args.kwonlyargs)}
+    return found
+
+
+def _statements(path: Path) -> list[ast.stmt]:
+    return ast.parse(path.read_text(encoding="utf-8")).body

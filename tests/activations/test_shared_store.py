@@ -9,8 +9,8 @@ import time
 import pytest
 
 import layerprobe as lp
-from layerprobe.activations import store
 from layerprobe.errors import LayerprobeError
+from layerprobe.states import store
 from tests import disks
 
 KEY = "a" * 32
@@ -52,7 +52,7 @@ def test_the_store_works_where_locking_fails(
 
 
 def test_a_long_job_keeps_its_lease_fresh(leased, monkeypatch):
-    monkeypatch.setattr("layerprobe.activations.store._SECONDS_BETWEEN_TOUCHES", 0.01)
+    monkeypatch.setattr("layerprobe.states.store._SECONDS_BETWEEN_TOUCHES", 0.01)
     held = leased()
     (path,) = held.folder.glob("*.lease")
     os.utime(path, (0, 0))

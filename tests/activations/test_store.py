@@ -14,9 +14,9 @@ import safetensors.numpy
 import torch
 
 import layerprobe as lp
-from layerprobe.activations import extraction, store
-from layerprobe.models.runner import Runner
-from layerprobe.studies.sweep.labels import fitting
+from layerprobe.network.runner import Runner
+from layerprobe.questions.sweep import fitting
+from layerprobe.states import extraction, store
 from tests import tiny
 
 SHARD_TOKENS = 1500

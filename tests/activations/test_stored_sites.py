@@ -6,18 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from layerprobe.activations import extraction
-from layerprobe.activations.pooling import pooled_states
-from layerprobe.activations.shards import Shards
-from layerprobe.data.targets.selection import unlabelled_passages
+from layerprobe.data.rows.selection import unlabelled_passages
 from layerprobe.folders import PARTIAL_SUFFIX
-from layerprobe.models.alignment import encode
-from layerprobe.models.loading import load_model
-from layerprobe.models.runner import plain_runner
+from layerprobe.network.loading.text import load_model
+from layerprobe.network.runner import plain_runner
+from layerprobe.network.text.alignment import encode
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings, ModelSettings
 from layerprobe.site import Site
-from layerprobe.studies.inputs.extraction import Extraction
+from layerprobe.states import extraction
+from layerprobe.states.extraction import Extraction
+from layerprobe.states.pooling import pooled_states
+from layerprobe.states.stored import Shards
 from tests import tiny
 
 HEADS = [Site(2, "head", index) for index in (3, 0, 2)]

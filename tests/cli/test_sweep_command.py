@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import layerprobe as lp
-from layerprobe.models.runner import Runner
+from layerprobe.network.runner import Runner
 from layerprobe.report.spreadsheet import read_csv
 from tests import planted
 

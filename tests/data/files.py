@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from layerprobe.data.reading import read
+from layerprobe.data.reading import read_corpus
 from layerprobe.settings.data import ReadSettings
 
 CASES = Path(__file__).parents[1] / "fixtures" / "cases"
@@ -12,7 +12,7 @@ def load(path, content=None, **options):
     """Read `path`, after writing `content` to it if there is any."""
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read(path, ReadSettings.of(options))
+    return read_corpus(path, ReadSettings.of(options))
 
 
 def labelled(corpus, column="label"):

@@ -4,15 +4,15 @@ import re
 import shlex
 from pathlib import Path
 
-from layerprobe.data import reading
-from layerprobe.data.targets.selection import build_targets
+from layerprobe.data.reading import read_corpus
+from layerprobe.data.rows.selection import build_targets
 from layerprobe.settings.data import ReadSettings, TargetSettings
 
 CASES = Path(__file__).parents[1] / "fixtures" / "cases"
 
 
 def read(source, **options):
-    return reading.read(source, ReadSettings.of(options))
+    return read_corpus(source, ReadSettings.of(options))
 
 
 def build(source, *, held_out=False, **options):

@@ -6,7 +6,7 @@ import json
 import pandas as pd
 import pytest
 
-from layerprobe.data.targets.selection import build_targets
+from layerprobe.data.rows.selection import build_targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import TargetSettings
 from tests.data.records import CASES, build, read, suggested

@@ -8,8 +8,8 @@ import pytest
 
 from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.readers.word_lists import text_of_words
-from layerprobe.data.reading import read
-from layerprobe.data.targets.selection import build_targets
+from layerprobe.data.reading import read_corpus
+from layerprobe.data.rows.selection import build_targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings, TargetSettings
 
@@ -22,7 +22,7 @@ TASKS = [
 
 @pytest.fixture(scope="module")
 def ewt(real_data):
-    return read(real_data / "ud-english-ewt")
+    return read_corpus(real_data / "ud-english-ewt")
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +171,7 @@ def test_a_held_out_treebank_keeps_the_known_classes(ewt):
 
 
 def test_a_chat_turn_holds_the_edited_text(real_data):
-    corpus = read(real_data / "ud-german-gsd", ReadSettings(chat=True))
+    corpus = read_corpus(real_data / "ud-german-gsd", ReadSettings(chat=True))
     targets = build_targets(corpus, TargetSettings(task="bigram_shift"))
     originals = {text.text for text in corpus.texts}
     seen = [passage.messages[-1].content in originals for passage in targets.passages]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
-from layerprobe.data.targets.selection import build_targets
+from layerprobe.data.rows.selection import build_targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import TargetSettings
 from tests.data.records import CASES, build, read, suggested

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import layerprobe as lp
-from layerprobe.data.targets.selection import unlabelled_rows
+from layerprobe.data.rows.selection import unlabelled_rows
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import TargetSettings
 from tests.data.records import CASES, build, covered, read

@@ -3,10 +3,11 @@
 import pytest
 
 from layerprobe.data.readers.minimal_pairs import read_pairs
-from layerprobe.data.readers.patch_pairs import read_counterfactuals
-from layerprobe.data.readers.reading_log import ReadingLog
+from layerprobe.data.readers.table import ReadingLog
 from layerprobe.errors import LayerprobeError
-from layerprobe.settings.patch import MinimalPairSettings, PatchSettings
+from layerprobe.questions.patch.pairs import read_counterfactuals
+from layerprobe.questions.patch.settings import PatchSettings
+from layerprobe.settings.data import MinimalPairSettings
 
 PATCH = "base,source,base_next,source_next\n"
 CONTINUED, WHOLE = ("The dogs are", "The dogs is"), ("Dogs bark.", "Dogs barks.")

@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from layerprobe.data.readers.patch_pairs import read_counterfactuals
 from layerprobe.errors import LayerprobeError
-from layerprobe.settings.patch import PatchSettings
+from layerprobe.questions.patch.pairs import read_counterfactuals
+from layerprobe.questions.patch.settings import PatchSettings
 
 ROW = {"base": "The dog", "source": "The dogs", "base_next": " is", "source_next": " are"}
 LISTS = ROW | {"base": ["The", "", "taxi driver"], "source": ["The", "two", "taxi drivers"], "group": "7"}

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layerprobe.data.readers import decoding
-from layerprobe.data.reading import read
+from layerprobe.data.reading import read_corpus
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Message
 from layerprobe.settings.data import ReadSettings
@@ -29,7 +29,7 @@ def load(tmp_path_factory):
 
     def load(name, content, **options):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read(folder / name, ReadSettings.of(options))
+        return read_corpus(folder / name, ReadSettings.of(options))
 
     return load
 
@@ -384,7 +384,7 @@ def test_limits_on_size(load, monkeypatch):
     ],
 )
 def test_real_sentence_sets(real_data, folder, splits, classes):
-    corpus = read(real_data / folder, ReadSettings(encoding="latin-1" if folder == "trec" else None))
+    corpus = read_corpus(real_data / folder, ReadSettings(encoding="latin-1" if folder == "trec" else None))
     assert Counter(text.split for text in corpus.texts) == splits
     assert len({text.columns["label"] for text in corpus.texts}) == classes
     assert not corpus.dropped
@@ -393,12 +393,12 @@ def test_real_sentence_sets(real_data, folder, splits, classes):
 def test_real_pairs_places_and_entities(real_data):
     with (real_data / "stsb/stsb-en-train.csv").open(encoding="utf-8", newline="") as file:
         expected = [[cell.strip() for cell in row] for row in csv.reader(file)]
-    pairs = read(real_data / "stsb").texts
+    pairs = read_corpus(real_data / "stsb").texts
     assert [[t.text, t.second_text, t.columns["label"]] for t in pairs if t.split == "train"] == expected
-    places = read(real_data / "world-place").texts
+    places = read_corpus(real_data / "world-place").texts
     assert Counter(text.split for text in places) == {"train": 31668, "test": 7917}
     assert all(text.text == text.columns["name"].strip() for text in places)
-    words = Counter(t.split for t in read(real_data / "wnut17").texts for _ in t.word_columns["label"])
+    words = Counter(t.split for t in read_corpus(real_data / "wnut17").texts for _ in t.word_columns["label"])
     assert words == {"train": 62730, "dev": 15733, "test": 23394}
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layerprobe.data.readers.surface_text import with_single_spaces
+from layerprobe.data.readers.conllu import with_single_spaces
 from layerprobe.errors import LayerprobeError
 from tests.data.files import CASES, labelled, load, sentences
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layerprobe.data.corpus import Corpus, Text
-from layerprobe.data.reading import read
-from layerprobe.data.targets.selection import build_targets, group_values
+from layerprobe.data.reading import read_corpus
+from layerprobe.data.rows.selection import build_targets, group_values
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Message
 from layerprobe.settings.data import ReadSettings, TargetSettings
@@ -169,7 +169,7 @@ def test_equal_pooled_turns_stay_together_only_when_enough_groups_remain():
 
 
 def test_minimal_pairs_stay_together(real_data):
-    targets = build_targets(read(real_data / "blimp"), TargetSettings())
+    targets = build_targets(read_corpus(real_data / "blimp"), TargetSettings())
     assert (targets.split[::2] == targets.split[1::2]).all()
     assert (targets.sentences[::2] == targets.sentences[1::2]).all()
     assert not crossing(plain_texts(targets), targets.split)
@@ -177,7 +177,7 @@ def test_minimal_pairs_stay_together(real_data):
 
 
 def test_a_treebank_file_gets_one_split_for_every_label(real_data):
-    corpus = read(real_data / "ud-english-ewt" / "en_ewt-ud-train.conllu")
+    corpus = read_corpus(real_data / "ud-english-ewt" / "en_ewt-ud-train.conllu")
     upos = build_targets(corpus, TargetSettings(label="upos"))
     number = build_targets(corpus, TargetSettings.of({"label": "Number", "where": "upos=NOUN"}))
     assert (upos.split[number.spans[:, 0]] == number.split).all()
@@ -191,11 +191,13 @@ def test_a_treebank_file_gets_one_split_for_every_label(real_data):
 
 def test_real_overlaps(real_data):
     assert (
-        build_targets(read(real_data / "trec", ReadSettings(encoding="latin-1")), TargetSettings()).overlap
+        build_targets(
+            read_corpus(real_data / "trec", ReadSettings(encoding="latin-1")), TargetSettings()
+        ).overlap
         == 10
     )
     folder = real_data / "geometry-of-truth"
-    corpus = read(folder / "cities.csv", ReadSettings(test=folder / "neg_cities.csv"))
+    corpus = read_corpus(folder / "cities.csv", ReadSettings(test=folder / "neg_cities.csv"))
     targets = build_targets(corpus, TargetSettings(group="city"))
     cities = np.array([text.columns["city"] for text in corpus.texts])
     assert (targets.overlap, targets.group_overlap) == (0, len(set(cities[targets.rows_of("train")])))

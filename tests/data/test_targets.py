@@ -6,10 +6,9 @@ import pytest
 
 from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.readers.word_lists import text_of_words
-from layerprobe.data.reading import read
-from layerprobe.data.targets.arrays import array_targets
-from layerprobe.data.targets.checks import check_targets
-from layerprobe.data.targets.selection import build_targets, tree_targets, unlabelled_passages
+from layerprobe.data.reading import read_corpus
+from layerprobe.data.rows.arrays import array_targets
+from layerprobe.data.rows.selection import build_targets, check_targets, tree_targets, unlabelled_passages
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Message
 from layerprobe.settings.data import ReadSettings, TargetSettings
@@ -76,12 +75,12 @@ def test_positions_count_the_columns_that_became_messages_or_words():
         {"messages": [{"role": "user", "content": f"Is it {n}?"}], "kind": "ab"[n % 2], "by": "xyz"[n % 3]}
         for n in range(40)
     ]
-    assert build(read(chats, ReadSettings(text="1")), label=2).label == "kind"
+    assert build(read_corpus(chats, ReadSettings(text="1")), label=2).label == "kind"
     words = [{"tokens": ["a", f"b{n}"], "pos": ["X", "Y"], "ner": ["O", "B"]} for n in range(40)]
-    assert build(read(words), label=3).label == "ner"
+    assert build(read_corpus(words), label=3).label == "ner"
     turned = [dict(reversed(row.items())) for row in chats]
     with pytest.raises(LayerprobeError, match="Column 3 differs between the files: by, messages"):
-        build(read({"train": chats, "test": turned}), label=3)
+        build(read_corpus({"train": chats, "test": turned}), label=3)
 
 
 def test_files_may_spell_a_word_column_differently():
@@ -89,7 +88,7 @@ def test_files_may_spell_a_word_column_differently():
         split: [{"tokens": [split, str(n)], name: ["X", "Y"]} for n in range(20)]
         for split, name in (("train", "tags"), ("test", "Tags"))
     }
-    corpus = read(parts)
+    corpus = read_corpus(parts)
     assert build(corpus).labels.tolist() == corpus.per_word("tags") == ["X", "Y"] * 40
 
 
@@ -176,7 +175,7 @@ def test_offsets_refer_to_a_message_as_written():
         }
         for n in range(40)
     ]
-    assert marked(build(read(rows), span="s,e"))[0] == ("bank",)
+    assert marked(build(read_corpus(rows), span="s,e"))[0] == ("bank",)
 
 
 def test_text_pairs_have_two_passages():
@@ -303,15 +302,15 @@ def test_held_out_sets():
 def test_real_entities_match_their_opening_tags(real_data):
     lines = (real_data / "wnut17" / "wnut17train.conll").read_text().splitlines()
     openings = [line.split("\tB-") for line in lines if "\tB-" in line]
-    targets = build(read(real_data / "wnut17"), unit="span")
+    targets = build(read_corpus(real_data / "wnut17"), unit="span")
     train = targets.rows_of("train")
     assert [[targets.keys[row].split(" ")[0], targets.labels[row]] for row in train] == openings
 
 
 def test_real_regressions(real_data):
-    places = read(real_data / "world-place", ReadSettings(text="name"))
+    places = read_corpus(real_data / "world-place", ReadSettings(text="name"))
     targets = build(places, label="latitude,longitude")
     expected = [[float(text.columns[name]) for name in targets.outputs] for text in places.texts]
     np.testing.assert_array_equal(targets.labels, expected)
-    pairs = build(read(real_data / "stsb"))
+    pairs = build(read_corpus(real_data / "stsb"))
     assert (pairs.unit, pairs.labels.shape, pairs.labels.max()) == ("text_pair", (8628, 1), 5)

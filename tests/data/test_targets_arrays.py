@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from layerprobe.data.targets.arrays import array_targets
+from layerprobe.data.rows.arrays import array_targets
 from layerprobe.errors import LayerprobeError
 
 CLASSES = [0, 1] * 50

@@ -9,8 +9,7 @@ from layerprobe.evidence import trees
 from layerprobe.evidence.bootstrap import Resampler, across_seeds, holm
 from layerprobe.evidence.code_length import block_ends
 from layerprobe.evidence.detection import alarm_threshold, auroc, detection
-from layerprobe.evidence.matthews import matthews_correlation
-from layerprobe.evidence.scores import Scorer, class_scores, confusions
+from layerprobe.evidence.scores import Scorer, class_scores, confusions, matthews_correlation
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from layerprobe.grid.comparing import comparison_warnings
+from layerprobe.questions.grid.comparing import comparison_warnings
 from layerprobe.results.comparison import Compared
 from tests.report import synthetic
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
-from layerprobe.grid.comparing import comparison_warnings
-from layerprobe.grid.execution import has_stale_steps, missing_steps
-from layerprobe.grid.study_file import Cell
+from layerprobe.questions.grid.comparing import comparison_warnings
+from layerprobe.questions.grid.execution import has_stale_steps, missing_steps
+from layerprobe.questions.grid.study_file import Cell
 from layerprobe.report import tables
 from layerprobe.results.comparison import Compared
-from layerprobe.results.outcome import Outcome
+from layerprobe.results.result import Outcome
 from tests import planted
 from tests.report import synthetic, synthetic_sites
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import layerprobe as lp
-from layerprobe.grid import execution
+from layerprobe.questions.grid import execution
 from tests import disks
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
-from layerprobe.activations import extraction
-from layerprobe.grid import cluster as cluster_module
-from layerprobe.grid import execution
-from layerprobe.grid.study_file import check_cells, full_settings, read_study
-from layerprobe.models.runner import Runner
+from layerprobe.network.runner import Runner
+from layerprobe.questions.grid import cluster as cluster_module
+from layerprobe.questions.grid import execution
+from layerprobe.questions.grid.study_file import check_cells, full_settings, read_study
 from layerprobe.report.spreadsheet import read_csv
+from layerprobe.states import extraction
 from tests import planted, tiny, wired
 
 
@@ -148,7 +148,7 @@ def test_an_edited_study_keeps_only_the_interventions_that_it_now_asks_for(tmp_p
     tiny.saved(wired.network(), tmp_path / "model")
     (tmp_path / "words.jsonl").write_text("".join(json.dumps(row) + "\n" for row in wired.sentences(200)))
     monkeypatch.setattr("layerprobe.run.folder.write_report", lambda *_: None)  # figures are slow
-    monkeypatch.setattr("layerprobe.grid.comparing.write_comparison", lambda *_: None)
+    monkeypatch.setattr("layerprobe.questions.grid.comparing.write_comparison", lambda *_: None)
 
     def run(steps, only=None):
         labels = f"labels = [{{ label = 'read', {steps} }}, 'idle']"

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from layerprobe.grid import cluster
+from layerprobe.questions.grid import cluster
 
 
 @pytest.mark.parametrize(

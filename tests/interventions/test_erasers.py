@@ -5,7 +5,7 @@ from concept_erasure import LeaceEraser
 from sklearn.linear_model import LogisticRegression
 
 import layerprobe as lp
-from layerprobe.interventions.erase.erasers import EraserFitter, ScaledErasure, rms_length
+from layerprobe.questions.erase.erasers import EraserFitter, ScaledErasure, rms_length
 from layerprobe.site import Site
 
 

@@ -4,11 +4,10 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.interventions.erase.erasers import EraserFitter
-from layerprobe.interventions.measures import PredictionQuality
-from layerprobe.interventions.trials import Trial, run_trials
-from layerprobe.models.loading import load_model
-from layerprobe.models.sites import visiting
+from layerprobe.edits.trials import PredictionQuality, Trial, run_trials
+from layerprobe.network.loading.text import load_model
+from layerprobe.network.passes import visiting
+from layerprobe.questions.erase.erasers import EraserFitter
 from layerprobe.settings.model import LoadSettings
 from layerprobe.site import Site
 from tests import tiny

@@ -7,12 +7,11 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.interventions.patch import effects
-from layerprobe.interventions.patch.directions import random_directions
-from layerprobe.interventions.patch.passes import Shortcuts
-from layerprobe.interventions.patch.shortcuts import proved_shortcuts
-from layerprobe.models.fast.prefixes import Prefixes
-from layerprobe.models.loading import load_model
+from layerprobe.network.loading.text import load_model
+from layerprobe.network.text.model import Prefixes
+from layerprobe.questions.patch import effects
+from layerprobe.questions.patch.effects import random_directions
+from layerprobe.questions.patch.passes import Shortcuts, proved_shortcuts
 from layerprobe.settings.model import LoadSettings
 from layerprobe.site import Site
 from tests import tiny

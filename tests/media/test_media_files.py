@@ -11,9 +11,10 @@ import pytest
 from PIL import Image
 
 import layerprobe as lp
+from layerprobe.data.rows.selection import build_targets
 from layerprobe.data.splits.folds import make_folds
-from layerprobe.data.targets.selection import build_targets
-from layerprobe.media import images, sounds, spectrum
+from layerprobe.media import images, sounds
+from layerprobe.media import sounds as spectrum
 from layerprobe.settings.data import TargetSettings
 from tests.media import files
 

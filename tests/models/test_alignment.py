@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tokenizers import normalizers
 
 import layerprobe as lp
-from layerprobe.models.alignment import encode
-from layerprobe.models.loading import load_model
+from layerprobe.network.loading.text import load_model
+from layerprobe.network.text.alignment import encode
 from layerprobe.passage import Passage
 from layerprobe.settings.model import LoadSettings, ModelSettings
 from tests import tiny

@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from layerprobe.activations.extraction import missing_work, open_entry, plan_extraction
-from layerprobe.models.alignment import Encoded, Encoding
-from layerprobe.models.backbone import Backbone
-from layerprobe.models.batches import padded_batches
-from layerprobe.models.layout import Layout
-from layerprobe.models.runner import Runner
+from layerprobe.network.batches import padded_batches
+from layerprobe.network.layout import Layout
+from layerprobe.network.network import Network
+from layerprobe.network.runner import Runner
+from layerprobe.network.text.alignment import Encoded, Encoding
 from layerprobe.results.provenance import ModelRecord
 from layerprobe.site import Site
+from layerprobe.states.extraction import missing_work, open_entry, plan_extraction
 
 
 @dataclass(frozen=True, eq=False)
-class Numbers(Backbone):
+class Numbers(Network):
     """Reads each number of a sequence as a vector of width 1."""
 
     network: nn.Sequential

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.models import runner as runners
-from layerprobe.models.batches import PACKED_ROW
-from layerprobe.models.fast import kernels
-from layerprobe.models.fast.packed_weights import OneDnnLinear
-from layerprobe.models.layout import PART_NAMES
-from layerprobe.models.loading import load_model
-from layerprobe.results.packing_fault import KNOWN_SAFE, packing_warning
+from layerprobe.network import kernels
+from layerprobe.network import runner as runners
+from layerprobe.network.batches import PACKED_ROW
+from layerprobe.network.kernels import OneDnnLinear
+from layerprobe.network.layout import PART_NAMES
+from layerprobe.network.loading.text import load_model
+from layerprobe.results.migration import KNOWN_SAFE, packing_warning
 from layerprobe.settings.model import LoadSettings
 from layerprobe.site import Site
 from tests import families, oracles, tiny

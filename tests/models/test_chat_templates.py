@@ -7,10 +7,10 @@ import pytest
 from transformers.utils import chat_template_utils
 
 import layerprobe as lp
-from layerprobe.data.targets.selection import unlabelled_passages
-from layerprobe.models.chat_date import uses_date
-from layerprobe.models.loading import load_model
-from layerprobe.models.tokens import tokenize
+from layerprobe.data.rows.selection import unlabelled_passages
+from layerprobe.network.loading.text import load_model
+from layerprobe.network.text.chat import uses_date
+from layerprobe.network.text.tokens import tokenize
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings
 from tests import tiny

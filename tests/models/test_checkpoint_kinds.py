@@ -13,10 +13,10 @@ import transformers
 
 import layerprobe as lp
 from layerprobe.errors import LayerprobeError
-from layerprobe.models import sizing
-from layerprobe.models.loading import load_model
-from layerprobe.models.on_demand.weights import DeferredWeight
-from layerprobe.models.untrained import untrained_twin
+from layerprobe.network.loading import sizing
+from layerprobe.network.loading.deferred import DeferredWeight
+from layerprobe.network.loading.text import load_model
+from layerprobe.network.untrained import untrained_twin
 from layerprobe.settings.model import LoadSettings
 from tests import tiny
 
@@ -159,7 +159,7 @@ def test_an_adapter_that_cannot_be_used_is_refused(changes, message, tmp_path, m
     _, folder = llama_with_lora(tmp_path)
     rewrite(Path(folder) / "adapter_config.json", **changes)
     if not changes:
-        monkeypatch.setattr("layerprobe.models.adapters.find_spec", lambda _: None)
+        monkeypatch.setattr("layerprobe.network.loading.adapters.find_spec", lambda _: None)
     with pytest.raises(LayerprobeError, match=message):
         load_model(folder, LoadSettings())
 

@@ -5,10 +5,10 @@ import unicodedata
 import pytest
 
 import layerprobe as lp
-from layerprobe.data.targets.selection import unlabelled_passages
-from layerprobe.models import runner
-from layerprobe.models.alignment import encode
-from layerprobe.models.loading import load_model
+from layerprobe.data.rows.selection import unlabelled_passages
+from layerprobe.network import runner
+from layerprobe.network.loading.text import load_model
+from layerprobe.network.text.alignment import encode
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings, ModelSettings
 from tests import oracles

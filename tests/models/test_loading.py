@@ -11,10 +11,10 @@ import transformers
 from huggingface_hub.errors import GatedRepoError
 
 import layerprobe as lp
-from layerprobe.models import loading
-from layerprobe.models import runner as runners
-from layerprobe.models.loading import load_model
-from layerprobe.models.untrained import untrained_twin
+from layerprobe.network import runner as runners
+from layerprobe.network.loading import text as loading
+from layerprobe.network.loading.text import load_model
+from layerprobe.network.untrained import untrained_twin
 from layerprobe.settings.model import LoadSettings
 from tests import tiny
 
@@ -96,7 +96,7 @@ def test_a_copy_that_does_not_fit_is_named(monkeypatch):
     pair = tiny.model()
     monkeypatch.setattr(loading, "converted", run_out_of_memory)
     assert "converted copy" in refusal(pair, dtype="bfloat16")
-    monkeypatch.setattr("layerprobe.models.untrained._blank", run_out_of_memory)
+    monkeypatch.setattr("layerprobe.network.untrained._blank", run_out_of_memory)
     with pytest.raises(lp.LayerprobeError, match=r"untrained copy .* does not fit"):
         untrained_twin(load_model(pair, LoadSettings()), 0)
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.interventions.steer.prompts import Prompt
-from layerprobe.interventions.steer.readouts import generations
-from layerprobe.models import runner as runners
-from layerprobe.models.batches import PACKED_ROW
-from layerprobe.models.loading import load_model
+from layerprobe.network import runner as runners
+from layerprobe.network.batches import PACKED_ROW
+from layerprobe.network.loading.text import load_model
+from layerprobe.questions.steer.bench import generations
+from layerprobe.questions.steer.prompts import Prompt
 from layerprobe.settings.model import LoadSettings
 from tests import oracles, tiny
 

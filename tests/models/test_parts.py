@@ -7,16 +7,15 @@ import torch
 import transformers
 
 import layerprobe as lp
-from layerprobe.activations.pooling import pooled_states
-from layerprobe.models import runner as runners
-from layerprobe.models.alignment import Encoded
-from layerprobe.models.fast import kernels
-from layerprobe.models.fast.packed_weights import OneDnnLinear
-from layerprobe.models.loading import load_model
-from layerprobe.models.passes import resumed_from
-from layerprobe.models.sites import visiting
+from layerprobe.network import kernels
+from layerprobe.network import runner as runners
+from layerprobe.network.kernels import OneDnnLinear
+from layerprobe.network.loading.text import load_model
+from layerprobe.network.passes import resumed_from, visiting
+from layerprobe.network.text.alignment import Encoded
 from layerprobe.settings.model import LoadSettings
 from layerprobe.site import Site
+from layerprobe.states.pooling import pooled_states
 from tests import oracles, tiny
 
 # A block, its attention's projection and its MLP's; then any norms that their outputs go through.

@@ -10,17 +10,17 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 import layerprobe as lp
-from layerprobe.activations.pooling import pooled_states
-from layerprobe.data.targets.selection import unlabelled_passages
-from layerprobe.models import runner as runners
-from layerprobe.models.alignment import encode
-from layerprobe.models.fast import kernels
-from layerprobe.models.fast import packed_weights as products
-from layerprobe.models.loading import load_model
-from layerprobe.models.untrained import untrained_twin
+from layerprobe.data.rows.selection import unlabelled_passages
+from layerprobe.network import kernels
+from layerprobe.network import kernels as products
+from layerprobe.network import runner as runners
+from layerprobe.network.loading.text import load_model
+from layerprobe.network.text.alignment import encode
+from layerprobe.network.untrained import untrained_twin
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings, ModelSettings
 from layerprobe.site import Site
+from layerprobe.states.pooling import pooled_states
 from tests import oracles, tiny
 
 

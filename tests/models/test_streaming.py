@@ -9,12 +9,13 @@ import torch
 import transformers
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.models import runner as runners
-from layerprobe.models import sizing, streaming
-from layerprobe.models.loading import load_model, measure_model
-from layerprobe.models.on_demand.weights import DeferredWeight
-from layerprobe.models.streaming import Streamer, proved_tuning
-from layerprobe.models.untrained import untrained_twin
+from layerprobe.network import runner as runners
+from layerprobe.network import runner as streaming
+from layerprobe.network.loading import sizing
+from layerprobe.network.loading.deferred import DeferredWeight
+from layerprobe.network.loading.text import load_model, measure_model
+from layerprobe.network.runner import Streamer, proved_tuning
+from layerprobe.network.untrained import untrained_twin
 from layerprobe.settings.model import LoadSettings
 from layerprobe.site import Site
 from tests import tiny

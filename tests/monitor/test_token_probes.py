@@ -8,13 +8,10 @@ import torch
 
 import layerprobe as lp
 from benchmarks.planted_word import planted_texts
-from layerprobe.probes.design import ArrayFeatures, Design
-from layerprobe.probes.scaling import Scaling
-from layerprobe.probes.sequence import features as token_features
-from layerprobe.probes.sequence.attention import Attention, AttentionProbe
-from layerprobe.probes.sequence.features import TokenFeatures
-from layerprobe.probes.sequence.probe import SequenceProbe
-from layerprobe.probes.sequence.rolling import Rolling, RollingProbe
+from layerprobe.probes.design import ArrayFeatures, Design, Scaling
+from layerprobe.probes.sequence import probe as token_features
+from layerprobe.probes.sequence.fitting import Attention, AttentionProbe, Rolling, RollingProbe
+from layerprobe.probes.sequence.probe import SequenceProbe, TokenFeatures
 from layerprobe.report.methods import methods_paragraph
 from layerprobe.report.page import render_report
 from tests import tiny

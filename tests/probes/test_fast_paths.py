@@ -13,13 +13,11 @@ from sklearn import linear_model, preprocessing
 from layerprobe.data.splits.folds import Fold
 from layerprobe.probes import design as designs
 from layerprobe.probes import linear, products
+from layerprobe.probes.closed_form import MeanProbe, RidgeProbe
 from layerprobe.probes.design import ArrayFeatures, Design
-from layerprobe.probes.kind import Training
-from layerprobe.probes.linear import LinearProbe
-from layerprobe.probes.low_rank import LowRankProbe
-from layerprobe.probes.means import MeanProbe
-from layerprobe.probes.ridge import RidgeProbe
-from layerprobe.studies.sweep.labels.fitting import Fitter
+from layerprobe.probes.linear import LinearProbe, LowRankProbe
+from layerprobe.probes.probe import Training
+from layerprobe.questions.sweep.fitting import Fitter
 from tests.probes.test_solvers import design_of, objective, problem
 
 # Without the processor's help oneDNN refuses bfloat16, so a plain product rounds in its place.

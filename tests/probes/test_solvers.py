@@ -6,12 +6,10 @@ import torch
 from sklearn import discriminant_analysis, linear_model, neighbors, preprocessing
 
 from layerprobe.probes import design as designs
+from layerprobe.probes.closed_form import MeanProbe, RidgeProbe
 from layerprobe.probes.design import ArrayFeatures, Design
-from layerprobe.probes.kind import Training
-from layerprobe.probes.linear import LinearProbe
-from layerprobe.probes.low_rank import LowRankProbe
-from layerprobe.probes.means import MeanProbe
-from layerprobe.probes.ridge import RidgeProbe
+from layerprobe.probes.linear import LinearProbe, LowRankProbe
+from layerprobe.probes.probe import Training
 
 
 def problem(classes=5, rows=1500, width=40, seed=0):

@@ -273,6 +273,6 @@ def test_compare_on_a_full_disk(saved, cli, tmp_path, monkeypatch):
     def fill_the_disk(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("layerprobe.grid.comparing.write_comparison", fill_the_disk)
+    monkeypatch.setattr("layerprobe.questions.grid.comparing.write_comparison", fill_the_disk)
     status, _, errors = cli("compare", saved, FORMAT_1 / "run", "--out", tmp_path / "index")
     assert status == 2 and f"Cannot write to {tmp_path / 'index'}: No space left" in errors

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.activations.walk import Walk
-from layerprobe.models.loading import load_model
-from layerprobe.models.sites import visiting
+from layerprobe.edits.samples import Walk
+from layerprobe.edits.sites import chosen_sites
+from layerprobe.network.loading.text import load_model
+from layerprobe.network.passes import visiting
+from layerprobe.questions.erase.settings import EraseSettings
 from layerprobe.report.figures import available
 from layerprobe.settings.model import LoadSettings
-from layerprobe.settings.reuse import EraseSettings
 from layerprobe.site import Site
-from layerprobe.studies.editing.sites import chosen_sites
 from tests import tiny, wired
 
 QUICK = {"measure_tokens": 400, "fit_words": 1200, "draws": 4}

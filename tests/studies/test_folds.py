@@ -7,10 +7,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import layerprobe as lp
+from layerprobe.data.rows.arrays import array_targets
 from layerprobe.data.splits.folds import make_folds
-from layerprobe.data.targets.arrays import array_targets
+from layerprobe.inputs.saved_run import reopen
 from layerprobe.settings.reuse import ReopenSettings
-from layerprobe.studies.inputs.saved_run import reopen
 from tests import wired
 
 SOURCE = np.random.default_rng(0)

@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
+from layerprobe.questions.patch.judging import Judge, route
+from layerprobe.questions.patch.measuring import Effects, Folds, Measurements
 from layerprobe.report.page import render_report
 from layerprobe.results.patching import Patch
 from layerprobe.results.record import Estimate
 from layerprobe.run.ownership import owned_files
 from layerprobe.site import Site
-from layerprobe.studies.patch.folds import Folds
-from layerprobe.studies.patch.judging import Judge, route
-from layerprobe.studies.patch.measuring import Effects, Measurements
 from tests import tiny, wired_patching
 
 SUBJECT, LAST = 1, 3

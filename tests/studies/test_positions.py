@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import layerprobe as lp
+from layerprobe.inputs.preparation import prepare
+from layerprobe.questions.sweep.sweep import sweep_extractions
 from layerprobe.settings.sweep import SweepSettings
-from layerprobe.studies.inputs.extraction import run_extractions
-from layerprobe.studies.inputs.preparation import prepare
-from layerprobe.studies.sweep.sweep import sweep_extractions
+from layerprobe.states.extraction import run_extractions
 from tests import tiny, wired
 
 

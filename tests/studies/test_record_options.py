@@ -1,7 +1,7 @@
 """Calls, reasoning and reading options, from the data through to a run's rows."""
 
 import layerprobe as lp
-from layerprobe.studies.sweep.records import data_fingerprint
+from layerprobe.inputs.records import data_fingerprint
 from tests.data.records import CASES, build
 from tests.models.test_chat_templates import AGENT, pooled, reply
 

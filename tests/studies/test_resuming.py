@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 import layerprobe as lp
-from layerprobe.activations import store
-from layerprobe.studies.inputs import extraction
-from layerprobe.studies.sweep import journal, model_subject, tree_experiment
-from layerprobe.studies.sweep.labels import site_fits
-from layerprobe.studies.sweep.labels.fitting import Fitter
+from layerprobe.questions.sweep import journal, site_fits
+from layerprobe.questions.sweep import structure as tree_experiment
+from layerprobe.questions.sweep import subject as model_subject
+from layerprobe.questions.sweep.fitting import Fitter
+from layerprobe.states import extraction, store
 from tests import tiny
 
 QUICK = {"label": "upos", "controls": 1, "l2": 1.0}
@@ -96,7 +96,7 @@ def test_fits_stay_until_the_command_has_saved_its_run(
     with monkeypatch.context() as patch:
         patch.setattr(f"layerprobe.run.folder.{stopped_in}", killed)
         assert cli(*whole)[0] == 137
-    monkeypatch.setattr("layerprobe.studies.sweep.journal.run_jobs", None)
+    monkeypatch.setattr("layerprobe.questions.sweep.journal.run_jobs", None)
     monkeypatch.setattr(site_fits, "run_jobs", None)
     assert cli(*whole)[0] == 0 and not fit_files()
 
@@ -120,11 +120,11 @@ def test_every_kind_of_evidence_comes_back_exactly(fitted, tiny_gpt2, few_senten
     }
     unbroken = fitted.during(lp.sweep, tiny_gpt2, few_sentences, **options)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("layerprobe.studies.sweep.loop.judge", fitted.before(None))
+        patch.setattr("layerprobe.questions.sweep.loop.judge", fitted.before(None))
         fitted.count, fitted.stop_at = 0, fitted.count + 1
         lp.sweep(tiny_gpt2, few_sentences, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("layerprobe.studies.sweep.journal.run_jobs", None)
+        patch.setattr("layerprobe.questions.sweep.journal.run_jobs", None)
         patch.setattr(site_fits, "run_jobs", None)
         resumed = fitted.during(lp.sweep, tiny_gpt2, few_sentences, **options)
     assert resumed.result.layers == unbroken.result.layers

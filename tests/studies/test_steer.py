@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.interventions.steer.prompts import Prompt
+from layerprobe.questions.steer.prompts import Prompt
 from tests import tiny, wired
 
 LOW_PROMPTS = [f"w1 w{n}" for n in range(0, 40, 2)]

@@ -8,12 +8,11 @@ import pytest
 import safetensors.numpy
 
 import layerprobe as lp
-from layerprobe.activations import store
-from layerprobe.activations.streaming import Stream
-from layerprobe.models import sizing
-from layerprobe.studies.sweep import planning
-from layerprobe.studies.sweep.labels import site_fits
-from layerprobe.studies.sweep.labels.penalty import PenaltySearch
+from layerprobe.network.loading import sizing
+from layerprobe.questions.sweep import planning, site_fits
+from layerprobe.questions.sweep.choosing import PenaltySearch
+from layerprobe.states import store
+from layerprobe.states.streaming import Stream
 from tests import tiny
 
 QUICK = {"label": "upos", "controls": 1, "l2": 1.0}
@@ -132,7 +131,7 @@ def test_the_best_site_chooses_the_penalty_again(deep_gpt2, few_sentences, monke
         return PenaltySearch(site, l2, {l2: 0.0})
 
     monkeypatch.setattr(site_fits, "search_penalty", search)
-    monkeypatch.setattr("layerprobe.studies.sweep.labels.passes.holds_most_of_the_signal", lambda *_: False)
+    monkeypatch.setattr("layerprobe.questions.sweep.passes.holds_most_of_the_signal", lambda *_: False)
     streamed, stored = both_ways(lp.sweep, deep_gpt2, few_sentences, **QUICK | {"l2": "auto"})
     assert_alike(streamed, stored)
     assert streamed.result.method.l2 == 1.0 and streamed.result.method.l2_layer != 3

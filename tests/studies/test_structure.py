@@ -3,10 +3,11 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.evidence import tree_task, trees
+from layerprobe.evidence import trees
+from layerprobe.evidence import trees as tree_task
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.probes.design import ArrayFeatures
-from layerprobe.studies.sweep.tree_fitting import fit_trees
+from layerprobe.questions.sweep.structure import fit_trees
 from tests import tiny
 
 WIDTH = 24

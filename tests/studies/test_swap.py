@@ -8,12 +8,11 @@ import torch
 
 import layerprobe as lp
 from benchmarks.calibration import causal
-from layerprobe.interventions.erase.erasers import EraserFitter
-from layerprobe.interventions.erase.swaps import Donors, Swap
-from layerprobe.models.edit import Origins
+from layerprobe.network.passes import Origins
+from layerprobe.questions.erase.erasers import Donors, EraserFitter, Swap
+from layerprobe.questions.erase.judging import NewErasures
 from layerprobe.run.folder import read_outcome
 from layerprobe.site import Site
-from layerprobe.studies.erase.judging import NewErasures
 from tests import wired
 
 QUICK = {"layers": 1, "measure_tokens": 500, "fit_words": 1500, "draws": 5}

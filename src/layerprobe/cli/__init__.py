@@ -1,34 +1,37 @@
 """The command line. Each command parses, calls the API and prints; heavy imports wait until it runs."""
 
+import atexit
 import functools
+import gc
 import logging
+import os
 import sys
 from typing import Annotated, Any
 
 import typer
 
-from layerprobe.cli import cache, demo, export, inspect, intervene, patch, reuse, study, sweep
-from layerprobe.cli.output import StderrHandler, say
-from layerprobe.cli.process import tune_process
-from layerprobe.cli.streams import SafeStream, safe_streams
+from layerprobe.cli import cache, reuse, study
+from layerprobe.cli.new_runs import align, demo, extract, patch, structure, sweep, sweep_arrays
+from layerprobe.cli.output import SafeStream, StderrHandler, safe_streams, say
+from layerprobe.cli.reuse import erase, export, steer
 from layerprobe.errors import Caller, LayerprobeError
 
 _OVERVIEW: tuple[list[str], ...] = ([], ["`--help`"])
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
-    demo.demo,
-    sweep.sweep,
-    sweep.sweep_arrays,
-    sweep.structure,
-    inspect.align,
-    inspect.extract,
-    intervene.erase,
-    intervene.steer,
-    patch.patch,
+    demo,
+    sweep,
+    sweep_arrays,
+    structure,
+    align,
+    extract,
+    erase,
+    steer,
+    patch,
     reuse.evaluate,
     reuse.predict,
-    export.export,
+    export,
     reuse.report,
     study.run,
     study.compare,
@@ -87,3 +90,11 @@ def _run_command(arguments: list[str] | None, stdout: SafeStream) -> None:
     except SystemExit:  # how every command ends
         stdout.check_delivered()
         raise
+
+
+def tune_process() -> None:
+    # Huge pages spare torch most of its page faults on Linux. It reads this once, when it first allocates.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # torch and transformers import a great many lasting objects, which each full collection walks in vain.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)

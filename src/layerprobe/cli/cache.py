@@ -17,8 +17,8 @@ def list_entries(as_json: AsJson = False) -> None:
     """List the entries, least recently used first."""
     from rich.table import Table
 
-    from layerprobe.activations import store
     from layerprobe.report.terminal import plain
+    from layerprobe.states import store
 
     entries = store.list_entries()
     if as_json:
@@ -39,7 +39,7 @@ def list_entries(as_json: AsJson = False) -> None:
 @app.command()
 def clear() -> None:
     """Remove every entry that no running command is using."""
-    from layerprobe.activations import store
+    from layerprobe.states import store
 
     removed, kept = store.clear()
     freed = size_text(sum(entry.bytes for entry in removed))

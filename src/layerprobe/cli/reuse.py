@@ -1,27 +1,23 @@
-"""The commands that use a finished run's probes or results."""
+"""The commands that start from a finished run."""
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 import layerprobe as lp
-from layerprobe.cli.options import (
-    AsJson,
-    Overwrite,
-    RunArgument,
-    SameModel,
-    Statistic,
-    flags_of,
-)
+from layerprobe.cli.options import AsJson, Overwrite, RunArgument, SameData, SameModel, Statistic, flags_of
 from layerprobe.cli.output import show, show_json, show_line, show_run, warn
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import check_new_file, output_file, user_path, writing_to
-from layerprobe.settings.reuse import EvaluateSettings, PredictSettings
+from layerprobe.questions.erase.settings import EraseSettings
+from layerprobe.questions.evaluate.settings import EvaluateSettings
+from layerprobe.questions.steer.settings import SteerSettings
+from layerprobe.settings.reuse import PredictSettings
 
 if TYPE_CHECKING:
-    from layerprobe.studies.prediction import Probe
+    from layerprobe.monitor.probe import Probe
 
 
 RunOrProbe = Annotated[
@@ -39,6 +35,43 @@ OtherModel = Annotated[
     bool,
     typer.Option("--allow-other-model", help="Accept a --model that differs, such as a fine-tuned copy."),
 ]
+
+if TYPE_CHECKING:
+    from layerprobe.results.alarm import Alarm, Moment
+
+_ALARM, _DIRECTION = "A probe's alarm", "A steering direction"
+
+
+@flags_of(EraseSettings)
+def erase(
+    run: RunArgument, model: SameModel = None, data: SameData = None, as_json: AsJson = False, **options: Any
+) -> None:
+    """Swap and erase the property, and measure the damage against controls."""
+    from layerprobe.report.terminal import erasure_table, plain
+
+    erased = lp.erase(run, model=model, data=data, **options)
+    entries = erased.result.erasure
+    newest = [entry for entry in entries if entry.settings == entries[-1].settings]
+    show_run(erased, as_json, erasure_table(newest), plain(erased.result.findings["erasure"]))
+
+
+@flags_of(SteerSettings)
+def steer(
+    run: RunArgument,
+    prompts: Annotated[
+        Path | None, typer.Option(help="Texts or conversations to continue, in any format.")
+    ] = None,
+    model: SameModel = None,
+    data: SameData = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Push the model from one class toward another, against random directions."""
+    from layerprobe.report.terminal import steering_table
+
+    steered = lp.steer(run, prompts=prompts, model=model, data=data, **options)
+    entries = steered.result.steering
+    show_run(steered, as_json, steering_table([e for e in entries if e.settings == entries[-1].settings]))
 
 
 def layer_or_key(layer: str | None) -> int | str | None:
@@ -131,7 +164,7 @@ def predict(
 
 
 def _probe(path: Path, layer: int | str | None, head: int | None, offset: int, model: str | None) -> "Probe":
-    from layerprobe.studies.monitor.probe_file import is_probe_file
+    from layerprobe.monitor.probe_file import is_probe_file
 
     if not is_probe_file(path):
         return lp.load(path).probe(layer, head=head, offset=offset, model=model)
@@ -185,3 +218,88 @@ def _can_redraw(run: Path) -> bool:
         warn([f"{error} The report was not drawn again: `--out` draws it in another folder."])
         return False
     return True
+
+
+def _option(metavar: str, help: str, panel: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel)
+
+
+def export(
+    run: RunArgument,
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="FILE", help="A .safetensors file for a probe, or a .gguf file for a direction."
+        ),
+    ],
+    layer: Layer = None,
+    head: Head = None,
+    offset: Offset = 0,
+    alarm_on: Annotated[
+        str | None, _option("CLASS", "The class that raises it: the sweep's, or true, 1 or yes.", _ALARM)
+    ] = None,
+    false_alarms: Annotated[
+        float | None, _option("X", "Share of harmless texts that may: 0.01.", _ALARM)
+    ] = None,
+    warm_up: Annotated[
+        int | None, _option("N", "First tokens of a text, which cannot raise it.", _ALARM)
+    ] = None,
+    at: Annotated[
+        str | None, _option("token|end", "When it is raised: at any token, if that catches enough.", _ALARM)
+    ] = None,
+    min_recall: Annotated[
+        float | None, _option("X", "Share of its class that it must catch on dev: 0.2.", _ALARM)
+    ] = None,
+    source: Annotated[str | None, _option("CLASS", "The class that it pushes away from.", _DIRECTION)] = None,
+    target: Annotated[str | None, _option("CLASS", "The class that it pushes toward.", _DIRECTION)] = None,
+    direction: Annotated[str | None, _option("mean_difference|probe", "Its kind.", _DIRECTION)] = None,
+    id: Annotated[str | None, _option("ID", "Its id in results.json.", _DIRECTION)] = None,
+    dose: Annotated[float | None, _option("X", "What to multiply it by: 1.", _DIRECTION)] = None,
+    model: SameModel = None,
+    data: SameData = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a probe as one file, or a steering direction for llama.cpp."""
+    path = lp.export(
+        run,
+        out,
+        layer=layer_or_key(layer),
+        head=head,
+        offset=offset,
+        alarm_on=alarm_on,
+        false_alarms=false_alarms,
+        warm_up=warm_up,
+        at=cast("Moment | None", at),
+        min_recall=min_recall,
+        model=model,
+        data=data,
+        source=source,
+        target=target,
+        direction=direction,
+        id=id,
+        dose=dose,
+        overwrite=overwrite,
+    )
+    alarm = lp.Probe.load(path).alarm if path.suffix.lower() == ".safetensors" else None
+    if as_json:
+        show_json({"file": str(path), "alarm": alarm})
+        return
+    if alarm:
+        show_line(_described(alarm))
+    show_line(f"Wrote {path}")
+
+
+def _described(alarm: "Alarm") -> str:
+    from layerprobe.report.wording import with_interval
+
+    moment = "at any token where" if alarm.at == "token" else "at the end of a text, if"
+    sentences = [
+        f"The alarm is raised {moment} the probability of {alarm.on} exceeds {alarm.threshold:.6g}, which allows "
+        f"{100 * alarm.false_alarms:g}% false alarms by {alarm.harmless_texts:,} harmless dev texts."
+    ]
+    if alarm.test_false_alarms:
+        sentences.append(f"On test, its false-alarm rate is {with_interval(alarm.test_false_alarms)}.")
+    if alarm.test_recall:
+        sentences.append(f"Its recall is {with_interval(alarm.test_recall)}.")
+    return " ".join(sentences)

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from pathlib import Path
+from typing import Any, Unpack
 
 from layerprobe.data.corpus import Corpus, Split, Text
 from layerprobe.data.readers.conversations import as_conversation
@@ -12,17 +13,30 @@ from layerprobe.data.readers.large_files import limited
 from layerprobe.data.readers.locations import Location, locate
 from layerprobe.data.readers.media import require_one_medium, with_checked_files
 from layerprobe.data.readers.objects import object_tables
-from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.splits import HELD_OUT, in_split, refuse_unused_splits, settings_for
+from layerprobe.data.readers.table import ReadingLog
 from layerprobe.errors import LayerprobeError, listing, marked
 from layerprobe.settings.data import ReadSettings
+from layerprobe.settings.describing import entry_point
+from layerprobe.settings.keywords import ReadOptions
 
 _Files = dict[Split | None, list[DataFile]]
 _Parts = dict[Split | None, list[Text]]
 _ORDER: tuple[Split | None, ...] = (None, "train", *HELD_OUT)
 
 
-def read(source: object, settings: ReadSettings | None = None, *, as_files: bool = False) -> Corpus:
+@entry_point(ReadSettings)
+def read(data: Any, *, limit: int | None = None, **options: Unpack[ReadOptions]) -> Corpus:
+    """Read a file, a folder, `ud:NAME`, a data frame, a `datasets` object or a list."""
+    return read_corpus(data, ReadSettings.of_call(options, limit=limit))
+
+
+def sample() -> Corpus:
+    """The bundled English sample, with model-labelled UPOS and Number."""
+    return read_corpus("sample:")
+
+
+def read_corpus(source: object, settings: ReadSettings | None = None, *, as_files: bool = False) -> Corpus:
     """Read a file, a folder, `ud:NAME`, `sample:`, or data that is already in memory.
 
     A table that has both texts and the names of images or clips gives its texts, unless `as_files`.
@@ -32,7 +46,9 @@ def read(source: object, settings: ReadSettings | None = None, *, as_files: bool
         corpus = _reuse(source, settings)
         if as_files and corpus.names_files and corpus.source:
             limit = settings.limit or corpus.settings.limit
-            return read(corpus.source, corpus.settings.model_copy(update={"limit": limit}), as_files=True)
+            return read_corpus(
+                corpus.source, corpus.settings.model_copy(update={"limit": limit}), as_files=True
+            )
         return corpus
     reading_log = ReadingLog()
     held_out = {split: locate(name) for split in HELD_OUT if (name := getattr(settings, split))}
@@ -78,7 +94,7 @@ def _reuse(corpus: Corpus, settings: ReadSettings) -> Corpus:
         return corpus
     if earlier and corpus.source:  # a sample of a sample could not be read again from its settings
         smaller = corpus.settings.model_copy(update={"limit": limit})
-        return read(corpus.source, smaller, as_files=corpus.medium is not None)
+        return read_corpus(corpus.source, smaller, as_files=corpus.medium is not None)
     return limited(corpus, limit)
 
 

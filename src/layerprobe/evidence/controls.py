@@ -1,10 +1,27 @@
 """Control tasks (Hewitt and Liang, 2019): labels that can be memorised but not inferred."""
 
+from collections.abc import Collection
+from typing import Any
+
 import numpy as np
 
+from layerprobe.errors import LayerprobeError
 from layerprobe.seeds import stable_hash
 
 _SEEDS_PER_RUN = 100
+
+
+def control_labels(
+    keys: Collection[Any], labels: Collection[Any], *, seed: int = 0, uniform: bool = False
+) -> np.ndarray:
+    """A control label for each key: a pure function of the seed, the key and the distribution of `labels`.
+
+    Pass the training labels, and the same ones for every split.
+    """
+    if not len(labels) or any(label is None for label in labels):
+        raise LayerprobeError("control_labels needs training labels to draw from, with none missing.")
+    names = np.array([str(key) for key in (keys.tolist() if hasattr(keys, "tolist") else keys)], dtype=object)
+    return drawn_labels(names, np.asarray(labels), seed, uniform=uniform)
 
 
 def control_seeds(seed: int, count: int) -> list[int]:
@@ -18,7 +35,7 @@ def key_draws(keys: np.ndarray, seed: int) -> np.ndarray:
     return np.array([draws[key] for key in keys])
 
 
-def control_labels(
+def drawn_labels(
     keys: np.ndarray, train_labels: np.ndarray, seed: int, *, uniform: bool = False
 ) -> np.ndarray:
     """One label for each key, drawn from the training labels ([rows], or [rows, outputs] of numbers).

@@ -11,10 +11,9 @@ import numpy as np
 from scipy.special import expit
 
 from layerprobe.errors import LayerprobeError, listing
-from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, ratio
-from layerprobe.evidence.proportions import area_under_curve, independent_rows
-from layerprobe.evidence.scores import share
-from layerprobe.results.layers import Detection
+from layerprobe.evidence.bootstrap import FRACTION, LEAST_ROWS, Resampler, Statistic, ratio
+from layerprobe.evidence.scores import area_under_curve, independent_rows, share
+from layerprobe.results.layers import Detection, LengthErrors
 
 FALSE_ALARMS = 0.01
 _MARGIN = 1e-3  # texts that begin alike may share their score, and rounding must not tip them all over
@@ -22,6 +21,9 @@ _LOWEST = -1e30  # stands for the score of a text that can raise no alarm
 _EVIDENT = (("false", "true"), ("0", "1"), ("0.0", "1.0"), ("no", "yes"))
 _CALIBRATION_BINS = 10
 _HISTOGRAM_BINS = 20
+
+_MOST_RANGES = 5
+_MOST_CLASSES = 6
 
 
 def alarm_class(classes: Sequence[str], named: object = None) -> str | None:
@@ -155,3 +157,27 @@ def detection(
             for c in (0, 1)
         },
     )
+
+
+def errors_by_length(
+    resampler: Resampler, lengths: np.ndarray, gold: np.ndarray, predicted: np.ndarray, classes: Sequence[str]
+) -> list[LengthErrors]:
+    """Each array is [rows], the last two of class numbers. The ranges hold about equally many rows."""
+    count = int(np.clip(len(lengths) // (2 * LEAST_ROWS), 2, _MOST_RANGES))
+    starts = np.quantile(lengths, np.arange(count) / count, method="higher")
+    ranges, wrong = np.searchsorted(starts, lengths, side="right"), gold != predicted
+    found = []
+    for inside in (ranges == number for number in np.unique(ranges)):
+        present = np.unique(gold[inside]) if len(classes) <= _MOST_CLASSES else ()
+        found.append(
+            LengthErrors(
+                shortest=lengths[inside].min(),
+                longest=lengths[inside].max(),
+                rows=inside.sum(),
+                errors=share(resampler, wrong, inside).estimate(),
+                by_class={
+                    classes[c]: share(resampler, wrong, inside & (gold == c)).estimate() for c in present
+                },
+            )
+        )
+    return found

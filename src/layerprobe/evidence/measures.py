@@ -8,16 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from layerprobe.data.rows.columns import numbered
+from layerprobe.data.rows.rows import Targets
 from layerprobe.data.splits.folds import has_one_label, resampled_together
-from layerprobe.data.targets.columns import numbered
-from layerprobe.data.targets.targets import Targets
 from layerprobe.evidence.bootstrap import Resampler, Statistic, judged
 from layerprobe.evidence.comparisons import Scored, estimate
 from layerprobe.evidence.detection import auroc, detection_set_on_dev
-from layerprobe.evidence.matthews import matthews_correlation
-from layerprobe.evidence.predictions import Predictions, joined
 from layerprobe.evidence.ranking import Ranking
-from layerprobe.evidence.scores import Scorer, best_constant, class_scores, confusions, plain_score
+from layerprobe.evidence.scores import (
+    Predictions,
+    Scorer,
+    best_constant,
+    class_scores,
+    confusions,
+    joined,
+    matthews_correlation,
+    plain_score,
+)
 from layerprobe.evidence.task import Task
 from layerprobe.results.layers import Slice
 from layerprobe.results.record import Estimate

@@ -1,13 +1,19 @@
 """Scoring predictions, with intervals."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
+import torch
+from scipy import special
 
-from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, across_seeds, ratio
-from layerprobe.evidence.proportions import independent_rows, mean_of_shares
+from layerprobe.evidence.bootstrap import FRACTION, NORMAL_95, Resampler, Statistic, across_seeds, ratio
+from layerprobe.probes.design import Features
+from layerprobe.probes.probe import FittedProbe
 from layerprobe.results.layers import ClassScore
 from layerprobe.results.result import Metric
+
+_GRID = np.linspace(0, 1, 2001)
 
 
 def metric_of(regression: bool, balance: bool) -> Metric:
@@ -129,3 +135,113 @@ def confusions(gold: np.ndarray, predicted: np.ndarray) -> list[tuple[int, int, 
         (cell // size, cell % size, count)
         for cell, count in zip(cells.tolist(), counts.tolist(), strict=True)
     ]
+
+
+def independent_rows(values: np.ndarray, classes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """[classes]: each one's rows, discounted by how alike `values` are among the rows that share a group."""
+    rows = np.bincount(classes).astype(float)
+    _, firsts, cells, sizes = np.unique(
+        groups * len(rows) + classes, return_index=True, return_inverse=True, return_counts=True
+    )
+    pairs = np.bincount(classes[firsts], sizes * (sizes - 1.0), minlength=len(rows))
+    if not pairs.any():
+        return rows
+    departures = values - (np.bincount(classes, values) / np.maximum(rows, 1))[classes]
+    # Measured within the groups, where even a few of them give many rows to go by.
+    within = ((departures - (np.bincount(cells, departures) / sizes)[cells]) ** 2).sum() / (
+        len(cells) - len(sizes)
+    )
+    total = (departures**2).sum() / max(1, len(cells) - np.count_nonzero(rows))
+    likeness = max(0.0, 1 - within / total) if total > 0 else 0.0
+    return rows**2 / np.maximum(rows + likeness * pairs, 1)
+
+
+def mean_of_shares(shares: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
+    """Wilson's bounds for each share of `counts` rows, combined for their mean (Zou and Donner, 2008)."""
+    pull = NORMAL_95**2 / counts
+    centres = (shares + pull / 2) / (1 + pull)
+    reaches = np.sqrt(pull * shares * (1 - shares) + pull**2 / 4) / (1 + pull)
+    below = np.linalg.norm(shares - centres + reaches) / len(shares)
+    above = np.linalg.norm(centres + reaches - shares) / len(shares)
+    return max(0.0, float(shares.mean() - below)), min(1.0, float(shares.mean() + above))
+
+
+def area_under_curve(area: float, positives: float, negatives: float, groups: float) -> tuple[float, float]:
+    """The true AUROCs that could have given this one, with Hanley and McNeil's variance (Newcombe, 2006).
+
+    The two counts were estimated from `groups` groups, so Student's t takes the place of the normal bound.
+    """
+    shape = (1 - _GRID) / (2 - _GRID) + _GRID / (1 + _GRID)
+    variances = (
+        _GRID * (1 - _GRID) * (1 + ((positives + negatives) / 2 - 1) * shape) / (positives * negatives)
+    )
+    plausible = np.append(
+        _GRID[(area - _GRID) ** 2 <= special.stdtrit(groups - 1, 0.975) ** 2 * variances], area
+    )
+    return float(plausible.min()), float(plausible.max())
+
+
+def matthews_correlation(resampler: Resampler, gold: np.ndarray, predicted: np.ndarray) -> Statistic | None:
+    """For any number of classes (Gorodkin, 2004). It is 0 where only one class is predicted, and None for numbers."""
+    if gold.ndim > 1:
+        return None
+    classes, ones = max(gold.max(), predicted.max()) + 1, np.ones(len(gold))
+    true, said = resampler.totals_by(gold, classes, ones), resampler.totals_by(predicted, classes, ones)
+    rows, right = true.sum(1), resampler.totals(gold == predicted)
+    spreads = (rows**2 - (true**2).sum(1)) * (rows**2 - (said**2).sum(1))
+    correlations = ratio(right * rows - (true * said).sum(1), np.sqrt(spreads))
+    return resampler.statistic(np.nan_to_num(correlations), bounds=(-1.0, 1.0))
+
+
+@dataclass(frozen=True, repr=False)
+class Predictions:
+    predicted: np.ndarray  # [labellings, rows] class numbers, or [labellings, rows, outputs] values
+    bits: np.ndarray | None = None  # [labellings, rows] -log2 p(gold); NaN for a class that train lacks
+    log_probabilities: np.ndarray | None = None  # [1, rows, ranked classes] under the real labelling
+
+    @property
+    def odds(self) -> np.ndarray:
+        """[rows] log odds of the second of two classes."""
+        assert self.log_probabilities is not None
+        return self.log_probabilities[0, :, 1] - self.log_probabilities[0, :, 0]
+
+    @property
+    def ranking_scores(self) -> np.ndarray | None:
+        """[rows, ranked classes or outputs]; None for a baseline that only names a class."""
+        if self.predicted.ndim == 3:
+            return self.predicted[0]
+        return None if self.log_probabilities is None else self.log_probabilities[0]
+
+
+def joined(parts: Sequence[Predictions]) -> Predictions:
+    """One after another, along the rows."""
+    if len(parts) == 1:
+        return parts[0]
+    columns = ([getattr(part, field.name) for part in parts] for field in fields(Predictions))
+    arrays: list = [None if any(a is None for a in some) else np.concatenate(some, 1) for some in columns]
+    return Predictions(*arrays)
+
+
+def predict(
+    probes: Sequence[FittedProbe],
+    features: Features,
+    rows: np.ndarray,
+    labellings: np.ndarray,
+    ranked_classes: np.ndarray | slice = slice(2),
+    device: torch.device | None = None,
+) -> Predictions:
+    """The probes share one scaling. `labellings` holds each one's labels for every row of `features`."""
+    parts, done = [], 0
+    for outputs in probes[0].outputs_of(probes, features, rows, device):
+        if labellings.ndim == 3:
+            parts.append(Predictions(outputs.cpu().numpy()))
+            continue
+        answered = rows[done : done + outputs.shape[1]]
+        truth = torch.from_numpy(labellings[: len(probes), answered]).to(outputs.device)
+        done += len(answered)
+        classes, log_probabilities = outputs.shape[2], outputs.log_softmax(2)
+        nats = -log_probabilities.gather(2, truth.clamp(max=classes - 1)[..., None])[..., 0]
+        bits = torch.where(truth < classes, nats / np.log(2), torch.nan)
+        kept = log_probabilities[:1].cpu().numpy()[:, :, ranked_classes].copy()
+        parts.append(Predictions(outputs.argmax(2).cpu().numpy(), bits.cpu().numpy(), kept))
+    return joined(parts)

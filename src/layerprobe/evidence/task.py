@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from layerprobe.data.rows.rows import Targets
 from layerprobe.data.splits.folds import Fold
-from layerprobe.data.targets.targets import Targets
-from layerprobe.evidence.controls import control_labels, control_seeds
+from layerprobe.evidence.controls import control_seeds, drawn_labels
 from layerprobe.evidence.detection import alarm_class
 from layerprobe.evidence.scores import metric_of
 from layerprobe.results.provenance import MEDIA
@@ -90,7 +90,7 @@ def make_tasks(targets: Targets, folds: Sequence[Fold], settings: ProbeSettings)
     tasks: list[dict[int, Task]] = [{} for _ in folds]
     for offset, keys in keys_at.items():
         controls = [
-            control_labels(np.asarray(keys), gold[trained_rows], seed, uniform=uniform) for seed in seeds
+            drawn_labels(np.asarray(keys), gold[trained_rows], seed, uniform=uniform) for seed in seeds
         ]
         labellings = np.stack([gold, *controls])
         for at_offsets, fold in zip(tasks, folds, strict=True):

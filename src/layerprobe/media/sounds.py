@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,6 @@ import xxhash
 from PIL import Image
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.media import spectrum
 from layerprobe.media.file import MediaFile
 
 MOST_SECONDS = 60
@@ -34,6 +34,13 @@ _MP3_KILOBITS = {  # the bit rates that a frame's header chooses from, by the sa
 _LOUDEST = 100  # full scale is 1, which a mix of floats may pass by a little
 _CANCELLED = 0.01  # of the channels' amplitude, left in their mean
 
+RATE = 16_000
+BANDS = 40
+
+_WINDOW, _HOP = 400, 160  # 25 ms, every 10 ms
+_DYNAMIC_RANGE = 8.0  # powers of ten below the loudest band
+_SILENCE = 1e-10
+
 
 def check_limits(file: MediaFile) -> None:
     """Reads the header alone."""
@@ -44,7 +51,7 @@ def check_limits(file: MediaFile) -> None:
 def inspected(file: MediaFile) -> MediaFile:
     """Decode all of it, which is the only way to find damage."""
     mono, rate = _decoded(file.path)
-    features = _summary(spectrum.log_mel(_resampled(mono, rate, spectrum.RATE)))
+    features = _summary(log_mel(_resampled(mono, rate, RATE)))
     return replace(
         file, digest=_digest(mono, rate), samples=len(mono), rate=rate, raw_features=features.tobytes()
     )
@@ -64,7 +71,7 @@ def samples(file: MediaFile, rate: int) -> np.ndarray:
 
 def thumbnail(file: MediaFile) -> Image.Image:
     """A spectrogram: time runs to the right, pitch upward, and darker is louder."""
-    energies = spectrum.log_mel(samples(file, spectrum.RATE)).T[::-1]
+    energies = log_mel(samples(file, RATE)).T[::-1]
     shades = 255 * (1 - ((energies - energies.min()) / (np.ptp(energies) or 1)) ** 2)
     return Image.fromarray(shades.astype(np.uint8)).resize(_THUMBNAIL_SIZE, Image.Resampling.BILINEAR)
 
@@ -188,3 +195,20 @@ def _summary(energies: np.ndarray) -> np.ndarray:
 
 def _digest(mono: np.ndarray, rate: int) -> str:
     return xxhash.xxh3_128_hexdigest(mono.tobytes(), seed=rate)
+
+
+def log_mel(samples: np.ndarray) -> np.ndarray:
+    """[frames, BANDS] for mono samples at RATE."""
+    padded = np.pad(samples, (0, max(0, _WINDOW - len(samples))))
+    frames = np.lib.stride_tricks.sliding_window_view(padded, _WINDOW)[::_HOP]
+    power = np.abs(np.fft.rfft(frames * np.hanning(_WINDOW))) ** 2
+    energies = np.log10(np.maximum(power @ _mel_filters().T, _SILENCE))
+    return np.maximum(energies, energies.max() - _DYNAMIC_RANGE)
+
+
+@cache
+def _mel_filters() -> np.ndarray:
+    """[BANDS, frequencies] triangles that are evenly spaced on the mel scale."""
+    mels = np.log1p(np.fft.rfftfreq(_WINDOW, 1 / RATE) / 700)
+    edges = np.linspace(0, mels[-1], BANDS + 2)
+    return np.array([np.interp(mels, edges[band : band + 3], [0, 1, 0]) for band in range(BANDS)])

@@ -15,9 +15,8 @@ from sklearn.utils.validation import has_fit_parameter
 from torch import Tensor
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.probes.kind import ProbeKind, Training, class_weights
-from layerprobe.probes.probe import NEVER, AffineProbe, FittedProbe
-from layerprobe.probes.scaling import Scaling
+from layerprobe.probes.design import Scaling
+from layerprobe.probes.probe import NEVER, AffineProbe, FittedProbe, ProbeKind, Training, class_weights
 
 _CHECKED_ROWS = 500
 _LEAST_PROBABILITY = 1e-12

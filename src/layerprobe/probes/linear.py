@@ -2,24 +2,32 @@
 
 The search runs in the eigenbasis of the feature covariance, where the Hessian is nearly diagonal. A point
 is [classes, width + 1], flattened, with the unpenalised bias last.
+
+Logits are [designs, classes, labellings, rows]. Rows run along the last axis, since a softmax over a handful
+of classes would not vectorise.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from math import log
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from layerprobe.probes.cross_entropy import NATS_PER_BIT, cross_entropy, mean_cross_entropy
-from layerprobe.probes.kind import ProbeKind, Training, class_weights, solver_memory
+from layerprobe.probes.design import Design
 from layerprobe.probes.lbfgs import Slopes, Solution, minimise
-from layerprobe.probes.probe import AffineProbe
+from layerprobe.probes.probe import AffineProbe, ProbeKind, Training, class_weights, solver_memory
 from layerprobe.probes.products import Arithmetic, choose_arithmetic
 from layerprobe.probes.row_span import fit_in_span
 
 _LEAST_VARIANCE = 1e-7  # keeps the bias step of a class with no rows finite
+
+NATS_PER_BIT = log(2)  # logits are in bits, since exp2 is up to twice as fast as exp
+_LEAST_LOGIT = -50  # below the likeliest class; the square of a smaller probability is a slow denormal
+
+_STEPS_FOR_A_START = 15
 
 
 @dataclass
@@ -170,3 +178,137 @@ def _chosen(tensor: Tensor, places: np.ndarray, axis: int = 0) -> Tensor:
     if listed == list(range(first, first + len(listed))):
         return tensor.narrow(axis, first, len(listed))
     return tensor.index_select(axis, torch.from_numpy(places).to(tensor.device))
+
+
+def mean_cross_entropy(
+    designs: Sequence[Design],
+    maps: Tensor,
+    labels: Tensor,
+    row_weights: Tensor | None,
+    arithmetic: Arithmetic,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`maps` is [designs, labellings, classes, width + 1], bias last. The others are [designs, labellings, rows].
+
+    Returns the loss [designs, labellings], its gradient in the shape of `maps`, and each class's mean p (1 - p).
+    Only differences between classes count, so the last is left out of both products.
+    """
+    count, labellings, classes, _ = maps.shape
+    relative = (maps[:, :, :-1] - maps[:, :, -1:]).transpose(1, 2) / NATS_PER_BIT
+    weights, bias = relative[..., :-1].flatten(1, 2).to(arithmetic.dtype).contiguous(), relative[..., -1:]
+    weight_gradient = maps.new_zeros(weights.shape)
+    losses, sums = [], maps.new_zeros(2, count, classes, labellings)
+    streams = [design.blocks(count * classes * labellings, arithmetic.dtype) for design in designs]
+    for side_by_side in zip(*streams, strict=True):
+        rows, blocks = side_by_side[0][0], [block for _, block in side_by_side]
+        stacked = blocks[0][None] if count == 1 else torch.stack(blocks)
+        logits = maps.new_empty(count, classes, labellings, len(blocks[0]))
+        torch.add(arithmetic.product(weights, stacked.mT).view_as(logits[:, :-1]), bias, out=logits[:, :-1])
+        logits[:, -1] = 0
+        loss, errors, spreads = cross_entropy(
+            logits, labels[..., rows], None if row_weights is None else row_weights[..., rows]
+        )
+        losses.append(loss)
+        sums += torch.stack([errors.sum(3), spreads])
+        weight_gradient += arithmetic.product(errors[:, :-1].flatten(1, 2).to(arithmetic.dtype), stacked)
+    by_class = weight_gradient.unflatten(1, (classes - 1, labellings))
+    by_class = torch.cat([by_class, -by_class.sum(1, keepdim=True)], dim=1)
+    gradient = torch.cat([by_class, sums[0, ..., None]], dim=3).transpose(1, 2)
+    total = designs[0].count
+    return torch.stack(losses).sum(0) * (NATS_PER_BIT / total), gradient / total, sums[1].mT / total
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, row_weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For logits in bits, which it overwrites.
+
+    Returns the summed loss in bits [designs, labellings]; the probabilities less the truth, in the logits'
+    shape; and the summed p (1 - p) [designs, classes, labellings].
+    """
+    gold = labels[:, None]
+    logits -= logits.amax(1, keepdim=True)
+    at_gold = logits.gather(1, gold)
+    normaliser = logits.clamp_(min=_LEAST_LOGIT).exp2_().sum(1, keepdim=True)
+    loss = normaliser.log2().sub_(at_gold)
+    errors = logits.mul_(normaliser.reciprocal_())
+    variances = torch.addcmul(errors, errors, errors, value=-1)
+    errors.scatter_add_(1, gold, normaliser.fill_(-1))
+    if row_weights is not None:
+        for term in (loss, variances, errors):
+            term *= row_weights[:, None]
+    return loss.sum((1, 3)), errors, variances.sum(3)
+
+
+@dataclass
+class LowRankProbe(ProbeKind):
+    rank: int
+    l2: float = 0.01
+    max_steps: int = 1000
+
+    name = "linear"
+    wants_penalty_search = True
+
+    def fit(self, training: Training) -> list[AffineProbe]:
+        return fit_in_span(self._solve, [training])[0]
+
+    def description(self) -> str:
+        return f"a softmax regression of rank {self.rank} on features standardised with training statistics"
+
+    def memory(self, width: int, outputs: int, labellings: int, rows: int) -> int:
+        return solver_memory(width, outputs * labellings, rows)
+
+    def _solve(self, trainings: Sequence[Training]) -> list[list[AffineProbe]]:
+        """Not convex, so each labelling starts from the strongest directions of a rough full-rank fit."""
+        (training,) = trainings
+        full = SoftmaxObjective([replace(training, starts=None, earlier_logits=None)], self.l2)
+        factored = _Factored(full, min(self.rank, training.classes, training.design.width))
+        priors = full.starts()
+        rough = minimise(full, priors, _STEPS_FOR_A_START)
+        starts = [
+            factored.start(prior, solution.point) for prior, solution in zip(priors, rough, strict=True)
+        ]
+        probes = [
+            full.probe(problem, replace(solution, point=factored.product(solution.point[None])[0]))
+            for problem, solution in enumerate(minimise(factored, torch.stack(starts), self.max_steps))
+        ]
+        return [probes]
+
+
+class _Factored:
+    """A point holds the left factor, the right factor and the bias, flattened."""
+
+    def __init__(self, full: SoftmaxObjective, rank: int) -> None:
+        self.full, self.rank, self.classes = full, rank, full.classes
+        self.variances = full.variances[0, :-1]
+
+    def __call__(self, problems: np.ndarray, points: Tensor) -> Slopes:
+        left, right, _ = self._factors(points)
+        slopes = self.full(problems, self.product(points))
+        gradient = slopes.gradients.view(len(points), self.classes, -1)
+        curvature = slopes.curvatures.view_as(gradient)
+        gradients = (gradient[..., :-1] @ right.mT, left.mT @ gradient[..., :-1], gradient[..., -1])
+        curvatures = (curvature[..., :-1] @ right.mT**2, left.mT**2 @ curvature[..., :-1], curvature[..., -1])
+        return Slopes(slopes.values, _flat(*gradients), _flat(*curvatures).clamp(min=1e-9))
+
+    def product(self, points: Tensor) -> Tensor:
+        """[problems, size] as points of the full objective."""
+        left, right, bias = self._factors(points)
+        return torch.cat([left @ right, bias[..., None]], dim=2).flatten(1)
+
+    def start(self, prior: Tensor, rough: Tensor) -> Tensor:
+        weights, bias = rough.view(self.classes, -1)[:, :-1], prior.view(self.classes, -1)[:, -1]
+        class_sizes = bias.exp().sqrt()[:, None]
+        importance = class_sizes * weights * self.variances.sqrt()
+        strongest = torch.linalg.svd(importance.cpu(), full_matrices=False).U[:, : self.rank]
+        right = (class_sizes * strongest.to(weights.device)).T @ weights
+        left = (weights * self.variances) @ right.T / (right**2 @ self.variances).clamp(min=1e-12)
+        return _flat(left[None], right[None], bias[None])[0]
+
+    def _factors(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        sizes = [self.classes * self.rank, self.rank * len(self.variances), self.classes]
+        left, right, bias = points.split(sizes, dim=1)
+        return left.unflatten(1, (self.classes, self.rank)), right.unflatten(1, (self.rank, -1)), bias
+
+
+def _flat(*tensors: Tensor) -> Tensor:
+    return torch.cat([tensor.flatten(1) for tensor in tensors], dim=1)

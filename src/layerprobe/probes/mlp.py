@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from layerprobe.probes.kind import ProbeKind, Training, class_weights
-from layerprobe.probes.probe import AffineProbe
+from layerprobe.probes.probe import AffineProbe, ProbeKind, Training, class_weights
 
 _LEARNING_RATE = 1e-3
 _BATCH_ROWS = 256

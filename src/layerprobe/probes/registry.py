@@ -3,14 +3,11 @@
 from collections.abc import Callable
 
 from layerprobe.errors import LayerprobeError, listing, suggestion
-from layerprobe.probes.kind import ProbeKind
-from layerprobe.probes.linear import LinearProbe
-from layerprobe.probes.low_rank import LowRankProbe
-from layerprobe.probes.means import MeanProbe
+from layerprobe.probes.closed_form import MeanProbe, RidgeProbe
+from layerprobe.probes.linear import LinearProbe, LowRankProbe
 from layerprobe.probes.mlp import MlpProbe
-from layerprobe.probes.ridge import RidgeProbe
-from layerprobe.probes.sequence.attention import AttentionProbe
-from layerprobe.probes.sequence.rolling import RollingProbe
+from layerprobe.probes.probe import ProbeKind
+from layerprobe.probes.sequence.fitting import AttentionProbe, RollingProbe
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.sweep import ProbeSettings
 

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from layerprobe.devices import finest
 from layerprobe.probes.design import Design
-from layerprobe.probes.kind import Training
-from layerprobe.probes.probe import AffineProbe
+from layerprobe.probes.probe import AffineProbe, Training
 
 _CHUNK_VALUES = 1 << 20
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 from layerprobe.report import sites, wording
-from layerprobe.results.examples import Example
-from layerprobe.results.layers import LayerResult, Slice
+from layerprobe.results.layers import Example, LayerResult, Slice
 from layerprobe.results.result import Result
 
 # A thousand classes make up to a million pairs for each layer: the page keeps those worth reading.

@@ -4,7 +4,6 @@ from typing import Any
 
 from layerprobe.results.alarm import Alarm
 from layerprobe.results.record import AtSite, Estimate, Record
-from layerprobe.results.tokens import LengthErrors
 
 
 class Baseline(Record):
@@ -168,6 +167,16 @@ class Capacity(AtSite):
     text: str = ""
 
 
+class LengthErrors(Record):
+    """The test texts of `shortest` to `longest` tokens."""
+
+    shortest: int
+    longest: int
+    rows: int
+    errors: Estimate  # the share that is labelled wrongly
+    by_class: dict[str, Estimate] = {}  # the same among the texts of each true class
+
+
 class EvaluatedLayer(AtSite):
     score: Estimate
     auroc: Estimate | None = None
@@ -196,3 +205,39 @@ class Evaluation(Record):
     alarm: Alarm | None = None  # of the single probe that was evaluated, with its rates on these rows
     constant_score: float | None = None  # always guessing this set's own commonest class
     text: str = ""
+
+
+class AttendedText(Record):
+    """Each piece comes with its weight in the predicted class's logit; None if the probe does not read it."""
+
+    gold: str
+    predicted: str
+    pieces: list[tuple[str, float | None]]
+
+
+class TokenEvidence(AtSite):
+    by_length: list[LengthErrors]
+    texts: list[AttendedText]
+    # By predicted class: the tokens, or windows, that most often weigh most in a text, with how many texts.
+    heaviest: dict[str, list[tuple[str, int]]]
+
+
+class ExampleRow(Record):
+    start: int
+    end: int
+    gold: str
+    predicted: list[str]  # one for each entry of Result.layers
+
+
+class Example(Record):
+    text: str
+    rows: list[ExampleRow]
+    thumbnail: str | None = None  # of an image, or of a clip's spectrogram: a JPEG in base64
+
+
+class TreeExample(Record):
+    """Edges are undirected pairs of indices into `words`; punctuation has none."""
+
+    words: list[str]
+    gold: list[tuple[int, int]]
+    predicted: list[list[tuple[int, int]]]  # one tree for each entry of Result.layers

@@ -129,3 +129,18 @@ class Alignment(Record):
     cut: int  # left out because their text was too long
     rendered_chats: int = 0  # texts that a chat template had made, which are pooled to their last token
     samples: list[AlignedText] = []
+
+
+class SweepPlan(Record):
+    """Sizes are estimates, in bytes."""
+
+    path: Literal["stored", "streamed"]
+    reason: str | None = None  # why it streams, where that was not asked for
+    dtype: str
+    device: str
+    weights: int  # of the whole model
+    states: int  # of every site, the untrained twin's included
+    memory: int  # at the peak, on this path
+    free_memory: int
+    disk: int  # on this path, counting states that the store may already have
+    notes: list[str] = []

@@ -2,21 +2,29 @@
 
 import json
 import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from pydantic import ValidationError
 
 from layerprobe.errors import LayerprobeError, listing
-from layerprobe.results.examples import Example, TreeExample
 from layerprobe.results.interventions import Erasure, Steering
-from layerprobe.results.layers import Baseline, Capacity, CrossValidation, Evaluation, LayerResult
-from layerprobe.results.migration import from_format_1
-from layerprobe.results.packing_fault import packing_warning
+from layerprobe.results.layers import (
+    Baseline,
+    Capacity,
+    CrossValidation,
+    Evaluation,
+    Example,
+    LayerResult,
+    TokenEvidence,
+    TreeExample,
+)
+from layerprobe.results.migration import from_format_1, packing_warning
 from layerprobe.results.patching import Patch, PatchSummary
 from layerprobe.results.provenance import Alignment, DataRecord, Method, ModelRecord
 from layerprobe.results.record import AtSite, Record
-from layerprobe.results.tokens import TokenEvidence
 from layerprobe.site import Site
 
 log = logging.getLogger("layerprobe")
@@ -36,6 +44,9 @@ Obstacle = Literal[
     "untrained",
     "unconverged",
 ]
+
+Sheet = tuple[list[str], list[list[Any]]]
+"""A header and its rows."""
 
 
 class Peak(AtSite):
@@ -170,3 +181,16 @@ def parse_result(stored: Any, path: Path, run: Path) -> Result:
     ):
         log.warning("%s: %s", run, doubt)
     return result
+
+
+@dataclass(frozen=True, repr=False)
+class Outcome:
+    result: Result
+    predictions: Sheet
+    files: Mapping[str, bytes] = field(default_factory=dict)  # by path within the folder
+
+
+class Addition(Protocol):
+    """Finished work, such as an erasure, that joins whatever a run holds by then."""
+
+    def added_to(self, outcome: Outcome) -> Outcome: ...

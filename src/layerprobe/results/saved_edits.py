@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.results.interventions import Erasure, Steering
-from layerprobe.results.outcome import Outcome
+from layerprobe.results.result import Outcome
 from layerprobe.site import Site
 
 _USUAL_ERASER = {"scrub": False, "method": "leace"}  # for a request that leaves these open, if the run has it

@@ -18,8 +18,7 @@ from layerprobe.progress import log
 from layerprobe.report.page import write_report
 from layerprobe.report.prose import worded
 from layerprobe.report.spreadsheet import read_csv, write_csv
-from layerprobe.results.outcome import Addition, Outcome
-from layerprobe.results.result import Result, read_result
+from layerprobe.results.result import Addition, Outcome, Result, read_result
 from layerprobe.run import replacing
 from layerprobe.run.ownership import SAVED_OBJECT, is_run, owned_files, report_files
 from layerprobe.run.replacing import RESULTS, current

@@ -10,8 +10,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.folders import user_path
 from layerprobe.report.figures import draw
 from layerprobe.report.page import notebook_html
-from layerprobe.results.outcome import Addition, Outcome
-from layerprobe.results.result import Result
+from layerprobe.results.result import Addition, Outcome, Result
 from layerprobe.results.saved_edits import saved_edit
 from layerprobe.run.folder import (
     check_writable,
@@ -22,14 +21,15 @@ from layerprobe.run.folder import (
     save_outcome,
     update_outcome,
 )
+from layerprobe.settings.base import PathArgument
 from layerprobe.settings.describing import entry_point
 from layerprobe.site import Site
 
 if TYPE_CHECKING:  # these need torch, which opening and reporting a run do not
     from matplotlib.figure import Figure
 
-    from layerprobe.interventions.edits import Direction, Eraser
-    from layerprobe.studies.prediction import Probe
+    from layerprobe.edits.saved import Direction, Eraser
+    from layerprobe.monitor.probe import Probe
 
 
 class Run:
@@ -95,7 +95,7 @@ class Run:
         data: Any = None,
     ) -> "Probe":
         """The fitted probe at a site, named as in `Result.at`; the verdict's site by default."""
-        from layerprobe.studies.prediction import Probe
+        from layerprobe.monitor.probe import Probe
 
         self.result.require_probes()
         site = self.result.verdict.place
@@ -120,7 +120,7 @@ class Run:
         Of several, LEACE's comes first, and one that is no part of a scrub. An entry's `id` chooses in place of
         `method` and `scrub`.
         """
-        from layerprobe.interventions.edits import Eraser
+        from layerprobe.edits.saved import Eraser
 
         self.result.require_probes()
         given = {"method": method, "scrub": scrub} if id is None else {"id": id}
@@ -142,7 +142,7 @@ class Run:
 
         An entry's `id` chooses in place of `source`, `target` and `kind`.
         """
-        from layerprobe.interventions.edits import Direction
+        from layerprobe.edits.saved import Direction
 
         self.result.require_probes()
         given = {"source": source, "target": target, "direction": kind} if id is None else {"id": id}
@@ -183,3 +183,17 @@ def load(folder: str | PathLike) -> Run:
     """Open a RUN folder. It needs neither the model, the data nor the store."""
     path = user_path(folder)
     return Run(read_outcome(path), path)
+
+
+def new_run(outcome: Outcome, model: Any, data: Any) -> Run:
+    """Holds on to the model and data only if it cannot load them again by name."""
+    result = outcome.result
+    return Run(
+        outcome, model=None if result.model.reloadable else model, data=None if result.data.source else data
+    )
+
+
+def ready_for_addition(run: Run | PathArgument) -> Run:
+    opened = run if isinstance(run, Run) else load(run)
+    opened.check_can_add()
+    return opened

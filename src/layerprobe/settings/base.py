@@ -1,10 +1,11 @@
 """What every settings class shares: validation with plain messages, and list-valued options."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from os import PathLike
 from pathlib import PurePath
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, SupportsIndex, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -12,6 +13,19 @@ from pydantic.fields import FieldInfo
 from layerprobe.errors import LayerprobeError, marked, suggestion
 
 _MOST_LAYERS = 10_000
+
+PathArgument = str | PathLike[str]
+ModelSource = PathArgument | tuple[Any, Any]
+"""A Hugging Face name, a folder, or a loaded (model, tokenizer) pair."""
+NameLike = str | int | PathLike[str]
+"""A path, a class, or a column by name or position."""
+NamesLike = str | int | Iterable[NameLike]
+"""One name, several, or several in one string with commas between."""
+IntegersLike = str | SupportsIndex | Iterable[SupportsIndex | str]
+"""Such as `6`, `[0, 6]`, `range(4)` or `"0,6"`."""
+NumbersLike = str | float | Iterable[float]
+ConditionsLike = str | Iterable[str] | Mapping[str, Any]
+"""Such as `"upos=NOUN"`, a list of those, or `{"upos": "NOUN"}`."""
 
 
 class Settings(BaseModel):

@@ -1,7 +1,7 @@
 """Options for reading data and choosing what to predict."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
@@ -146,3 +146,36 @@ class TargetSettings(Settings):
         None, description="In a conversation, probe the last turn with this role, not the last turn of all."
     )
     seed: int = Field(0, ge=0, description="Seed for splits, controls and intervals.")
+
+
+class SpacingSettings(Settings):
+    spacing: Literal["tidy", "exact"] | None = Field(
+        None,
+        description="tidy puts a space before a continuation that lacks one. exact keeps even stray spaces.",
+    )
+
+
+class PairSettings(SpacingSettings, ReadSettings):
+    """How a table becomes pairs. Columns go by name, or by position from 1."""
+
+    group: Name | None = Field(
+        None, description="Column of the pairs whose rows with one value are not independent."
+    )
+
+
+class MinimalPairSettings(PairSettings):
+    """How `erase` reads the pairs of --on."""
+
+    prompt: Name | None = Field(None, description="Column of `--on` that holds what both sides continue.")
+    good: Name | None = Field(None, description="Column of `--on` that holds the right side.")
+    bad: Name | None = Field(None, description="Column of `--on` that holds the wrong side.")
+    alternating: Literal["good,bad", "bad,good"] | None = Field(
+        None, description="Read `--on` as one sentence a line, with each pair's two sides in this order."
+    )
+    by: Names = Field(
+        (), description="Also give the damage for each value of these columns, of the pairs or else the data."
+    )
+
+    not_applicable: ClassVar = frozenset(
+        {"dev", "test", "contrast", "split", "chat", "system", "user", "assistant", "white_level"}
+    )

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from layerprobe.data.diagnostic.examples import Example, Sentence, every_other, home_sides
-from layerprobe.data.targets.spans import cuts_word
+from layerprobe.data.rows.spans import cuts_word
 from layerprobe.seeds import stable_hash
 
 ORIGINAL = "original"

@@ -10,10 +10,10 @@ import numpy as np
 from layerprobe.data.corpus import Corpus, Split, Text
 from layerprobe.data.diagnostic import edits, properties
 from layerprobe.data.diagnostic.examples import Example, Sentence, balanced
+from layerprobe.data.rows.columns import Columns, numbered
+from layerprobe.data.rows.places import text_rows
 from layerprobe.data.splits.dividing import Division, linked
 from layerprobe.data.splits.related_texts import normalised, relate_texts
-from layerprobe.data.targets.columns import Columns, numbered
-from layerprobe.data.targets.rows import text_rows
 from layerprobe.errors import LayerprobeError, listing, marked, suggestion
 from layerprobe.seeds import stable_hash
 from layerprobe.settings.data import TargetSettings

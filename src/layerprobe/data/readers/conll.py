@@ -14,8 +14,14 @@ from layerprobe.data.readers.guess.word_lines import (
     read_blocks,
     word_column,
 )
-from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.table import NumberedCells, Table, header_names, positions, usual_width
+from layerprobe.data.readers.table import (
+    NumberedCells,
+    ReadingLog,
+    Table,
+    header_names,
+    positions,
+    usual_width,
+)
 from layerprobe.data.readers.word_lists import text_of_words
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings

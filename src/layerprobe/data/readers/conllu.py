@@ -3,15 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from sys import intern
 from typing import NamedTuple
 
-from layerprobe.data.corpus import Text
-from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.surface_text import Token, surface_text
-from layerprobe.data.readers.table import positions
+from layerprobe.data.corpus import Corpus, Text
+from layerprobe.data.readers.table import ReadingLog, positions
 from layerprobe.errors import LayerprobeError
+from layerprobe.passage import Span
 
 NEWDOC = re.compile(r"newdoc(?:[ _]id)?")
 DECLARATION = re.compile(r"#[^\S\n]*global\.columns[^\S\n]*=(.*)")
@@ -28,6 +28,9 @@ _SAMPLE_CHARACTERS = 100_000
 _PLACEHOLDER = re.compile(r"_+|\[WORD\]")
 _FEWEST_WORDS = 3  # a shorter sentence may really be a rule drawn with underscores
 _REMEDY = "The data was distributed without its text; its README should say how to restore the words."
+
+_ESCAPE = re.compile(r"\\(?:u([0-9A-Fa-f]{4})|([stnr]))")
+_ESCAPED = {"s": " ", "t": "\t", "n": "\n", "r": "\r"}
 
 
 class _Sentence(NamedTuple):
@@ -124,6 +127,14 @@ def _declared_columns(declared: str, origin: str) -> tuple[str, ...]:
 
 def _our_name(column: str) -> str:
     return column.lower() if column in STANDARD else column
+
+
+class Token(NamedTuple):
+    """What stands in the text: one word, or a multiword token such as "don't"."""
+
+    form: str
+    misc: str
+    words: int
 
 
 def _words(sentence: _Sentence, name: str, needs_names: bool) -> tuple[list[_Word], list[Token]]:
@@ -243,3 +254,55 @@ def with_their_words(texts: list[Text], name: str, reading_log: ReadingLog) -> l
 
 def _is_blank(text: Text) -> bool:
     return all(_PLACEHOLDER.fullmatch(form or "") for form in text.word_columns["form"])
+
+
+def surface_text(tokens: list[Token], forms: tuple[str, ...]) -> tuple[str, tuple[Span, ...]]:
+    """The text, and each word's span. Words that do not spell their token share all of it."""
+    pieces = []
+    spans: list[Span] = []
+    start = 0
+    for form, misc, words in tokens:
+        end = start + len(form)
+        if words > 1 and "".join(parts := forms[len(spans) : len(spans) + words]) == form:
+            for part in parts:
+                spans.append((start, start + len(part)))
+                start += len(part)
+        else:
+            spans += [(start, end)] * words
+        gap = " " if misc == "_" else _gap_after(misc)
+        pieces += [form, gap]
+        start = end + len(gap)
+    return "".join(pieces[:-1]), tuple(spans)
+
+
+def with_single_spaces(corpus: Corpus) -> Corpus:
+    """The corpus without `SpacesAfter`, which is how a run saved in format 1 saw it."""
+    return replace(corpus, texts=tuple(_single_spaced(text) if text.words else text for text in corpus.texts))
+
+
+def _single_spaced(text: Text) -> Text:
+    rebuilt = ""
+    moved: dict[Span, Span] = {}
+    previous_end = 0
+    for start, end in dict.fromkeys(text.words):  # the words of a multiword token may share a span
+        if start > previous_end:
+            rebuilt += " "
+        moved[start, end] = (len(rebuilt), len(rebuilt) + end - start)
+        rebuilt += text.text[start:end]
+        previous_end = end
+    return replace(text, text=rebuilt, words=tuple(moved[span] for span in text.words))
+
+
+def _gap_after(misc: str) -> str:
+    attributes = misc.split("|")
+    if "SpaceAfter=No" in attributes:
+        return ""
+    for attribute in attributes:
+        if attribute.startswith("SpacesAfter="):
+            gap = _ESCAPE.sub(_unescaped, attribute.removeprefix("SpacesAfter=")).replace("\r\n", "\n")
+            return gap if gap.isspace() else " "  # some tools keep stripped markup here
+    return " "
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    return chr(int(escape[1], 16)) if escape[1] else _ESCAPED[escape[2]]

@@ -16,9 +16,8 @@ from layerprobe.data.readers.guess.file_format import (
 )
 from layerprobe.data.readers.guess.label_column import LABEL_TIERS
 from layerprobe.data.readers.media import media_sources
-from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.split_names import MAYBE_SPLIT, split_of_file
-from layerprobe.data.readers.table import Row, Table, name_key
+from layerprobe.data.readers.splits import MAYBE_SPLIT, split_of_file
+from layerprobe.data.readers.table import ReadingLog, Row, Table, name_key
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
 

@@ -5,20 +5,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from layerprobe.data.corpus import Split, Text
-from layerprobe.data.fasta import FASTA_FORMATS, read_fasta
 from layerprobe.data.readers.conll import read_conll
 from layerprobe.data.readers.conllu import read_conllu, with_their_words
 from layerprobe.data.readers.decoding import check_line_lengths, decode
+from layerprobe.data.readers.fasta import FASTA_FORMATS, read_fasta
 from layerprobe.data.readers.folder import DataFile, paired_table
 from layerprobe.data.readers.grid import read_grid
 from layerprobe.data.readers.guess.file_format import binary_format, format_by_name, text_format
 from layerprobe.data.readers.large_files import bytes_that_fit, first_part
 from layerprobe.data.readers.media import file_column, folder_texts, table_files
 from layerprobe.data.readers.objects import json_tables, object_tables, parquet_records
-from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.rows import table_texts
 from layerprobe.data.readers.splits import in_split, row_splits, settings_for
-from layerprobe.data.readers.table import Row, Table
+from layerprobe.data.readers.table import ReadingLog, Row, Table
 from layerprobe.data.readers.workbooks import workbook_tables
 from layerprobe.errors import LayerprobeError, marked
 from layerprobe.media.file import medium_of

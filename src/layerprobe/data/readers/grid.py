@@ -17,9 +17,9 @@ from layerprobe.data.readers.guess.grid import (
     written_with_quoting,
 )
 from layerprobe.data.readers.guess.word_lines import refuse_word_rows
-from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.table import (
     NumberedCells,
+    ReadingLog,
     Row,
     Table,
     header_names,

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from layerprobe.data.corpus import Corpus, Text
-from layerprobe.data.fasta import FASTA_FORMATS
 from layerprobe.data.readers import decoding
-from layerprobe.data.readers.reading_log import ReadingLog
+from layerprobe.data.readers.fasta import FASTA_FORMATS
+from layerprobe.data.readers.table import ReadingLog
 from layerprobe.errors import LayerprobeError
 from layerprobe.memory import free_host_memory
 from layerprobe.seeds import generator

@@ -11,13 +11,10 @@ from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.guess.file_format import format_by_name, is_paperwork
 from layerprobe.data.readers.guess.label_column import evident_label
 from layerprobe.data.readers.guess.layout import file_names_in, has_text_beside
-from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.split_names import MAYBE_SPLIT, SPLITS, split_of_file
-from layerprobe.data.readers.splits import row_splits
-from layerprobe.data.readers.table import Table
+from layerprobe.data.readers.splits import MAYBE_SPLIT, SPLITS, row_splits, split_of_file
+from layerprobe.data.readers.table import ReadingLog, Table
 from layerprobe.errors import LayerprobeError, listing, marked
-from layerprobe.media.checking import inspected_files
-from layerprobe.media.file import SUFFIXES, MediaFile, medium_of
+from layerprobe.media.file import SUFFIXES, MediaFile, inspected_files, medium_of
 from layerprobe.settings.data import ReadSettings
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")

@@ -10,12 +10,10 @@ from layerprobe.data.readers.formats import read_tables
 from layerprobe.data.readers.locations import locate
 from layerprobe.data.readers.objects import object_tables
 from layerprobe.data.readers.pair_spacing import Joint, spaced
-from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.rows import table_texts
-from layerprobe.data.readers.table import Row, Table, name_key
+from layerprobe.data.readers.table import ReadingLog, Row, Table, name_key
 from layerprobe.errors import LayerprobeError, marked
-from layerprobe.settings.data import ReadSettings
-from layerprobe.settings.patch import MinimalPairSettings, PairSettings
+from layerprobe.settings.data import MinimalPairSettings, PairSettings, ReadSettings
 
 _OTHER_NAMES = {"good": ("sentencegood", "goodsentence"), "bad": ("sentencebad", "badsentence")}
 _BLIMP_PREFIX = ("oneprefixprefix", "oneprefixwordgood", "oneprefixwordbad")

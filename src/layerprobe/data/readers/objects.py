@@ -16,9 +16,8 @@ from layerprobe.data.readers.decoding import MOST_BYTES, check_line_lengths
 from layerprobe.data.readers.guess.contrast import are_answers
 from layerprobe.data.readers.guess.grid import evident_header
 from layerprobe.data.readers.plain_values import WrittenNumber, is_list_of_dicts, plain_value
-from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.split_names import MAYBE_SPLIT, SPLITS, split_of_file
-from layerprobe.data.readers.table import Row, Table, header_names, is_number, name_key, positions
+from layerprobe.data.readers.splits import MAYBE_SPLIT, SPLITS, split_of_file
+from layerprobe.data.readers.table import ReadingLog, Row, Table, header_names, is_number, name_key, positions
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
-from layerprobe.data.readers.reading_log import ReadingLog
+from layerprobe.data.readers.table import ReadingLog
 from layerprobe.errors import LayerprobeError
 
 _NO_BREAK = "\u00a0"

@@ -13,11 +13,9 @@ from layerprobe.data.readers.conversations import (
     with_tools,
 )
 from layerprobe.data.readers.guess.layout import ColumnLayout, choose_layout
-from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.splits import row_splits
-from layerprobe.data.readers.table import Row, Table
-from layerprobe.data.readers.word_lists import per_word_columns, text_of_row
-from layerprobe.data.readers.written_lists import read_lists
+from layerprobe.data.readers.table import ReadingLog, Row, Table
+from layerprobe.data.readers.word_lists import per_word_columns, read_lists, text_of_row
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Message
 from layerprobe.settings.data import ReadSettings

@@ -12,8 +12,7 @@ from layerprobe.data.corpus import Split
 from layerprobe.data.readers import decoding
 from layerprobe.data.readers.grid import table_of_cells
 from layerprobe.data.readers.guess.grid import MOST_TITLE_ROWS, data_sheets
-from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.table import NumberedCells, Table, without_padding
+from layerprobe.data.readers.table import NumberedCells, ReadingLog, Table, without_padding
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from layerprobe.data.targets.columns import numbered
+from layerprobe.data.rows.columns import numbered
 from layerprobe.errors import LayerprobeError
 from layerprobe.seeds import stable_hash
 

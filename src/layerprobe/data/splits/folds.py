@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from layerprobe.data.rows.rows import Targets
 from layerprobe.data.splits.dividing import linked, shared_with_train
-from layerprobe.data.targets.targets import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.seeds import generator
 

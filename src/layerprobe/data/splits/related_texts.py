@@ -9,8 +9,8 @@ import numpy as np
 
 from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.numerals import respellings
+from layerprobe.data.rows.columns import Columns, numbered, strings
 from layerprobe.data.splits.dividing import Division, Items, divide, linked
-from layerprobe.data.targets.columns import Columns, numbered, strings
 from layerprobe.settings.data import TargetSettings
 
 

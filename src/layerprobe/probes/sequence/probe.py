@@ -1,18 +1,23 @@
 """A fitted probe over tokens: a linear map of each token, then a rule that pools the results."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from layerprobe.probes.design import Features
+from layerprobe.probes.design import Features, Scaling
 from layerprobe.probes.probe import FittedProbe
-from layerprobe.probes.running import Running
-from layerprobe.probes.scaling import Scaling
-from layerprobe.probes.sequence.features import TokenFeatures
+
+_BATCH_VALUES = 1 << 22  # stays in cache between the two products that use it, and repays the small steps
+
+Running = Callable[[Tensor, Tensor], Tensor]
+"""Gets a value [texts, size] for each text, and which of them join their text [texts]. It remembers those.
+
+It returns what is known of each text so far, which means nothing until the text has a token.
+"""
 
 
 class TokenPooling(ABC):
@@ -100,3 +105,85 @@ class SequenceProbe(FittedProbe):
     def _on_standardised_tokens(self, tokens: Tensor, mask: Tensor) -> Tensor:
         weights, bias = self.weights.to(tokens.device), self.bias.to(tokens.device)
         return self.pooling(weights @ tokens.mT, mask) + bias
+
+
+@dataclass(frozen=True)
+class TokenFeatures:
+    """Ragged features. Indexed like any others, they give the mean of each text's tokens."""
+
+    tokens: Features  # [tokens, width]
+    starts: np.ndarray  # [rows] each text's first row in `tokens`
+    lengths: np.ndarray  # [rows] at least 1
+
+    @classmethod
+    def of(cls, features: Features) -> "TokenFeatures":
+        """Ordinary features, such as the floor's, are texts of one token each."""
+        if isinstance(features, TokenFeatures):
+            return features
+        count = features.shape[0]
+        return cls(features, np.arange(count), np.ones(count, dtype=int))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.starts), self.tokens.shape[1]
+
+    def __getitem__(self, rows: np.ndarray) -> Tensor:
+        means = torch.empty(len(rows), self.shape[1])
+        for places in self.batches(rows):
+            states, mask = self.padded(rows[places])
+            shares = mask / mask.sum(1, keepdim=True)
+            means[places] = (shares[:, None] @ states.float())[:, 0]
+        return means
+
+    def batches(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Places in `rows`, for a bounded number of tokens at a time, in texts of similar length."""
+        order = np.argsort(-self.lengths[rows], kind="stable")
+        start = 0
+        while start < len(order):
+            longest = self.lengths[rows[order[start]]]
+            size = max(1, _BATCH_VALUES // (longest * self.shape[1]))
+            yield order[start : start + size]
+            start += size
+
+    def padded(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        """States [rows, tokens, width] and their mask [rows, tokens]. Padding repeats a text's last token."""
+        lengths = self.lengths[rows, None]
+        positions = np.arange(lengths.max())
+        token_rows = self.starts[rows, None] + np.minimum(positions, lengths - 1)
+        states = self.tokens[token_rows.ravel()].view(*token_rows.shape, -1)
+        return states, torch.from_numpy(positions < lengths)
+
+
+class RunningMean:
+    def __init__(self) -> None:
+        self._totals, self._counts = torch.tensor(0.0, dtype=torch.float64), torch.tensor(0)
+
+    def __call__(self, states: Tensor, joins: Tensor) -> Tensor:
+        self._totals = self._totals + torch.where(joins[:, None], states.double(), 0)
+        self._counts = self._counts + joins[:, None]
+        return (self._totals / self._counts.clamp(min=1)).float()
+
+
+class RunningMaximum:
+    def __init__(self) -> None:
+        self._largest = torch.tensor(-torch.inf)
+
+    def __call__(self, states: Tensor, joins: Tensor) -> Tensor:
+        self._largest = torch.where(joins[:, None], torch.maximum(self._largest, states), self._largest)
+        return self._largest
+
+
+class RunningLast:
+    def __init__(self) -> None:
+        self._last = torch.tensor(0.0)
+
+    def __call__(self, states: Tensor, joins: Tensor) -> Tensor:
+        self._last = torch.where(joins[:, None], states, self._last)
+        return self._last
+
+
+RUNNING_RULES: dict[str, Callable[[], Running]] = {
+    "mean": RunningMean,
+    "max": RunningMaximum,
+    "last": RunningLast,
+}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from layerprobe.report.tables.cells import Row, filled
-from layerprobe.results.tokens import LengthErrors
+from layerprobe.results.layers import LengthErrors
 
 
 def errors_by_length(ranges: Sequence[LengthErrors]) -> list[Row]:

@@ -7,7 +7,7 @@ from layerprobe.data.corpus import Split
 from layerprobe.data.readers.conllu import DECLARATION
 from layerprobe.data.readers.grid import given_delimiter
 from layerprobe.data.readers.guess.word_lines import looks_like_conll
-from layerprobe.data.readers.split_names import SPLITS, split_of_file
+from layerprobe.data.readers.splits import SPLITS, split_of_file
 from layerprobe.settings.data import ReadSettings
 
 _SUFFIXES = {

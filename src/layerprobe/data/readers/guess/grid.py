@@ -10,9 +10,15 @@ from typing import Any
 
 from layerprobe.data.corpus import Split
 from layerprobe.data.readers.column_names import KNOWN
-from layerprobe.data.readers.reading_log import ReadingLog
-from layerprobe.data.readers.split_names import SPLITS
-from layerprobe.data.readers.table import NumberedCells, is_number, name_key, usual_width, without_padding
+from layerprobe.data.readers.splits import SPLITS
+from layerprobe.data.readers.table import (
+    NumberedCells,
+    ReadingLog,
+    is_number,
+    name_key,
+    usual_width,
+    without_padding,
+)
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
 

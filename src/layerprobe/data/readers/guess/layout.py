@@ -12,11 +12,9 @@ from layerprobe.data.readers.guess.contrast import contrast_advice, shared_promp
 from layerprobe.data.readers.guess.label_column import evident_label
 from layerprobe.data.readers.locations import names_a_file
 from layerprobe.data.readers.plain_values import NotText
-from layerprobe.data.readers.reading_log import ReadingLog
 from layerprobe.data.readers.splits import obvious_split_column
-from layerprobe.data.readers.table import Table, is_number, name_key
-from layerprobe.data.readers.word_lists import per_word_columns
-from layerprobe.data.readers.written_lists import refuse_unread_lists
+from layerprobe.data.readers.table import ReadingLog, Table, is_number, name_key
+from layerprobe.data.readers.word_lists import per_word_columns, refuse_unread_lists
 from layerprobe.data.words import UNSPACED
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings

@@ -1,1 +1,0 @@
-"""Passages and a model to hidden states, through the on-disk store."""

@@ -1,0 +1,215 @@
+"""The commands that start from a model or from states."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import layerprobe as lp
+from layerprobe.cli.options import AsJson, DataArgument, ModelArgument, Out, Overwrite, flags_of
+from layerprobe.cli.output import say, show, show_json, show_line, show_run
+from layerprobe.errors import listing, unmarked
+from layerprobe.folders import check_new_file, size_text
+from layerprobe.questions.patch.settings import PatchSettings
+from layerprobe.settings.base import Settings
+from layerprobe.settings.sweep import (
+    AlignSettings,
+    ArraySettings,
+    StatesSettings,
+    StructureSettings,
+    SweepSettings,
+)
+
+OutUnlessDry = Annotated[
+    Path | None,
+    typer.Option(
+        "--out", metavar="RUN", help="Folder for the results and the report. Required, but for --dry-run."
+    ),
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the memory, disk and path that it would take.")]
+
+PairsArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="PAIRS", help="Rows of base, source, base_next and source_next, or a SyntaxGym suite."
+    ),
+]
+
+_DRAWS = 5  # of each control; fewer than the default, to keep the demo under two minutes
+
+
+@flags_of(SweepSettings)
+def sweep(
+    model: ModelArgument,
+    data: DataArgument,
+    out: OutUnlessDry = None,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Probe each layer for a property, beside controls and baselines."""
+    if dry_run:
+        _show_plan(lp.sweep(model, data, dry_run=True, **options), as_json)
+        return
+    out = _required(out)
+    check_request(SweepSettings, options, out, overwrite)
+    sweep_and_save(lambda: lp.sweep(model, data, **options), out, overwrite, as_json)
+
+
+@flags_of(StructureSettings)
+def structure(
+    model: ModelArgument,
+    data: DataArgument,
+    out: OutUnlessDry = None,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Fit structural probes for dependency trees at each layer."""
+    if dry_run:
+        _show_plan(lp.structure(model, data, dry_run=True, **options), as_json)
+        return
+    out = _required(out)
+    check_request(StructureSettings, options, out, overwrite)
+    sweep_and_save(lambda: lp.structure(model, data, **options), out, overwrite, as_json)
+
+
+@flags_of(ArraySettings)
+def sweep_arrays(
+    states: Annotated[
+        Path, typer.Argument(metavar="STATES", help="A .safetensors or .npz file of rows x width arrays.")
+    ],
+    out: Out,
+    table: Annotated[
+        Path | None, typer.Option(help="CSV or TSV with a header and one line for each row.")
+    ] = None,
+    label: Annotated[
+        str, typer.Option(help="The array, or column of --table, that holds the labels.")
+    ] = "labels",
+    group: Annotated[str | None, typer.Option(help="Likewise, what stays on one side of the split.")] = None,
+    control_key: Annotated[str | None, typer.Option(help="Likewise, what a probe could memorise.")] = None,
+    split: Annotated[str | None, typer.Option(help="Likewise, train, dev or test.")] = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Probe states that were saved from anywhere."""
+    check_request(ArraySettings, options, out, overwrite)
+    run = lp.sweep_arrays(states, label, groups=group, keys=control_key, split=split, table=table, **options)
+    save_and_show(run, out, overwrite, as_json)
+
+
+def _required(out: Path | None) -> Path:
+    if out is None:
+        raise typer.BadParameter("Missing option: give a folder for the results.", param_hint="'--out'")
+    return out
+
+
+def _show_plan(plan: "lp.SweepPlan", as_json: bool) -> None:
+    if as_json:
+        show_json(plan)
+        return
+    path = "streamed, block by block" if plan.path == "streamed" else "stored: all the states, then the fits"
+    show_line(f"Path:    {path}")
+    show_line(f"Model:   {size_text(plan.weights)} in {plan.dtype}, on {plan.device}")
+    show_line(f"States:  about {size_text(plan.states)} in all")
+    show_line(f"Memory:  about {size_text(plan.memory)}, of {size_text(plan.free_memory)} free")
+    show_line(f"Disk:    about {size_text(plan.disk)}")
+    for note in plan.notes:
+        show_line(unmarked(note))
+
+
+@flags_of(PatchSettings)
+def patch(
+    model: ModelArgument,
+    pairs: PairsArgument,
+    out: Out,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Swap states between paired texts, to map where a difference acts."""
+    check_request(PatchSettings, options, out, overwrite)
+    save_and_show(lp.patch(model, pairs, **options), out, overwrite, as_json)
+
+
+def demo(out: Out = Path("layerprobe-demo"), overwrite: Overwrite = False, as_json: AsJson = False) -> None:
+    """Sweep, erase and steer gpt2 on the bundled sample."""
+    from layerprobe.run.folder import check_destination
+
+    check_destination(out.expanduser(), overwrite)
+    say("1/3 Probing gpt2 for part of speech.", "bold")
+    run = lp.sweep("gpt2", "sample:", label="upos")
+    run.save(out, overwrite=overwrite)  # the later steps add to the folder, and cannot lose the sweep
+    say(f"2/3 Erasing and swapping it at layer {run.result.verdict.layer}, the best on dev.", "bold")
+    lp.erase(run, layers=run.result.verdict.layer, draws=_DRAWS)
+    say("3/3 Steering nouns toward verbs.", "bold")
+    lp.steer(
+        run,
+        source="NOUN",
+        target="VERB",
+        doses=[-1, 1],
+        draws=_DRAWS,
+        fit_words=2000,
+        generations=2,
+        new_tokens=8,
+    )
+    show_run(run, as_json)
+
+
+@flags_of(AlignSettings)
+def align(model: ModelArgument, data: DataArgument, as_json: AsJson = False, **options: Any) -> None:
+    """Show words beside their pieces, and count the odd cases."""
+    from layerprobe.report.terminal import alignment_view
+
+    alignment = lp.align(model, data, **options)
+    if as_json:
+        show_json(alignment)
+    else:
+        show(alignment_view(alignment))
+
+
+@flags_of(StatesSettings)
+def extract(
+    model: ModelArgument,
+    data: DataArgument,
+    out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The .safetensors file to write.")],
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Save hidden states as tensors like layer_0 or layer_1.head_5, with rows in file order."""
+    check_new_file(out, overwrite)
+    states = lp.extract(model, data, **options)
+    states.save(out)
+    rows = int(states.kept.sum())
+    tensors = [site.key for site in states.sites]
+    if as_json:
+        counts = {"rows": rows, "skipped": len(states.kept) - rows}
+        show_json({"file": str(out), "layers": list(states.layers), "tensors": tensors} | counts)
+    else:
+        show_line(f"Wrote {len(tensors)} tensors of {rows:,} rows to {out}: {listing(tensors, 3)}")
+
+
+def check_request(settings: type[Settings], options: dict[str, Any], out: Path, overwrite: bool) -> None:
+    """The mistakes that can be caught before torch is even imported."""
+    settings.of(options)
+    from layerprobe.run.folder import check_destination
+
+    check_destination(out, overwrite)
+
+
+def sweep_and_save(sweep: Callable[[], "lp.Run"], out: Path, overwrite: bool, as_json: bool) -> None:
+    """The same command can resume until the very end."""
+    from layerprobe.questions.sweep.journal import keeping_fits
+
+    with keeping_fits():
+        save_and_show(sweep(), out, overwrite, as_json)
+
+
+def save_and_show(run: "lp.Run", out: Path, overwrite: bool, as_json: bool) -> None:
+    run.save(out, overwrite=overwrite)
+    show_run(run, as_json)

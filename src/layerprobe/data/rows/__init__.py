@@ -1,0 +1,1 @@
+"""From a Corpus to the rows that are probed, and their labels."""

@@ -1,0 +1,299 @@
+"""From a Corpus to the Targets that a probe predicts."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from layerprobe.data.corpus import Corpus, Text
+from layerprobe.data.diagnostic.tasks import task_corpus
+from layerprobe.data.rows.assembly import Labelling, assemble
+from layerprobe.data.rows.columns import Column, Columns, where_option
+from layerprobe.data.rows.edges import with_edges_as_texts
+from layerprobe.data.rows.labels import (
+    is_regression,
+    label_columns,
+    read_classes,
+    read_numbers,
+    refuse_placeholder_numbers,
+    refuse_unknown,
+)
+from layerprobe.data.rows.placement import PlacedRows, content_passage, place_rows
+from layerprobe.data.rows.places import Places, pair_rows, tagged_rows, text_rows, word_rows
+from layerprobe.data.rows.rows import Targets
+from layerprobe.data.splits.related_texts import normalised
+from layerprobe.data.trees import checked_heads
+from layerprobe.data.words import split_words
+from layerprobe.errors import LayerprobeError, listing, marked
+from layerprobe.passage import Passage
+from layerprobe.results.provenance import Unit
+from layerprobe.settings.data import TargetSettings
+
+FEWEST_TRAINING_ROWS = 10
+_NEARLY_UNIQUE = 0.8
+
+
+def build_targets(
+    corpus: Corpus,
+    settings: TargetSettings,
+    *,
+    held_out: bool = False,
+    classes: Sequence[str] | None = None,
+    settled: bool = False,
+) -> Targets:
+    """The rows, labels and split that the settings ask for.
+
+    With `held_out`, every row is a test row. With `classes`, any other label is an error. With `settled`,
+    these are the rows of a finished run, and nothing is asked about them again.
+    """
+    _refuse_text_options(corpus, settings)
+    if settings.task is not None:
+        built, label, division = task_corpus(corpus, settings, held_out=held_out, classes=classes)
+        plain = settings.model_copy(update={"task": None, "label": label, "where": (), "regression": False})
+        targets = build_targets(built, plain, held_out=held_out, classes=classes, settled=True)
+        return replace(targets, split_unit=division.unit, split_text=division.text)
+    notes: list[str] = []
+    settings = _without_questions(settings) if settled else settings
+    corpus, settings = with_edges_as_texts(corpus, settings)
+    columns = _columns(corpus, settings)
+    labels = label_columns(columns, settings, notes)
+    rows = _rows(columns, settings, labels).where(settings.where, held_out=held_out)
+    # Word tasks split the whole corpus, so that every label and filter shares one split.
+    among = rows.text if rows.words is None else np.arange(len(corpus))
+    labels = [rows.tagged] if rows.tagged else labels
+    keys = [] if settings.control_key is None else [rows.column(settings.control_key, "`--control-key`")]
+    for column in labels + keys:
+        rows = rows.keep(rows.values(column) != "", f"no value for {column.name}")
+        if not len(rows):
+            raise LayerprobeError(f"No row has a value for {column.name!r}. Choose another column.")
+    labelling = _labelling(rows, labels, settings, classes, notes)
+    targets = assemble(corpus, rows, labelling, settings, None if held_out else among, held_out or settled)
+    if not held_out:
+        check_targets(targets)
+    return targets
+
+
+def _without_questions(settings: TargetSettings) -> TargetSettings:
+    answers: dict[str, object] = {"merge_labels": bool(settings.merge_labels), "keep_placeholders": True}
+    if len(settings.span) == 2:
+        answers["index_from"] = settings.index_from or 0
+    return settings.model_copy(update=answers)
+
+
+def unlabelled_passages(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, tuple[Passage, ...]]:
+    """The unit and passages that `build_targets` would use, for data that need have no label."""
+    if settings.task is not None:
+        return "sentence", build_targets(corpus, settings).passages
+    unit, placement = unlabelled_rows(corpus, settings, is_trained=False)
+    return unit, placement.passages
+
+
+def unlabelled_rows(
+    corpus: Corpus, settings: TargetSettings, *, is_trained: bool = True
+) -> tuple[Unit, PlacedRows]:
+    """The same, with each row's spans. With `is_trained`, the settings are those of a probe."""
+    _refuse_text_options(corpus, settings)
+    corpus, settings = with_edges_as_texts(corpus, settings)
+    columns = _columns(corpus, settings)
+    is_tagged = settings.unit == "span" and not settings.span
+    needs_label = (is_tagged or settings.label is not None) and not columns.texts[0].marked_spans
+    labels = label_columns(columns, settings, []) if needs_label else []
+    rows = _rows(columns, settings, labels).where(settings.where)
+    return rows.unit, place_rows(rows, settings, is_trained)
+
+
+def tree_targets(corpus: Corpus, settings: TargetSettings) -> tuple[Targets, np.ndarray, np.ndarray]:
+    """Every word of a treebank, its head (from 1; 0 for the root), and whether it is punctuation."""
+    if corpus.medium:
+        raise LayerprobeError(
+            f"The structural probe needs a treebank, and {corpus.name} holds {corpus.medium}s."
+        )
+    for name in ("label", "task", "span", "where"):
+        if getattr(settings, name):
+            raise LayerprobeError(f"The structural probe predicts whole trees. Leave out {marked(name)}.")
+    heads = np.array([head for text in corpus.texts for head in checked_heads(text)], dtype=np.int64)
+    rows = word_rows(_columns(corpus, settings))
+    upos = rows.columns.get("upos")
+    tags = rows.values(upos) if upos else np.full(len(rows), "", dtype=object)
+    labelling = Labelling("head", rows.values(rows.column("head", "`--label`")))
+    targets = assemble(corpus, rows, labelling, settings, np.arange(len(corpus)))
+    check_targets(targets)
+    kept = targets.spans[:, 0]  # --group may leave some texts on no side
+    words = zip(tags[kept], targets.span_texts()[kept], strict=True)
+    return targets, heads[kept], np.array([_is_punctuation(tag, form) for tag, form in words])
+
+
+def _is_punctuation(upos: str, form: str) -> bool:
+    return upos == "PUNCT" if upos else all(unicodedata.category(character)[0] == "P" for character in form)
+
+
+def group_values(corpus: Corpus, column: str) -> set[str]:
+    """The values that --group COLUMN has in a corpus; none when it lacks the column."""
+    found = Columns(corpus.texts).get(column, prefer_words=False)
+    return {normalised(value) for value in set(found.values)} - {""} if found else set()
+
+
+def _refuse_text_options(corpus: Corpus, settings: TargetSettings) -> None:
+    given = [marked(name) for name in ("task", "unit", "span", "role") if getattr(settings, name)]
+    if corpus.medium and given:
+        raise LayerprobeError(f"Each row here is a whole {corpus.medium}. Leave out {listing(given)}.")
+
+
+def _columns(corpus: Corpus, settings: TargetSettings) -> Columns:
+    if not corpus.texts:
+        raise LayerprobeError(f"{corpus.name} holds no texts. Give data with at least one.")
+    if settings.unit != "word":
+        return Columns(corpus.texts)
+    return Columns([text if text.words else _with_words(text, settings.role) for text in corpus.texts])
+
+
+def _with_words(text: Text, role: str | None) -> Text:
+    content = content_passage(text, role).text
+    return replace(text, text=content, words=split_words(content))
+
+
+def _rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> Places:
+    """Every row of the unit that the options, or else the label, imply."""
+    if settings.index_from is not None and not settings.span:
+        raise LayerprobeError("`--index-from` needs `--span`, with a word's index or with character offsets.")
+    if file := columns.texts[0].file:
+        return text_rows(columns, file.medium)
+    if marked := columns.texts[0].marked_spans:
+        return text_rows(columns, "pair" if len(marked) == 2 else "span")
+    of_words = [label for label in labels if label.per_word]
+    has_words = bool(of_words) if labels else all(text.words for text in columns.texts)
+    unit = settings.unit or ("span" if settings.span else "word" if has_words else "sentence")
+    is_paired = any(text.second_text is not None for text in columns.texts)
+    if settings.span and unit != "span":
+        raise LayerprobeError(
+            f"`--span` makes each row a span, but `--unit` is {unit}. Leave out one of them."
+        )
+    if is_paired and unit != "sentence":
+        raise LayerprobeError(
+            f"The data has two texts in each row, and a {unit} needs one. Choose it with `--text`."
+        )
+    if unit == "word":
+        return word_rows(columns)
+    if unit == "pair":
+        return pair_rows(columns)
+    if unit == "span" and not settings.span:
+        if len(labels) != 1 or not of_words:
+            raise LayerprobeError(
+                "`--unit span` needs a `--label` with a BIO tag for each word, "
+                "or `--span` with a column that holds "
+                "the target word, or `--span START,END` with character offsets."
+            )
+        return tagged_rows(columns, labels[0])
+    if of_words:
+        raise LayerprobeError(
+            f"{of_words[0].name!r} has a value for each word, not for each {unit}. Choose another `--label`, "
+            f"or leave out {'--span' if settings.span else '--unit'}."
+        )
+    return text_rows(columns, "text_pair" if is_paired else unit)
+
+
+def _labelling(
+    rows: Places,
+    labels: list[Column],
+    settings: TargetSettings,
+    classes: Sequence[str] | None,
+    notes: list[str],
+) -> Labelling:
+    names = tuple(label.name for label in labels)
+    name = ",".join(names)
+    cells = np.stack([rows.values(label) for label in labels], axis=1)
+    if classes:
+        settings = settings.model_copy(update={"regression": False})
+    if is_regression(name, cells, settings, rows.origin, notes):
+        numbers = [
+            read_numbers(*output, settings.decimal, rows.origin)
+            for output in zip(names, cells.T, strict=True)
+        ]
+        if not settings.keep_placeholders:
+            for output, values in zip(names, numbers, strict=True):
+                refuse_placeholder_numbers(output, values, can_filter=True)
+        return Labelling(name, np.stack(numbers, axis=1), names, tuple(notes))
+    values = read_classes(name, cells[:, 0], settings, notes, classes or (), per_word=labels[0].per_word)
+    if classes:
+        refuse_unknown(values, classes, rows.origin)
+    notes += _part_of_speech_mix(rows, labels[0], settings)
+    return Labelling(name, values, (), tuple(notes))
+
+
+def _part_of_speech_mix(rows: Places, label: Column, settings: TargetSettings) -> list[str]:
+    """A probe for a feature that several parts of speech carry may only be telling those apart."""
+    upos = rows.columns.get("upos")
+    is_feature = label.per_word and label.name[:1].isupper() and not label.name.isupper()
+    is_filtered = any(condition.strip().lower().startswith("upos") for condition in settings.where)
+    if not upos or not is_feature or is_filtered:
+        return []
+    mix = Counter(tag for tag in rows.values(upos) if tag).most_common()
+    if len(mix) < 2:
+        return []
+    shares = listing((f"{tag} {count / len(rows):.1%}" for tag, count in mix), 6)
+    commonest = where_option(f"upos={mix[0][0]}")
+    return [f"{label.name} spans several parts of speech: {shares}. To probe one, add {commonest}."]
+
+
+def check_targets(targets: Targets) -> None:
+    """Raise unless there are enough rows, and a label that varies and repeats."""
+    counts = {side: len(targets.rows_of(side)) for side in ("train", "dev", "test")}
+    if counts["train"] < FEWEST_TRAINING_ROWS or not all(counts.values()):
+        left_out = listing(f"{count:,} ({reason})" for reason, count in targets.dropped.items())
+        raise LayerprobeError(
+            f"Too few rows: {listing(f'{count:,} in {side}' for side, count in counts.items())}. "
+            "A probe needs "
+            f"at least {FEWEST_TRAINING_ROWS} to train on, and some in dev and in test."
+            + (f" Left out: {left_out}." if left_out else "")
+            + " Give more labelled data, or loosen any `--where`, `--limit` or `--group`."
+        )
+    if targets.is_regression:
+        _check_variation(targets)
+        return
+    classes = set(targets.labels[targets.rows_of("train")])
+    if len(classes) == 1:
+        others = sorted(set(targets.labels) - classes)
+        fix = (
+            f"Put some rows of {listing(map(repr, others), 5)} in train"
+            if others
+            else "Choose another `--label`"
+        )
+        raise LayerprobeError(
+            f"{targets.label!r} has only one class in train, {classes.pop()!r}, "
+            "and a probe needs two or more. "
+            f"{fix}, or loosen any `--where` or `--limit`."
+        )
+    if len(classes) > _NEARLY_UNIQUE * counts["train"]:
+        raise LayerprobeError(
+            f"{targets.label!r} has {len(classes):,} different values in {counts['train']:,} training "
+            "rows, so it "
+            "names rows rather than classes. Choose another `--label`, or add `--regression` if it is a quantity."
+        )
+    if targets.split_unit == "given":
+        _check_shared_classes(targets, classes)
+
+
+def _check_shared_classes(targets: Targets, trained: set[str]) -> None:
+    """Files from different hands may name their classes differently, and a test set may withhold them."""
+    for side in ("dev", "test"):
+        own = set(targets.labels[targets.rows_of(side)])
+        if not own & trained:
+            raise LayerprobeError(
+                f"No label of {side} ({listing(map(repr, sorted(own)), 5)}) occurs in train "
+                f"({listing(map(repr, sorted(trained)), 5)}), so every answer would count as wrong. "
+                f"Name the classes alike in both, or leave that {side} set out."
+            )
+
+
+def _check_variation(targets: Targets) -> None:
+    for side in ("train", "dev", "test"):  # R² divides by the variance of the rows that it scores
+        values = targets.labels[targets.rows_of(side)]
+        constant = np.flatnonzero(np.ptp(values, axis=0) == 0)
+        if len(constant):
+            output = constant[0]
+            raise LayerprobeError(
+                f"{targets.outputs[output]!r} is constant in {side}: every row has {values[0, output]:g}. "
+                "A regression needs values that vary. Choose another `--label`, or give more data."
+            )

@@ -1,1 +1,0 @@
-"""From a Corpus to the rows that a probe predicts."""

@@ -1,0 +1,210 @@
+"""Seeded samples of a run's texts, and their labelled pieces carried up through the model."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerprobe.data.rows.rows import Targets
+from layerprobe.errors import LayerprobeError
+from layerprobe.network.batches import Batch
+from layerprobe.network.passes import ChosenTokens, Edit, Visitor
+from layerprobe.network.pretrained import Pretrained
+from layerprobe.network.runner import Climber, default_batch_tokens
+from layerprobe.network.text.alignment import Encoded, Encoding
+from layerprobe.passage import Passage
+from layerprobe.results.provenance import WHOLE_INPUTS
+from layerprobe.site import Site
+from layerprobe.states.pooling import Pool, pooled_states
+
+_MASKED_SHARE = 0.15
+# What an image or a clip counts as. Its positions would spend either budget on a handful of files.
+_WORDS_IN_A_FILE = 50
+_TOKENS_IN_A_FILE = 10
+
+_OUTLIER_FACTOR = 5
+_USUAL_SHARE_IN_A_PART = 0.99
+
+
+class Piece(NamedTuple):
+    position: int
+    row: int
+    pooled: bool  # whether the run's rule reads it
+
+
+@dataclass(frozen=True)
+class LabelledText:
+    ids: list[int]
+    own: range  # the positions that hold the text, or a conversation's pooled turn
+    words: int
+    pieces: list[Piece]
+    hidden: tuple[tuple[int, int], ...] = ()  # the position and true id of each masked token
+    is_file: bool = False
+
+    @property
+    def row(self) -> int:
+        """Any one of its rows: they share a group and a split."""
+        return self.pieces[0].row
+
+    @property
+    def measured_tokens(self) -> int:
+        """What it counts as toward --measure-tokens."""
+        return _TOKENS_IN_A_FILE if self.is_file else len(self.hidden or self.own)
+
+
+def unseen_rows(targets: Targets, split: str) -> np.ndarray:
+    """Those of a split, without any that is held out and also in train."""
+    rows = targets.rows_of(split)
+    return rows if split == "train" else rows[~targets.in_train[rows]]
+
+
+def labelled_texts(
+    model: Pretrained, targets: Targets, encoding: Encoding, rows: np.ndarray, source: np.random.Generator
+) -> Iterator[LabelledText]:
+    """The texts that hold these rows, in a random order. Those read through windows are left out."""
+    places = targets.span_owners()[targets.spans[rows, 0]].tolist()
+    spans_of = defaultdict(list)
+    for row, (passage, span) in zip(rows.tolist(), places, strict=True):
+        spans_of[passage].append((row, span))
+    for index in source.permutation(list(spans_of)).tolist():
+        encoded, passage = encoding.passages[index], targets.passages[index]
+        if model.max_tokens and len(encoded.ids) > model.max_tokens:
+            continue
+        # A bidirectional model keeps what it knows of a sentence in [CLS] too, and a classifier reads it there.
+        summary = [0] if reads_cls(model, targets) and encoded.lead else []
+        pieces = []
+        for row, span in spans_of[index]:
+            pooled = set(encoded.pooled[span])
+            # Hundreds of patches would drown CLS, so a run that reads it alone is fitted on it alone.
+            read = encoded.pooled[span] if passage.file else encoded.pieces[span]
+            pieces += [Piece(position, row, position in pooled) for position in dict.fromkeys(summary + read)]
+        own = (
+            encoded.own_pieces if passage.messages else range(encoded.lead, len(encoded.ids) - encoded.trail)
+        )
+        words, is_file = _words_in(passage, targets.unit), passage.file is not None
+        yield LabelledText(encoded.ids, range(own[0], own[-1] + 1), words, pieces, is_file=is_file)
+
+
+def _words_in(passage: Passage, unit: str) -> int:
+    if passage.file:
+        return _WORDS_IN_A_FILE
+    return len(passage.spans) if unit == "word" else len(passage.text.split())
+
+
+def reads_cls(model: Pretrained, targets: Targets) -> bool:
+    return targets.unit in WHOLE_INPUTS and not model.sites.causal
+
+
+def masked(text: LabelledText, mask_id: int, source: np.random.Generator) -> LabelledText:
+    """With 15% of its tokens masked, as in training."""
+    positions = sorted(
+        source.choice(text.own, max(1, round(_MASKED_SHARE * len(text.own))), replace=False).tolist()
+    )
+    ids = [mask_id if position in positions else token for position, token in enumerate(text.ids)]
+    return replace(text, ids=ids, hidden=tuple((position, text.ids[position]) for position in positions))
+
+
+def within(budget: int, sized: Iterator[tuple[LabelledText, int]]) -> list[LabelledText]:
+    """The first texts whose sizes fit the budget; at least one."""
+    texts: list[LabelledText] = []
+    for text, size in sized:
+        if (budget := budget - size) < 0 and texts:
+            break
+        texts.append(text)
+    if not texts:
+        raise LayerprobeError("No text is left to work on: each is too long for one pass, or also in train.")
+    return texts
+
+
+@dataclass(frozen=True, repr=False)
+class PieceStates:
+    """The pieces at one site that are neither a causal model's first token nor of outlying norm."""
+
+    states: Tensor  # [pieces, width]
+    rows: np.ndarray  # [pieces] the labelled row of each
+    pooled: np.ndarray  # [pieces] whether the run's rule reads it
+    norm_limit: float
+    outliers: int  # how many were left out
+
+    def by_row(self, rule: str) -> tuple[np.ndarray, Tensor]:
+        """The rows that have a piece, and their states [rows, width] as the run's probe reads them."""
+        rows, slots = np.unique(self.rows[self.pooled], return_inverse=True)
+        pool = Pool(len(rows), self.states.shape[1], rule)
+        pool.add(self.states[self.pooled], torch.from_numpy(slots))
+        return rows, pool.finish()
+
+
+class LabelledWalk:
+    """A walk over the first texts that fit a budget of words. Its arrays are [pieces]."""
+
+    def __init__(
+        self, model: Pretrained, texts: Iterator[LabelledText], words: int, sites: Sequence[Site]
+    ) -> None:
+        chosen = within(words, ((text, text.words) for text in texts))
+        positions = [[piece.position for piece in text.pieces] for text in chosen]
+        self.source = Walk(model, [text.ids for text in chosen], positions, sites)
+        places, self.rows, pooled = np.array([piece for text in chosen for piece in text.pieces]).T
+        self.is_sink = (places == 0) & model.sites.causal
+        self._pooled = pooled.astype(bool)
+
+    def usual_at(self, site: Site, norm_limit: float | None = None) -> PieceStates:
+        """By default, the limit is set from these pieces."""
+        states = self.source.states(site)
+        norms = states.norm(dim=1)
+        limit = self._norm_limit(site, norms) if norm_limit is None else norm_limit
+        usual = (norms <= limit).numpy() & ~self.is_sink
+        return PieceStates(states[usual], self.rows[usual], self._pooled[usual], limit, int((~usual).sum()))
+
+    def _norm_limit(self, site: Site, norms: Tensor) -> float:
+        if site.component == "residual" or self.is_sink.all():
+            usual = float(norms.median())
+        else:  # a head or an MLP may be silent at most tokens, and the others are then the ones that matter
+            usual = float(np.quantile(norms.numpy()[~self.is_sink], _USUAL_SHARE_IN_A_PART))
+        # The tokens that the probe read are no outliers for being large, as those that end a turn may all be.
+        read = norms[self._pooled & ~self.is_sink]
+        return _OUTLIER_FACTOR * max(usual, float(read.median()) if len(read) else 0)
+
+
+class Walk:
+    """A row is one piece of one text, in the texts' order. Only the current layer is held.
+
+    `sites` are of one component, and are quickest when asked for from the input upward.
+    """
+
+    def __init__(
+        self, model: Pretrained, sequences: list[list[int]], positions: list[list[int]], sites: Sequence[Site]
+    ) -> None:
+        """`positions` has, for each sequence, those of its pieces."""
+        self.sites = tuple(sites)
+        singles = ([[position] for position in own] for own in positions)
+        self._passages = [Encoded(ids, 0, 0, own, own) for ids, own in zip(sequences, singles, strict=True)]
+        self._edits: list[Edit] = []
+        self._read: dict[Site, Tensor] = {}
+        # The climber is handed the lists and not this object, which a cycle would keep alive with its states.
+        editors = partial(_editors, self._edits, positions, model.sites.causal)
+        self._climber = Climber(model, default_batch_tokens(model), carries=model.can_resume, edits=editors)
+
+    def states(self, site: Site) -> Tensor:
+        """Float32 [pieces, width], before any edit at this site. A layer's heads are read in one pass."""
+        if site not in self._read:
+            alike = [other for other in self.sites if other.layer == site.layer]
+            self._read = pooled_states(self._climber, self._passages, "last", alike)
+        return self._read[site]
+
+    def edit(self, edit: Edit) -> None:
+        """Change the pieces at the site just read, for the layers above to see."""
+        self._edits.append(edit)
+
+
+def _editors(
+    edits: list[Edit], positions: list[list[int]], spare_first: bool, batch: Batch
+) -> dict[Site, Visitor]:
+    if not edits:
+        return {}
+    own = [positions[member] for member in batch.members]
+    return ChosenTokens.of(batch, batch.members, own, spare_first=spare_first).editors(edits)

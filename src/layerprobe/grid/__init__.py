@@ -1,1 +1,0 @@
-"""Many runs: study files, clusters and comparisons."""

@@ -1,0 +1,176 @@
+"""The quick steps before any slow one: read, choose rows, load, align. Most mistakes are caught here."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from layerprobe.data.corpus import Corpus
+from layerprobe.data.diagnostic.tasks import task_pool
+from layerprobe.data.reading import read_corpus
+from layerprobe.data.rows.columns import numbered
+from layerprobe.data.rows.positions import with_positions
+from layerprobe.data.rows.rows import Targets, dropped_text
+from layerprobe.data.rows.selection import build_targets, check_targets
+from layerprobe.data.splits.dividing import linked
+from layerprobe.errors import LayerprobeError
+from layerprobe.network.loading.sources import encode_inputs, load_network, reads_files
+from layerprobe.network.pretrained import Pretrained
+from layerprobe.network.text.alignment import Encoding
+from layerprobe.network.text.model import TextModel
+from layerprobe.probes.sequence.probe import TokenFeatures
+from layerprobe.settings.data import TargetSettings
+from layerprobe.settings.model import LoadSettings, ModelSettings
+from layerprobe.settings.sweep import ExtractSettings, SweepSettings
+from layerprobe.site import Site
+from layerprobe.states.sources import GivenFeatures, StateSource, StoredSource
+from layerprobe.states.stored import States
+
+TOO_LONG = "in a text longer than the model allows"
+VANISHED = "no token: the tokenizer removes its characters"
+
+
+@dataclass(frozen=True, repr=False)
+class Prepared:
+    corpus: Corpus
+    targets: Targets
+    model: Pretrained
+    encoding: Encoding
+    token_counts: np.ndarray | None = None  # [passages], where the encoding has a span for each token
+
+    @property
+    def text_model(self) -> TextModel:
+        """For what needs a tokenizer, and has already refused images and clips."""
+        assert isinstance(self.model, TextModel)
+        return self.model
+
+    def source(self, states: States, sites: Sequence[Site]) -> StateSource:
+        if self.token_counts is not None:
+            return self.by_text(StoredSource(states, sites, {0: np.arange(self.token_counts.sum())[:, None]}))
+        spans = {offset: self.targets.spans_at(offset) for offset in self.targets.offsets}
+        return StoredSource(states, sites, spans, compare=self.targets.unit == "text_pair")
+
+    def by_text(self, tokens: StateSource) -> StateSource:
+        """From a row for each token of the encoding, to ragged features with a row for each target."""
+        assert self.token_counts is not None
+        texts = self.targets.spans[:, 0]
+        starts, lengths = (np.cumsum(self.token_counts) - self.token_counts)[texts], self.token_counts[texts]
+        return GivenFeatures({site: TokenFeatures(features, starts, lengths) for site, features in tokens})
+
+    def for_probe(self, settings: SweepSettings) -> "Prepared":
+        """A probe over tokens needs each token's state stored, not their mean."""
+        if not settings.reads_tokens:
+            return self
+        passages = [passage.piece_by_piece() for passage in self.encoding.passages]
+        counts = np.array([len(passage.pieces) for passage in passages])
+        summary = self.encoding.summary.model_copy(update={"rule": settings.probe})
+        cut = np.zeros(counts.sum(), dtype=bool)
+        encoding = replace(self.encoding, passages=passages, cut=cut, summary=summary)
+        return replace(self, encoding=encoding, token_counts=counts)
+
+    def at_every_offset(self, sites: Sequence[Site]) -> list[Site]:
+        return [replace(site, offset=offset) for site in sites for offset in self.targets.offsets]
+
+    def word_pieces(self) -> dict[str, list[int]]:
+        """The token ids of each word or span, where it first occurs."""
+        found: dict[str, list[int]] = {}
+        if self.targets.unit in ("word", "span"):
+            mask = [self.text_model.tokenizer.mask_token_id]
+            for passage, encoded in zip(self.targets.passages, self.encoding.passages, strict=True):
+                for (start, end), pieces in zip(passage.spans, encoded.pieces, strict=True):
+                    ids = [encoded.ids[piece] for piece in pieces]
+                    if ids != mask:
+                        found.setdefault(passage.text[start:end], ids)
+        return found
+
+
+def read_for(model: Any, data: Any, settings: ExtractSettings) -> Corpus:
+    """Of a table that has both texts and the names of files, whichever this model reads."""
+    data = list(data) if isinstance(data, Iterator) else data  # it may be read twice
+    corpus = read_corpus(data, settings)
+    if corpus.names_files and reads_files(model, settings.part(LoadSettings)):
+        return read_corpus(data, settings, as_files=True)
+    return corpus
+
+
+def prepare(model: Any, data: Any, settings: SweepSettings) -> Prepared:
+    corpus = read_for(model, data, settings)
+    targets = choose_rows(corpus, settings)
+    loaded = load_network(model, corpus.medium, settings.part(LoadSettings))
+    return prepare_rows(corpus, targets, loaded, settings)
+
+
+def prepare_rows(corpus: Corpus, targets: Targets, loaded: Pretrained, settings: SweepSettings) -> Prepared:
+    loaded.choose_sites(settings.layers, settings.site)
+    prepared = align_targets(corpus, targets, loaded, settings, mask=settings.mask)
+    if prepared.targets.dropped:
+        check_targets(prepared.targets)
+    return prepared.for_probe(settings)
+
+
+def choose_rows(corpus: Corpus, settings: SweepSettings, *, settled: bool = False) -> Targets:
+    """`settled` is for a finished run, whose labels are not questioned again."""
+    if settings.folds and any(text.split for text in corpus.texts):
+        note = "With `--folds`, every row is tested in turn, so the data's own split is set aside."
+        texts = tuple(replace(text, split=None) for text in corpus.texts)
+        corpus = replace(corpus, texts=texts, notes=(*corpus.notes, note))
+    if settings.folds and settings.task:
+        targets = _task_for_folds(corpus, settings.part(TargetSettings))
+    else:
+        targets = build_targets(corpus, settings.part(TargetSettings), settled=settled)
+    if settings.reads_tokens and targets.unit != "sentence":
+        raise LayerprobeError(
+            f"`--probe {settings.probe}` reads the tokens of one whole text, and each row here is "
+            f"{'an' if targets.unit == 'image' else 'a'} {targets.unit.replace('_', ' ')}. "
+            "Choose another probe, or data with a label for each text."
+        )
+    return with_positions(targets, corpus, settings.offsets, settings.mask)
+
+
+def _task_for_folds(corpus: Corpus, settings: TargetSettings) -> Targets:
+    """A task's sentences as one balanced pool, in which those that share a deciding word belong together."""
+    pool, label, words = task_pool(corpus, settings)
+    plain = {"task": None, "label": label, "where": (), "regression": False}
+    targets = build_targets(pool, settings.model_copy(update=plain), settled=True)
+    if words is None:
+        return targets
+    tied = linked(targets.sentences, words[targets.spans[:, 0]])
+    if targets.named_groups:
+        return replace(targets, sentences=tied, copies=tied)
+    return replace(targets, groups=tied, group_unit="deciding word")
+
+
+def align_targets(
+    corpus: Corpus, targets: Targets, model: Pretrained, settings: ExtractSettings, *, mask: bool = False
+) -> Prepared:
+    """Rows without pieces are left out together with their labels, and counted."""
+    encoding = encode_inputs(model, targets.passages, targets.unit, settings.part(ModelSettings), mask=mask)
+    pieces = encoding.piece_counts
+    too_long = "longer than the model allows" if corpus.medium else TOO_LONG
+    for is_unreadable, reason in ((encoding.cut, too_long), (pieces == 0, VANISHED)):
+        spans = np.hstack([targets.spans_at(offset) for offset in targets.offsets])
+        targets = targets.without(is_unreadable[spans].any(1), reason)
+    if not len(targets):
+        raise LayerprobeError(f"No row of {corpus.name} is left: {dropped_text(targets)}.")
+    if "pieces" in settings.by:
+        names = _piece_bins(pieces[targets.spans].sum(1))
+        targets = replace(targets, breakdowns={**targets.breakdowns, "pieces": names})
+    if targets.unit in ("sentence", "text_pair"):
+        targets = replace(targets, copies=linked(targets.copies, _as_the_model_reads(targets, encoding)))
+    return Prepared(corpus, targets, model, encoding)
+
+
+def _as_the_model_reads(targets: Targets, encoding: Encoding) -> np.ndarray:
+    """[rows] integers, equal for texts with the same tokens, and for a pair in either order: their states are too.
+
+    Texts come to that when an uncased model reads them, or when they are truncated.
+    """
+    tokens = numbered(np.array(passage.ids).tobytes() for passage in encoding.passages)
+    return numbered(map(frozenset, tokens[targets.span_owners()[targets.spans, 0]].tolist()))
+
+
+def _piece_bins(counts: np.ndarray) -> np.ndarray:
+    """1, 2, 3 and 4, and then ranges that double: 5-8, 9-16 and so on."""
+    lows = np.where(counts < 5, counts, 2 ** np.floor(np.log2(np.maximum(counts - 1, 1))) + 1).astype(int)
+    return np.array([str(low) if low < 5 else f"{low}-{2 * low - 2}" for low in lows], dtype=object)

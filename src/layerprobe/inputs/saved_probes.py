@@ -1,0 +1,195 @@
+"""A run's probes, to and from its files."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import safetensors.numpy
+import safetensors.torch
+import xxhash
+
+from layerprobe.data.corpus import Corpus
+from layerprobe.data.rows.columns import Columns
+from layerprobe.data.rows.rows import Targets
+from layerprobe.data.rows.selection import group_values
+from layerprobe.data.splits.related_texts import normalised
+from layerprobe.errors import LayerprobeError
+from layerprobe.passage import Passage
+from layerprobe.probes.closed_form import SparseProbe
+from layerprobe.probes.design import Features, read_in_parts
+from layerprobe.probes.probe import AffineProbe, FittedProbe
+from layerprobe.probes.registry import probe_kind
+from layerprobe.probes.sequence.fitting import SequenceKind
+from layerprobe.probes.sequence.probe import SequenceProbe
+from layerprobe.results.result import Outcome
+from layerprobe.seeds import stable_hash
+from layerprobe.settings.sweep import TOKEN_PROBES, ProbeSettings
+from layerprobe.site import Site
+
+StoredProbe = AffineProbe | SequenceProbe
+
+_EDITED = "Its results.json may have been edited: restore it, or sweep again."
+
+HASHES_PATH = "probes/training_marks.safetensors"  # its name since format 1
+_STATES = "states."
+_TELLS_APART = 0.99  # of the rows that the most telling site does
+
+
+def probe_path(site: Site, sparse: int | None = None) -> str:
+    return f"probes/{site.key}{f'.sparse_{sparse}' if sparse else ''}.safetensors"
+
+
+def probe_files(site: Site, probe: FittedProbe, sparse: Mapping[int, SparseProbe]) -> dict[str, bytes] | None:
+    """None unless they can all be saved as weights."""
+    tensors = {probe_path(site): probe.tensors() if isinstance(probe, StoredProbe) else None}
+    tensors |= {probe_path(site, size): few.tensors() for size, few in sparse.items()}
+    files = {path: safetensors.torch.save(named) for path, named in tensors.items() if named is not None}
+    return files if len(files) == len(tensors) else None
+
+
+def stored_probe(outcome: Outcome, site: Site) -> StoredProbe:
+    tensors, method = safetensors.torch.load(_probe_file(outcome, probe_path(site))), outcome.result.method
+    probe: StoredProbe
+    if method.rule in TOKEN_PROBES:
+        kind = probe_kind(ProbeSettings.of({"probe": method.rule, "window": method.settings["window"]}))
+        assert isinstance(kind, SequenceKind)
+        probe = SequenceProbe.from_tensors(tensors, kind.pooling)
+    else:
+        probe = AffineProbe.from_tensors(tensors)
+    data = outcome.result.data
+    names = data.outputs or data.classes[: data.trained_classes or probe.outputs]
+    if len(set(names)) != probe.outputs:
+        raise LayerprobeError(
+            f"The probe of {site.label} has {probe.outputs} outputs, and the run names {len(set(names))}. {_EDITED}"
+        )
+    return probe
+
+
+def stored_sparse_probe(outcome: Outcome, site: Site, size: int) -> SparseProbe:
+    return SparseProbe.from_tensors(safetensors.torch.load(_probe_file(outcome, probe_path(site, size))))
+
+
+def trained_classes(outcome: Outcome) -> list[str]:
+    """The classes that the probes can predict; empty for regression."""
+    result = outcome.result
+    if not result.data.classes:
+        return []
+    return result.data.classes[
+        : result.data.trained_classes or stored_probe(outcome, result.verdict.place).outputs
+    ]
+
+
+def require_saved_probes(outcome: Outcome) -> None:
+    method = outcome.result.method
+    if method.study != "sweep":
+        raise LayerprobeError("This run holds structural probes, which predict trees and not labels.")
+    if not method.probe_saved:
+        raise LayerprobeError(
+            f"This run holds the scores of its probe ({method.probe}) but not the probe: only a linear one can be "
+            "saved without pickle. Sweep with a linear probe, or give the other data as its --test."
+        )
+
+
+def run_file(outcome: Outcome, path: str) -> bytes:
+    if path not in outcome.files:
+        raise LayerprobeError(f"This run does not list its file {path}. {_EDITED}")
+    return outcome.files[path]
+
+
+def _probe_file(outcome: Outcome, path: str) -> bytes:
+    require_saved_probes(outcome)
+    return run_file(outcome, path)
+
+
+@dataclass(frozen=True, repr=False)
+class Overlap:
+    """What some other rows share with a run's training set."""
+
+    rows: np.ndarray  # [rows] True where the text or the --group value was trained on
+    texts: int  # distinct ones
+    groups: int | None  # None if the rows have no --group values
+
+
+def training_hashes(corpus: Corpus, targets: Targets, group: str | None) -> bytes:
+    texts, _ = _texts_of(targets, targets.rows_of("train"))
+    origins = {text[0].origin for text in texts}
+    used = replace(corpus, texts=tuple(text for text in corpus.texts if text.origin in origins))
+    groups = group_values(used, group) if group else ()
+    return safetensors.numpy.save(
+        {"texts": np.unique(_hashes(map(_content, texts))), "groups": np.unique(_hashes(groups))}
+    )
+
+
+def training_state_hashes(features: Mapping[Site, Features], train: np.ndarray) -> bytes:
+    """For arrays, where `train` holds the numbers of the training rows.
+
+    A site that gives different rows one state, as embeddings do to a word, cannot show that a row is a copy.
+    """
+    hashes = {site: np.unique(_row_hashes(own, train)) for site, own in features.items()}
+    least = _TELLS_APART * max(map(len, hashes.values()))
+    return safetensors.numpy.save(
+        {_STATES + site.key: own for site, own in hashes.items() if len(own) >= least}
+    )
+
+
+def hashes_for_site(hashes: bytes, site: Site) -> dict[str, np.ndarray]:
+    """Those that one site's probe has a use for."""
+    return {
+        name: own
+        for name, own in safetensors.numpy.load(hashes).items()
+        if name == _STATES + site.key or not name.startswith(_STATES)
+    }
+
+
+def overlap_with_training(hashes: bytes, corpus: Corpus, targets: Targets, group: str | None) -> Overlap:
+    trained = safetensors.numpy.load(hashes)
+    texts, text_of_row = _texts_of(targets, np.arange(len(targets)))
+    contents = _hashes(map(_content, texts))
+    copied = np.isin(contents, trained["texts"])
+    if targets.unit == "text_pair":
+        copied |= np.isin(_hashes(_content(text[::-1]) for text in texts), trained["texts"])
+    by_origin = _group_of_each_origin(corpus, group) if group else {}
+    groups = _hashes(by_origin.get(text[0].origin, "") for text in texts)
+    related = np.isin(groups, trained["groups"])
+    shared_groups = len(set(groups[related])) if by_origin else None
+    return Overlap((copied | related)[text_of_row], len(set(contents[copied])), shared_groups)
+
+
+def trained_states(hashes: bytes, features: Mapping[Site, Features]) -> np.ndarray | None:
+    """[rows] True where a row's states were trained on. None if there are no hashes of these sites."""
+    trained = safetensors.numpy.load(hashes)
+    found = [
+        np.isin(_row_hashes(own, np.arange(own.shape[0])), trained[_STATES + site.key])
+        for site, own in features.items()
+        if _STATES + site.key in trained
+    ]
+    return np.all(found, axis=0) if found else None
+
+
+def _texts_of(targets: Targets, rows: np.ndarray) -> tuple[list[list[Passage]], np.ndarray]:
+    """The one or two passages of each text that these rows lie in, and [rows] which text each has."""
+    owners, places = np.unique(targets.span_owners()[targets.spans[rows], 0], axis=0, return_inverse=True)
+    return [[targets.passages[index] for index in text] for text in owners], places.reshape(-1)
+
+
+def _group_of_each_origin(corpus: Corpus, group: str) -> dict[str, str]:
+    column = Columns(corpus.texts).get(group, prefer_words=False)
+    if column is None or column.per_word:
+        return {}
+    pairs = zip(corpus.texts, column.values, strict=True)
+    return {text.origin: normalised(value) for text, value in pairs if value}
+
+
+def _content(row: list[Passage]) -> str:
+    if row[0].file:
+        return row[0].file.digest
+    return normalised("\n".join(m.whole_text for m in row[0].messages) or "\n".join(p.text for p in row))
+
+
+def _hashes(values: Iterable[str]) -> np.ndarray:
+    return np.array([stable_hash(value) for value in values], dtype=np.int64)
+
+
+def _row_hashes(features: Features, rows: np.ndarray) -> np.ndarray:
+    states = (state for part in read_in_parts(features, rows) for state in part.cpu().double().numpy())
+    return np.array([xxhash.xxh3_64_intdigest(state.tobytes()) for state in states], np.uint64).view(np.int64)

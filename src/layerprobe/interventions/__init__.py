@@ -1,1 +1,0 @@
-"""Erasers, directions, and measures of a model's behaviour under them."""

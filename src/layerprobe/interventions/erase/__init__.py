@@ -1,1 +1,0 @@
-"""Erasers, and the behaviour that they damage."""

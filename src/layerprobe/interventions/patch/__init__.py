@@ -1,1 +1,0 @@
-"""Interchange interventions: giving one text the state that another text has."""

@@ -1,1 +1,0 @@
-"""Prompts, and what a push does to their continuations."""

@@ -1,1 +1,0 @@
-"""Everything that knows about transformers: loading, layer sites and alignment."""

@@ -1,1 +1,0 @@
-"""Faster ways to the same states, each checked before it is used."""

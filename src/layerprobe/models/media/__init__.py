@@ -1,1 +1,0 @@
-"""The backbones that read files: one for images, and one for sound."""

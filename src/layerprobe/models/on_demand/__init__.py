@@ -1,1 +1,0 @@
-"""Networks whose weights are not in memory: each is read, or drawn, when it is used."""

@@ -1,0 +1,351 @@
+"""A run's probe at one site, on its own: applied to new text, saved as one file, or watching a generation."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+from torch import Tensor
+
+from layerprobe.data.splits.folds import make_folds, without_leaks
+from layerprobe.errors import LayerprobeError
+from layerprobe.evidence.alarms import Calibration
+from layerprobe.inputs.saved_probes import trained_classes
+from layerprobe.inputs.saved_run import (
+    announce_inputs,
+    model_for_new_texts,
+    read_like_run,
+    reopen,
+    require_trained_turns,
+    settings_for_new_texts,
+    settings_of,
+    text_or_path,
+)
+from layerprobe.monitor.calibrating import AlarmSettings, check_alarm_options, odds_of_harmless, odds_of_rows
+from layerprobe.monitor.probe_file import ProbeFile, ProbeModel, read_probe_file, write_probe_file
+from layerprobe.monitor.reading import Reader, outputs_for_states, why_not_running
+from layerprobe.monitor.scoring import NewTexts, ProbeRunner, ScoredText
+from layerprobe.monitor.watch import Watch, WatchedToken, watched_model, why_not_watchable
+from layerprobe.network.live.following import following, network_of
+from layerprobe.passage import Passage, Span
+from layerprobe.progress import log
+from layerprobe.results.alarm import Alarm, Moment
+from layerprobe.results.provenance import MEDIA, WHOLE_INPUTS
+from layerprobe.results.result import Outcome, Result
+from layerprobe.settings.base import NameLike
+from layerprobe.settings.describing import entry_point
+from layerprobe.settings.keywords import PredictOptions
+from layerprobe.settings.reuse import PredictSettings, ReopenSettings
+from layerprobe.site import Site
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What the probe says of one word, span or text. `label` is None when it has no token to read."""
+
+    origin: str
+    text: str
+    label: str | None  # None too for regression
+    probabilities: dict[str, float]  # of each class; for regression, see `values`
+    values: dict[str, float]
+
+
+class Probe:
+    """A fitted probe, with the model, pooling and scaling that it was trained under.
+
+    Wherever a method takes `model`, that is the probe's own, for when it cannot be loaded by name. Any other
+    is refused, unless `allow_other_model` says that it is meant, as for a fine-tuned copy.
+    """
+
+    def __init__(self, outcome: Outcome, site: Site, model: Any = None, data: Any = None) -> None:
+        method = outcome.result.method
+        self._outcome, self._model, self._data = outcome, ProbeModel(outcome.result, model), data
+        self._reader = Reader.of(outcome, site)
+        self.site, self.layer = site, site.layer
+        self.classes = trained_classes(outcome)
+        self._alarms = AlarmSettings(self.classes, method.settings.get("alarm_on"))
+        self._has_other_calibration = False  # one that was made on another model than the probe now has
+
+    @classmethod
+    def load(cls, path: str | PathLike, *, model: Any = None, allow_other_model: bool = False) -> "Probe":
+        """Open a file that `save` or `layerprobe export` wrote. The model is loaded only when it is needed."""
+        saved = read_probe_file(path)
+        probe = cls(saved.outcome, saved.site)
+        probe._model = ProbeModel(
+            probe.result, model, allow_other_model, saved.tokenizer, saved.chat_template
+        )
+        probe._alarms.calibration, probe._alarms.alarm = saved.calibration, saved.alarm
+        probe._has_other_calibration = allow_other_model and model is not None
+        return probe
+
+    @property
+    def result(self) -> Result:
+        """The run that it came from. `result.at(probe.site)` has its test scores."""
+        return self._outcome.result
+
+    @property
+    def outcome(self) -> Outcome:
+        """The result with the saved weights, which is what `evaluate` starts from."""
+        return self._outcome
+
+    @property
+    def alarm(self) -> Alarm | None:
+        """The threshold that `calibrate` set, with what it does on the test texts."""
+        return self._alarms.alarm
+
+    def inputs(self, model: Any = None, allow_other_model: bool = False) -> tuple[Any, bool]:
+        """The model for a further study, and whether it may be another: as given, or else as the probe has them."""
+        own = self._model
+        return own.source if model is None else model, allow_other_model or own.allows_other
+
+    def __repr__(self) -> str:
+        return f"<Probe: {self.result.method.label} at {self.site.label} of {self.result.model.name}>"
+
+    def __call__(self, states: Any, mask: Any = None) -> np.ndarray:
+        """States [rows, width] to probabilities [rows, classes], or to a regression's values.
+
+        It also takes [batch, tokens, width], with a `mask` [batch, tokens] of the tokens to read. A probe of
+        whole texts pools them as in training, and gives [batch, classes]. Any other scores each token:
+        [batch, tokens, classes]. What has no token to read is NaN.
+        """
+        return self._as_scores(outputs_for_states(self._reader, self.result.method.unit, states, mask))
+
+    @entry_point(PredictSettings)
+    def predict(
+        self,
+        data: Any,
+        *,
+        model: Any = None,
+        allow_other_model: bool = False,
+        **options: Unpack[PredictOptions],
+    ) -> list[Prediction]:
+        """Label a text, a list of texts, a Corpus or a file. An empty text is refused, so that none is skipped.
+
+        A probe of images or clips takes a file, a list of files, a folder or a table.
+        """
+        texts = self._new_texts(data, model, allow_other_model, options)
+        outputs, readable = texts.outputs()
+        scores = iter(self._as_scores(outputs).tolist())
+        return [
+            self._prediction(places, next(scores) if is_readable else None)
+            for places, is_readable in zip(texts.places(), readable, strict=True)
+        ]
+
+    @entry_point(PredictSettings)
+    def token_scores(
+        self,
+        data: Any,
+        wanted: str | None = None,
+        *,
+        model: Any = None,
+        allow_other_model: bool = False,
+        **options: Any,
+    ) -> tuple[list[ScoredText], str]:
+        """Each text as (piece, probability of the class `wanted`) pairs, and a legend that says what they mean.
+
+        A probe of words gives each word its own score. A probe of texts gives the score of the text so far.
+        """
+        unit = self.result.method.unit
+        if unit in MEDIA:
+            raise LayerprobeError(
+                f"`--html` colours the tokens of a text, and {unit}s have none. Leave it out."
+            )
+        if not self.classes or unit in ("pair", "text_pair"):
+            raise LayerprobeError(
+                "`--html` colours tokens by a class of one word or text, which this run lacks."
+            )
+        if wanted is None:  # the legend names the class, so either of two will do
+            wanted = self._alarms.known_class or (self.classes[1] if len(self.classes) == 2 else None)
+        else:
+            wanted = self._alarms.watched_class(wanted)
+        texts = self._new_texts(data, model, allow_other_model, options)
+        column = None if wanted is None else self.classes.index(wanted)
+        about = f"Probability of {wanted or 'the likeliest class'}, by the probe of {self.site.label},"
+        if unit != "sentence":
+            return texts.with_row_scores(column), f"{about} for each {unit}."
+        if obstacle := why_not_running(self.result, self.site):
+            return texts.with_row_scores(
+                column
+            ), f"{about} for each whole text. Its tokens have none, since {obstacle}."
+        return texts.with_running_scores(column), f"{about} for the text so far at each token."
+
+    @entry_point(PredictSettings, alarm_on="on")
+    def calibrate(
+        self,
+        harmless: Any = None,
+        *,
+        on: NameLike | None = None,
+        false_alarms: float | None = None,
+        warm_up: int | None = None,
+        at: Moment | None = None,
+        min_recall: float | None = None,
+        model: Any = None,
+        data: Any = None,
+        allow_other_model: bool = False,
+        **options: Any,
+    ) -> Alarm:
+        """Set the alarm, so that a share `false_alarms` (0.01) of harmless texts raise it.
+
+        Args:
+            harmless: Texts that should raise no alarm. By default, the run's dev texts of the other classes.
+            on: The class that raises it. It must be named, here or in the sweep, unless it is true, 1 or yes.
+            warm_up: How many tokens at the start of a text cannot raise it. Their scores rest on little.
+            at: "token" raises it at any token, and "end" once the text is finished. By default it is the first,
+                unless that catches too little.
+            min_recall: An alarm that catches a smaller share of its class on dev is refused. 0.2 by default.
+            data: The run's own, where it cannot be read again by name.
+        """
+        self._require_alarm_is_possible()
+        check_alarm_options(false_alarms, at, min_recall)
+        earlier = self._alarms
+        on, warm_up = earlier.watched_class(on), earlier.warm_up if warm_up is None else warm_up
+        if not isinstance(warm_up, int) or warm_up < 0:
+            raise LayerprobeError(f"`--warm-up` is a number of tokens from 0, not {warm_up!r}.")
+        calibration = self._calibration(harmless, warm_up, model, data, allow_other_model, options)
+        if earlier.alarm is None:  # so that another try after a refusal needs no model
+            earlier.calibration = calibration
+        alarms = replace(earlier, calibration=calibration, at=at or earlier.at)
+        if min_recall is not None:
+            alarms.min_recall = min_recall
+        if calibration.dev is None and self.result.method.unit == "sentence" and self._reader.rule == "last":
+            alarms.at = (
+                alarms.at or "end"
+            )  # no text shows that scores within a text, which it never saw, are of use
+        alarms.alarm = alarms.alarm_for(on, false_alarms)
+        vars(earlier).update(vars(alarms))  # an open watch shares them
+        self._has_other_calibration = False
+        return alarms.alarm
+
+    def save(self, path: str | PathLike, *, calibrate: bool = True) -> Path:
+        """Write one safetensors file, which `Probe.load` opens without the RUN.
+
+        With `calibrate`, a probe that can watch, and has no alarm yet, first runs its model on the run's dev
+        and test texts, so that the file can set one. If it cannot set one itself, it says why.
+        """
+        if calibrate:
+            self._calibrate_if_possible()
+        alarms, model = self._alarms, self._model
+        saved = ProbeFile(self._outcome, self.site, alarms.calibration, alarms.alarm, *model.to_save())
+        return write_probe_file(path, saved)
+
+    @contextmanager
+    def watching(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        callback: Callable[[WatchedToken], None] | None = None,
+        allow_other_model: bool = False,
+    ) -> Iterator[Watch]:
+        """Score the text so far at each token of the `generate` calls within a `with` block.
+
+        `model` is the loaded transformers model. `callback` is called for each token as soon as it is scored.
+        """
+        self._require_watchable()
+        model, tokenizer = self._model.with_tokenizer(model, tokenizer)
+        watched = watched_model(
+            self.result, network_of(model), tokenizer, allow_other_model or self._model.allows_other
+        )
+        watch = Watch(self._reader, self._alarms, watched.tokens, bool(self.result.method.bos), callback)
+        try:
+            with following(model, watched.habits, self.site, watch):
+                yield watch
+        finally:
+            watch.close()
+
+    def _as_scores(self, outputs: Tensor) -> np.ndarray:
+        return (outputs.softmax(-1) if self.classes else outputs).numpy()
+
+    def _prediction(self, places: list[tuple[Passage, Span]], scores: list[float] | None) -> Prediction:
+        origin = places[0][0].origin
+        text = " | ".join(passage.text[start:end] for passage, (start, end) in places)
+        if scores is None:
+            return Prediction(origin, text, None, {}, {})
+        if not self.classes:
+            return Prediction(
+                origin, text, None, {}, dict(zip(self.result.data.outputs, scores, strict=True))
+            )
+        probabilities = dict(zip(self.classes, scores, strict=True))
+        return Prediction(origin, text, max(probabilities, key=probabilities.__getitem__), probabilities, {})
+
+    def _new_texts(
+        self, data: Any, model: Any, allow_other: bool, options: Mapping[str, Any], *, may_skip: bool = False
+    ) -> NewTexts:
+        settings = PredictSettings.of(options)
+        trained = settings_for_new_texts(self.result, settings)
+        if isinstance(data, str) and not self.result.method.medium:
+            data = text_or_path(data, settings.format)
+        corpus = announce_inputs(read_like_run(data, settings, trained, self.result), may_skip=may_skip)
+        loaded = model_for_new_texts(self._model.loaded(trained, model, allow_other), trained)
+        probe_runner = ProbeRunner(loaded, self.site, self._reader, trained.batch_tokens)
+        texts = NewTexts.of(probe_runner, trained, self.result.method.unit, corpus)
+        require_trained_turns(texts.placed.passages, self.result, settings.role)
+        return texts
+
+    def _require_watchable(self) -> None:
+        if obstacle := why_not_watchable(self.result, self.site):
+            raise LayerprobeError(
+                f"This probe cannot watch a generation: {obstacle}. It can score finished texts."
+            )
+
+    def _require_alarm_is_possible(self) -> None:
+        """A probe that cannot watch can still raise its alarm for a whole text, image or clip."""
+        if self.result.method.unit not in (*WHOLE_INPUTS, "text_pair"):
+            self._require_watchable()
+
+    def _running_from(self, warm_up: int) -> int | None:
+        return None if why_not_watchable(self.result, self.site) else warm_up
+
+    def _calibration(
+        self, harmless: Any, warm_up: int, model: Any, data: Any, allow_other: bool, options: dict[str, Any]
+    ) -> Calibration:
+        """The run's texts serve beside the user's harmless ones too, since they show what an alarm catches."""
+        is_same = warm_up == self._alarms.warm_up and model is None and data is None
+        known = self._alarms.calibration if is_same and not self._has_other_calibration else None
+        if harmless is None:
+            return known or self._on_the_runs_texts(warm_up, model, data, allow_other, **options)
+        texts = self._new_texts(harmless, model, allow_other, options, may_skip=True)
+        own = odds_of_harmless(texts, self._running_from(warm_up))
+        loading = {name: value for name, value in options.items() if name in ReopenSettings.options()}
+        try:
+            known = known or self._on_the_runs_texts(warm_up, model, data, allow_other, **loading)
+        except LayerprobeError:
+            if data is not None:
+                raise
+            log.warning("Without the run's own data, there is no telling how much this alarm catches.")
+        return replace(known or Calibration(warm_up=warm_up), own=own)
+
+    def _on_the_runs_texts(
+        self, warm_up: int, model: Any, data: Any, allow_other: bool, **options: Any
+    ) -> Calibration:
+        data = self._data if data is None else data
+        if data is None and self.result.data.source is None:
+            raise LayerprobeError(
+                "This probe does not have its run's texts. Give calibrate harmless texts, or the run's own as data=."
+            )
+        now = ReopenSettings.of(options)
+        trained = settings_of(self.result, now)
+        loaded = self._model.loaded(trained, model, allow_other)
+        admitted = self.result.model_copy(update={"model": loaded.record()})
+        prepared = reopen(admitted, loaded, data, now, with_head=False)
+        probe_runner = ProbeRunner(loaded, self.site, self._reader, trained.batch_tokens)
+        (counted,) = without_leaks(prepared.targets, make_folds(prepared.targets, None, 0))
+        dev, test = (
+            odds_of_rows(probe_runner, trained, prepared, self.classes, rows, self._running_from(warm_up))
+            for rows in (counted.dev, counted.test)
+        )
+        return Calibration(dev, test, warm_up=warm_up)
+
+    def _calibrate_if_possible(self) -> None:
+        alarms = self._alarms
+        if alarms.alarm or not self.classes or why_not_watchable(self.result, self.site):
+            return
+        try:
+            if alarms.calibration is None:
+                alarms.calibration = self._on_the_runs_texts(0, None, None, allow_other=False)
+            alarms.alarm = alarms.alarm_for(None, None)
+        except LayerprobeError as error:
+            log.warning("The probe has no threshold to stop a generation at. %s", error)

@@ -1,0 +1,75 @@
+"""What a model's head predicts, and generating with it."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from layerprobe.errors import LayerprobeError
+from layerprobe.network.discovery import base_of
+from layerprobe.network.loading.text import quiet_transformers
+from layerprobe.network.media.families import is_classifier
+from layerprobe.network.pretrained import Pretrained
+from layerprobe.network.text.model import TextModel
+
+Head = Literal["next_token", "masked_token", "task"]
+
+
+def head_of(model: Pretrained) -> Head:
+    return _text_head(model) if isinstance(model, TextModel) else _classifier_head(model)
+
+
+def _classifier_head(model: Pretrained) -> Head:
+    config = model.network.config
+    if not is_classifier(type(model.network).__name__) or config.num_labels < 2:
+        raise LayerprobeError(
+            f"{model.name} has no classification head, so it has no loss to measure. Sweep a checkpoint that was "
+            "fine-tuned to classify, such as google/vit-base-patch16-224."
+        )
+    if getattr(config, "use_weighted_layer_sum", False):
+        raise LayerprobeError(
+            f"The head of {model.name} sums all the layers, reading each before an edit would reach it. "
+            "Use a classifier that reads only the last."
+        )
+    return "task"
+
+
+def _text_head(model: TextModel) -> Head:
+    network = model.network
+    if not network.config.is_encoder_decoder and network is not base_of(network):
+        if "ForSequenceClassification" in type(network).__name__ and network.config.num_labels > 1:
+            return "task"
+        if network.get_output_embeddings() is not None:
+            if model.sites.causal:
+                return "next_token"
+            if model.tokenizer.mask_token_id is not None and "ForMaskedLM" in type(network).__name__:
+                return "masked_token"
+    raise LayerprobeError(
+        f"{model.name} ({type(network).__name__}) has no head to measure. Use a causal or masked language model "
+        "or a sequence classifier, loaded with its head; or pass metric= to erase in Python."
+    )
+
+
+def continue_greedily(model: TextModel, prompts: list[list[int]], new_tokens: int) -> list[str]:
+    """Under whatever edits are live."""
+    ids = _left_padded(model, prompts, model.pad_id)
+    room = min(new_tokens, (model.max_tokens or ids.shape[1] + new_tokens) - ids.shape[1])
+    if room < 1:
+        return [""] * len(prompts)
+    stop = model.network.generation_config.eos_token_id
+    stop = stop[0] if isinstance(stop, list) else stop
+    with quiet_transformers():
+        output = model.network.generate(
+            input_ids=ids,
+            attention_mask=_left_padded(model, [[1] * len(prompt) for prompt in prompts], 0),
+            max_new_tokens=room,
+            do_sample=False,
+            num_beams=1,
+            pad_token_id=model.pad_id if stop is None else stop,
+        )
+    return model.tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
+
+
+def _left_padded(model: TextModel, rows: list[list[int]], filler: int) -> Tensor:
+    length = max(map(len, rows))
+    return torch.tensor([[filler] * (length - len(row)) + row for row in rows], device=model.device)

@@ -1,0 +1,1 @@
+"""Reading and editing a model that someone else is calling."""

@@ -1,0 +1,303 @@
+"""A name, a folder or a loaded object becomes a Model."""
+
+import copy
+import json
+from base64 import b64decode, b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import tokenizers
+import torch
+import transformers
+from transformers.utils import cached_file
+from transformers.utils import logging as transformers_logging
+
+from layerprobe.devices import choose_device, is_out_of_memory
+from layerprobe.errors import LayerprobeError, listing
+from layerprobe.media.file import Medium
+from layerprobe.network.clone import settled, share_weights
+from layerprobe.network.discovery import base_of, find_sites, trunk_of
+from layerprobe.network.layout import Layout
+from layerprobe.network.loading.adapters import find_adapter, require_steady_adapters, without_peft_wrapper
+from layerprobe.network.loading.casting import converted
+from layerprobe.network.loading.checkpoints import checkpoint_config, checkpoint_tokenizer, read_network
+from layerprobe.network.loading.failures import explain_failure, require_input
+from layerprobe.network.loading.sizing import Placement, headless_loader, place_checkpoint, place_loaded
+from layerprobe.network.media.families import is_media_network
+from layerprobe.network.text.model import TextModel
+from layerprobe.settings.model import LoadSettings
+
+_ROUND_TRIP = "the cat is on a mat"
+
+HeadWanted = bool | Literal["if_saved"]
+
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "mask_token", "cls_token", "sep_token")
+
+
+def load_model(
+    source: Any, settings: LoadSettings, *, with_head: HeadWanted = False, on_demand: bool | None = None
+) -> TextModel:
+    """Load a checkpoint, or wrap a (model, tokenizer) pair without changing either.
+
+    `on_demand` leaves a checkpoint's weights on disk until each is used. By default, a model that would not fit does.
+    """
+    if isinstance(source, TextModel):
+        return source
+    with quiet_transformers():
+        if isinstance(source, str | PathLike):
+            model = _load_checkpoint(checked_name(source), settings, with_head, on_demand)
+        else:
+            model = _wrap_objects(source, settings)
+        _check_tokenizer(model)
+    return replace(model, **settings.model_dump(include={"chat_date", "special_tokens", "line_breaks"}))
+
+
+def measure_model(source: Any, settings: LoadSettings) -> Placement:
+    """The model's size, and the precision that loading would give it. Of a checkpoint, only the config is read."""
+    if isinstance(source, TextModel):
+        return replace(place_loaded(source.network, settings), dtype=source.dtype)
+    if not isinstance(source, str | PathLike):
+        return place_loaded(_checked_pair(source)[0], settings)
+    with quiet_transformers():
+        return place_checkpoint(read_config(checked_name(source), settings), settings)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its loading reports list unused heads as if they were faults; the real faults are raised here."""
+    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    hook = transformers_logging.set_tqdm_hook(_only_download_bars) if bars else None
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if bars:
+            transformers_logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def needing_memory(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise LayerprobeError(f"{what} does not fit in the device's memory. {remedy}") from error
+
+
+def _only_download_bars(factory: Any, args: tuple, kwargs: dict) -> Any:
+    """Downloads are drawn by the hub client, so they never pass through here."""
+    return factory(*args, **{**kwargs, "disable": True})
+
+
+def checked_name(source: str | PathLike) -> str:
+    name, folder = str(source), Path(source).expanduser()
+    if folder.is_dir():
+        return str(folder.resolve())
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.is_file():
+        raise LayerprobeError(f"There is no model folder at {name}. Give a folder or a Hugging Face name.")
+    return name
+
+
+@contextmanager
+def explaining_failure(
+    name: str, config: Any, settings: LoadSettings, medium: Medium | None = None
+) -> Iterator[None]:
+    try:
+        yield
+    except LayerprobeError:
+        raise
+    except Exception as error:  # every backend, from the hub to a weights parser, has its own types
+        cause = explain_failure(error, config, settings, medium)
+        raise LayerprobeError(f"Cannot load the model {name!r}: {cause}") from error
+
+
+def read_config(name: str, settings: LoadSettings, medium: Medium | None = None) -> Any:
+    """Refuses a model that is known not to read this medium."""
+    with explaining_failure(name, None, settings):
+        config = checkpoint_config(name, settings)
+    require_input(name, config, medium)
+    return config
+
+
+def _load_checkpoint(
+    name: str, settings: LoadSettings, with_head: HeadWanted, on_demand: bool | None
+) -> TextModel:
+    choose_device(settings.device)
+    config = read_config(name, settings)
+    with explaining_failure(name, config, settings):
+        tokenizer = checkpoint_tokenizer(name, settings)
+        loader = _loader_with_head(config) if with_head else headless_loader(config)
+        network, missing = read_network(name, loader, config, settings, on_demand)
+        if _lacks_tied_embeddings(network, missing):
+            del network  # so that two are never in memory
+            network, missing = _read_through_head(name, config, settings, on_demand)
+    require_steady_adapters(name, network)
+    sites = find_sites(settled(network))
+    if lacks_any_weight(name, network, trunk_of(network), sites, missing) and network is not base_of(network):
+        if with_head is True:
+            raise LayerprobeError(
+                f"{name} was saved without a head, so it has no behaviour to measure. Use a checkpoint with a "
+                "language-model or classification head, or pass metric= to erase in Python."
+            )
+        network = base_of(network)
+    revision = commit_of(name, settings.revision)
+    return TextModel(name, sites, network, tokenizer, revision=revision, reloadable=True)
+
+
+def _lacks_tied_embeddings(network: Any, missing: set[str]) -> bool:
+    is_tied = getattr(network.config.get_text_config(), "tie_word_embeddings", False)
+    if not (missing and is_tied and network is base_of(network)):
+        return False
+    table = trunk_of(network).get_input_embeddings().weight
+    return any(key in missing for key, weight in network.named_parameters() if weight is table)
+
+
+def _read_through_head(
+    name: str, config: Any, settings: LoadSettings, on_demand: bool | None
+) -> tuple[Any, set[str]]:
+    """The network without its head. safetensors' `save_model` keeps tied embeddings under the head's name alone."""
+    loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else _loader_with_head(config)
+    whole, missing = read_network(name, loader, config, settings, on_demand)
+    lacking = {id(weight) for key, weight in whole.named_parameters() if key in missing}
+    base = base_of(whole)
+    return base, {key for key, weight in base.named_parameters() if id(weight) in lacking}
+
+
+def commit_of(name: str, revision: str | None) -> str | None:
+    """The hub's cache keeps each commit's files in a folder named after it."""
+    if Path(name).is_dir():
+        return None
+    try:
+        config = "adapter_config.json" if find_adapter(name, revision) else "config.json"
+        return Path(cached_file(name, config, revision=revision, local_files_only=True)).parent.name
+    except OSError:
+        return revision
+
+
+def _loader_with_head(config: Any) -> Any:
+    saved_as = "".join(config.architectures or ())
+    if "ForSequenceClassification" in saved_as:
+        return transformers.AutoModelForSequenceClassification
+    if config.is_encoder_decoder or headless_loader(config) is not transformers.AutoModel:
+        return headless_loader(config)
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText  # whose base, unlike a causal model's, is AutoModel's
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        return transformers.AutoModelForMaskedLM
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "ForCausalLM" in saved_as:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModel
+
+
+def lacks_any_weight(name: str, network: Any, trunk: Any, sites: Layout, missing: set[str]) -> bool:
+    """transformers fills whatever a checkpoint lacks with random numbers, and only warns. Refuses such a trunk."""
+    used = {id(weight) for key, weight in trunk.named_parameters() if sites.uses(key)}
+    lacking = {key: id(weight) for key, weight in network.named_parameters() if key in missing}
+    if needed := [key for key, weight in lacking.items() if weight in used]:
+        raise LayerprobeError(
+            f"The checkpoint {name} lacks weights that its architecture needs: {listing(needed, 3)}. "
+            "Its states would be partly random."
+        )
+    return bool(lacking)
+
+
+def _checked_pair(source: Any) -> tuple[Any, Any]:
+    pair = source if isinstance(source, tuple | list) else ()
+    if len(pair) == 2 and hasattr(pair[0], "get_base_model"):
+        pair = (without_peft_wrapper(pair[0]), pair[1])
+    if len(pair) != 2 or not isinstance(pair[0], transformers.PreTrainedModel):
+        raise LayerprobeError(
+            "The model must be a Hugging Face name, a folder, or a loaded (model, tokenizer) pair. "
+            "For any other torch module, use layerprobe.capture."
+        )
+    return pair[0], pair[1]
+
+
+def _wrap_objects(source: Any, settings: LoadSettings) -> TextModel:
+    original, tokenizer = _checked_pair(source)
+    name = original.name_or_path or type(original).__name__
+    require_steady_adapters(name, original)
+    if is_media_network(original):
+        require_input(name, original.config, None)
+    network = private_network(original, name, settings)
+    # Encoding changes a tokenizer's padding and special-token state.
+    return TextModel(name, find_sites(network), network, copy.deepcopy(tokenizer))
+
+
+def private_network(original: Any, name: str, settings: LoadSettings) -> Any:
+    """A clone of a user's model, which shares its weights unless --dtype or --device asks for others."""
+    if settings.revision or settings.device_map:
+        raise LayerprobeError(
+            "`--revision` and `--device-map` apply when loading; this model is already loaded."
+        )
+    dtype = original.dtype if settings.dtype in (None, "auto") else getattr(torch, settings.dtype)
+    device = None if settings.device == "auto" else choose_device(settings.device)
+    if device is not None and torch.empty(0, device=device).device == original.device:
+        device = None
+    if dtype == original.dtype and device is None:
+        return share_weights(original)
+    remedy = "Load it in that precision and on that device yourself, and drop `--dtype` and `--device`."
+    with needing_memory(f"A converted copy of {name}", remedy):
+        return converted(original, dtype, device)
+
+
+def _check_tokenizer(model: TextModel) -> None:
+    tokenizer = model.tokenizer
+    is_fast = getattr(tokenizer, "is_fast", False)
+    if not is_fast and not isinstance(tokenizer, transformers.PreTrainedTokenizer):
+        raise LayerprobeError(
+            f"The tokenizer of {model.name} gives neither character offsets nor tokens to match to a text. "
+            "Use a fast tokenizer (one with a tokenizer.json)."
+        )
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise LayerprobeError(f"{model.name} has no vocabulary. Save the tokenizer beside the model.")
+    if not is_fast:  # its tokens are matched to each text
+        return
+    ids = tokenizer(_ROUND_TRIP, add_special_tokens=False)["input_ids"]
+    decoded = tokenizer.decode(ids)
+    if tokenizer.unk_token_id not in ids and decoded.lower().split() == [_ROUND_TRIP.replace(" ", "")]:
+        raise LayerprobeError(
+            f"The tokenizer of {model.name} loses spaces: {_ROUND_TRIP!r} comes back as {decoded!r}. "
+            "This transformers version misreads it; try another version."
+        )
+
+
+def tokenizer_json(tokenizer: Any) -> str:
+    if not tokenizer.is_fast:  # it has no single description, so its files are kept
+        with TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            paths = sorted(path for path in Path(folder).iterdir() if path.is_file())
+            return json.dumps({"files": {path.name: b64encode(path.read_bytes()).decode() for path in paths}})
+    options = {name: getattr(tokenizer, name) for name in (*_ROLES, "chat_template", "model_max_length")}
+    return json.dumps({"backend": tokenizer.backend_tokenizer.to_str(), **options})
+
+
+def tokenizer_from_json(text: str) -> Any:
+    stored = json.loads(text)
+    if "files" in stored:
+        with TemporaryDirectory() as folder:
+            for name, content in stored["files"].items():
+                (Path(folder) / Path(name).name).write_bytes(b64decode(content))
+            return tokenizer_named(folder)
+    options = {name: stored[name] for name in (*_ROLES, "chat_template", "model_max_length")}
+    backend = tokenizers.Tokenizer.from_str(stored["backend"])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options)
+
+
+def tokenizer_named(name: str, revision: str | None = None) -> Any:
+    try:
+        with quiet_transformers():
+            return transformers.AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=False
+            )
+    except Exception as error:  # every backend has its own types
+        raise LayerprobeError(
+            f"Cannot load the tokenizer of {name!r}. Give it with the model: watching(model, tokenizer)."
+        ) from error

@@ -1,0 +1,1 @@
+"""How models of images and of sound read."""

@@ -1,0 +1,1 @@
+"""How a model of text reads: tokens, chat templates, and matching words with tokens."""

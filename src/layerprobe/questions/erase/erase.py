@@ -1,0 +1,145 @@
+"""Amnesic probing: remove a property from the live model, or swap it between tokens, beside controls."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Unpack
+
+from layerprobe.edits.samples import unseen_rows
+from layerprobe.edits.sites import Sites, chosen_sites, group_name, require_unmasked, site_groups
+from layerprobe.errors import LayerprobeError
+from layerprobe.evidence.bootstrap import Resampler
+from layerprobe.inputs.preparation import Prepared
+from layerprobe.inputs.saved_run import reopen, reopen_for_passes, require_editable
+from layerprobe.questions.erase.fitting import ErasureFitting, FittedErasure, default_draws
+from layerprobe.questions.erase.judging import Damage, NewErasures, variants
+from layerprobe.questions.erase.settings import EraseSettings
+from layerprobe.questions.erase.yardsticks import Metric, yardstick_for
+from layerprobe.results.interventions import Erasure, fields_for_sites
+from layerprobe.results.provenance import WHOLE_INPUTS
+from layerprobe.results.result import Outcome, Result
+from layerprobe.results.saved_edits import edit_path
+from layerprobe.run.run import Run, ready_for_addition
+from layerprobe.settings.base import IntegersLike, ModelSource, PathArgument
+from layerprobe.settings.describing import entry_point
+from layerprobe.settings.keywords import EraseOptions
+from layerprobe.site import Site
+
+
+@entry_point(EraseSettings)
+def erase(
+    run: Run | PathArgument,
+    *,
+    layers: IntegersLike | None = None,
+    method: str = "leace",
+    model: ModelSource | None = None,
+    data: Any = None,
+    metric: Callable[[Any, Any], Any] | None = None,
+    **options: Unpack[EraseOptions],
+) -> Run:
+    """Erase the run's property from the live model and measure the damage. Adds to the run and returns it.
+
+    Args:
+        model, data: The run's own, where it cannot load them again by name.
+        metric: `metric(model, tokenizer)` returns a loss for each of its examples, so higher is worse.
+            It is called with each edit live, in place of the model's own loss.
+    """
+    settings = EraseSettings.of_call(options, layers=layers, method=method)
+    run = ready_for_addition(run)
+    run.add(erasures(run.outcome, settings, *run.inputs(model, data), metric))
+    return run
+
+
+def erasures(
+    outcome: Outcome, settings: EraseSettings, model: Any, data: Any, metric: Metric | None
+) -> NewErasures:
+    """Do the work, and return it ready to be added to the run."""
+    result = outcome.result
+    _check_request(result, settings, metric)
+    prepared = _reopened(result, settings, model, data, needs_head=not metric)
+    sites = chosen_sites(prepared.model, result, settings, settings.layers)
+    groups = site_groups(sites, together=settings.scrub)
+    yardstick = yardstick_for(prepared, settings, metric)
+
+    draws = settings.draws or default_draws(len(groups))
+    fitting = ErasureFitting(prepared, result, settings, draws, yardstick.needs_masks)
+    fitted = fitting.fit(sites)
+    interventions = {key: edits for group in groups for key, edits in variants(group, fitted).items()}
+    behaviour = yardstick.measure(
+        interventions, fitting.texts(unseen_rows(prepared.targets, "test"), "measure")
+    )
+
+    resampler = Resampler(behaviour.groups, settings.seed)
+    entries = []
+    for group in groups:
+        damage = Damage(group, behaviour, resampler)
+        entries.append(
+            Erasure(
+                id=_id(group, settings) + yardstick.id_suffix(behaviour),
+                settings=settings.model_dump(mode="json"),
+                scrub=settings.scrub,
+                method=settings.method,
+                positions=yardstick.positions,
+                pairs=yardstick.pairs_name,
+                **fields_for_sites(group),
+                **_fit_fields(group, fitted, result.method.unit),
+                **damage.unedited(),
+                **damage.swap(fills_site=all(fitted[site].fills_site for site in group)),
+                **damage.removal(),
+                **damage.breakdowns(),
+            )
+        )
+    files = {
+        edit_path(entry, site): fitted[site].removal.eraser.to_bytes()
+        for entry in entries
+        for site in entry.places
+    }
+    return NewErasures(entries, files)
+
+
+def _check_request(result: Result, settings: EraseSettings, metric: Metric | None) -> None:
+    require_editable(result)
+    require_unmasked(result)
+    if result.data.outputs and settings.method != "leace":
+        raise LayerprobeError(f"{result.method.label} is a number, and only `--method leace` erases numbers.")
+    if result.method.medium and (metric or settings.on is not None):
+        raise LayerprobeError(
+            f"{'metric=' if metric else '--on'} measures a model of text. On {result.method.unit}s, the damage is "
+            "to the classifier's own loss: leave it out."
+        )
+    if metric and settings.on is not None:
+        raise LayerprobeError("metric= and `--on` are two ways to measure the damage. Give one at a time.")
+    if metric and settings.by:
+        raise LayerprobeError("`--by` needs columns, and a metric of your own has none. Leave it out.")
+
+
+def _reopened(
+    result: Result, settings: EraseSettings, model: Any, data: Any, *, needs_head: bool
+) -> Prepared:
+    if settings.by and settings.on is None:  # these are then columns of the run's own data
+        method = result.method.model_copy(update={"settings": result.method.settings | {"by": settings.by}})
+        result = result.model_copy(update={"method": method})
+    if needs_head:
+        return reopen_for_passes(result, model, data, settings)
+    return reopen(result, model, data, settings, with_head="if_saved")
+
+
+def _id(sites: Sites, settings: EraseSettings) -> str:
+    place = f"scrub-{group_name(sites)}" if settings.scrub else f"layer{group_name(sites)}"
+    return f"{settings.method}-{place}" + (f"-seed{settings.seed}" if settings.seed else "")
+
+
+def _fit_fields(sites: Sites, fitted: Mapping[Site, FittedErasure], unit: str) -> dict[str, Any]:
+    """A scrub is described by the site where most survives."""
+    removals = [fitted[site].removal for site in sites]
+    weakest = max(removals, key=lambda removal: removal.survival.after)
+    return {
+        "rank": weakest.eraser.rank,
+        "rounds": weakest.rounds,
+        "probe_before": weakest.survival.before,
+        "probe_after": weakest.survival.after,
+        "probe_after_pooled": None if unit in WHOLE_INPUTS else weakest.survival.after,
+        "probe_chance": weakest.survival.chance,
+        "surviving_share": weakest.survival.share,
+        "edit_size": weakest.size,
+        "fitted_rows": weakest.rows,
+        "outliers": max(removal.outliers for removal in removals),
+    }

@@ -1,0 +1,358 @@
+"""What an erasure's damage is measured by. Each is set up before the slow work, so that a mistake shows at once."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from layerprobe.data.readers.minimal_pairs import MinimalPair, read_pairs
+from layerprobe.data.readers.table import ReadingLog
+from layerprobe.data.rows.rows import Targets
+from layerprobe.edits.samples import LabelledText, reads_cls, within
+from layerprobe.edits.trials import (
+    ACCURACY,
+    LOSS,
+    Contest,
+    Measured,
+    PredictionQuality,
+    Scoring,
+    Trial,
+    continuing,
+    margins,
+    run_trials,
+    shared_length,
+)
+from layerprobe.errors import LayerprobeError, listing
+from layerprobe.folders import file_name
+from layerprobe.inputs.preparation import Prepared
+from layerprobe.network.heads import Head, head_of
+from layerprobe.network.live.editing import editing
+from layerprobe.network.live.tracking import Positions
+from layerprobe.network.passes import Intervention
+from layerprobe.network.pretrained import Pretrained
+from layerprobe.network.text.model import TextModel
+from layerprobe.network.text.tokens import Tokens, tokenize
+from layerprobe.passage import Passage
+from layerprobe.progress import log, progress
+from layerprobe.questions.erase.settings import EraseSettings
+from layerprobe.results.interventions import PAIR_METRIC, rounded_base
+from layerprobe.results.provenance import WHOLE_INPUTS
+from layerprobe.seeds import generator, stable_hash
+
+Interventions = Mapping[Any, Intervention]
+
+_MOST_SLICES = 100
+
+Metric = Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True, repr=False)
+class Behaviour:
+    """Each array has a line for each prediction. An empty string in a label array leaves its line out."""
+
+    metric: str
+    values: Measured[Any]  # the columns LOSS, ACCURACY and KL, or as many of them as can be measured
+    groups: np.ndarray  # what is resampled
+    classes: np.ndarray | None = None  # the run's label at the predicting position
+    slices: Mapping[str, np.ndarray] = field(default_factory=dict)  # by --by column
+
+
+class Yardstick:
+    """The model's own loss on held-out text."""
+
+    offered_positions: ClassVar[tuple[str, ...]] = ("labelled", "all")  # the default is first
+    described: ClassVar[str] = "the model's own loss"
+    pairs_name: str | None = None
+
+    def __init__(self, prepared: Prepared, settings: EraseSettings) -> None:
+        self.prepared, self.settings = prepared, settings
+        self.positions = settings.positions or self.offered_positions[0]
+        if self.positions not in self.offered_positions:
+            raise LayerprobeError(
+                f"`--positions {self.positions}` does not apply to {self.described}. "
+                f"Choose from {listing(self.offered_positions)}."
+            )
+
+    @property
+    def needs_masks(self) -> bool:
+        """Whether the model will be measured on masked text."""
+        return head_of(self.prepared.model) == "masked_token"
+
+    def measure(self, interventions: Interventions, test_texts: Iterator[LabelledText]) -> Behaviour:
+        return own_behaviour(
+            self.prepared.model,
+            self.prepared.targets,
+            test_texts,
+            interventions,
+            tokens=self.settings.measure_tokens,
+            positions=self.positions,
+            by=self.settings.by,
+        )
+
+    def id_suffix(self, measured: Behaviour) -> str:
+        """Keeps its entries from replacing those of another yardstick."""
+        return "" if self.positions == self.offered_positions[0] else f"-{self.positions}"
+
+
+class PairMargins(Yardstick):
+    """The margin of the good side over the bad in minimal pairs."""
+
+    offered_positions = ("all", "prompt", "last")
+    described = "`--on`"
+
+    def __init__(self, prepared: Prepared, settings: EraseSettings) -> None:
+        super().__init__(prepared, settings)
+        reading_log = ReadingLog()
+        self.pairs_name, pairs = read_pairs(settings.on, settings, reading_log)
+        for note in reading_log.worded_notes():
+            log.info("%s", note)
+        left_out = [f"Left out: {count:,} ({why})." for why, count in reading_log.dropped.items()]
+        for warning in left_out + reading_log.warnings:
+            log.warning("%s", warning)
+        self.pairs = _sample(pairs, settings)
+        for column in settings.by:
+            if (count := len({pair.slices[column] for pair in self.pairs})) > _MOST_SLICES:
+                raise LayerprobeError(
+                    f"`--by {column}` has {count:,} values. Choose a column with at most {_MOST_SLICES}."
+                )
+        model = prepared.text_model
+        self.contests = pair_contests(
+            replace(model, special_tokens=settings.special_tokens or model.special_tokens),
+            self.pairs,
+            self.positions,
+            bos=prepared.encoding.has_bos,
+            edits_cls=reads_cls(prepared.model, prepared.targets),
+        )
+
+    def measure(self, interventions: Interventions, test_texts: Iterator[LabelledText]) -> Behaviour:
+        return pair_behaviour(self.prepared.text_model, self.pairs, self.contests, interventions)
+
+    def id_suffix(self, measured: Behaviour) -> str:
+        content = stable_hash(repr([(pair.continued, pair.sentences) for pair in self.pairs])) % 16**6
+        name = file_name(str(self.pairs_name).partition(".")[0])
+        return f"-on-{name}-{content:06x}{super().id_suffix(measured)}"
+
+
+class UsersMetric(Yardstick):
+    """A function that calls the model itself. Its texts have no labels that we know of."""
+
+    offered_positions = ("all", "prompt", "last")
+    described = "a metric of your own"
+
+    def __init__(self, prepared: Prepared, settings: EraseSettings, metric: Metric) -> None:
+        super().__init__(prepared, settings)
+        self.metric = metric
+        metric_values(prepared.text_model, metric)
+
+    @property
+    def needs_masks(self) -> bool:
+        return False
+
+    def measure(self, interventions: Interventions, test_texts: Iterator[LabelledText]) -> Behaviour:
+        model = self.prepared.text_model
+        positions = Positions(self.positions, spares_first=not reads_cls(model, self.prepared.targets))
+        return user_behaviour(model, self.metric, interventions, positions)
+
+    def id_suffix(self, measured: Behaviour) -> str:
+        base = stable_hash(rounded_base(measured.values.base[:, LOSS].mean())) % 16**4  # names may repeat
+        return f"-{file_name(measured.metric)}-{base:04x}{super().id_suffix(measured)}"
+
+
+def yardstick_for(prepared: Prepared, settings: EraseSettings, metric: Metric | None) -> Yardstick:
+    if metric:
+        return UsersMetric(prepared, settings, metric)
+    return Yardstick(prepared, settings) if settings.on is None else PairMargins(prepared, settings)
+
+
+def _sample(pairs: list[MinimalPair], settings: EraseSettings) -> list[MinimalPair]:
+    chosen = generator(settings.seed, "pairs").permutation(len(pairs))[: settings.limit]
+    return [pairs[index] for index in np.sort(chosen)]
+
+
+def own_behaviour(
+    model: Pretrained,
+    targets: Targets,
+    texts: Iterator[LabelledText],
+    interventions: Mapping[Any, Intervention],
+    *,
+    tokens: int,
+    positions: str,
+    by: Sequence[str] = (),
+) -> Behaviour:
+    """The model's own loss on about `tokens` tokens. A masked model needs texts that are masked."""
+    head = head_of(model)
+    chosen = within(tokens, ((text, text.measured_tokens) for text in texts if _predictions(text, head)))
+    trials, text_rows, own_rows = [], [], []
+    next_tokens: list[int] = []
+    for text in chosen:
+        row_at = {piece.position: piece.row for piece in text.pieces}
+        scored, wanted = zip(*_predictions(text, head), strict=True)
+        edited = row_at.keys() | text.own if positions == "all" else row_at.keys()
+        trials.append(Trial(text.ids, sorted(edited), list(scored)))
+        text_rows += [text.row] * len(scored)
+        own_rows += [row_at.get(position, -1) for position in scored]
+        next_tokens += wanted
+    rows = np.array(text_rows)
+    gold = _task_labels(model, targets, trials, rows) if head == "task" else np.array(next_tokens)
+    is_per_text = head == "task" and targets.unit not in WHOLE_INPUTS
+    labelled = np.full(len(rows), -1) if is_per_text else np.array(own_rows)
+
+    def at_predictions(column: np.ndarray) -> np.ndarray:
+        return np.where(labelled >= 0, column[labelled], "")
+
+    return Behaviour(
+        metric="own_answer_loss" if gold is None else f"{head}_loss",
+        values=run_trials(model, trials, interventions, PredictionQuality(gold), "Measuring"),
+        groups=targets.groups[rows],
+        classes=None if targets.is_regression else at_predictions(targets.labels),
+        slices={name: at_predictions(column) for name, column in targets.breakdowns.items() if by},
+    )
+
+
+def _predictions(text: LabelledText, head: Head) -> list[tuple[int, int]]:
+    """Each position that predicts, with the id that it should give."""
+    if head == "next_token":
+        return [(position - 1, text.ids[position]) for position in text.own if position]
+    return list(text.hidden) if head == "masked_token" else [(text.own[0], -1)]
+
+
+def _task_labels(
+    model: Pretrained, targets: Targets, trials: list[Trial], rows: np.ndarray
+) -> np.ndarray | None:
+    """The run's labels, if they are this classifier's task: it must name them and mostly get them right."""
+    names = model.network.config.id2label
+    # A class's name outranks another's number, since classes may be called 1 to 5.
+    numbers = {str(number): number for number in names}
+    numbers |= {str(name).lower(): number for number, name in names.items()}
+    if targets.unit not in WHOLE_INPUTS or targets.is_regression:
+        return None
+    gold = np.array([numbers.get(label.lower(), -1) for label in targets.labels[rows]])
+    if gold.min() < 0:
+        return None
+    accuracy = run_trials(model, trials, {}, PredictionQuality(gold), "Checking the task").base[:, ACCURACY]
+    return gold if accuracy.mean() > (1 + np.bincount(gold).max() / len(gold)) / 2 else None
+
+
+def pair_behaviour(
+    model: TextModel,
+    pairs: Sequence[MinimalPair],
+    contests: Sequence[Contest],
+    interventions: Mapping[Any, Intervention],
+) -> Behaviour:
+    """The loss is the margin's negative, so that here too an increase is damage."""
+    measured = margins(model, contests, interventions, "Measuring")
+
+    def columns(margin: np.ndarray) -> np.ndarray:
+        return np.stack([-margin, margin > 0], axis=1)
+
+    return Behaviour(
+        metric=PAIR_METRIC,
+        values=Measured(columns(measured.base), {key: columns(v) for key, v in measured.edited.items()}),
+        groups=np.unique([pair.group for pair in pairs], return_inverse=True)[1],
+        slices={name: np.array([pair.slices[name] for pair in pairs]) for name in pairs[0].slices},
+    )
+
+
+def user_behaviour(
+    model: TextModel, metric: Metric, interventions: Mapping[Any, Intervention], positions: Positions
+) -> Behaviour:
+    base = metric_values(model, metric)
+    edited = {}
+    with progress("Measuring", len(interventions)) as advance:
+        for key, intervention in interventions.items():
+            with editing(model.network, model.sites, intervention, positions):
+                edited[key] = metric_values(model, metric)
+            if edited[key].shape != base.shape:
+                raise LayerprobeError(
+                    "metric must return the same examples, in the same order, on every call."
+                )
+            advance(1)
+    name, examples = getattr(metric, "__name__", "metric").strip("<>"), np.arange(len(base))
+    return Behaviour(name, Measured(base, edited), examples)
+
+
+def metric_values(model: TextModel, metric: Metric) -> np.ndarray:
+    with torch.no_grad():
+        returned = metric(model.network, model.tokenizer)
+    try:
+        values = torch.as_tensor(returned).detach().cpu().double().reshape(-1, 1).numpy()
+    except (TypeError, ValueError, RuntimeError):
+        values = np.zeros((0, 1))
+    if not len(values) or not np.isfinite(values).all():
+        raise LayerprobeError("metric must return finite numbers: one loss for each of its examples.")
+    return values
+
+
+def pair_contests(
+    model: TextModel, pairs: Sequence[MinimalPair], positions: str, *, bos: bool, edits_cls: bool
+) -> list[Contest]:
+    """Each side is encoded whole, as natural text, and scored from where the two sides' tokens part."""
+    head = head_of(model)
+    if head == "task":
+        raise LayerprobeError(f"`--on` scores words, and {model.name} is a classifier. Leave it out.")
+    contests = []
+    for pair in pairs:
+        texts = pair.continued if head == "next_token" else pair.sentences
+        good, bad = tokenize(model, [Passage(text, (), pair.origin) for text in texts], bos=bos)
+        if good.ids == bad.ids:
+            raise LayerprobeError(
+                f"{pair.origin}: both sides become the same tokens in {model.name}. Mend or remove the pair."
+            )
+        if model.max_tokens and max(len(good.ids), len(bad.ids)) > model.max_tokens:
+            raise LayerprobeError(f"{pair.origin} is longer than {model.name} allows. Shorten it.")
+        if head == "next_token":
+            contests.append(_causal_contest(pair, good, bad, positions))
+        else:
+            contests.append(
+                _masked_contest(pair, good, bad, positions, model.tokenizer.mask_token_id, edits_cls)
+            )
+    return contests
+
+
+def _causal_contest(pair: MinimalPair, good: Tokens, bad: Tokens, positions: str) -> Contest:
+    sides = [tokens.ids[: len(tokens.ids) - tokens.trail] for tokens in (good, bad)]
+    shared = _unscored_length(*sides)
+    if not shared:
+        raise LayerprobeError(
+            f"{pair.origin}: the sides differ in their first token, which has no probability without a BOS "
+            "token before it. Start both with the same word."
+        )
+    prompt = range(_prompt_length(pair, good, shared))
+    edited = {"all": range(max(map(len, sides))), "prompt": prompt, "last": prompt[-1:]}[positions]
+    favoured, other = ([continuing(ids[:shared], ids[shared:], list(edited))] for ids in sides)
+    return Contest(favoured, other)
+
+
+def _masked_contest(
+    pair: MinimalPair, good: Tokens, bad: Tokens, positions: str, mask_id: int, edits_cls: bool
+) -> Contest:
+    """The differing tokens are masked, and then revealed from left to right, a pass for each."""
+    before = _unscored_length(good.ids[: len(good.ids) - good.trail], bad.ids[: len(bad.ids) - bad.trail])
+    after = _unscored_length(good.ids[before:][::-1], bad.ids[before:][::-1])
+    prompt = range(good.lead, _prompt_length(pair, good, before))
+
+    def scorings(tokens: Tokens) -> list[Scoring]:
+        ids, end = tokens.ids, len(tokens.ids) - after
+        own = range(0 if edits_cls else tokens.lead, len(ids) - tokens.trail)
+        passes = []
+        for position in range(before, end):
+            edited = {"all": own, "prompt": prompt, "last": [position]}[positions]
+            hidden = ids[:position] + [mask_id] * (end - position) + ids[end:]
+            passes.append(Scoring(Trial(hidden, list(edited), [position]), [ids[position]]))
+        return passes
+
+    return Contest(scorings(good), scorings(bad))
+
+
+def _unscored_length(first: list[int], second: list[int]) -> int:
+    """How many tokens both begin with, leaving each at least one to be scored on."""
+    return shared_length(first[:-1], second[:-1])
+
+
+def _prompt_length(pair: MinimalPair, tokens: Tokens, shared: int) -> int:
+    """The tokens of the pair's own prompt; without one, all that the sides share."""
+    if not pair.prompt:
+        return shared
+    return sum(start < len(pair.prompt) and end <= len(pair.prompt) for start, end in tokens.offsets[:shared])

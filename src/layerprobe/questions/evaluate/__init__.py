@@ -1,0 +1,1 @@
+"""Does a probe hold on other data?"""

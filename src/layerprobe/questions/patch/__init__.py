@@ -1,0 +1,1 @@
+"""Where does the model carry a difference between two texts?"""

@@ -1,0 +1,1 @@
+"""Can the model be pushed from one class to another?"""

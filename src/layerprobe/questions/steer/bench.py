@@ -1,0 +1,267 @@
+"""The prompts that pushes are tried on, and everything that is measured under them."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerprobe.data.corpus import Corpus
+from layerprobe.edits.samples import LabelledText, labelled_texts, unseen_rows, within
+from layerprobe.edits.trials import (
+    LOSS,
+    Contest,
+    Key,
+    Measure,
+    Measured,
+    PredictionQuality,
+    Trial,
+    WeightedChances,
+    continuing,
+    margins,
+    run_trials,
+)
+from layerprobe.errors import LayerprobeError
+from layerprobe.evidence.bootstrap import Resampler
+from layerprobe.inputs.preparation import Prepared
+from layerprobe.inputs.saved_run import settings_of
+from layerprobe.network.heads import continue_greedily
+from layerprobe.network.live.editing import editing
+from layerprobe.network.live.following import Habits
+from layerprobe.network.live.tracking import Positions
+from layerprobe.network.passes import Intervention
+from layerprobe.network.text.model import TextModel
+from layerprobe.progress import progress
+from layerprobe.questions.steer.prompts import Prompt, encode_prompts, example_prompts, with_readout
+from layerprobe.questions.steer.settings import SteerSettings
+from layerprobe.results.interventions import LEAST_PROMPTS
+from layerprobe.results.record import Estimate
+from layerprobe.results.result import Result
+from layerprobe.seeds import generator, stable_hash
+
+_EXAMPLE_PROMPTS = 30
+_CONTRAST_PROMPTS = 100
+_LOSS_TOKENS = 500
+
+_PLAUSIBLE = 2e-3  # rarer tokens swing wildly in log probability and mean nothing
+_TOKENS_SHOWN = 8
+_GENERATION_BATCH = 16
+
+
+class Bench:
+    def __init__(
+        self, prepared: Prepared, result: Result, settings: SteerSettings, given: Corpus | None
+    ) -> None:
+        """`given` holds the prompts, or is None for test examples of the source class."""
+        self.prepared, self.model, self.settings = prepared, prepared.text_model, settings
+        self.positions = settings.positions or _default_positions(result)
+        if given:
+            trained = settings_of(result, settings)
+            self.prompts = encode_prompts(
+                self.model, given.texts, settings, trained, result.data.conversations
+            )
+        else:
+            self.prompts = self._examples()
+        if self.positions == "last" and any(len(prompt.ids) == 1 for prompt in self.prompts):
+            raise LayerprobeError(
+                "A prompt has just one token, and a first token is never edited. Make it longer."
+            )
+
+    @property
+    def measure(self) -> str:
+        """What `gaps` gives, in words."""
+        settings = self.settings
+        if not self.prompts[0].readout:
+            return f"log p(what follows {settings.target}) - log p(what follows {settings.source})"
+        source, target = map(repr, settings.readout) if settings.readout else ("source", "target")
+        return f"log p({target}) - log p({source})"
+
+    @property
+    def checksum(self) -> str:
+        """Tells entries on other prompts apart."""
+        prompts = repr([(prompt.ids, prompt.readout) for prompt in self.prompts])
+        return f"{stable_hash(self.settings.seed, self.positions, prompts) % 16**6:06x}"
+
+    @property
+    def groups(self) -> np.ndarray:
+        """[prompts] what is resampled. A prompt that is given again is no new evidence."""
+        numbers: dict[tuple[int, ...], int] = {}
+        return np.array([numbers.setdefault(tuple(prompt.ids), len(numbers)) for prompt in self.prompts])
+
+    def texts(self, split: str, *classes: str) -> Iterator[LabelledText]:
+        """Those of a split that hold these classes, or any, in a seeded order."""
+        targets = self.prepared.targets
+        rows = unseen_rows(targets, split)
+        rows = rows[np.isin(targets.labels[rows], classes)] if classes else rows
+        source = generator(self.settings.seed, "steer", split)
+        return labelled_texts(self.model, targets, self.prepared.encoding, rows, source)
+
+    def gaps(self, interventions: Mapping[Key, Intervention]) -> Measured[Key]:
+        """[prompts] how far each leans toward the target class."""
+        if self.prompts[0].readout:
+            return readout_gaps(self.model, self.prompts, self.positions, interventions)
+        usual = []
+        for name in (self.settings.source, self.settings.target):
+            examples = example_prompts(self.model, self.texts("train", name), _CONTRAST_PROMPTS)
+            if not examples:
+                raise LayerprobeError(
+                    f"Train has no example of {name!r} that can be continued. Give `--readout`."
+                )
+            usual.append(next_token_summary(self.model, examples, "last")[0, 0])
+        contrast = usual[1] - usual[0]
+        return contrast_gaps(self.model, self.prompts, self.positions, interventions, contrast)
+
+    def costs(self, interventions: Mapping[Key, Intervention]) -> dict[Key, Estimate]:
+        """The rise in loss with the push at every token of held-out text: the most that it could cost."""
+        texts = within(_LOSS_TOKENS, ((text, len(text.own)) for text in self.texts("test") if text.own[-1]))
+        trials = [
+            Trial(text.ids, list(text.own), [position - 1 for position in text.own if position])
+            for text in texts
+        ]
+        gold = np.array([trial.ids[position + 1] for trial in trials for position in trial.scored])
+        losses = run_trials(self.model, trials, interventions, PredictionQuality(gold), "Measuring the cost")
+        owners = np.repeat(np.arange(len(trials)), [len(trial.scored) for trial in trials])
+        resampler = Resampler(owners, self.settings.seed)
+        return {
+            key: resampler.mean((values - losses.base)[:, LOSS]).estimate(LEAST_PROMPTS)
+            for key, values in losses.edited.items()
+        }
+
+    def generations(self, interventions: Mapping[Key, Intervention]) -> dict[Key, list[str]]:
+        """The first prompts, continued under each intervention."""
+        prompts, texts = self.prompts[: self.settings.generations], {}
+        batch = generation_batch(self.model, prompts)
+        with progress("Generating", len(interventions)) as advance:
+            for key, intervention in interventions.items():
+                texts[key] = generations(
+                    self.model, prompts, self.positions, intervention, self.settings.new_tokens, batch
+                )
+                advance(1)
+        return texts
+
+    def moved_tokens(
+        self, intervention: Intervention
+    ) -> tuple[list[tuple[str, float]], list[tuple[str, float]]]:
+        summary = next_token_summary(self.model, self.prompts, self.positions, intervention)
+        return moved_tokens(self.model, summary)
+
+    def _examples(self) -> list[Prompt]:
+        settings = self.settings
+        examples = example_prompts(self.model, self.texts("test", settings.source), _EXAMPLE_PROMPTS)
+        if not examples:
+            raise LayerprobeError(
+                f"The test set has no example of {settings.source!r} to steer. Give `--prompts`."
+            )
+        return [
+            with_readout(self.model, prompt, settings.readout, "`--readout`", settings.spacing)
+            for prompt in examples
+        ]
+
+
+def _default_positions(result: Result) -> str:
+    """Where the run's probe was trained to read."""
+    if result.data.conversations:
+        return "turn"
+    return "all" if result.method.unit == "sentence" and result.method.rule != "last" else "last"
+
+
+def readout_gaps(
+    model: TextModel, prompts: list[Prompt], positions: str, interventions: Mapping[Key, Intervention]
+) -> Measured[Key]:
+    """[prompts] log p(target) - log p(source)."""
+    contests = []
+    for prompt in prompts:
+        assert prompt.readout
+        source, target = (
+            continuing(prompt.ids, ids, prompt.edited(positions, len(prompt.ids) + len(ids)))
+            for ids in prompt.readout
+        )
+        contests.append(Contest([target], [source]))
+    return margins(model, contests, interventions, "Steering")
+
+
+def contrast_gaps(
+    model: TextModel,
+    prompts: list[Prompt],
+    positions: str,
+    interventions: Mapping[Key, Intervention],
+    contrast: Tensor,
+) -> Measured[Key]:
+    """A readout over the whole vocabulary: next-token log probabilities weighted by `contrast` [vocabulary]."""
+    trials = _next_token_trials(prompts, positions)
+    gaps = run_trials(model, trials, interventions, WeightedChances(contrast), "Steering")
+    return Measured(gaps.base[:, 0], {key: values[:, 0] for key, values in gaps.edited.items()})
+
+
+class _VocabularySums(Measure):
+    """Adds up over the predictions as they come, since a row for each would be the size of the vocabulary."""
+
+    def __init__(self) -> None:
+        self.batches: list[list[Tensor]] = []
+
+    def begin_batch(self, unedited: Tensor, predictions: np.ndarray) -> None:
+        self.batches.append([])
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logs = logits.log_softmax(1)
+        self.batches[-1].append(torch.stack([logs.exp().sum(0), logs.sum(0)]).cpu())
+        return logits[:, :0]
+
+
+def next_token_summary(
+    model: TextModel, prompts: list[Prompt], positions: str, intervention: Intervention = ()
+) -> Tensor:
+    """[1 or 2, 2, vocabulary]: the mean probability and mean log probability, unedited and then edited."""
+    sums, interventions = _VocabularySums(), {"": intervention} if intervention else {}
+    run_trials(model, _next_token_trials(prompts, positions), interventions, sums, "Reading tokens")
+    return torch.stack([torch.stack(batch) for batch in sums.batches]).sum(0) / len(prompts)
+
+
+def moved_tokens(
+    model: TextModel, summary: Tensor
+) -> tuple[list[tuple[str, float]], list[tuple[str, float]]]:
+    """The tokens that rise most and fall most, among those that are plausible before or after."""
+    likeliest = summary[:, 0].amax(0)
+    least = min(_PLAUSIBLE, float(likeliest.topk(2 * _TOKENS_SHOWN).values[-1]))
+    candidates = (likeliest >= least).nonzero()[:, 0]
+    changes = (summary[1, 1] - summary[0, 1])[candidates]
+    ranked = [
+        (model.tokenizer.decode(int(candidates[i])), float(changes[i]))
+        for i in changes.argsort(descending=True)
+    ]
+    rising = [(token, change) for token, change in ranked if change > 0]
+    falling = [(token, change) for token, change in reversed(ranked) if change < 0]
+    return rising[:_TOKENS_SHOWN], falling[:_TOKENS_SHOWN]
+
+
+def generation_batch(model: TextModel, prompts: list[Prompt]) -> int:
+    """One at a time if a longer neighbour could change a prompt, by its padding or by LongRoPE's frequencies."""
+    if len(prompts) < 2:
+        return 1
+    habits = Habits.of(model.network)
+    return _GENERATION_BATCH if habits.ignores_left_padding and not habits.frequency_switches else 1
+
+
+def generations(
+    model: TextModel,
+    prompts: list[Prompt],
+    positions: str,
+    intervention: Intervention,
+    new_tokens: int,
+    batch: int = 1,
+) -> list[str]:
+    """Greedy continuations under one intervention."""
+    texts = []
+    for start in range(0, len(prompts), batch):
+        some = prompts[start : start + batch]
+        if positions == "turn":
+            chosen = Positions("prompt", only=[prompt.turn for prompt in some])
+        else:
+            chosen = Positions(positions)
+        with editing(model.network, model.sites, intervention, chosen):
+            texts += continue_greedily(model, [prompt.ids for prompt in some], new_tokens)
+    return texts
+
+
+def _next_token_trials(prompts: list[Prompt], positions: str) -> list[Trial]:
+    return [Trial(p.ids, p.edited(positions, len(p.ids)), [len(p.ids) - 1]) for p in prompts]

@@ -1,0 +1,269 @@
+"""The sweep for a label, on states from anywhere."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+
+from layerprobe.data.rows.arrays import array_targets
+from layerprobe.data.rows.columns import numbered
+from layerprobe.data.rows.rows import Targets, announce
+from layerprobe.data.splits.dividing import linked
+from layerprobe.errors import LayerprobeError, listing
+from layerprobe.inputs.records import shell_command
+from layerprobe.inputs.saved_probes import HASHES_PATH, training_state_hashes
+from layerprobe.probes.design import Features
+from layerprobe.questions.sweep.experiment import Subject
+from layerprobe.questions.sweep.labels import LabelExperiment
+from layerprobe.questions.sweep.loop import run_sweep
+from layerprobe.results.provenance import ModelRecord
+from layerprobe.results.result import Outcome
+from layerprobe.run.run import Run
+from layerprobe.settings.base import IntegersLike, PathArgument
+from layerprobe.settings.describing import entry_point
+from layerprobe.settings.keywords import SweepArraysOptions
+from layerprobe.settings.sweep import ArraySettings
+from layerprobe.site import Site
+from layerprobe.states.arrays import (
+    array_sites,
+    checked_features,
+    identical_rows,
+    precision_warnings,
+    read_arrays,
+)
+from layerprobe.states.sources import GivenFeatures
+
+_COMMON_SHARE, _COMMON_ROWS = 0.05, 20
+
+_FLAGS = {"labels": "`--label`", "groups": "`--group`", "keys": "`--control-key`", "split": "`--split`"}
+
+
+@entry_point(ArraySettings, label="labels", group="groups", control_key="keys")
+def sweep_arrays(
+    states: Mapping[Any, Any] | PathArgument,
+    labels: Any,
+    *,
+    groups: Any = None,
+    keys: Any = None,
+    split: Any = None,
+    table: PathArgument | None = None,
+    layers: IntegersLike | None = None,
+    probe: object = "linear",
+    seed: int = 0,
+    device: str = "auto",
+    **options: Unpack[SweepArraysOptions],
+) -> Run:
+    """Probe any {layer: [rows, width]}. `labels`, `groups`, `keys` and `split` have one entry for each row.
+
+    Args:
+        states: Or a .safetensors or .npz file. Those four then name arrays in it, or columns of `table`.
+        groups: Rows with equal values stay on one side of the split, and are resampled together.
+        keys: What a probe could memorise, such as the word. Without them there is no control task.
+        split: "train", "dev" or "test". By default a split is drawn.
+        table: A CSV or TSV file with a header and one line for each row.
+    """
+    settings = ArraySettings.of_call(options, layers=layers, probe=probe, seed=seed, device=device)
+    columns = {"labels": labels, "groups": groups, "keys": keys, "split": split}
+    if isinstance(states, str | PathLike):
+        return _sweep_file(Path(states), Path(table) if table else None, columns, settings)
+    if table is not None:
+        raise LayerprobeError(
+            "`--table` goes with a file of states. With arrays, pass its columns themselves."
+        )
+    origin = from_python(columns, settings)
+    return Run(_outcome(states, columns, settings, origin))
+
+
+def _sweep_file(states: Path, table: Path | None, names: dict[str, Any], settings: ArraySettings) -> Run:
+    if names["labels"] is None or not all(isinstance(name, str | None) for name in names.values()):
+        raise LayerprobeError(
+            "With a file of states, give the labels, groups, keys and split by the name of an array or a column."
+        )
+    arrays, columns = read_arrays(
+        states, table, names, settings.regression, settings.encoding, settings.decimal
+    )
+    origin = from_files(states, table, names, settings)
+    return Run(_outcome(arrays, columns, settings, origin))
+
+
+@dataclass(frozen=True)
+class ArrayOrigin:
+    command: str
+    states: str = "arrays"
+    data: str = "arrays"
+    label: str | None = None
+
+    def naming(self, targets: Targets) -> Targets:
+        if not self.label:
+            return targets
+        outputs = targets.outputs
+        if len(parts := self.label.split(",")) == len(outputs):
+            outputs = tuple(parts)
+        return replace(targets, label=self.label, outputs=outputs)
+
+
+def _outcome(
+    states: Any, columns: Mapping[str, Any], settings: ArraySettings, origin: ArrayOrigin
+) -> Outcome:
+    """`columns` holds the labels, and any groups, keys and split."""
+    if settings.untrained or settings.twins:
+        raise LayerprobeError(
+            "`--untrained` needs the model. Capture an untrained copy and sweep it as well."
+        )
+    if settings.folds and columns.get("split") is not None:
+        raise LayerprobeError(
+            "`--folds` tests every row in turn, so it takes no `--split`. Leave out one of them."
+        )
+    targets = _targets(columns, settings)
+    keys = array_sites(states, settings.order)
+    sites = _chosen_sites(keys, settings)
+    features = {site: checked_features(states, keys[site], len(targets)) for site in sites}
+    copies, is_telling = _copies(_every_array(states, keys, features), targets)
+    if copies.max() + 1 < len(targets):
+        targets = _targets_with_copies(columns, settings, copies)
+    targets = origin.naming(targets)
+    widths = {site: matrix.shape[1] for site, matrix in features.items()}
+    ordered = bool(settings.order) or sites[0].name is None
+    warnings = [warning for site in sites for warning in precision_warnings(features[site], keys[site])]
+    # An array's offset only names it: every array has the same rows, and the same keys.
+    targets = replace(targets, neighbours={site.offset: targets.spans[:, 0] for site in sites if site.offset})
+    experiment = LabelExperiment(targets, settings, widths)
+    if settings.conditional:
+        bases = _layer_0(keys, sites)
+        experiment.layer_0 = GivenFeatures(
+            {s: checked_features(states, keys[s], len(targets)) for s in bases}
+        )
+        if not ordered:
+            warnings.append(
+                f"Named arrays have no layer 0, so `--conditional` took the first, {keys[bases[0]]}, as its base. "
+                "Name the order yourself with `--order`."
+            )
+    announce(targets, settings.folds)
+    subject = Subject(
+        states=GivenFeatures(features),
+        model=ModelRecord(name=origin.states, depth=None, width=max(widths.values())),
+        command=origin.command,
+        data_name=origin.data,
+        ordered=ordered,
+        warnings=tuple(warnings),
+    )
+    outcome = run_sweep(subject, experiment, settings)
+    if not outcome.result.method.probe_saved:
+        return outcome
+    train = experiment.split_for(outcome.result).rows_of("train")
+    hashes = training_state_hashes(features, train[is_telling[train]])
+    return replace(outcome, files={**outcome.files, HASHES_PATH: hashes})
+
+
+def _targets(
+    columns: Mapping[str, Any], settings: ArraySettings, copies: np.ndarray | None = None
+) -> Targets:
+    options = settings.model_dump(include={"seed", "regression", "merge_labels", "keep_placeholders"})
+    return array_targets(**columns, **options, copies=copies)
+
+
+def _every_array(states: Any, keys: Mapping[Site, Any], chosen: Mapping[Site, Features]) -> list[Features]:
+    """Those that are not probed tell rows apart too, so --layers does not change the split."""
+    arrays, rows = dict(chosen), next(iter(chosen.values())).shape[0]
+    for site in keys.keys() - chosen.keys():
+        with suppress(LayerprobeError):  # it may have been left out because it is unusable
+            arrays[site] = checked_features(states, keys[site], rows)
+    return [arrays[site] for site in keys if site in arrays]
+
+
+def _copies(arrays: list[Features], targets: Targets) -> tuple[np.ndarray, np.ndarray]:
+    """[rows] integers, equal for rows that are one example given twice.
+
+    Also [rows] True where the state tells which example it is, since a state may recur for good reason.
+    """
+    rows = np.arange(len(targets))
+    no_copies = rows, np.zeros(len(rows), dtype=bool)
+    if all(array.shape[1] == 1 for array in arrays):  # one measurement, such as a length
+        return no_copies
+    same, labels = identical_rows(arrays), numbered(map(str, targets.labels.tolist()))
+    if targets.keys is not None:
+        if (_kinds_within(numbered(targets.keys), same) == 1).all():
+            return no_copies  # each key has one state, and the controls allow for that
+        if targets.named_groups:
+            copies = _copied_groups(same, targets.groups)
+            return copies, _kinds_within(same, copies)[same] == 1
+    label_counts = _kinds_within(same, labels)
+    if not targets.is_regression and len(label_counts) == label_counts.sum() == labels.max() + 1:
+        return no_copies  # the states are a code for the label
+    # Nor is a common state with several labels one example: it is a blank, or a value of a coarse feature.
+    is_blank = (label_counts > 1) & (np.bincount(same) >= max(_COMMON_ROWS, _COMMON_SHARE * len(rows)))
+    return linked(np.where(is_blank[same], len(rows) + rows, same)), ~is_blank[same]
+
+
+def _kinds_within(sets: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """[sets] how many different values each has. Both arguments are [rows] integers from 0."""
+    return np.bincount(np.unique(np.stack([sets, values]), axis=1)[0])
+
+
+def _copied_groups(same: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """A word may have one state in many texts, as a causal model's first word does.
+
+    So among words, a group is a copy only if most of its rows repeat those of one earlier group.
+    """
+    sources = groups[np.unique(same, return_index=True)[1]][same]
+    (group, source), shared = np.unique(np.stack([groups, sources]), axis=1, return_counts=True)
+    is_copy = (group != source) & (2 * shared > np.bincount(groups)[group])
+    originals = np.arange(groups.max() + 1)
+    originals[group[is_copy]] = source[is_copy]
+    is_involved = np.isin(groups, np.concatenate([group[is_copy], source[is_copy]]))
+    return linked(np.where(is_involved, originals[groups], len(originals) + np.arange(len(groups))))
+
+
+def _targets_with_copies(columns: Mapping[str, Any], settings: ArraySettings, copies: np.ndarray) -> Targets:
+    found = (
+        f"Only {copies.max() + 1:,} of the {len(copies):,} rows differ in their states. The others count as "
+        "copies, which never count on two sides of a split."
+    )
+    if columns.get("keys") is None:
+        found += " If the rows are words, whose states may repeat, name them with `--control-key`."
+    try:
+        targets = _targets(columns, settings, copies)
+    except LayerprobeError as error:
+        raise LayerprobeError(f"{found} {error}") from error
+    return replace(targets, notes=(*targets.notes, found))
+
+
+def _chosen_sites(keys: Mapping[Site, Any], settings: ArraySettings) -> list[Site]:
+    layers = sorted({site.layer for site in keys})
+    if missing := set(settings.layers or ()) - set(layers):
+        raise LayerprobeError(
+            f"There is no layer {listing(sorted(missing))}. The states have {listing(layers)}."
+        )
+    return [site for site in keys if site.layer in (settings.layers or layers)]
+
+
+def _layer_0(keys: Mapping[Site, Any], sites: list[Site]) -> list[Site]:
+    bases = [Site(0, offset=offset) for offset in sorted({site.offset for site in sites})]
+    if any(base not in keys for base in bases):
+        raise LayerprobeError("`--conditional` compares each layer with layer 0, which these states lack.")
+    return bases
+
+
+def from_python(columns: Mapping[str, Any], settings: ArraySettings) -> ArrayOrigin:
+    """Labels that are a pandas column bring their name."""
+    arguments = [
+        *(f"{name}={name}" for name, column in columns.items() if name != "labels" and column is not None),
+        *(f"{name}={value!r}" for name, value in settings.model_dump(exclude_defaults=True).items()),
+    ]
+    name = getattr(columns["labels"], "name", None)
+    command = f"layerprobe.sweep_arrays({', '.join(['states', 'labels', *arguments])})"
+    return ArrayOrigin(command, label=name if isinstance(name, str) else None)
+
+
+def from_files(
+    states: Path, table: Path | None, names: Mapping[str, str | None], settings: ArraySettings
+) -> ArrayOrigin:
+    """`names` says which array, or column of the table, holds the labels, groups, keys and split."""
+    arguments = ["sweep-arrays", str(states), *(["`--table`", str(table)] if table else [])]
+    arguments += [word for column, name in names.items() if name for word in (_FLAGS[column], name)]
+    command = shell_command(arguments, settings.model_dump(exclude_defaults=True), settings)
+    return ArrayOrigin(command, states.name, (table or states).name, names["labels"])

@@ -1,0 +1,269 @@
+"""What can be scored without the model."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy import sparse
+from threadpoolctl import threadpool_limits
+
+from layerprobe.data.rows.columns import numbered
+from layerprobe.data.rows.rows import Targets
+from layerprobe.data.words import UNSPACED
+from layerprobe.evidence.measures import Answers
+from layerprobe.evidence.scores import Predictions
+from layerprobe.evidence.task import Task
+from layerprobe.media.file import raw_features
+from layerprobe.passage import Passage
+from layerprobe.probes.design import ArrayFeatures, Features, JoinedFeatures
+from layerprobe.results.provenance import MEDIA
+from layerprobe.seeds import generator
+
+_INVERSE_PENALTIES = (0.3, 3.0, 30.0)
+
+Pieces = Mapping[str, Sequence[int]]
+"""Each word's token ids."""
+
+_LONGEST_AFFIX = 4
+_LONGEST_SPELLING = 40  # of a longer key, only the two ends are read
+_MOST_WEIGHTS = 200_000
+_LEAST_FEATURES = 300
+# How many rows of a word's own it takes to outweigh its spelling. Dev chooses.
+_TRUSTS = (0.5, 2.0, 8.0, 1e6)
+
+
+def answers_from(task: Task, predicted: np.ndarray) -> Answers:
+    """`predicted` covers every row, under the real labelling alone or under all of them."""
+    return Answers(task, Predictions(predicted[:, task.fold.dev]), Predictions(predicted[:, task.fold.test]))
+
+
+def simple_baselines(targets: Targets, task: Task) -> dict[str, Answers]:
+    """Every baseline that applies and needs no probe, the trivial one first."""
+    constant = np.repeat(task.majority[:, None], len(targets), axis=1)
+    found = {"mean" if task.is_regression else "majority": answers_from(task, constant)}
+    if task.keys is not None:
+        found["lookup"] = answers_from(task, _lookup(task.keys, task, constant))
+    if targets.unit in ("sentence", "text_pair"):
+        owners = targets.span_owners()[targets.spans, 0]
+        columns = [[targets.passages[owner] for owner in column] for column in owners.T]
+        texts = [[passage.text for passage in column] for column in columns]
+        found["bag_of_words"] = _best_on_dev(_bag_of_words(texts, task), task)
+        found["length"] = _best_on_dev(_lengths(texts, task), task)
+        found |= _conversation_baselines(columns[0], task)
+    if targets.unit in MEDIA:
+        found |= _file_baselines(targets, task)
+    return found
+
+
+def random_vectors(targets: Targets, width: int, seed: int, offset: int = 0) -> Features:
+    """A layer that knows only which word (or other key) each row is."""
+    columns = [np.asarray(targets.keys_at(offset))]
+    if targets.unit == "pair":  # a real layer sees two words, not one unit
+        columns = list(targets.span_texts()[targets.spans].T)
+    parts = []
+    for keys in columns:
+        distinct = dict.fromkeys(keys)
+        table = np.empty((len(distinct), width // len(columns)), dtype=np.float32)
+        for vector, key in zip(table, distinct, strict=True):
+            generator(seed, "vector", str(key)).standard_normal(dtype=np.float32, out=vector)
+        parts.append(ArrayFeatures(table, numbered(keys)))
+    return parts[0] if len(parts) == 1 else JoinedFeatures(tuple(parts))
+
+
+def _conversation_baselines(passages: Sequence[Passage], task: Task) -> dict[str, Answers]:
+    if all(len(passage.messages) <= 1 for passage in passages):
+        return {}
+    whole = ["\n".join(message.whole_text for message in passage.messages) for passage in passages]
+    rest = [
+        "\n".join(message.whole_text for turn, message in enumerate(passage.messages) if turn != passage.turn)
+        for passage in passages
+    ]
+    return {
+        "bag_of_words_conversation": _best_on_dev(_bag_of_words([whole], task), task),
+        "bag_of_words_prompt": _best_on_dev(_bag_of_words([rest], task), task),
+    }
+
+
+def _file_baselines(targets: Targets, task: Task) -> dict[str, Answers]:
+    files = [file for span in targets.spans[:, 0] if (file := targets.passages[span].file)]
+    raw = _best_on_dev(_of_unit_length(raw_features(files), task), task)
+    if targets.unit == "image":
+        return {"pixels": raw}
+    seconds = np.array([[file.seconds] for file in files])
+    return {"log_mel": raw, "duration": _best_on_dev(_with_bins(np.log(seconds), task), task)}
+
+
+def _of_unit_length(features: np.ndarray, task: Task) -> np.ndarray:
+    """Standardised, and then about as long as a bag of words, which the penalties were chosen for."""
+    train = features[task.fold.train]
+    spread = train.std(0)
+    # A pixel that hardly varies in train would otherwise outweigh all the others wherever it does.
+    return (features - train.mean(0)) / ((spread + 0.1 * spread.mean() + 1e-6) * len(spread) ** 0.5)
+
+
+def _lookup(keys: np.ndarray, task: Task, fallback: np.ndarray) -> np.ndarray:
+    """Each key's commonest training label, or its mean value. On a control, this is its ceiling."""
+    key = numbered(keys)
+    counts = np.bincount(key[task.fold.train], minlength=key.max() + 1)
+    predicted = fallback.copy()
+    seen = counts[key] > 0
+    for labelling, gold in enumerate(task.labellings[:, task.fold.train]):
+        if task.is_regression:
+            table = np.zeros((len(counts), gold.shape[1]))
+            np.add.at(table, key[task.fold.train], gold / counts[key[task.fold.train], None])
+        else:  # a tie goes to the commoner class
+            frequency = np.bincount(gold)[gold] / len(gold)
+            votes = 1 / frequency if task.balance else 1 + frequency / len(gold)
+            table = sparse.csr_array(
+                (votes, (key[task.fold.train], gold)), (len(counts), gold.max() + 1)
+            ).argmax(axis=1)
+        predicted[labelling, seen] = table[key[seen]]
+    return predicted
+
+
+def _bag_of_words(columns: Sequence[list[str]], task: Task) -> sparse.csr_array:
+    from sklearn.feature_extraction.text import TfidfVectorizer  # a second to import, and word tasks skip it
+
+    # Punctuation counts, since a question mark is the classic shortcut.
+    pattern = rf"[{UNSPACED}]|[^\W{UNSPACED}]+|[^\w\s]"
+    # The extra document keeps the vocabulary from being empty.
+    training = [texts[row] for texts in columns for row in task.fold.train] + ["."]
+    tfidf = TfidfVectorizer(token_pattern=pattern).fit(training)
+    bags = [sparse.csr_array(tfidf.transform(texts)) for texts in columns]
+    if len(bags) == 1:
+        return bags[0]
+    shared = bags[0] * bags[1]
+    return sparse.hstack(
+        [shared, abs(bags[0] - bags[1]), sparse.csr_array(shared.sum(1)[:, None])], format="csr"
+    )
+
+
+def _lengths(columns: Sequence[list[str]], task: Task) -> np.ndarray:
+    """Counts of words and characters."""
+    counts = np.array([[(len(text.split()), len(text)) for text in texts] for texts in columns], dtype=float)
+    counts = np.log1p(np.hstack([*counts, *([abs(counts[0] - counts[1])] if len(counts) == 2 else [])]))
+    return _with_bins(counts, task)
+
+
+def _with_bins(counts: np.ndarray, task: Task) -> np.ndarray:
+    """Each column standardised, and also in bins so that the relation need not be a line."""
+    train = counts[task.fold.train]
+    steps = counts[:, :, None] > np.quantile(train, np.linspace(0.05, 0.95, 19), axis=0).T
+    return np.hstack([(counts - train.mean(0)) / (train.std(0) + 1e-6), steps.reshape(len(counts), -1)])
+
+
+def _best_on_dev(features: np.ndarray | sparse.csr_array, task: Task) -> Answers:
+    fit = _fit_values if task.is_regression else _fit_classes
+    candidates = [answers_from(task, fit(features, task, inverse)[None]) for inverse in _INVERSE_PENALTIES]
+    return max(candidates, key=lambda answers: answers.dev_scores[0])
+
+
+def _fit_classes(features: np.ndarray | sparse.csr_array, task: Task, inverse_penalty: float) -> np.ndarray:
+    from sklearn.linear_model import LogisticRegression
+
+    gold = task.gold[task.fold.train]
+    if len(np.unique(gold)) == 1:  # a fold may have lost a rare class to dev and test
+        return np.full(len(task.gold), gold[0])
+    model = LogisticRegression(
+        C=inverse_penalty, class_weight="balanced" if task.balance else None, max_iter=2000
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        return model.fit(features[task.fold.train], gold).predict(features)
+
+
+def _fit_values(features: np.ndarray | sparse.csr_array, task: Task, inverse_penalty: float) -> np.ndarray:
+    from sklearn.linear_model import Ridge
+
+    model = Ridge(1 / inverse_penalty, max_iter=2000).fit(
+        features[task.fold.train], task.gold[task.fold.train]
+    )
+    return model.predict(features).reshape(task.gold.shape)
+
+
+class Spelling:
+    """A regression from spelling over word types, corrected by each word's own training labels."""
+
+    def __init__(self, keys: np.ndarray, pieces: Pieces, outputs: int) -> None:
+        self._types = numbered(keys)
+        counts = np.bincount(self._types)
+        described = [
+            _clues(str(word), pieces.get(word, ()), count)
+            for word, count in zip(dict.fromkeys(keys), counts.tolist(), strict=True)
+        ]
+        clues = _clue_matrix(described, max(_LEAST_FEATURES, _MOST_WEIGHTS // max(1, outputs)))
+        frequency = np.log(counts) - np.log(counts).mean()
+        self._features = sparse.hstack([clues, sparse.csr_array(frequency[:, None])], format="csr")
+
+    def answers(self, task: Task) -> Answers:
+        """For the real labelling alone."""
+        types, gold = self._types[task.fold.train], task.gold[task.fold.train]
+        counts = np.bincount(types, minlength=self._features.shape[0])[:, None]
+        if task.is_regression:
+            totals = np.zeros((len(counts), gold.shape[1]))
+            np.add.at(totals, types, gold)
+            expected = self._expected_values(totals, counts)
+        else:
+            shape = (len(counts), task.trained_classes)
+            totals = sparse.coo_array((np.ones(len(gold)), (types, gold)), shape).toarray()
+            expected = self._expected_shares(totals, counts)
+        candidates = []
+        for trust in _TRUSTS:
+            table = (totals + trust * expected) / (counts + trust)
+            if not task.is_regression:
+                table = (table / np.maximum(totals.sum(0), 1) if task.balance else table).argmax(1)
+            candidates.append(answers_from(task, table[self._types][None]))
+        return max(candidates, key=lambda answers: answers.dev_scores[0])
+
+    def _expected_shares(self, totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """[types, classes]. Every type weighs the same, since the words that need this guess are the rare ones."""
+        from sklearn.linear_model import LogisticRegression  # slow to import
+
+        types, labels = totals.nonzero()
+        expected = np.zeros_like(totals)
+        if len(set(labels)) == 1:
+            expected[:, labels[0]] = 1
+            return expected
+        # Its dense products are of single vectors, which threads only slow down.
+        with warnings.catch_warnings(), threadpool_limits(1, "blas"):
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            model = LogisticRegression(solver="newton-cg", tol=1e-3, max_iter=300)
+            model.fit(
+                self._features[types], labels, sample_weight=(totals / np.maximum(counts, 1))[types, labels]
+            )
+        expected[:, model.classes_] = model.predict_proba(self._features)
+        return expected
+
+    def _expected_values(self, totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        from sklearn.linear_model import Ridge
+
+        seen = np.flatnonzero(counts)
+        means = totals[seen] / counts[seen]
+        centre, spread = means.mean(0), np.where(means.std(0) > 0, means.std(0), 1)
+        model = Ridge(alpha=3.0).fit(self._features[seen], (means - centre) / spread)
+        return model.predict(self._features).reshape(totals.shape) * spread + centre
+
+
+def _clues(word: str, pieces: Sequence[int], count: int) -> list[str]:
+    if len(word) > _LONGEST_SPELLING:
+        word = word[: _LONGEST_SPELLING // 2] + word[-_LONGEST_SPELLING // 2 :]
+    lower = word.lower()
+    clues = [f"word {lower}", f"count {count.bit_length()}", f"length {len(word)}"]
+    clues += [f"shape {word.istitle()} {word.isupper()} {word.isalpha()} {any(map(str.isdigit, word))}"]
+    for length in range(1, _LONGEST_AFFIX + 1):
+        clues += [f"starts {lower[:length]}", f"ends {lower[-length:]}"]
+    clues += [f"holds {lower[start : start + 3]}" for start in range(len(lower) - 2)]
+    if pieces:
+        clues += [f"first {pieces[0]}", f"last {pieces[-1]}", f"pieces {len(pieces)}"]
+        clues += [f"piece {piece}" for piece in pieces]
+    return list(dict.fromkeys(clues))
+
+
+def _clue_matrix(described: Sequence[list[str]], most: int) -> sparse.csr_array:
+    """[types, clues] for the commonest clues that several types share."""
+    commonest = Counter(clue for clues in described for clue in clues).most_common(most)
+    columns = {clue: column for column, (clue, count) in enumerate(commonest) if count > 1}
+    cells = [(row, columns[clue]) for row, clues in enumerate(described) for clue in clues if clue in columns]
+    places = np.array(cells, dtype=np.int32).reshape(-1, 2).T
+    return sparse.csr_array((np.ones(len(cells)), tuple(places)), (len(described), len(columns)))

@@ -1,0 +1,130 @@
+"""The further tests that the verdict needs of the site that dev chose."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from layerprobe.data.rows.columns import numbered
+from layerprobe.data.splits.folds import Fold, deal
+from layerprobe.evidence.bootstrap import LEAST_GROUPS, Resampler, Statistic
+from layerprobe.evidence.comparisons import Scored, estimate
+from layerprobe.evidence.measures import Measurer
+from layerprobe.evidence.ranking import Ranking
+from layerprobe.evidence.scores import Scorer, joined
+from layerprobe.evidence.task import Task
+from layerprobe.evidence.verdict import chance_ranking, is_at_ceiling
+from layerprobe.probes.design import Features
+from layerprobe.questions.sweep.baselines import Spelling
+from layerprobe.questions.sweep.experiment import Choice, Examination, along
+from layerprobe.questions.sweep.fitting import Fitter
+from layerprobe.questions.sweep.site_fits import SiteFit
+from layerprobe.results.record import Estimate
+from layerprobe.seeds import generator
+from layerprobe.site import Site
+from layerprobe.states.sources import StateSource
+
+_PARTS = 5
+_ROWS_PER_TYPE = 3  # so that a few common words cannot decide the test
+
+
+@dataclass(frozen=True)
+class Examiner:
+    measurer: Measurer
+    fitter: Fitter  # of the saved fold
+    spelling: Callable[[int], Spelling]  # by offset
+    seed: int
+
+    def examine(
+        self,
+        states: StateSource,
+        fits: Mapping[Site, Sequence[SiteFit]],
+        baselines: Mapping[str, Sequence[SiteFit]],
+        choice: Choice,
+    ) -> Examination:
+        chosen = along(fits, choice.sites)
+        answers, scored = [fit.answers for fit in chosen], self._scored(chosen)
+        task = answers[choice.saved_fold].task
+        measures = {"ranking": self.measurer.ranking(answers)}
+        if task.keys is not None and (within_words := self.measurer.ranking_within_words(answers)):
+            measures["within_words"] = within_words
+        for name in ("spelling", "test_majority", "test_mean"):
+            if name in baselines:
+                measures[f"over_{name}"] = (scored.score - self._scored(baselines[name]).score).estimate()
+        found = Examination(
+            measures,
+            converged=all(fit.probe_fit.converged for fit in chosen),
+            ranks_across_folds=self.measurer.ranks_across_folds,
+        )
+        if scored.control is None:
+            return found
+        control = scored.control
+        if choice.site.component == "head":
+            control = self._best_control(fits)
+            measures["over_best_control"] = (scored.score - control).estimate()
+        at_ceiling = self._is_at_ceiling(max(control.value, scored.control.value), baselines)
+        is_in_doubt = at_ceiling or ("over_spelling" in measures and not measures["over_spelling"].above_zero)
+        if is_in_doubt and measures["ranking"].is_above(chance_ranking(task.metric)):
+            features = states.features(choice.site)
+            measures |= held_out_types(features, task, self.fitter, self.spelling(task.offset), self.seed)
+        return replace(found, measures=measures, control_at_ceiling=at_ceiling)
+
+    def _scored(self, fits: Sequence[SiteFit]) -> Scored:
+        return self.measurer.scored([fit.answers for fit in fits])
+
+    def _best_control(self, fits: Mapping[Site, Sequence[SiteFit]]) -> Statistic:
+        """Of many heads, one suits any labelling by luck. So the control chooses its own on dev too."""
+        folds = range(len(next(iter(fits.values()))))
+        path = [
+            max(fits, key=lambda site: np.mean(fits[site][fold].answers.dev_scores[1:])) for fold in folds
+        ]
+        control = self._scored(along(fits, path)).control
+        assert control is not None
+        return control
+
+    def _is_at_ceiling(self, control: float, baselines: Mapping[str, Sequence[SiteFit]]) -> bool:
+        guessing = self._scored(next(iter(baselines.values()))).control
+        ceiling = self._scored(baselines["lookup"]).control
+        assert guessing is not None and ceiling is not None
+        return is_at_ceiling(control, guessing.value, ceiling.value)
+
+
+def held_out_types(
+    features: Features, task: Task, fitter: Fitter, spelling: Spelling, seed: int
+) -> dict[str, Estimate]:
+    """Fit again without each fifth of the types, and score on that fifth's test rows. Types are resampled."""
+    types = numbered(np.asarray(task.keys))
+    tasks = _without_each_part(task.without_controls(), types, seed)
+    rows = np.concatenate([one.fold.test for one in tasks] or [np.arange(0)])
+    if len(np.unique(types[rows])) < LEAST_GROUPS:
+        return {}
+    said = joined([fitter.fit([features], one)[0].test for one in tasks])
+    spelt = joined([spelling.answers(one).test for one in tasks])
+    parts = np.repeat(np.arange(len(tasks)), [len(one.fold.test) for one in tasks])
+    scorer, gold = Scorer(task.metric, Resampler(types[rows], seed)), task.gold[rows]
+    score = scorer.score(gold, said.predicted[0])
+    ranking = Ranking.of(gold, np.asarray(said.ranking_scores), tasks[0].ranked_classes, parts)
+    measures = {
+        "held_out_types": estimate(score),
+        "held_out_types_ranking": ranking.estimate(types[rows], across_folds=True),
+        "held_out_types_over_spelling": estimate(score - scorer.score(gold, spelt.predicted[0])),
+    }
+    return {name: value for name, value in measures.items() if value is not None}
+
+
+def _without_each_part(task: Task, types: np.ndarray, seed: int) -> list[Task]:
+    source, fold = generator(seed, "held-out types"), task.fold
+    _, firsts = np.unique(types, return_index=True)
+    strata = np.zeros(len(firsts), dtype=int) if task.is_regression else task.gold[firsts]
+    parts = deal(np.arange(len(firsts)), strata, _PARTS, source)[types]
+    tested = _a_few_of_each_type(source.permutation(fold.test), types)
+    folds = [
+        Fold(fold.train[parts[fold.train] != p], fold.dev, tested[parts[tested] == p]) for p in range(_PARTS)
+    ]
+    return [replace(task, fold=one) for one in folds if len(one.train) and len(one.test)]
+
+
+def _a_few_of_each_type(rows: np.ndarray, types: np.ndarray) -> np.ndarray:
+    by_type = rows[np.argsort(types[rows], kind="stable")]
+    earlier_of_its_type = np.arange(len(rows)) - np.searchsorted(types[by_type], types[by_type])
+    return np.sort(by_type[earlier_of_its_type < _ROWS_PER_TYPE])

@@ -1,0 +1,119 @@
+"""Choosing between storing a sweep's states and streaming them, before the model is loaded."""
+
+from typing import Any
+
+import torch
+
+from layerprobe.data.rows.rows import Targets
+from layerprobe.devices import free_memory
+from layerprobe.errors import LayerprobeError
+from layerprobe.folders import size_text
+from layerprobe.media.file import Medium
+from layerprobe.network.loading.media import measure_media_model
+from layerprobe.network.loading.sizing import Placement, Size
+from layerprobe.network.loading.text import load_model, measure_model
+from layerprobe.network.text.model import TextModel
+from layerprobe.progress import log
+from layerprobe.results.provenance import SweepPlan, medium_of_unit
+from layerprobe.settings.model import LoadSettings
+from layerprobe.settings.sweep import StructureSettings, SweepSettings
+from layerprobe.states.store import possible_room
+
+_CHARACTERS_PER_TOKEN = 3.5
+_LIBRARIES = 1e9  # bytes of Python, torch and the data
+_SOLVER_BYTES_PER_ENTRY = 32  # of the covariance
+_SHELVED_SHARE = 0.25  # of the host's free memory; carried states that would take more go to disk
+
+
+def plan_sweep(
+    model: Any, targets: Targets, settings: SweepSettings | StructureSettings, *, with_twin: bool
+) -> SweepPlan:
+    medium = medium_of_unit(targets.unit)
+    placement = _measured(model, medium, settings)
+    size, itemsize = placement.size, getattr(torch, placement.dtype).itemsize
+    width = size.widest if settings.site == "neurons" else size.width
+    reads_tokens = isinstance(settings, SweepSettings) and settings.reads_tokens
+    rows = _estimated_tokens(targets) if reads_tokens else sum(len(one.spans) for one in targets.passages)
+    layer = rows * width * getattr(torch, settings.store_dtype).itemsize
+    layers = len(settings.layers) if settings.layers else size.depth + (settings.site == "residual")
+    states = layer * layers * (2 if with_twin else 1)
+    reason = _why_stream(placement, states, with_twin) if settings.stream is None and not medium else None
+    streams = bool(settings.stream or reason)
+
+    memory = _LIBRARIES + _fitting_bytes(rows, width)
+    if streams:
+        carried = _estimated_tokens(targets) * size.width * itemsize
+        shelved = carried if needs_shelves(carried) else 0
+        memory += _block_bytes(size, itemsize) + carried - shelved
+        memory += placement.bytes if placement.is_loaded or placement.packed_bits else 0
+        disk = layer * min(layers + with_twin, _layers_in_hand(settings)) + shelved
+    else:
+        memory, disk = memory + placement.bytes + (placement.twin_bytes if with_twin else 0), states
+    return SweepPlan(
+        path="streamed" if streams else "stored",
+        reason=reason,
+        dtype=placement.dtype,
+        device=str(placement.device),
+        weights=placement.bytes,
+        states=states,
+        memory=int(memory),
+        free_memory=int(placement.free),
+        disk=int(disk),
+        notes=[*placement.notes, *([f"The sweep runs block by block, since {reason}."] if reason else [])],
+    )
+
+
+def load_as_planned(model: Any, settings: SweepSettings | StructureSettings, plan: SweepPlan) -> TextModel:
+    for note in plan.notes:
+        log.info("%s", note)
+    options = settings.part(LoadSettings).model_copy(update={"dtype": plan.dtype})
+    return load_model(model, options, on_demand=plan.path == "streamed")
+
+
+def _measured(model: Any, medium: Medium | None, settings: SweepSettings | StructureSettings) -> Placement:
+    if medium is None:
+        return measure_model(model, settings.part(LoadSettings))
+    if settings.stream:
+        raise LayerprobeError(
+            f"`--stream` is for models of text. The states of {medium}s are stored, at one row a file: leave it out."
+        )
+    return measure_media_model(model, medium, settings.part(LoadSettings))
+
+
+def needs_shelves(carried_bytes: float) -> bool:
+    return carried_bytes > _SHELVED_SHARE * free_memory(torch.device("cpu"))
+
+
+def _why_stream(placement: Placement, states: int, with_twin: bool) -> str | None:
+    memory = f"and {size_text(placement.free)} is free"
+    if not placement.has_room():
+        return f"the model needs {size_text(placement.bytes)} of memory, {memory}"
+    if with_twin and not placement.has_room(with_twin=True):
+        both = size_text(placement.bytes + placement.twin_bytes)
+        return f"the model and its untrained twin need {both} of memory, {memory}"
+    if states > (room := possible_room()):
+        return (
+            f"its states would take about {size_text(states)}, and the store has room for {size_text(room)}"
+        )
+    return None
+
+
+def _layers_in_hand(settings: SweepSettings | StructureSettings) -> int:
+    """The current one, and those that a sweep for a label comes back to."""
+    if isinstance(settings, StructureSettings):
+        return 1
+    return 2 + settings.conditional + (settings.capacity_layer is not None)
+
+
+def _estimated_tokens(targets: Targets) -> int:
+    return round(sum(len(passage.text) for passage in targets.passages) / _CHARACTERS_PER_TOKEN)
+
+
+def _fitting_bytes(rows: int, width: int) -> float:
+    held_rows = min(4 * rows * width, free_memory(torch.device("cpu")) / 2)
+    return held_rows + _SOLVER_BYTES_PER_ENTRY * width * min(rows, width)
+
+
+def _block_bytes(size: Size, itemsize: int) -> int:
+    """The block, and the copy of it that is laid out for the processor."""
+    return 2 * size.block * itemsize

@@ -1,0 +1,219 @@
+"""All the kinds of fit that a site gets on one fold."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from layerprobe.evidence.code_length import OnlineCode
+from layerprobe.evidence.measures import Answers
+from layerprobe.evidence.task import Task
+from layerprobe.probes.design import Features, JoinedFeatures
+from layerprobe.probes.probe import ProbeKind
+from layerprobe.questions.sweep.choosing import PenaltySearch, dev_loss, search_penalty
+from layerprobe.questions.sweep.fitting import Fitter, ProbeFit
+from layerprobe.questions.sweep.further import SparseFits, fit_sparse, online_code
+from layerprobe.questions.sweep.journal import Journal, Key
+from layerprobe.site import Site
+from layerprobe.states.sources import StateSource
+from layerprobe.workers import Answer, run_jobs
+
+_NARROW = 128  # features; a pass over one such site is too little work to keep the processor busy
+_BUNDLE_FEATURES = 1024
+_MOST_IN_A_BUNDLE = 16
+_SPARSE_L2 = 1e-3  # at most: a penalty that suits thousands of features would smother a handful
+
+
+@dataclass(frozen=True, repr=False)
+class SiteFit:
+    """All that was found at one site, or for one baseline, on one fold."""
+
+    answers: Answers
+    l2: float | None = None
+    code: OnlineCode | None = None
+    sparse: SparseFits | None = None
+    conditional: tuple[Answers, Answers] | None = None  # from layer 0 alone, and joined with this site
+
+    @property
+    def probe_fit(self) -> ProbeFit:
+        assert isinstance(self.answers, ProbeFit)
+        return self.answers
+
+    @property
+    def converged(self) -> bool:
+        sparse = self.sparse.by_size.values() if self.sparse else ()
+        return all(part.converged for part in (self.probe_fit, self.code, *sparse) if part)
+
+
+class _Link(NamedTuple):
+    """The latest fit at one offset, which the next may start from."""
+
+    series: tuple  # what the two must have in common
+    site: Site
+    fits: list[ProbeFit]
+
+
+@dataclass
+class FoldFitting:
+    """`fitter` takes on the penalty once it has been chosen, so that every later fit shares it.
+
+    The methods take sites that are in hand together, and read none whose fit the journal already has.
+    """
+
+    tasks: Mapping[int, Task]  # by offset
+    fitter: Fitter
+    journal: Journal
+    executor: Executor | None = None
+    name: str = ""  # of the fold, for progress bars and the journal
+    search: PenaltySearch | None = None
+    unconverged: list[str] = field(default_factory=list)
+    cold_layers: tuple[int, ...] = ()  # no fit at or above one of these starts from a fit below it
+    _latest: dict[int, _Link] = field(default_factory=dict)  # by offset
+
+    def fit(self, description: str, states: StateSource, owner: str = "model") -> dict[Site, ProbeFit]:
+        """Under the penalty as it stands. `owner` says whose states these are."""
+        names = self._names(owner, states.sites)
+        missing = [site for site, name in names.items() if not self.journal.has(name, self.tasks)]
+        bundles = list(_bundles(states, missing))
+        jobs = [([states.features(site) for site in bundle], bundle[0]) for bundle in bundles]
+
+        def record(number: int, fits: list[ProbeFit]) -> None:
+            for site, fit in zip(bundles[number], fits, strict=True):
+                self.journal.record(names[site], fit)
+
+        if jobs and self.executor is None:
+            run_jobs(description + self.name, partial(self._fit_after_last, owner), jobs, None, record)
+        elif jobs:
+            cold = [(features, self.tasks[first.offset]) for features, first in jobs]
+            run_jobs(description + self.name, self.fitter.fit, cold, self.executor, record)
+        return {site: self.journal[name] for site, name in names.items()}
+
+    def fit_others(
+        self, description: str, states: StateSource, site: Site, kinds: Mapping[str, ProbeKind]
+    ) -> dict[str, ProbeFit]:
+        """One site under each of several probes."""
+
+        def job(name: str) -> tuple:
+            return replace(self.fitter, kind=kinds[name]), states.features(site), self.tasks[site.offset]
+
+        names = {name: self._name(name, site) for name in kinds}
+        fits = self._run(description, _fit_alone, names, job)
+        self.unconverged += [name for name, fit in fits.items() if not fit.converged]
+        return fits
+
+    def with_sparse(
+        self, states: StateSource, fits: Mapping[Site, SiteFit], sizes: Sequence[int], seed: int
+    ) -> dict[Site, SiteFit]:
+        fitter = self.fitter
+        if self.search:
+            fitter = replace(fitter, kind=fitter.kind.with_penalty(min(self.search.l2, _SPARSE_L2)))
+
+        def job(site: Site) -> tuple:
+            return states.features(site), self.tasks[site.offset], fitter, sizes, seed
+
+        found = self._run("Fitting sparse probes", fit_sparse, self._names("sparse", states.sites), job)
+        return {site: replace(fits[site], sparse=sparse) for site, sparse in found.items()}
+
+    def with_codes(
+        self, states: StateSource, fits: Mapping[Site, SiteFit], units: np.ndarray, seed: int
+    ) -> dict[Site, SiteFit]:
+        def job(site: Site) -> tuple:
+            return states.features(site), fits[site].probe_fit, self.fitter, units, seed
+
+        codes = self._run("Sending the online code", online_code, self._names("code", states.sites), job)
+        return {site: replace(fits[site], code=code) for site, code in codes.items()}
+
+    def with_conditional(
+        self, states: StateSource, fits: Mapping[Site, SiteFit], layer_0: StateSource
+    ) -> dict[Site, SiteFit]:
+        """For H(label | layer 0) - H(label | layer 0 and this site), under the same probe and penalty."""
+        bases = {base.offset: base for base in layer_0.sites}
+
+        def job(site: Site) -> tuple:
+            joined = JoinedFeatures((layer_0.features(bases[site.offset]), states.features(site)))
+            return self.fitter, joined, self.tasks[site.offset].without_controls()
+
+        alone = {offset: self._layer_0_alone(layer_0, base) for offset, base in bases.items()}
+        names = self._names("with layer 0", [site for site in states.sites if site != bases[site.offset]])
+        fits = dict(fits)
+        for site, together in self._run("Fitting conditional probes", _fit_alone, names, job).items():
+            fits[site] = replace(fits[site], conditional=(alone[site.offset], together))
+            if not together.converged:
+                self.unconverged.append(f"layer 0 with {site.label}")
+        return fits
+
+    def search_at(self, states: StateSource, site: Site) -> PenaltySearch:
+        def job(site: Site) -> tuple:
+            return site, states.features(site), self.tasks[site.offset], self.fitter
+
+        names = {site: f"penalty search, {site.key}{self.name}"}
+        return self._run("Choosing the penalty", search_penalty, names, job)[site]
+
+    def adopt(self, search: PenaltySearch) -> None:
+        self.search, self.fitter = search, replace(self.fitter, kind=self.fitter.kind.with_penalty(search.l2))
+
+    def _fit_after_last(self, owner: str, sites: list[Features], first: Site) -> list[ProbeFit]:
+        """The search starts from the fit below, but only where stored and streamed sweeps both have that in hand.
+
+        A start moves a prediction here and there, which on a small test set would set the two apart. Narrow sites
+        start cold, since only a stored sweep bundles them across layers.
+        """
+        width, task = sites[0].shape[1], self.tasks[first.offset]
+        if width <= _NARROW:
+            return self.fitter.fit(sites, task)
+        series = owner, self.fitter.kind.l2, width, sum(layer <= first.layer for layer in self.cold_layers)
+        last = self._latest.pop(first.offset, None)
+        follows = last is not None and last.series == series and last.site < first
+        fits = self.fitter.fit(sites, task, last.fits if last and follows else None)
+        self._latest[first.offset] = _Link(series, first, fits)
+        return list(fits)
+
+    def _layer_0_alone(self, layer_0: StateSource, base: Site) -> ProbeFit:
+        """A second copy of layer 0 would halve the penalty on it and so seem to add bits.
+
+        Layer 0 alone therefore gets that choice too, and dev picks.
+        """
+        task, kind = self.tasks[base.offset].without_controls(), self.fitter.kind
+
+        def job(l2: float) -> tuple:
+            return replace(self.fitter, kind=kind.with_penalty(l2)), layer_0.features(base), task
+
+        names = {l2: self._name(f"alone at {l2!r}", base) for l2 in (kind.l2 or 0, (kind.l2 or 0) / 2)}
+        fits = self._run("Fitting conditional probes", _fit_alone, names, job)
+        self.unconverged += [f"layer 0 at l2 {l2:g}" for l2, fit in fits.items() if not fit.converged]
+        return min(fits.values(), key=lambda fit: dev_loss(task, fit.dev))
+
+    def _run(
+        self,
+        description: str,
+        function: Callable[..., Answer],
+        names: Mapping[Key, str],
+        job: Callable[[Key], tuple],
+    ) -> dict[Key, Answer]:
+        return self.journal.run(description + self.name, function, names, job, self.executor, self.tasks)
+
+    def _name(self, work: str, site: Site) -> str:
+        return f"{work}, {site.key}, l2 {self.fitter.kind.l2!r}{self.name}"
+
+    def _names(self, work: str, sites: Sequence[Site]) -> dict[Site, str]:
+        return {site: self._name(work, site) for site in sites}
+
+
+def _fit_alone(fitter: Fitter, features: Features, task: Task) -> ProbeFit:
+    return fitter.fit([features], task)[0]
+
+
+def _bundles(states: StateSource, sites: Sequence[Site]) -> Iterator[list[Site]]:
+    """Narrow sites of one width and offset, several at a time; any other site alone."""
+
+    def likeness(site: Site) -> tuple[int, int]:
+        return site.offset, states.width(site)
+
+    for (_, width), alike in groupby(sorted(sites, key=likeness), likeness):
+        alike_sites = list(alike)
+        size = min(_MOST_IN_A_BUNDLE, _BUNDLE_FEATURES // width) if width <= _NARROW else 1
+        yield from (alike_sites[start : start + size] for start in range(0, len(alike_sites), size))

@@ -1,0 +1,162 @@
+"""The sweep for a label: from a model and data to a run."""
+
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import Any, Literal, Unpack, overload
+
+from layerprobe.data.rows.rows import Targets, announce
+from layerprobe.inputs.preparation import Prepared, choose_rows, prepare_rows, read_for
+from layerprobe.inputs.saved_probes import HASHES_PATH, training_hashes
+from layerprobe.network.loading.sources import load_network
+from layerprobe.probes.registry import probe_kind
+from layerprobe.questions.sweep.examples import with_token_evidence
+from layerprobe.questions.sweep.journal import keeping_fits
+from layerprobe.questions.sweep.labels import LabelExperiment
+from layerprobe.questions.sweep.loop import run_sweep
+from layerprobe.questions.sweep.planning import load_as_planned, plan_sweep
+from layerprobe.questions.sweep.subject import Wanted, model_subject
+from layerprobe.results.provenance import WHOLE_INPUTS, SweepPlan
+from layerprobe.results.result import Outcome
+from layerprobe.run.run import Run, new_run
+from layerprobe.settings.base import ConditionsLike, IntegersLike, ModelSource, NameLike
+from layerprobe.settings.describing import entry_point
+from layerprobe.settings.keywords import SweepOptions
+from layerprobe.settings.model import LoadSettings
+from layerprobe.settings.sweep import SweepSettings
+from layerprobe.states.extraction import Extraction
+
+
+@overload
+def sweep(
+    model: ModelSource,
+    data: Any,
+    *,
+    label: NameLike | None = ...,
+    layers: IntegersLike | None = ...,
+    site: str = ...,
+    probe: object = ...,
+    group: NameLike | None = ...,
+    where: ConditionsLike = ...,
+    limit: int | None = ...,
+    seed: int = ...,
+    device: str = ...,
+    dry_run: Literal[False] = ...,
+    **options: Unpack[SweepOptions],
+) -> Run: ...
+@overload
+def sweep(
+    model: ModelSource,
+    data: Any,
+    *,
+    label: NameLike | None = ...,
+    layers: IntegersLike | None = ...,
+    site: str = ...,
+    probe: object = ...,
+    group: NameLike | None = ...,
+    where: ConditionsLike = ...,
+    limit: int | None = ...,
+    seed: int = ...,
+    device: str = ...,
+    dry_run: Literal[True],
+    **options: Unpack[SweepOptions],
+) -> SweepPlan: ...
+@entry_point(SweepSettings)
+def sweep(
+    model: ModelSource,
+    data: Any,
+    *,
+    label: NameLike | None = None,
+    layers: IntegersLike | None = None,
+    site: str = "residual",
+    probe: object = "linear",
+    group: NameLike | None = None,
+    where: ConditionsLike = (),
+    limit: int | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    dry_run: bool = False,
+    **options: Unpack[SweepOptions],
+) -> Run | SweepPlan:
+    """Probe each layer for `label`, beside controls and baselines.
+
+    Args:
+        model: A Hugging Face name, a folder, or a loaded (model, tokenizer) pair.
+        data: Anything that `read` takes.
+        dry_run: Run nothing, and return the memory, disk and path that the sweep would take.
+    """
+    from layerprobe.questions.sweep import sweep as sweep_study
+    from layerprobe.questions.sweep.sweep import sweep_outcome
+
+    settings = SweepSettings.of_call(
+        options,
+        label=label,
+        layers=layers,
+        site=site,
+        probe=probe,
+        group=group,
+        where=where,
+        limit=limit,
+        seed=seed,
+        device=device,
+    )
+    if dry_run:
+        return sweep_study.sweep_plan(model, data, settings)
+    with keeping_fits():
+        return new_run(sweep_outcome(model, data, settings), model, data)
+
+
+def sweep_outcome(
+    model: Any, data: Any, settings: SweepSettings, executor: Executor | None = None
+) -> Outcome:
+    probe_kind(settings)  # a mistake in it should not wait for the model to load
+    corpus = read_for(model, data, settings)
+    rows = choose_rows(corpus, settings)
+    plan = plan_sweep(model, rows, settings, with_twin=_wants_twin(rows, settings))
+    if corpus.medium:
+        loaded = load_network(model, corpus.medium, settings.part(LoadSettings))
+    else:
+        loaded = load_as_planned(model, settings, plan)
+    prepared = prepare_rows(corpus, rows, loaded, settings)
+    wanted = _wanted(prepared, settings)
+    targets = prepared.targets
+    sites = prepared.at_every_offset(wanted.sites)
+    widths = {site: prepared.model.width(site.in_model) * targets.spans.shape[1] for site in sites}
+    experiment = LabelExperiment(
+        targets,
+        settings,
+        widths,
+        pieces=prepared.word_pieces(),
+        word_is_hidden=settings.mask,
+        executor=executor,
+    )
+    announce(targets, settings.folds)
+    with model_subject("sweep", data, wanted, plan, experiment, executor) as subject:
+        experiment.layer_0 = subject.layer_0
+        outcome = run_sweep(subject, experiment, settings)
+        trained = experiment.split_for(outcome.result)
+        outcome = with_token_evidence(outcome, prepared, subject.states, trained, experiment.measurer)
+    hashes = training_hashes(prepared.corpus, trained, settings.group)
+    return replace(outcome, files={**outcome.files, HASHES_PATH: hashes})
+
+
+def sweep_plan(model: Any, data: Any, settings: SweepSettings) -> SweepPlan:
+    """What `sweep` would do. Only the data and the model's config are read."""
+    probe_kind(settings)
+    rows = choose_rows(read_for(model, data, settings), settings)
+    return plan_sweep(model, rows, settings, with_twin=_wants_twin(rows, settings))
+
+
+def sweep_extractions(prepared: Prepared, settings: SweepSettings) -> list[Extraction]:
+    """The model's states, then its untrained twin's if they are wanted."""
+    return _wanted(prepared, settings).extractions()
+
+
+def _wanted(prepared: Prepared, settings: SweepSettings) -> Wanted:
+    sites = prepared.model.choose_sites(settings.layers, settings.site)
+    return Wanted(prepared, settings, sites, _wants_twin(prepared.targets, settings), settings.conditional)
+
+
+def _wants_twin(targets: Targets, settings: SweepSettings) -> bool:
+    # Without a visible word for the floor to know, only an untrained model shows what comes free.
+    needs_twin = targets.unit in (*WHOLE_INPUTS, "text_pair") or settings.mask or bool(settings.twins)
+    return needs_twin if settings.untrained is None else settings.untrained

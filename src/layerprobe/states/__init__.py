@@ -1,0 +1,1 @@
+"""The rows' vectors at each site, wherever they are: in the store, in a user's arrays, or passing by."""

@@ -1,1 +1,0 @@
-"""The workflows that join the parts."""

@@ -1,1 +1,0 @@
-"""What the commands that edit a live model share."""

@@ -1,1 +1,0 @@
-"""Getting a command's data, model and states ready."""

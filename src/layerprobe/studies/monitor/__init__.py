@@ -1,1 +1,0 @@
-"""Using one probe on its own: running scores, alarms, watching a generation, and its file."""

@@ -1,1 +1,0 @@
-"""Where in a model the difference between two texts acts on what it predicts."""

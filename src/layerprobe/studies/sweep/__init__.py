@@ -1,1 +1,0 @@
-"""The commands that probe every site: `sweep`, `sweep-arrays` and `structure`."""

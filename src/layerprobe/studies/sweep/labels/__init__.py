@@ -1,1 +1,0 @@
-"""The sweep for a label: its probes, baselines and further evidence."""
