@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from datetime import date
 from typing import Any, Literal, TypedDict
 
-from layerprobe.settings.accepted import ConditionsLike, IntegersLike, NameLike, NamesLike, NumbersLike
+from layerprobe.settings.base import ConditionsLike, IntegersLike, NameLike, NamesLike, NumbersLike
 '''
 _PLAIN = {type(None): "None", bool: "bool", int: "int", float: "float", str: "str", date: "date | str"}
 _SEVERAL = {"int": "IntegersLike", "float": "NumbersLike", "str": "NamesLike", "NameLike": "NamesLike"}

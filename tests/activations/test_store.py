@@ -24,7 +24,7 @@ SHARD_TOKENS = 1500
 # The real command, with small shards. It pauses before its third shard until a line arrives on stdin.
 COMMAND = f"""
 import resource, signal, sys
-from layerprobe.activations import extraction
+from layerprobe.states import extraction
 from layerprobe.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job is born ignoring it
 extraction._SHARD_TOKENS = {SHARD_TOKENS}

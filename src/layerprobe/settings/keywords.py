@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import date
 from typing import Any, Literal, TypedDict
 
-from layerprobe.settings.accepted import IntegersLike, NameLike, NamesLike, NumbersLike
+from layerprobe.settings.base import IntegersLike, NameLike, NamesLike, NumbersLike
 
 
 class ReadOptions(TypedDict, total=False):
