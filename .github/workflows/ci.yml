@@ -22,5 +22,5 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface
-          key: models-${{ hashFiles('tests/models/test_checkpoints.py') }}
+          key: models-${{ hashFiles('tests/network/test_checkpoints.py') }}
       - run: bash .ci/run

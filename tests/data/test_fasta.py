@@ -5,7 +5,7 @@ import random
 import pytest
 
 import layerprobe as lp
-from tests.models.test_without_offsets import RESIDUES, esm
+from tests.network.test_without_offsets import RESIDUES, esm
 
 
 def read(tmp_path, content, **options):

@@ -3,7 +3,7 @@
 import layerprobe as lp
 from layerprobe.inputs.records import data_fingerprint
 from tests.data.records import CASES, build
-from tests.models.test_chat_templates import AGENT, pooled, reply
+from tests.network.test_chat_templates import AGENT, pooled, reply
 
 QUICK = {"layers": 1, "untrained": False, "controls": 1}
 
