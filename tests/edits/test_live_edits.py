@@ -57,7 +57,7 @@ def test_an_edit_lands_exactly_where_states_are_read(architecture, layer):
     model = load_model((network, tiny.tokenizer()), LoadSettings())
     watch = {Site(layer): lambda states: seen.update(states=states[0])}
     with (
-        visiting(trunk, model.sites, watch, first=False),
+        visiting(trunk, model.layout, watch, first=False),
         push.applied(network, dose=2, positions="all"),
     ):
         after = trunk(input_ids=ids).last_hidden_state
@@ -110,7 +110,7 @@ def test_resuming_from_a_layer_equals_a_whole_pass_without_running_the_blocks_be
     edits = {layer: [direction(layer).at_dose(1)] for layer in range(tiny.DEPTH + 1)}
     assert model.can_resume
     work = []
-    first_block = model.trunk.get_submodule(model.sites.blocks[0])
+    first_block = model.trunk.get_submodule(model.layout.blocks[0])
     next(m for m in first_block.modules() if isinstance(m, torch.nn.LayerNorm)).register_forward_hook(
         lambda *_: work.append(1)
     )

@@ -20,9 +20,9 @@ from layerprobe.states.extraction import missing_work, open_entry, plan_extracti
 class Numbers(Network):
     """Reads each number of a sequence as a vector of width 1."""
 
-    network: nn.Sequential
+    module: nn.Sequential
 
-    trunk = property(lambda self: self.network)
+    trunk = property(lambda self: self.module)
     trial_inputs = _logits = None
     dtype, max_tokens, computation = "float32", None, "numbers"
 

@@ -73,9 +73,9 @@ def test_the_fast_paths_equal_an_unbatched_pass(family, tokenizer, monkeypatch):
         )
     network = families.build(family)
     model = load_model((network, tokenizer), LoadSettings())
-    assert model.sites.causal
-    last = Site(model.sites.depth)
-    parts = [Site(layer, kind) for kind in PART_NAMES for layer in model.sites.layers_with(kind)]
+    assert model.layout.causal
+    last = Site(model.layout.depth)
+    parts = [Site(layer, kind) for kind in PART_NAMES for layer in model.layout.layers_with(kind)]
     runner = runners.tuned_runner(model)
     found = states_of(runner, TEXTS, [last, *parts])
 
@@ -95,7 +95,7 @@ def test_the_fast_paths_equal_an_unbatched_pass(family, tokenizer, monkeypatch):
 
 def assert_packing_fails_loudly(model):
     with pytest.raises((RuntimeError, ValueError)):
-        states_of(replace(runners.plain_runner(model), packs=True), TEXTS, [Site(model.sites.depth)])
+        states_of(replace(runners.plain_runner(model), packs=True), TEXTS, [Site(model.layout.depth)])
 
 
 def test_falcon_with_alibi_was_never_packed(tokenizer):

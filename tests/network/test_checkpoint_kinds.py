@@ -142,7 +142,7 @@ def test_an_adapter_brings_its_own_classifier(on_demand, tmp_path):
     adapted, folder = with_lora(tmp_path, (network,), "SEQ_CLS", target_modules=["query"])
     model = load_model(folder, LoadSettings(), with_head=True, on_demand=on_demand)
     with torch.inference_mode():
-        torch.testing.assert_close(model.network(input_ids=IDS).logits, adapted(input_ids=IDS).logits)
+        torch.testing.assert_close(model.module(input_ids=IDS).logits, adapted(input_ids=IDS).logits)
 
 
 @pytest.mark.parametrize(
@@ -369,4 +369,4 @@ def test_an_adapter_on_gemmas_embeddings_leaves_the_twin_as_it_was(options, tmp_
     for source, on_demand in [(folder, False), (folder, True), ((adapted, pair[1]), False)]:
         model = load_model(source, LoadSettings(), on_demand=on_demand)
         assert_same_states(model, adapted)
-        assert_same_states(untrained_twin(model, 0, on_demand=on_demand), plain.network)
+        assert_same_states(untrained_twin(model, 0, on_demand=on_demand), plain.module)

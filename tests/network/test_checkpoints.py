@@ -33,7 +33,7 @@ def test_states_equal_an_unbatched_pass(name, monkeypatch):
     model = load_model(name, LoadSettings())
     causal = name in CAUSAL
     expected = oracles.word_states(
-        model.network, model.tokenizer, corpus, "last" if causal else "mean", causal
+        model.module, model.tokenizer, corpus, "last" if causal else "mean", causal
     )
     states = lp.extract(model, corpus)
     assert list(states) == list(expected)

@@ -51,7 +51,7 @@ def test_a_loaded_model_is_cast_as_its_checkpoint_would_be(architecture, dtype, 
     pair, settings = tiny.model(architecture), LoadSettings(dtype=dtype)
     by_name = load_model(tiny.saved(pair, tmp_path), settings)
     torch.testing.assert_close(
-        tensors(load_model(pair, settings).network), tensors(by_name.network), atol=0, rtol=0
+        tensors(load_model(pair, settings).module), tensors(by_name.module), atol=0, rtol=0
     )
 
 

@@ -77,7 +77,7 @@ def check_reading(model, runner, names, heads, sites, tolerance):
     sequences = [model.tokenizer(text).input_ids for text in TEXTS]
     found = pooled_states(runner, list(map(every_token, sequences)), "last", sites)
     for site in sites:
-        expected = torch.cat([by_hand(model.network, names, heads, site, ids)[0] for ids in sequences])
+        expected = torch.cat([by_hand(model.module, names, heads, site, ids)[0] for ids in sequences])
         assert found[site].shape[1] == model.width(site)
         assert oracles.relative_error(found[site].numpy(), expected.numpy()) < tolerance, site
 
@@ -110,7 +110,7 @@ def test_every_part_equals_a_plain_hook(family, fast, monkeypatch):
 def test_the_parts_of_real_models_equal_plain_hooks(name):
     names, heads = REAL[name]
     model = load_model(name, LoadSettings())
-    depth = model.sites.depth
+    depth = model.layout.depth
     assert [len(model.choose_sites(None, kind)) for kind in KINDS] == [depth, depth, depth * heads, depth]
     sites = [Site(1, "head", 0), Site(depth, "head", heads - 1), Site(depth // 2, "neurons")]
     sites += [Site(2, "attention"), Site(depth, "mlp")]
@@ -131,15 +131,15 @@ def test_an_edit_equals_a_plain_hook_whether_or_not_the_pass_is_resumed(family, 
     def edit(states):
         return states.flip(-1) * 2 + torch.arange(6)[:, None]
 
-    expected = torch.stack([by_hand(model.network, names, 4, site, ids, edit)[1] for ids in sequences])
+    expected = torch.stack([by_hand(model.module, names, 4, site, ids, edit)[1] for ids in sequences])
     with torch.no_grad():
         unedited = model.trunk(**inputs).last_hidden_state
-        with visiting(model.trunk, model.sites, {site: edit}):
+        with visiting(model.trunk, model.layout, {site: edit}):
             edited = model.trunk(**inputs).last_hidden_state
     torch.testing.assert_close(edited, expected, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(edited, unedited, atol=1e-2)
 
-    below, last = resumed_from(site), Site(model.sites.depth)
+    below, last = resumed_from(site), Site(model.layout.depth)
     whole = model.run(inputs, read=[Site(below), site])
     start = whole.saved(below)
     assert torch.equal(model.run(inputs, read=[site], start=start).states[site], whole.states[site])
@@ -149,9 +149,9 @@ def test_an_edit_equals_a_plain_hook_whether_or_not_the_pass_is_resumed(family, 
 def test_several_heads_of_a_layer_are_edited_at_once():
     model = load_model(tiny.model(), LoadSettings())
     ids, silenced = list(range(20, 26)), torch.tensor([0, 1, 1, 0]).repeat_interleave(8)
-    _, expected = oracles.hooked_pass(model.network, ids, "h.1.attn.c_proj", "input", lambda z: z * silenced)
+    _, expected = oracles.hooked_pass(model.module, ids, "h.1.attn.c_proj", "input", lambda z: z * silenced)
     edits = {Site(2, "head", 0): torch.zeros_like, Site(2, "head", 3): torch.zeros_like}
-    with torch.no_grad(), visiting(model.trunk, model.sites, edits):
+    with torch.no_grad(), visiting(model.trunk, model.layout, edits):
         torch.testing.assert_close(model.trunk(torch.tensor([ids])).last_hidden_state[0], expected)
 
 
@@ -184,7 +184,7 @@ def test_a_mixtures_output_is_that_of_all_its_experts():
     model = load_model(tiny.model("mixtral"), LoadSettings())
     ids, site = list(range(20, 26)), Site(2, "mlp")
     found = pooled_states(runners.plain_runner(model), [every_token(ids)], "last", [site])[site]
-    torch.testing.assert_close(found, oracles.hooked_pass(model.network, ids, "layers.1.mlp", "output")[0])
+    torch.testing.assert_close(found, oracles.hooked_pass(model.module, ids, "layers.1.mlp", "output")[0])
 
 
 @pytest.mark.parametrize(

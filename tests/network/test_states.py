@@ -43,7 +43,7 @@ def test_every_layer_equals_an_unbatched_pass(architecture, few_sentences):
         assert oracles.relative_error(states[layer], expected[layer]) < 1e-4
 
     model = load_model(pair, LoadSettings())
-    assert model.sites.causal == causal
+    assert model.layout.causal == causal
     assert model.can_resume
     encoding = encoded(model, few_sentences)
     tuned = runners.tuned_runner(model)
@@ -122,7 +122,7 @@ def test_weights_are_packed_only_by_the_winner_of_the_race(monkeypatch, mkl, one
     monkeypatch.setattr(kernels, "_WORTH_SWAPPING", 0)
     seconds = {Conv1D: 1.0, products.MklLinear: mkl, products.OneDnnLinear: onednn}
     monkeypatch.setattr(products, "timeit", lambda product, number: seconds[type(product.func)])
-    assert type(kernels.with_fast_kernels(model).network.lm_head) is winner
+    assert type(kernels.with_fast_kernels(model).module.lm_head) is winner
 
 
 def test_a_wrong_or_failing_fast_path_is_dropped_and_the_others_kept(monkeypatch):
@@ -135,7 +135,7 @@ def test_a_wrong_or_failing_fast_path_is_dropped_and_the_others_kept(monkeypatch
     assert tuned.model.trunk is model.trunk and tuned.packs
     monkeypatch.setattr(kernels, "_WORTH_SWAPPING", 0)
     monkeypatch.setattr(kernels, "with_packed_weights", lambda *_: wrong)
-    assert kernels.with_fast_kernels(model).network is model.network
+    assert kernels.with_fast_kernels(model).module is model.module
 
 
 def test_a_gelu_that_errs_by_less_than_bfloat16s_rounding_is_dropped(monkeypatch):
@@ -172,7 +172,7 @@ def test_the_users_objects_are_left_as_found(few_sentences, empty_cache, monkeyp
 def test_the_pass_stops_at_the_deepest_layer_and_skips_the_head(few_sentences):
     model = load_model(tiny.model(head="CausalLM"), LoadSettings())
     ran = set()
-    for name, module in model.network.named_modules():
+    for name, module in model.module.named_modules():
         module.register_forward_hook(lambda *_, name=name: ran.add(name))
     passages = encoded(model, few_sentences).passages
     pooled_states(runners.plain_runner(model), passages, "last", [Site(1)])

@@ -34,7 +34,7 @@ def both_ways(folder, with_head=False, **options):
 
 def streamed_last_layer(streamer, shelf=None):
     runner, found = streamer.runner(shelf), {}
-    for site in map(Site, range(streamer.model.sites.depth + 1)):
+    for site in map(Site, range(streamer.model.layout.depth + 1)):
         with streamer.holding(site.layer):
             for batch, states in runner.states(TEXTS, [site]):
                 found |= {
@@ -133,7 +133,7 @@ def test_heads_and_half_precision_are_read_on_demand_too(family, tied, tmp_path)
     whole, lazy = both_ways(folder, with_head=True, dtype="bfloat16")
     assert lazy.fingerprint == whole.fingerprint and lazy.dtype == "bfloat16"
     with torch.inference_mode():
-        logits = [model.network(input_ids=torch.tensor(TEXTS[:1])).logits for model in (whole, lazy)]
+        logits = [model.module(input_ids=torch.tensor(TEXTS[:1])).logits for model in (whole, lazy)]
     torch.testing.assert_close(*logits)
 
 
@@ -196,7 +196,7 @@ def test_a_whole_twin_has_the_precision_and_the_device_map_of_its_model(monkeypa
         "layers.2": "meta",
         "norm": "meta",
     }
-    model.network.hf_device_map = {f"model.{name}": at for name, at in places.items()} | {"lm_head": "meta"}
+    model.module.hf_device_map = {f"model.{name}": at for name, at in places.items()} | {"lm_head": "meta"}
     dispatched = []
     monkeypatch.setattr("accelerate.dispatch_model", lambda _, device_map: dispatched.append(device_map))
     twin = untrained_twin(model, 0).trunk

@@ -188,7 +188,7 @@ def _prepared_again(result: Result, corpus: Corpus, model: Pretrained, settings:
 def _check_other_model(loaded: Pretrained, result: Result, allow_other: bool | None) -> None:
     record = result.model
     problem = f"{loaded.name} is not the model that this run probed ({record.name})"
-    is_alike = (loaded.sites.depth, max(loaded.sites.widths)) == (record.depth, record.width)
+    is_alike = (loaded.layout.depth, max(loaded.layout.widths)) == (record.depth, record.width)
     if allow_other and is_alike:
         log.warning("%s, so the probe's test scores and threshold may not hold for it.", problem)
         return

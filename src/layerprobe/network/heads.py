@@ -20,8 +20,8 @@ def head_of(model: Pretrained) -> Head:
 
 
 def _classifier_head(model: Pretrained) -> Head:
-    config = model.network.config
-    if not is_classifier(type(model.network).__name__) or config.num_labels < 2:
+    config = model.module.config
+    if not is_classifier(type(model.module).__name__) or config.num_labels < 2:
         raise LayerprobeError(
             f"{model.name} has no classification head, so it has no loss to measure. Sweep a checkpoint that was "
             "fine-tuned to classify, such as google/vit-base-patch16-224."
@@ -35,12 +35,12 @@ def _classifier_head(model: Pretrained) -> Head:
 
 
 def _text_head(model: TextModel) -> Head:
-    network = model.network
+    network = model.module
     if not network.config.is_encoder_decoder and network is not base_of(network):
         if "ForSequenceClassification" in type(network).__name__ and network.config.num_labels > 1:
             return "task"
         if network.get_output_embeddings() is not None:
-            if model.sites.causal:
+            if model.layout.causal:
                 return "next_token"
             if model.tokenizer.mask_token_id is not None and "ForMaskedLM" in type(network).__name__:
                 return "masked_token"
@@ -56,10 +56,10 @@ def continue_greedily(model: TextModel, prompts: list[list[int]], new_tokens: in
     room = min(new_tokens, (model.max_tokens or ids.shape[1] + new_tokens) - ids.shape[1])
     if room < 1:
         return [""] * len(prompts)
-    stop = model.network.generation_config.eos_token_id
+    stop = model.module.generation_config.eos_token_id
     stop = stop[0] if isinstance(stop, list) else stop
     with quiet_transformers():
-        output = model.network.generate(
+        output = model.module.generate(
             input_ids=ids,
             attention_mask=_left_padded(model, [[1] * len(prompt) for prompt in prompts], 0),
             max_new_tokens=room,

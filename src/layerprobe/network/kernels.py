@@ -107,10 +107,10 @@ def _trial_outputs(model: TextModel, network: Any) -> Tensor:
 
 def with_fast_kernels(model: TextModel) -> TextModel:
     """The whole network, head included, for the many small passes of an intervention."""
-    network = model.network
+    network = model.module
     if has_user_hooks(network) or has_patched_forward(network) or network.num_parameters() < _WORTH_SWAPPING:
         return model
-    return replace(model, network=with_sound_kernels(model, network, _INTERVENTION_ROWS))
+    return replace(model, module=with_sound_kernels(model, network, _INTERVENTION_ROWS))
 
 
 class PackedLinear(nn.Module):
@@ -161,7 +161,7 @@ def with_packed_weights(network: Any, packing: Packing) -> Any:
 
 def fastest_packing(model: TextModel, rows: int) -> Packing | None:
     """For the whole network. None if the plain layers are as fast, or a copy of the weights would not fit."""
-    weights = list(model.network.parameters())
+    weights = list(model.module.parameters())
     if 4 * sum(weight.nbytes for weight in weights) > free_memory(torch.device("cpu")):
         return None
     return block_packing(model, rows)
@@ -170,9 +170,9 @@ def fastest_packing(model: TextModel, rows: int) -> Packing | None:
 @torch.inference_mode()
 def block_packing(model: TextModel, rows: int) -> Packing | None:
     """The winner of a race on one block's products. None if the plain layers win."""
-    if any(weight.device.type != "cpu" for weight in model.network.parameters()):
+    if any(weight.device.type != "cpu" for weight in model.module.parameters()):
         return None
-    plain = _entrants(model.trunk.get_submodule(model.sites.blocks[0]))
+    plain = _entrants(model.trunk.get_submodule(model.layout.blocks[0]))
     leaders: Sequence[nn.Module] = plain
     winner, rows = None, min(rows, _MOST_ROWS)
     for kind in (MklLinear, OneDnnLinear):

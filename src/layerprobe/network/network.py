@@ -27,7 +27,15 @@ class Network(ABC):
     least_tokens: ClassVar[int] = 0  # what an input counts as, when batches and shards are sized
 
     name: str
-    sites: Layout
+    layout: Layout
+
+    @property
+    def sites(self) -> Layout:
+        return self.layout
+
+    @property
+    def network(self) -> Any:
+        return self.module  # type: ignore[attr-defined]
 
     @cached_property
     @abstractmethod
@@ -112,8 +120,8 @@ class Network(ABC):
 
         with (
             torch.inference_mode(not with_gradients),
-            skipping([self.trunk.get_submodule(name) for name in self.sites.blocks], start, done),
-            visiting(self.trunk, self.sites, {site: partial(visit, site) for site in sites}),
+            skipping([self.trunk.get_submodule(name) for name in self.layout.blocks], start, done),
+            visiting(self.trunk, self.layout, {site: partial(visit, site) for site in sites}),
             suppress(StopPass),
         ):
             if logits is None:
@@ -126,7 +134,7 @@ class Network(ABC):
     def can_resume(self) -> bool:
         """False for an architecture in which any block gets more from those below it than their outputs."""
         return (
-            not self.sites.holds_maps and self.resuming_fault(self) is None
+            not self.layout.holds_maps and self.resuming_fault(self) is None
         )  # of a map, only the mean is saved
 
     def resuming_fault(
@@ -139,7 +147,7 @@ class Network(ABC):
 
         The batches take turns, so that anything which a block leaves behind for the next is overwritten.
         """
-        batches, layers = self.trial_inputs(), [Site(layer) for layer in range(1, self.sites.depth + 1)]
+        batches, layers = self.trial_inputs(), [Site(layer) for layer in range(1, self.layout.depth + 1)]
         unbroken = [self.run(inputs, read=layers).states for inputs in batches]
         starts: list[Saved | None] = [None] * len(batches)
         for site in layers:
@@ -168,11 +176,11 @@ class Network(ABC):
         return faster
 
     def width(self, site: Site) -> int:
-        return self.sites.width(site)
+        return self.layout.width(site)
 
     def choose_layers(self, layers: Iterable[int] | None) -> tuple[int, ...]:
         """The requested layers, checked; all of them by default."""
-        depth = self.sites.depth
+        depth = self.layout.depth
         chosen = tuple(range(depth + 1) if layers is None else layers)
         if missing := [layer for layer in chosen if not 0 <= layer <= depth]:
             raise LayerprobeError(
@@ -184,12 +192,12 @@ class Network(ABC):
     def choose_sites(self, layers: Iterable[int] | None, site: str) -> tuple[Site, ...]:
         """The sites that `--layers` and `--site` ask for, checked; by default, at every layer that has them."""
         component = cast(Component, "head" if site == "heads" else site)
-        possible = self.sites.layers_with(component)
+        possible = self.layout.layers_with(component)
         if layers is None:
             layers = possible or [1]  # where no block has the part, the first one says why
         chosen = self.choose_layers(layers)
         try:
-            return tuple(found for layer in chosen for found in self.sites.sites_at(layer, component))
+            return tuple(found for layer in chosen for found in self.layout.sites_at(layer, component))
         except LayerprobeError as error:
             remedy = (
                 f"Choose `--layers` from {listing(possible)}." if possible else "Choose another `--site`."

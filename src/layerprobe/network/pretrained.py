@@ -33,11 +33,11 @@ _CONFIG_WITHOUT_EFFECT = {"_name_or_path", "architectures", "dtype", "transforme
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pretrained(Network):
-    """`network` is ours alone: either we loaded it, or it is a clone that shares the user's weights."""
+    """`module` is ours alone: either we loaded it, or it is a clone that shares the user's weights."""
 
     medium: ClassVar[Medium | None] = None  # the kind of file that it reads, if not text
 
-    network: Any
+    module: Any
     revision: str | None = field(default=None, kw_only=True)
     reloadable: bool = field(default=False, kw_only=True)  # whether `name` loads it again
 
@@ -66,11 +66,11 @@ class Pretrained(Network):
     def _logits(self, inputs: Mapping[str, Any], wanted: Logits) -> Tensor:
         places, columns = wanted
         if places is None:
-            return self.network(**inputs).logits
+            return self.module(**inputs).logits
         # The vocabulary product is a third of a small model's work, so what is not wanted is kept out of it.
-        head = self.network.get_output_embeddings()
+        head = self.module.get_output_embeddings()
         with replaced_method(head, "forward", partial(_narrowed, head, head.forward, places, columns)):
-            logits = self.network(**inputs).logits
+            logits = self.module(**inputs).logits
         if logits.shape[:2] == (1, len(places)):
             return logits[0]
         return logits.flatten(0, 1)[places.to(logits.device)]  # some heads use the weights without the module
@@ -82,7 +82,7 @@ class Pretrained(Network):
     @property
     def without_cache(self) -> dict[str, bool]:
         """Keywords for a pass that nothing will continue."""
-        return {"use_cache": False} if self.sites.causal else {}
+        return {"use_cache": False} if self.layout.causal else {}
 
     @cached_property
     def computation(self) -> str:
@@ -98,17 +98,17 @@ class Pretrained(Network):
     def architecture(self) -> list[Any]:
         """What decides its states, apart from the weights."""
         config = {k: v for k, v in self.trunk.config.to_dict().items() if k not in _CONFIG_WITHOUT_EFFECT}
-        return [config, self.sites.blocks, self.dtype, transformers.__version__]
+        return [config, self.layout.blocks, self.dtype, transformers.__version__]
 
     def record(self) -> ModelRecord:
         return ModelRecord(
             name=self.name,
-            depth=self.sites.depth,
-            width=max(self.sites.widths),
+            depth=self.layout.depth,
+            width=max(self.layout.widths),
             revision=self.revision,
             fingerprint=self.fingerprint,
-            architecture=self.network.config.model_type,
-            causal=self.sites.causal,
+            architecture=self.module.config.model_type,
+            causal=self.layout.causal,
             dtype=self.dtype,
             reloadable=self.reloadable,
             signature=self.signature,
@@ -116,7 +116,7 @@ class Pretrained(Network):
 
     @cached_property
     def _weight_digests(self) -> list[str]:
-        return digests(tensor for name, tensor in self.trunk.named_parameters() if self.sites.uses(name))
+        return digests(tensor for name, tensor in self.trunk.named_parameters() if self.layout.uses(name))
 
     def _last_states(self, arguments: dict[str, Any]) -> Tensor:
         with torch.inference_mode():

@@ -173,7 +173,7 @@ def fastest_runner(
 
 
 def is_worth_tuning(model: TextModel, sequences: Sequence[list[int]]) -> bool:
-    work = sum(map(len, sequences)) * 12 * model.sites.depth * model.sites.widths[0] ** 2
+    work = sum(map(len, sequences)) * 12 * model.layout.depth * model.layout.widths[0] ** 2
     return work >= _WORTH_TUNING and not has_user_hooks(model.trunk) and not has_patched_forward(model.trunk)
 
 
@@ -186,7 +186,7 @@ def tuned_runner(model: TextModel, batch_tokens: int | None = None) -> Runner:
 
 def can_pack(model: TextModel) -> bool:
     """Whether texts get the same states in packed rows as alone, on two rows built to show that they do not."""
-    if not model.sites.causal or (model.max_tokens or PACKED_ROW) < PACKED_ROW:
+    if not model.layout.causal or (model.max_tokens or PACKED_ROW) < PACKED_ROW:
         return False
     # A sliding window, which a packed row's mask would overrule, shows on the longest text that is packed.
     longest = trial_ids(model.trunk, PACKED_ROW)[0].tolist()
@@ -196,7 +196,7 @@ def can_pack(model: TextModel) -> bool:
     branch = longest[:2] + longest[3:7]
     filler = longest[:-8]
     texts = [longest, stranger, branch, filler]
-    checked, last = [0, 1, 2], Site(model.sites.depth)
+    checked, last = [0, 1, 2], Site(model.layout.depth)
 
     def last_states(batches: list[Batch]) -> Tensor:
         by_text: dict[int, Tensor] = {}
@@ -236,7 +236,7 @@ class Streamer:
         """Block number `layer`, from 1, has its weights in memory and laid out. That changes only the speed."""
         with ExitStack() as undo:
             if layer:
-                self._hold(self.trunk.get_submodule(self.model.sites.blocks[layer - 1]), undo)
+                self._hold(self.trunk.get_submodule(self.model.layout.blocks[layer - 1]), undo)
             yield
 
     def _hold(self, block: nn.Module, undo: ExitStack) -> None:

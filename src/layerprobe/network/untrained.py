@@ -59,17 +59,17 @@ def twin_computation(model: Pretrained, seed: int) -> str:
 
 def untrained_twin(model: TextModel, seed: int, *, on_demand: bool = False) -> Twin:
     """In the model's precision and on its devices. `on_demand` draws each block's weights when they are used."""
-    base, dtype = base_of(model.network), model.trunk.dtype
+    base, dtype = base_of(model.module), model.trunk.dtype
     with quiet_transformers():
         network, source = _skeleton(base, dtype), _FreshWeights(_skeleton(base, torch.float32), seed)
         _attach(network, source, base, model.device)
         if not on_demand:
             with needing_memory(f"An untrained copy of {model.name}", "Add `--stream` or `--no-untrained`."):
-                _fetch_trunk(network, source, _device_map(model.network))
+                _fetch_trunk(network, source, _device_map(model.module))
         settled(network)
     own = {item.name: getattr(model, item.name) for item in fields(TextModel)}
-    sites = model.sites if _has_modules_of(model.trunk, trunk_of(network)) else find_sites(network)
-    own |= {"name": twin_name(model, seed), "network": network, "sites": sites}
+    sites = model.layout if _has_modules_of(model.trunk, trunk_of(network)) else find_sites(network)
+    own |= {"name": twin_name(model, seed), "module": network, "layout": sites}
     return Twin(**own, original=model, seed=seed)
 
 

@@ -200,7 +200,7 @@ def plan_extraction(
     # Neighbours share prefixes in a causal model, and a length otherwise.
     order = sorted(
         (index for index, count in enumerate(counts) if count),
-        key=lambda index: (0 if model.sites.causal else -len(passages[index].ids), passages[index].ids),
+        key=lambda index: (0 if model.layout.causal else -len(passages[index].ids), passages[index].ids),
     )
     most_rows = max(_LEAST_SHARD_ROWS, _SHARD_BYTES / (4 * _widest_row(model, sites)))
     members: list[list[int]] = []
@@ -227,7 +227,7 @@ def _widest_row(model: Network, sites: Sequence[Site]) -> int:
     """The values in one row at every layer. Sites no wider than the residual stream share its entry."""
     components: set[Component] = {"residual", *(site.component for site in sites)}
     return max(
-        sum(model.width(Site(layer, component)) for layer in model.sites.layers_with(component))
+        sum(model.width(Site(layer, component)) for layer in model.layout.layers_with(component))
         for component in components
     )
 
@@ -263,9 +263,9 @@ def open_entry(
 
 def shards_in(folder: Path, plan: Plan, model: Network, sites: Sequence[Site], store_dtype: str) -> Shards:
     for site in sites:
-        model.sites.check(site)
+        model.layout.check(site)
     widths = {whole: model.width(whole) for whole in map(whole_of, sites)}
-    heads = {whole: model.sites.part(whole).heads for whole in widths if whole.component == "head"}
+    heads = {whole: model.layout.part(whole).heads for whole in widths if whole.component == "head"}
     return Shards(folder, plan.sizes, widths, store_dtype, heads)
 
 

@@ -75,7 +75,7 @@ def _plan_reading(model: Network, passages: Sequence[Encoded]) -> _Reading:
         spans = [pieces for pieces in passage.pooled if pieces]
         if not spans:
             continue
-        windows, sources = windows_of(passage, model.max_tokens, model.sites.causal)
+        windows, sources = windows_of(passage, model.max_tokens, model.layout.causal)
         window, position = sources[np.concatenate(spans)].T
         row = reading.row_count + np.repeat(np.arange(len(spans)), [len(pieces) for pieces in spans])
         reading.sequences += windows

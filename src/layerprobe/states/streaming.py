@@ -77,7 +77,7 @@ class Stream:
     def _run(self, layer: int, sites: tuple[Site, ...]) -> None:
         """All the text through one block, or through the embeddings for layer 0."""
         model = self._streamer.model
-        place = f"layer {layer} of {model.sites.depth}"
+        place = f"layer {layer} of {model.layout.depth}"
         self._heartbeat.say(f"Streaming {model.name}: {place}.")
         tokens = sum(job.tokens for job in self._jobs)
         read = list(dict.fromkeys([*sites, Site(layer)]))  # so that the block runs to its end
@@ -90,7 +90,7 @@ class Stream:
                 if sites:
                     job.write({site: pooled[site] for site in sites}, model)
         self.reached = layer or self.reached
-        if layer == model.sites.depth:
+        if layer == model.layout.depth:
             self._rewind()
 
     def _rewind(self) -> None:

@@ -60,7 +60,7 @@ def load_model(
 def measure_model(source: Any, settings: LoadSettings) -> Placement:
     """The model's size, and the precision that loading would give it. Of a checkpoint, only the config is read."""
     if isinstance(source, TextModel):
-        return replace(place_loaded(source.network, settings), dtype=source.dtype)
+        return replace(place_loaded(source.module, settings), dtype=source.dtype)
     if not isinstance(source, str | PathLike):
         return place_loaded(_checked_pair(source)[0], settings)
     with quiet_transformers():

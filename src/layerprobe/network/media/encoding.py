@@ -60,7 +60,7 @@ def _refuse_text_options(model: MediaModel, settings: ModelSettings) -> None:
 
 
 def _choose_rule(model: MediaModel, settings: ModelSettings) -> str:
-    if model.sites.holds_maps:
+    if model.layout.holds_maps:
         offered = {"mean": "the mean over space"}
     elif model.lead:
         offered = {"mean": "the mean of the patches", "max": "their maximum", "first": "the CLS token"}

@@ -73,7 +73,7 @@ class MediaModel(Pretrained):
 
     @cached_property
     def trunk(self) -> Any:
-        return media_trunk(self.network)
+        return media_trunk(self.module)
 
     @property
     def device(self) -> torch.device:
@@ -92,7 +92,7 @@ class MediaModel(Pretrained):
     @cached_property
     def signature(self) -> list[float]:
         states = self._last_states(self.trial_arguments())[0].float().nan_to_num()
-        return (states.mean((1, 2)) if self.sites.holds_maps else states[0])[:SIGNATURE_SIZE].tolist()
+        return (states.mean((1, 2)) if self.layout.holds_maps else states[0])[:SIGNATURE_SIZE].tolist()
 
     def batches(
         self, sequences: Sequence[list[int]], members: list[int], batch_tokens: int, packs: bool
@@ -115,7 +115,7 @@ class MediaModel(Pretrained):
             fresh = type(self.trunk)(copy.deepcopy(self.trunk.config))
         network = converted(fresh, self.trunk.dtype, self.device)
         sites = self.find_sites(network, self.processor)
-        return replace(self, name=twin_name(self, seed), network=network, sites=sites)
+        return replace(self, name=twin_name(self, seed), module=network, layout=sites)
 
     def describe(self, sequence: list[int]) -> str:
         return f"the {self.medium} {cast(FileIds, sequence).file.path}"

@@ -42,7 +42,7 @@ class ImageModel(MediaModel):
 
     @property
     def lead(self) -> int:
-        return 0 if self.sites.holds_maps else 1 + getattr(self.trunk.config, "num_register_tokens", 0)
+        return 0 if self.layout.holds_maps else 1 + getattr(self.trunk.config, "num_register_tokens", 0)
 
     def length(self, file: MediaFile) -> int:
         return self._positions
@@ -52,7 +52,7 @@ class ImageModel(MediaModel):
 
     @cached_property
     def _positions(self) -> int:
-        return 1 if self.sites.holds_maps else self._last_states(self.trial_arguments()).shape[1]
+        return 1 if self.layout.holds_maps else self._last_states(self.trial_arguments()).shape[1]
 
     def _prepared(self, files: Sequence[MediaFile]) -> dict[str, Any]:
         return _processed(self.trunk, self.processor, map(images.pixels, files))

@@ -68,12 +68,12 @@ def choose_rule(model: TextModel, unit: Unit, settings: ModelSettings) -> str:
     if unit not in ("sentence", "text_pair"):
         if settings.pool:
             raise LayerprobeError(f"`--pool` is for whole texts, and these rows are {unit}s. Use `--align`.")
-        return settings.align or ("last" if model.sites.causal else "mean")
+        return settings.align or ("last" if model.layout.causal else "mean")
     if settings.align:
         raise LayerprobeError(
             "`--align` is for words and spans, and these rows are whole texts. Use `--pool`."
         )
-    if settings.pool == "first" and model.sites.causal:
+    if settings.pool == "first" and model.layout.causal:
         raise LayerprobeError(
             f"`--pool first` cannot work on {model.name}: in a causal model the first token has seen nothing "
             "of the text. Use `--pool last` or mean."
@@ -91,7 +91,7 @@ def encode(
     mask: bool = False,
 ) -> Encoding:
     """Tokenize and align, applying the rule for texts that are too long. `mask` hides each passage's first span."""
-    if mask and (model.sites.causal or model.tokenizer.mask_token_id is None):
+    if mask and (model.layout.causal or model.tokenizer.mask_token_id is None):
         raise LayerprobeError(
             f"`--mask` needs a masked language model, and {model.name} is not one. To read a causal model before "
             "it has seen the word, use `--offsets -1`."
@@ -150,7 +150,7 @@ def _whole_text(
     """A text's own tokens include the blank ones within it. A rendered chat's include those at its end."""
     if tokens.is_rendered_chat or (model.line_breaks == "keep" and not passage.messages):
         return list(range(visible[0], len(tokens.ids) - tokens.trail))
-    may_be_last = rule == "last" and model.sites.causal and not passage.messages
+    may_be_last = rule == "last" and model.layout.causal and not passage.messages
     if may_be_last and model.line_breaks == "auto" and "\n" in passage.ending:
         raise LayerprobeError(
             f"{passage.origin} ends in a line break, which `--pool last` could read or pass over. Add "

@@ -53,7 +53,7 @@ class TextModel(Pretrained):
 
     @cached_property
     def trunk(self) -> Any:
-        return trunk_of(self.network)
+        return trunk_of(self.module)
 
     @property
     def device(self) -> torch.device:

@@ -142,7 +142,7 @@ def tokenize(
     """Encode each passage once, as the model would get it in use. A special token in prose stays text."""
     vocabulary = len(model.trunk.get_input_embeddings().weight)
     bos_id = model.tokenizer.bos_token_id
-    wants_bos = bos and model.sites.causal and bos_id is not None
+    wants_bos = bos and model.layout.causal and bos_id is not None
     markup = _MARKUPS.get(model) or _MARKUPS.setdefault(model, _Markup(model))
     is_marked = [not passage.messages and markup.reads_tokens(passage) for passage in passages]
     prose = [p for p, marked in zip(passages, is_marked, strict=True) if not (marked or p.messages)]
@@ -206,7 +206,7 @@ def _spell_out(model: TextModel, tokens: Tokens, position: int) -> None:
 def _as_written(model: TextModel, passage: Passage, plain: Tokens, markup: _Markup) -> Tokens:
     """With its special tokens as tokens. Of those that the tokenizer puts around a text, it gets any it lacks."""
     tokenizer = model.tokenizer
-    is_chat = model.sites.causal and markup.is_chat(passage.text)
+    is_chat = model.layout.causal and markup.is_chat(passage.text)
     text = passage.text + passage.ending if is_chat else plain.text
     (encoded,) = _encode(tokenizer, [text], [passage], framed=False, specials_as_text=False)
     padding = {tokenizer.pad_token_id} - {tokenizer.bos_token_id, tokenizer.eos_token_id}
@@ -219,7 +219,7 @@ def _as_written(model: TextModel, passage: Passage, plain: Tokens, markup: _Mark
     last = [token for token in after if token not in ids[-len(after) :]]
     ids, offsets = first + ids + last, [(0, 0)] * len(first) + offsets + [(0, 0)] * len(last)
     # A causal model's first state is unlike any other, so a token that only opens the text is not pooled.
-    lead = len(before) or int(model.sites.causal and ids[0] in markup.special_ids)
+    lead = len(before) or int(model.layout.causal and ids[0] in markup.special_ids)
     return Tokens(text, ids, offsets, lead, len(after), is_rendered_chat=is_chat)
 
 

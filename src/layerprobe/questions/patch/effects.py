@@ -73,7 +73,7 @@ def swap_effects(
 ) -> dict[Key, dict[Site, np.ndarray]]:
     """[sides, regions, heads] how far the log odds move toward the other side's continuation."""
     effects = {key: {site: np.zeros(found.shape[:3]) for site, found in states.items()} for key in swaps}
-    work = {site: 1 + engine.model.sites.depth - resumed_from(site) for site in states}
+    work = {site: 1 + engine.model.layout.depth - resumed_from(site) for site in states}
     with progress(description, len(pairs.questions) * sum(work.values())) as advance:
         for sides in portions(engine, pairs.questions):
             passes = Passes(engine, {side: pairs.questions[side] for side in sides}, list(states))
@@ -111,7 +111,7 @@ def _changes(
 def reaching(engine: Engine, pairs: EncodedPairs, site: Site, sides: np.ndarray) -> Tensor:
     """[sides, regions] where an edit can reach a prediction. After the last attention, it stays at its token."""
     ends = pairs.ends[sides]
-    if site.layer < engine.model.sites.depth or site.component in ("attention", "head"):
+    if site.layer < engine.model.layout.depth or site.component in ("attention", "head"):
         return torch.ones(ends.shape, dtype=torch.bool)
     predicting = np.array([len(pairs.questions[side].context) - 1 for side in sides])
     return torch.from_numpy(ends == predicting[:, None])
@@ -123,7 +123,7 @@ def portions(
     """Questions of like length, as many at a time as there is room to keep the unedited pass of."""
     model = engine.model
     room = min(_MOST_KEPT_BYTES, free_memory(model.device) // 4)
-    tokens = room // (_KEPT_COPIES * model.trunk.dtype.itemsize * sum(model.sites.widths))
+    tokens = room // (_KEPT_COPIES * model.trunk.dtype.itemsize * sum(model.layout.widths))
     lengths = np.array([sum(len(reading.ids) for reading in question.readings()) for question in questions])
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):
@@ -153,7 +153,7 @@ def region_states(engine: Engine, pairs: EncodedPairs, sites: Sequence[Site]) ->
         require_finite(found, engine)
         found[1::2][same] = found[0::2][same]
     return {
-        site: found.unflatten(-1, (len(model.sites.sites_at(site.layer, site.component)), -1))
+        site: found.unflatten(-1, (len(model.layout.sites_at(site.layer, site.component)), -1))
         for site, found in states.items()
     }
 

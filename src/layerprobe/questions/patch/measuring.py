@@ -207,7 +207,7 @@ class SwapMeasurer:
     def _by_cell(
         self, found: Mapping[tuple[str, str], Mapping[Site, np.ndarray]], draws: np.ndarray
     ) -> Measurements:
-        present, layout = self.pairs.present, self.engine.model.sites
+        present, layout = self.pairs.present, self.engine.model.layout
         places = [
             (whole, site, int(region))
             for whole in self.states

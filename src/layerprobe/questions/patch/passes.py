@@ -219,7 +219,7 @@ def _with_states(positions: np.ndarray, heads: np.ndarray, new: Tensor, states: 
 def proved_shortcuts(model: TextModel) -> Shortcuts:
     """Each is tried on top of those before it. A user's hooks expect whole passes, and get them."""
     proved = Shortcuts()
-    if has_user_hooks(model.network) or has_patched_forward(model.network):
+    if has_user_hooks(model.module) or has_patched_forward(model.module):
         return proved
     plain = cache(partial(_trial_logits, model, proved))
     for shortcut in fields(Shortcuts):
@@ -245,7 +245,7 @@ def _trial_logits(model: TextModel, shortcuts: Shortcuts) -> Tensor:
         1: Question.of(ids[:-2], ids[3:4], ids[1:2]),
         2: Question.of(ids[1:4], ids[4:6], ids[:2]),
     }
-    sites = [Site(model.sites.depth // 2), Site(model.sites.depth - 1)]
+    sites = [Site(model.layout.depth // 2), Site(model.layout.depth - 1)]
     passes = Passes(Engine(model, shortcuts, 4 * len(ids)), questions, sites)
     asked, positions = np.array([(0, middle), (1, middle), (1, len(ids) - 4), (2, 1)]).T
     logits = []

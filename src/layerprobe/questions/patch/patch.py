@@ -156,7 +156,7 @@ def _methods_that_can_run(
 
 def _causal_model(source: Any, settings: PatchSettings) -> TextModel:
     model = load_model(source, settings.part(LoadSettings), with_head="if_saved")
-    if not model.sites.causal:
+    if not model.layout.causal:
         raise LayerprobeError(
             f"{model.name} is not a causal model, and patching measures the odds of what comes next. Use a "
             "causal language model, such as gpt2. For a masked one, sweep it and then run `erase --on`."

@@ -142,7 +142,7 @@ class StreamedStates(ModelStates):
         log.info("Running %s on %s tokens, block by block.", model.name, f"{tokens:,}")
         self._tuning = proved_tuning(model, sequences, wanted.settings.batch_tokens)
         self._plan = plan_extraction(model, encoding, wanted.own_sites, wanted.settings.store_dtype)
-        self._shelves = needs_shelves(tokens * max(model.sites.widths) * model.trunk.dtype.itemsize)
+        self._shelves = needs_shelves(tokens * max(model.layout.widths) * model.trunk.dtype.itemsize)
         self.key = self._plan.key
         self._own = self._stream(model, wanted.own_sites)
         self._twin: Stream | None = None
