@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.edits.samples import Walk
+from layerprobe.edits.samples import LabelledText, Piece, Walk
 from layerprobe.edits.sites import chosen_sites
 from layerprobe.network.loading.text import load_model
 from layerprobe.network.passes import visiting
@@ -89,7 +89,9 @@ def test_only_an_edit_outside_the_residual_stream_needs_the_newer_file_format():
 def test_a_walk_with_edits_equals_whole_passes_under_the_same_edits(architecture, site):
     model = load_model(tiny.model(architecture), LoadSettings())
     sites, sequences = model.choose_sites([1, 3], site), [list(range(10, 10 + n)) for n in (4, 9, 6)]
-    walk = Walk(model, sequences, [list(range(1, len(ids))) for ids in sequences], sites)
+    pieces = [[Piece(position, 0, True) for position in range(1, len(ids))] for ids in sequences]
+    texts = [LabelledText(ids, range(len(ids)), 1, own) for ids, own in zip(sequences, pieces, strict=True)]
+    walk = Walk(model, texts, sites)
     first, last = sites[0], sites[-1]
     push = lp.Direction(
         layer=1, component=first.component, index=first.index, norm_limit=1e9, method="probe", source="a",

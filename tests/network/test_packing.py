@@ -112,7 +112,7 @@ def test_a_longer_prompt_does_not_change_what_a_short_one_generates():
     ids = [list(range(start, start + length)) for start, length in ((10, 8), (30, 8), (50, 40))]
     alone = [network.generate(torch.tensor([own]), max_new_tokens=6)[0, len(own) :] for own in ids]
     model = load_model(pair, LoadSettings(), with_head=True)
-    found = generations(model, [Prompt("", own, []) for own in ids], "all", [], 6)
+    found = generations(model, [Prompt("", own, []) for own in ids], "all", {"unedited": []}, 6)["unedited"]
     assert found == [tokenizer.decode(own, skip_special_tokens=True) for own in alone]
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -139,22 +139,47 @@ class PieceStates:
         return rows, pool.finish()
 
 
-class LabelledWalk:
-    """A walk over the first texts that fit a budget of words. Its arrays are [pieces]."""
+class Walk:
+    """Carries some texts up through the model, and holds only the current layer. Its arrays are [pieces].
 
-    def __init__(
-        self, model: Pretrained, texts: Iterator[LabelledText], words: int, sites: Sequence[Site]
-    ) -> None:
-        chosen = within(words, ((text, text.words) for text in texts))
-        positions = [[piece.position for piece in text.pieces] for text in chosen]
-        self.source = Walk(model, [text.ids for text in chosen], positions, sites)
-        places, self.rows, pooled = np.array([piece for text in chosen for piece in text.pieces]).T
+    `sites` are of one component, and are quickest when asked for from the input upward.
+    """
+
+    def __init__(self, model: Pretrained, texts: Sequence[LabelledText], sites: Sequence[Site]) -> None:
+        self.sites = tuple(sites)
+        places, self.rows, pooled = np.array([piece for text in texts for piece in text.pieces]).T
         self.is_sink = (places == 0) & model.sites.causal
         self._pooled = pooled.astype(bool)
+        positions = [[piece.position for piece in text.pieces] for text in texts]
+        singles = ([[position] for position in own] for own in positions)
+        self._passages = [Encoded(text.ids, 0, 0, own, own) for text, own in zip(texts, singles, strict=True)]
+        self._edits: list[Edit] = []
+        self._read: dict[Site, Tensor] = {}
+        # The climber is handed the lists and not this object, which a cycle would keep alive with its states.
+        editors = partial(_editors, self._edits, positions, model.sites.causal)
+        self._climber = Climber(model, default_batch_tokens(model), carries=model.can_resume, edits=editors)
+
+    @classmethod
+    def over(
+        cls, model: Pretrained, texts: Iterator[LabelledText], words: int, sites: Sequence[Site]
+    ) -> Self:
+        """The first texts that fit a budget of words."""
+        return cls(model, within(words, ((text, text.words) for text in texts)), sites)
+
+    def states(self, site: Site) -> Tensor:
+        """Float32 [pieces, width], before any edit at this site. A layer's heads are read in one pass."""
+        if site not in self._read:
+            alike = [other for other in self.sites if other.layer == site.layer]
+            self._read = pooled_states(self._climber, self._passages, "last", alike)
+        return self._read[site]
+
+    def edit(self, edit: Edit) -> None:
+        """Change the pieces at the site just read, for the layers above to see."""
+        self._edits.append(edit)
 
     def usual_at(self, site: Site, norm_limit: float | None = None) -> PieceStates:
         """By default, the limit is set from these pieces."""
-        states = self.source.states(site)
+        states = self.states(site)
         norms = states.norm(dim=1)
         limit = self._norm_limit(site, norms) if norm_limit is None else norm_limit
         usual = (norms <= limit).numpy() & ~self.is_sink
@@ -168,37 +193,6 @@ class LabelledWalk:
         # The tokens that the probe read are no outliers for being large, as those that end a turn may all be.
         read = norms[self._pooled & ~self.is_sink]
         return _OUTLIER_FACTOR * max(usual, float(read.median()) if len(read) else 0)
-
-
-class Walk:
-    """A row is one piece of one text, in the texts' order. Only the current layer is held.
-
-    `sites` are of one component, and are quickest when asked for from the input upward.
-    """
-
-    def __init__(
-        self, model: Pretrained, sequences: list[list[int]], positions: list[list[int]], sites: Sequence[Site]
-    ) -> None:
-        """`positions` has, for each sequence, those of its pieces."""
-        self.sites = tuple(sites)
-        singles = ([[position] for position in own] for own in positions)
-        self._passages = [Encoded(ids, 0, 0, own, own) for ids, own in zip(sequences, singles, strict=True)]
-        self._edits: list[Edit] = []
-        self._read: dict[Site, Tensor] = {}
-        # The climber is handed the lists and not this object, which a cycle would keep alive with its states.
-        editors = partial(_editors, self._edits, positions, model.sites.causal)
-        self._climber = Climber(model, default_batch_tokens(model), carries=model.can_resume, edits=editors)
-
-    def states(self, site: Site) -> Tensor:
-        """Float32 [pieces, width], before any edit at this site. A layer's heads are read in one pass."""
-        if site not in self._read:
-            alike = [other for other in self.sites if other.layer == site.layer]
-            self._read = pooled_states(self._climber, self._passages, "last", alike)
-        return self._read[site]
-
-    def edit(self, edit: Edit) -> None:
-        """Change the pieces at the site just read, for the layers above to see."""
-        self._edits.append(edit)
 
 
 def _editors(

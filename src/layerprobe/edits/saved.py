@@ -1,13 +1,6 @@
-"""Erasers and directions: small saved objects that edit one site of a live model.
-
-llama.cpp adds the tensor `direction.N` to the output of block N, counting blocks from 0. That output is our
-layer N + 1. It has no tensor for block 0, and adds the last block's before the final norm, where our last
-layer lies after it.
-"""
+"""Erasers and directions: small saved objects that edit one site of a live model."""
 
 import json
-import math
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from os import PathLike
@@ -25,14 +18,10 @@ from layerprobe.network.live.editing import editing
 from layerprobe.network.live.tracking import Positions
 from layerprobe.network.media.families import READS
 from layerprobe.network.passes import Edit, Origins
-from layerprobe.results.provenance import ModelRecord
 from layerprobe.site import Component, Site
 
 _FORMAT_VERSION = 2  # format 1 knows only the residual stream, and is still written for it
 _HEADER = "header"
-
-_ARCHITECTURE = "controlvector"
-_FIRST_LAYER = 2
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -49,13 +38,21 @@ class _SavedEdit:
         return Site(self.layer, self.component, self.index)
 
     def save(self, path: str | PathLike) -> None:
-        """Write a safetensors file."""
+        """Write it as a safetensors file.
+
+        Args:
+            path: The file to write.
+        """
         with output_file(Path(path)) as scratch:
             scratch.write_bytes(self.to_bytes())
 
     @classmethod
     def load(cls, path: str | PathLike) -> Self:
-        """Read a file that `save` wrote, or one from a RUN folder."""
+        """Read one back.
+
+        Args:
+            path: A file that `save` wrote, or one from a RUN folder.
+        """
         try:
             return cls.from_bytes(Path(path).read_bytes())
         except (OSError, safetensors.SafetensorError, KeyError, TypeError) as error:
@@ -144,7 +141,13 @@ class Eraser(_SavedEdit):
     def applied(
         self, model: Any, *, positions: str = "all", prompt_length: int | None = None
     ) -> AbstractContextManager[None]:
-        """Erase in every forward pass and `generate` call of `model`, within a `with` block."""
+        """Erase in every forward pass and `generate` call, within a `with` block.
+
+        Args:
+            model: The loaded model to edit.
+            positions: "all", "last" (the last prompt token), "prompt" or "generated".
+            prompt_length: How many tokens the prompt has, for when you feed it to the model in parts.
+        """
         return self._live(model, len(self.mean), self, Positions(positions, self.spares_first, prompt_length))
 
     def __repr__(self) -> str:
@@ -169,11 +172,14 @@ class Direction(_SavedEdit):
     def applied(
         self, model: Any, *, dose: float = 1.0, positions: str | None = None, prompt_length: int | None = None
     ) -> AbstractContextManager[None]:
-        """Steer every forward pass and `generate` call of `model`, within a `with` block.
+        """Steer every forward pass and `generate` call, within a `with` block. A first token is never edited.
 
-        `positions` is "last" (the last prompt token), "prompt", "generated" or "all"; by default, the one
-        that `steer` used, with "prompt" in place of "turn". A sequence's first token is never edited.
-        `prompt_length` says how many tokens the prompt has, for when you feed it to the model in parts.
+        Args:
+            model: The loaded model to edit.
+            dose: How hard to push, in multiples of the gap between the two class means.
+            positions: "last" (the last prompt token), "prompt", "generated" or "all". By default the one that
+                `steer` used, with "prompt" in place of "turn".
+            prompt_length: How many tokens the prompt has, for when you feed it to the model in parts.
         """
         chosen = Positions(positions or self.positions, prompt_length=prompt_length)
         return self._live(model, len(self.vector), self.at_dose(dose), chosen)
@@ -194,51 +200,5 @@ class Push:
         return self.direction.site
 
     def edited(self, states: Tensor, origins: Origins) -> Tensor:
-        return states + self(states)
-
-    def __call__(self, states: Tensor) -> Tensor:
-        """What it adds to float32 states [..., width]."""
-        return self.dose * self.direction.vector.to(states.device) * self.direction.editable(states)
-
-
-def write_control_vector(
-    path: Path, directions: Sequence[Direction], model: ModelRecord, dose: float
-) -> None:
-    if not math.isfinite(dose):
-        raise LayerprobeError(f"`--dose` must be a finite number, not {dose}.")
-    for direction in directions:
-        _check_site(direction, model)
-    try:
-        import gguf
-    except ImportError:
-        raise LayerprobeError(
-            "Writing a .gguf file needs the gguf package: install layerprobe[gguf]."
-        ) from None
-    with output_file(path) as scratch:
-        writer = gguf.GGUFWriter(scratch, _ARCHITECTURE)
-        writer.add_string(f"{_ARCHITECTURE}.model_hint", model.architecture or "unknown")
-        writer.add_uint32(f"{_ARCHITECTURE}.layer_count", len(directions))
-        for direction in directions:
-            writer.add_tensor(f"direction.{direction.layer - 1}", (dose * direction.vector).float().numpy())
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        finally:
-            writer.close()
-
-
-def _check_site(direction: Direction, model: ModelRecord) -> None:
-    site, last = direction.site, (model.depth or 0) - 1
-    if not model.causal:
-        raise LayerprobeError(f"A control vector steers a model that generates, and {model.name} does not.")
-    if site.component != "residual":
-        raise LayerprobeError(
-            f"llama.cpp adds a control vector to a block's output, and this direction is for {site.label}. "
-            "Sweep and steer with --site residual."
-        )
-    if not _FIRST_LAYER <= site.layer <= last:
-        raise LayerprobeError(
-            f"llama.cpp has no place for a control vector at {site.label}: it can steer only from layer "
-            f"{_FIRST_LAYER} to the one before the last, here {last}. Steer with other `--layers`."
-        )
+        vector = self.direction.vector.to(states.device)
+        return states + self.dose * vector * self.direction.editable(states)

@@ -1,7 +1,7 @@
 """Running the same texts under many interventions, and what is read from the logits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -49,6 +49,9 @@ class Measured(Generic[Key]):
 
     base: np.ndarray
     edited: dict[Key, np.ndarray]
+
+    def mapped(self, change: Callable[[np.ndarray], np.ndarray]) -> "Measured[Key]":
+        return Measured(change(self.base), {key: change(values) for key, values in self.edited.items()})
 
 
 class Measure(ABC):
@@ -164,26 +167,6 @@ class PredictionQuality(Measure):
         return torch.stack([loss, accuracy, divergence], dim=1)
 
 
-class TokenChances(Measure):
-    """The log probabilities of given tokens [predictions, columns]."""
-
-    def __init__(self, tokens: Tensor) -> None:
-        self._tokens = tokens
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        return logits.log_softmax(1).gather(1, self._tokens[self.predictions].to(logits.device))
-
-
-class WeightedChances(Measure):
-    """One column: all the log probabilities, summed with weights [vocabulary]."""
-
-    def __init__(self, weights: Tensor) -> None:
-        self._weights = weights
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        return logits.log_softmax(1) @ self._weights.to(logits.device)[:, None]
-
-
 class Scoring(NamedTuple):
     """One pass, with the token that is looked up at each of its scored positions."""
 
@@ -225,13 +208,9 @@ def margins(
             tokens += zip(first, second, strict=True)
             signs += [sign] * len(first)
             owners += [number] * len(first)
-    chances = run_trials(model, trials, interventions, TokenChances(torch.tensor(tokens)), description)
+    chances = run_trials(model, trials, interventions, _TokenChances(torch.tensor(tokens)), description)
     signed = np.array(signs)
-
-    def by_contest(values: np.ndarray) -> np.ndarray:
-        return np.bincount(owners, (values * signed).sum(1))
-
-    return Measured(by_contest(chances.base), {key: by_contest(v) for key, v in chances.edited.items()})
+    return chances.mapped(lambda values: np.bincount(owners, (values * signed).sum(1)))
 
 
 def _passes(contest: Contest) -> list[tuple[Trial, list[int], list[int], tuple[int, int]]]:
@@ -245,3 +224,13 @@ def _passes(contest: Contest) -> list[tuple[Trial, list[int], list[int], tuple[i
             others.remove(twin)
             passes.append((trial, tokens, twin.tokens, (1, -1)))
     return passes + [(trial, tokens, tokens, (0, -1)) for trial, tokens in others]
+
+
+class _TokenChances(Measure):
+    """The log probabilities of given tokens [predictions, columns]."""
+
+    def __init__(self, tokens: Tensor) -> None:
+        self._tokens = tokens
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(1).gather(1, self._tokens[self.predictions].to(logits.device))

@@ -1,17 +1,23 @@
 """Writing one part of a run as a file that stands alone."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from layerprobe.edits.saved import write_control_vector
+from layerprobe.edits.saved import Direction
 from layerprobe.errors import LayerprobeError, listing, marked
-from layerprobe.folders import check_new_file, user_path
+from layerprobe.folders import check_new_file, output_file, user_path
 from layerprobe.progress import log
 from layerprobe.results.alarm import Moment
 from layerprobe.results.interventions import Steering
+from layerprobe.results.provenance import ModelRecord
 from layerprobe.run.run import Run, load
 from layerprobe.settings.base import ModelSource, NameLike, PathArgument
 from layerprobe.settings.describing import entry_point
+
+_ARCHITECTURE = "controlvector"
+_FIRST_LAYER = 2
 
 
 @entry_point()
@@ -39,12 +45,15 @@ def export(
     """Write a probe to a .safetensors file, or a steering direction to a .gguf file for llama.cpp.
 
     Args:
+        run: A run, or its folder.
+        out: The file to write. Its ending says what goes into it.
         layer, head, offset: The site, as in `Run.probe`.
         alarm_on, false_alarms, warm_up, at, min_recall: A probe's alarm, as in `Probe.calibrate`.
         model, data: The run's own, which setting the alarm needs, where it cannot load them again by name.
         source, target, direction, id: The steering, where the run has several. `direction` is
             "mean_difference", the default, or "probe".
         dose: What the direction is multiplied by: 1 by default.
+        overwrite: Replace a file that is already there.
     """
     path = user_path(out)
     of_probes = {"head": head, "offset": offset or None, "model": model, "data": data}
@@ -81,7 +90,7 @@ def _export_direction(
 ) -> None:
     entry = _chosen_steering(run, None if layer is None else run.result.at(layer).layer, choice)
     directions = [run.direction(own, id=entry.id) for own in entry.layers]
-    write_control_vector(path, directions, run.result.model, dose)
+    _write_control_vector(path, directions, run.result.model, dose)
     if entry.positions != "all":
         log.warning(
             "llama.cpp adds the vector at every token, and its effect was measured with positions %r. "
@@ -109,3 +118,50 @@ def _chosen_steering(run: Run, layer: int | None, choice: dict[str, Any]) -> Ste
             f"{problem}. Choose with `--id`: {listing(entry.id for entry in matching or entries)}."
         )
     return matching[0]
+
+
+def _write_control_vector(
+    path: Path, directions: Sequence[Direction], model: ModelRecord, dose: float
+) -> None:
+    """llama.cpp adds the tensor `direction.N` to the output of block N, counted from 0, which is our layer N + 1.
+
+    It has no tensor for block 0, and adds the last block's before the final norm, where our last layer lies after it.
+    """
+    if not math.isfinite(dose):
+        raise LayerprobeError(f"`--dose` must be a finite number, not {dose}.")
+    for direction in directions:
+        _check_site(direction, model)
+    try:
+        import gguf
+    except ImportError:
+        raise LayerprobeError(
+            "Writing a .gguf file needs the gguf package: install layerprobe[gguf]."
+        ) from None
+    with output_file(path) as scratch:
+        writer = gguf.GGUFWriter(scratch, _ARCHITECTURE)
+        writer.add_string(f"{_ARCHITECTURE}.model_hint", model.architecture or "unknown")
+        writer.add_uint32(f"{_ARCHITECTURE}.layer_count", len(directions))
+        for direction in directions:
+            writer.add_tensor(f"direction.{direction.layer - 1}", (dose * direction.vector).float().numpy())
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+
+
+def _check_site(direction: Direction, model: ModelRecord) -> None:
+    site, last = direction.site, (model.depth or 0) - 1
+    if not model.causal:
+        raise LayerprobeError(f"A control vector steers a model that generates, and {model.name} does not.")
+    if site.component != "residual":
+        raise LayerprobeError(
+            f"llama.cpp adds a control vector to a block's output, and this direction is for {site.label}. "
+            "Sweep and steer with --site residual."
+        )
+    if not _FIRST_LAYER <= site.layer <= last:
+        raise LayerprobeError(
+            f"llama.cpp has no place for a control vector at {site.label}: it can steer only from layer "
+            f"{_FIRST_LAYER} to the one before the last, here {last}. Steer with other `--layers`."
+        )

@@ -38,6 +38,7 @@ def erase(
     """Erase the run's property from the live model and measure the damage. Adds to the run and returns it.
 
     Args:
+        run: A sweep's run, or its folder.
         model, data: The run's own, where it cannot load them again by name.
         metric: `metric(model, tokenizer)` returns a loss for each of its examples, so higher is worse.
             It is called with each edit live, in place of the model's own loss.
@@ -51,7 +52,7 @@ def erase(
 def erasures(
     outcome: Outcome, settings: EraseSettings, model: Any, data: Any, metric: Metric | None
 ) -> NewErasures:
-    """Do the work, and return it ready to be added to the run."""
+    """The work of `erase`, which touches no folder, so that a study can send it to a worker."""
     result = outcome.result
     _check_request(result, settings, metric)
     prepared = _reopened(result, settings, model, data, needs_head=not metric)

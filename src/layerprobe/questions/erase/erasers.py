@@ -1,8 +1,4 @@
-"""Fitting erasers to token states, and the edits that are made with them: removals, their controls, and swaps.
-
-States stay among those that the model really produces, so the same swap for control labels needs no
-rescaling, and a property is not failed for being stored large.
-"""
+"""Fitting erasers to token states, and the edits that are made with them: removals, their controls, and swaps."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -176,6 +172,12 @@ def _mean(states: Tensor) -> Tensor:
     return torch.stack(sums).sum(0) / len(states)
 
 
+def _row_space(matrix: Tensor, scale: float | None = None) -> Tensor:
+    """Orthonormal rows that span the same space, strongest first."""
+    _, strengths, rows = torch.linalg.svd(matrix, full_matrices=False)
+    return rows[strengths > 1e-6 * (scale or strengths[:1].sum())]
+
+
 def rms_length(shifts: Tensor) -> float:
     return float(shifts.square().sum(1).mean().sqrt()) if len(shifts) else 0.0
 
@@ -207,12 +209,6 @@ class ScaledErasure:
             wanted = self.size**2 * moved.sum()
         found = shifts.square().sum()
         return shifts * torch.where(found > 0, wanted / found, 1).sqrt()
-
-
-def _row_space(matrix: Tensor, scale: float | None = None) -> Tensor:
-    """Orthonormal rows that span the same space, strongest first."""
-    _, strengths, rows = torch.linalg.svd(matrix, full_matrices=False)
-    return rows[strengths > 1e-6 * (scale or strengths[:1].sum())]
 
 
 @dataclass(frozen=True, repr=False)
@@ -254,9 +250,17 @@ class Donors:
         return start + torch.where((positions > 0) & (later > 0), 1 + (positions - 1) % later.clamp(min=1), 0)
 
 
+def _draws(source: np.random.Generator) -> Tensor:
+    return torch.from_numpy(source.integers(2**31, size=_DRAWS))
+
+
 @dataclass(frozen=True, repr=False)
 class Swap:
-    """x -> x + shift(x) - shift(donor), where `shift` is what the eraser adds."""
+    """x -> x + shift(x) - shift(donor), where `shift` is what the eraser adds.
+
+    States stay among those that the model really produces, so the same swap for control labels needs no
+    rescaling, and a property is not failed for being stored large.
+    """
 
     eraser: Eraser
     donors: Donors
@@ -275,7 +279,3 @@ class Swap:
         lent = self.components[self.donors.lending_to(origins)].to(states.device)
         change = lent * self.eraser.editable(states) - self.eraser.components(states)
         return states + change @ self.eraser.write.to(states.device).T
-
-
-def _draws(source: np.random.Generator) -> Tensor:
-    return torch.from_numpy(source.integers(2**31, size=_DRAWS))

@@ -11,8 +11,8 @@ from torch import Tensor
 from layerprobe.data.rows.rows import Targets
 from layerprobe.edits.samples import (
     LabelledText,
-    LabelledWalk,
     PieceStates,
+    Walk,
     labelled_texts,
     masked,
     reads_cls,
@@ -42,6 +42,8 @@ _INLP_HELD_BACK = 0.2
 
 @dataclass(frozen=True)
 class Survival:
+    """A fresh probe's scores on held-out rows, without the erasure and with it."""
+
     before: float
     after: float
     chance: float
@@ -91,6 +93,8 @@ def default_draws(interventions: int) -> int:
 
 
 class ErasureFitting:
+    """Holds the labels and the control labels, and fits their erasers site by site."""
+
     def __init__(
         self, prepared: Prepared, result: Result, settings: EraseSettings, draws: int, masks: bool
     ) -> None:
@@ -101,7 +105,7 @@ class ErasureFitting:
         self.gold = (
             targets.labels if targets.is_regression else class_numbers(targets.labels, result.data.classes)
         )
-        self.check = SurvivalCheck(
+        self.check = _SurvivalCheck(
             targets, self.gold, prepared.encoding.rule, self.prior, settings.seed, prepared.model.device
         )
         trained, seeds = self.gold[targets.rows_of("train")], control_seeds(settings.seed, draws)
@@ -128,7 +132,7 @@ class ErasureFitting:
         with progress("Fitting erasers", len(sites)) as advance:
             for site in sites:
                 erasers = self._erasers(site, fitting, self.controls)
-                held_out = checking.source.states(site)
+                held_out = checking.states(site)
                 fitted[site] = FittedErasure(
                     removal=scrubbed[site] if scrubbed else self._removal(erasers, checking),
                     swap=Swap.of(erasers.real, donors, held_out),
@@ -146,21 +150,21 @@ class ErasureFitting:
             for site in sites:
                 erasers = self._erasers(site, fitting, self.controls[: self.scaled_draws])
                 removals[site] = self._removal(erasers, checking)
-                fitting.source.edit(erasers.real)
-                checking.source.edit(erasers.real)
+                fitting.edit(erasers.real)
+                checking.edit(erasers.real)
                 advance(1)
         return removals
 
-    def _walks(self, sites: Sequence[Site]) -> tuple[LabelledWalk, LabelledWalk]:
+    def _walks(self, sites: Sequence[Site]) -> tuple[Walk, Walk]:
         """Over training texts, and over held-out ones."""
         model, targets, words = self.prepared.model, self.targets, self.settings.fit_words
         # Survival should describe the text that damage is measured on, so dev only tops up a small test set.
         fresh = (unseen_rows(targets, split) for split in ("test", "dev"))
         held_out = (text for rows in fresh if len(rows) for text in self.texts(rows, "check"))
         training = self.texts(targets.rows_of("train"), "fit")
-        return LabelledWalk(model, training, words, sites), LabelledWalk(model, held_out, words, sites)
+        return Walk.over(model, training, words, sites), Walk.over(model, held_out, words, sites)
 
-    def _donors(self, checking: LabelledWalk) -> Donors:
+    def _donors(self, checking: Walk) -> Donors:
         usable, source = np.flatnonzero(~checking.is_sink), generator(self.settings.seed, "donors")
         if not len(usable):
             raise LayerprobeError(
@@ -170,7 +174,7 @@ class ErasureFitting:
             return Donors.of_texts(usable, checking.rows[usable], source)
         return Donors.of_tokens(usable, source)
 
-    def _erasers(self, site: Site, fitting: LabelledWalk, controls: list[np.ndarray]) -> _Erasers:
+    def _erasers(self, site: Site, fitting: Walk, controls: list[np.ndarray]) -> _Erasers:
         pieces = fitting.usual_at(site)
         rows, pooled = pieces.by_row(self.prepared.encoding.rule)
         if len(np.unique(self.gold[rows], axis=0)) < 2:
@@ -196,11 +200,11 @@ class ErasureFitting:
     ) -> tuple[Eraser, list[float]]:
         chosen = torch.from_numpy(labels[rows])
         if self.settings.method == "inlp":
-            held_back = some_groups(self.targets, rows, _INLP_HELD_BACK, self.settings.seed)
+            held_back = _some_groups(self.targets, rows, _INLP_HELD_BACK, self.settings.seed)
             return fitter.inlp(chosen, held_back, self.prior / len(rows), rank)
         return (fitter.leace if self.settings.method == "leace" else fitter.mean_projection)(chosen), []
 
-    def _removal(self, erasers: _Erasers, checking: LabelledWalk) -> Removal:
+    def _removal(self, erasers: _Erasers, checking: Walk) -> Removal:
         eraser = erasers.real
         held_out = checking.usual_at(eraser.site, eraser.norm_limit)
         sources = (
@@ -219,7 +223,7 @@ class ErasureFitting:
 
 
 @dataclass(frozen=True, repr=False)
-class SurvivalCheck:
+class _SurvivalCheck:
     targets: Targets
     gold: np.ndarray  # [rows] class numbers, or [rows, outputs] values
     rule: str
@@ -236,7 +240,7 @@ class SurvivalCheck:
 
     def _fresh_probe(self, rows: np.ndarray, states: Tensor) -> tuple[float, float]:
         """A probe's score and the trivial one's, trained on half of these rows and scored on the rest."""
-        scoring = some_groups(self.targets, rows, 0.5, self.seed)
+        scoring = _some_groups(self.targets, rows, 0.5, self.seed)
         design = Design(ArrayFeatures(states), np.flatnonzero(~scoring), self.device)
         known, truth = self.gold[rows[~scoring]], self.gold[rows[scoring]]
         labels, l2 = torch.from_numpy(known)[None], self.prior / design.count
@@ -250,7 +254,7 @@ class SurvivalCheck:
         return plain_score(metric, truth, said.numpy()), plain_score(metric, truth, np.asarray(trivial))
 
 
-def some_groups(targets: Targets, rows: np.ndarray, share: float, seed: int) -> np.ndarray:
+def _some_groups(targets: Targets, rows: np.ndarray, share: float, seed: int) -> np.ndarray:
     """[rows] True for whole groups that hold about this share of the rows."""
     units = targets.groups[rows]
     if len(rows) and np.unique(units, return_counts=True)[1].max() > len(rows) * share / 2:

@@ -59,6 +59,12 @@ class Behaviour:
     slices: Mapping[str, np.ndarray] = field(default_factory=dict)  # by --by column
 
 
+def yardstick_for(prepared: Prepared, settings: EraseSettings, metric: Metric | None) -> "Yardstick":
+    if metric:
+        return _UsersMetric(prepared, settings, metric)
+    return Yardstick(prepared, settings) if settings.on is None else _PairMargins(prepared, settings)
+
+
 class Yardstick:
     """The model's own loss on held-out text."""
 
@@ -81,134 +87,38 @@ class Yardstick:
         return head_of(self.prepared.model) == "masked_token"
 
     def measure(self, interventions: Interventions, test_texts: Iterator[LabelledText]) -> Behaviour:
-        return own_behaviour(
-            self.prepared.model,
-            self.prepared.targets,
-            test_texts,
-            interventions,
-            tokens=self.settings.measure_tokens,
-            positions=self.positions,
-            by=self.settings.by,
+        model, targets, head = self.prepared.model, self.prepared.targets, head_of(self.prepared.model)
+        sized = ((text, text.measured_tokens) for text in test_texts if _predictions(text, head))
+        trials, text_rows, own_rows = [], [], []
+        next_tokens: list[int] = []
+        for text in within(self.settings.measure_tokens, sized):
+            row_at = {piece.position: piece.row for piece in text.pieces}
+            scored, wanted = zip(*_predictions(text, head), strict=True)
+            edited = row_at.keys() | text.own if self.positions == "all" else row_at.keys()
+            trials.append(Trial(text.ids, sorted(edited), list(scored)))
+            text_rows += [text.row] * len(scored)
+            own_rows += [row_at.get(position, -1) for position in scored]
+            next_tokens += wanted
+        rows = np.array(text_rows)
+        gold = _task_labels(model, targets, trials, rows) if head == "task" else np.array(next_tokens)
+        is_per_text = head == "task" and targets.unit not in WHOLE_INPUTS
+        labelled = np.full(len(rows), -1) if is_per_text else np.array(own_rows)
+
+        def at_predictions(column: np.ndarray) -> np.ndarray:
+            return np.where(labelled >= 0, column[labelled], "")
+
+        columns = targets.breakdowns if self.settings.by else {}
+        return Behaviour(
+            metric="own_answer_loss" if gold is None else f"{head}_loss",
+            values=run_trials(model, trials, interventions, PredictionQuality(gold), "Measuring"),
+            groups=targets.groups[rows],
+            classes=None if targets.is_regression else at_predictions(targets.labels),
+            slices={name: at_predictions(column) for name, column in columns.items()},
         )
 
     def id_suffix(self, measured: Behaviour) -> str:
         """Keeps its entries from replacing those of another yardstick."""
         return "" if self.positions == self.offered_positions[0] else f"-{self.positions}"
-
-
-class PairMargins(Yardstick):
-    """The margin of the good side over the bad in minimal pairs."""
-
-    offered_positions = ("all", "prompt", "last")
-    described = "`--on`"
-
-    def __init__(self, prepared: Prepared, settings: EraseSettings) -> None:
-        super().__init__(prepared, settings)
-        reading_log = ReadingLog()
-        self.pairs_name, pairs = read_pairs(settings.on, settings, reading_log)
-        for note in reading_log.worded_notes():
-            log.info("%s", note)
-        left_out = [f"Left out: {count:,} ({why})." for why, count in reading_log.dropped.items()]
-        for warning in left_out + reading_log.warnings:
-            log.warning("%s", warning)
-        self.pairs = _sample(pairs, settings)
-        for column in settings.by:
-            if (count := len({pair.slices[column] for pair in self.pairs})) > _MOST_SLICES:
-                raise LayerprobeError(
-                    f"`--by {column}` has {count:,} values. Choose a column with at most {_MOST_SLICES}."
-                )
-        model = prepared.text_model
-        self.contests = pair_contests(
-            replace(model, special_tokens=settings.special_tokens or model.special_tokens),
-            self.pairs,
-            self.positions,
-            bos=prepared.encoding.has_bos,
-            edits_cls=reads_cls(prepared.model, prepared.targets),
-        )
-
-    def measure(self, interventions: Interventions, test_texts: Iterator[LabelledText]) -> Behaviour:
-        return pair_behaviour(self.prepared.text_model, self.pairs, self.contests, interventions)
-
-    def id_suffix(self, measured: Behaviour) -> str:
-        content = stable_hash(repr([(pair.continued, pair.sentences) for pair in self.pairs])) % 16**6
-        name = file_name(str(self.pairs_name).partition(".")[0])
-        return f"-on-{name}-{content:06x}{super().id_suffix(measured)}"
-
-
-class UsersMetric(Yardstick):
-    """A function that calls the model itself. Its texts have no labels that we know of."""
-
-    offered_positions = ("all", "prompt", "last")
-    described = "a metric of your own"
-
-    def __init__(self, prepared: Prepared, settings: EraseSettings, metric: Metric) -> None:
-        super().__init__(prepared, settings)
-        self.metric = metric
-        metric_values(prepared.text_model, metric)
-
-    @property
-    def needs_masks(self) -> bool:
-        return False
-
-    def measure(self, interventions: Interventions, test_texts: Iterator[LabelledText]) -> Behaviour:
-        model = self.prepared.text_model
-        positions = Positions(self.positions, spares_first=not reads_cls(model, self.prepared.targets))
-        return user_behaviour(model, self.metric, interventions, positions)
-
-    def id_suffix(self, measured: Behaviour) -> str:
-        base = stable_hash(rounded_base(measured.values.base[:, LOSS].mean())) % 16**4  # names may repeat
-        return f"-{file_name(measured.metric)}-{base:04x}{super().id_suffix(measured)}"
-
-
-def yardstick_for(prepared: Prepared, settings: EraseSettings, metric: Metric | None) -> Yardstick:
-    if metric:
-        return UsersMetric(prepared, settings, metric)
-    return Yardstick(prepared, settings) if settings.on is None else PairMargins(prepared, settings)
-
-
-def _sample(pairs: list[MinimalPair], settings: EraseSettings) -> list[MinimalPair]:
-    chosen = generator(settings.seed, "pairs").permutation(len(pairs))[: settings.limit]
-    return [pairs[index] for index in np.sort(chosen)]
-
-
-def own_behaviour(
-    model: Pretrained,
-    targets: Targets,
-    texts: Iterator[LabelledText],
-    interventions: Mapping[Any, Intervention],
-    *,
-    tokens: int,
-    positions: str,
-    by: Sequence[str] = (),
-) -> Behaviour:
-    """The model's own loss on about `tokens` tokens. A masked model needs texts that are masked."""
-    head = head_of(model)
-    chosen = within(tokens, ((text, text.measured_tokens) for text in texts if _predictions(text, head)))
-    trials, text_rows, own_rows = [], [], []
-    next_tokens: list[int] = []
-    for text in chosen:
-        row_at = {piece.position: piece.row for piece in text.pieces}
-        scored, wanted = zip(*_predictions(text, head), strict=True)
-        edited = row_at.keys() | text.own if positions == "all" else row_at.keys()
-        trials.append(Trial(text.ids, sorted(edited), list(scored)))
-        text_rows += [text.row] * len(scored)
-        own_rows += [row_at.get(position, -1) for position in scored]
-        next_tokens += wanted
-    rows = np.array(text_rows)
-    gold = _task_labels(model, targets, trials, rows) if head == "task" else np.array(next_tokens)
-    is_per_text = head == "task" and targets.unit not in WHOLE_INPUTS
-    labelled = np.full(len(rows), -1) if is_per_text else np.array(own_rows)
-
-    def at_predictions(column: np.ndarray) -> np.ndarray:
-        return np.where(labelled >= 0, column[labelled], "")
-
-    return Behaviour(
-        metric="own_answer_loss" if gold is None else f"{head}_loss",
-        values=run_trials(model, trials, interventions, PredictionQuality(gold), "Measuring"),
-        groups=targets.groups[rows],
-        classes=None if targets.is_regression else at_predictions(targets.labels),
-        slices={name: at_predictions(column) for name, column in targets.breakdowns.items() if by},
-    )
 
 
 def _predictions(text: LabelledText, head: Head) -> list[tuple[int, int]]:
@@ -235,57 +145,57 @@ def _task_labels(
     return gold if accuracy.mean() > (1 + np.bincount(gold).max() / len(gold)) / 2 else None
 
 
-def pair_behaviour(
-    model: TextModel,
-    pairs: Sequence[MinimalPair],
-    contests: Sequence[Contest],
-    interventions: Mapping[Any, Intervention],
-) -> Behaviour:
-    """The loss is the margin's negative, so that here too an increase is damage."""
-    measured = margins(model, contests, interventions, "Measuring")
+class _PairMargins(Yardstick):
+    """The margin of the good side over the bad in minimal pairs."""
 
-    def columns(margin: np.ndarray) -> np.ndarray:
-        return np.stack([-margin, margin > 0], axis=1)
+    offered_positions = ("all", "prompt", "last")
+    described = "`--on`"
 
-    return Behaviour(
-        metric=PAIR_METRIC,
-        values=Measured(columns(measured.base), {key: columns(v) for key, v in measured.edited.items()}),
-        groups=np.unique([pair.group for pair in pairs], return_inverse=True)[1],
-        slices={name: np.array([pair.slices[name] for pair in pairs]) for name in pairs[0].slices},
-    )
-
-
-def user_behaviour(
-    model: TextModel, metric: Metric, interventions: Mapping[Any, Intervention], positions: Positions
-) -> Behaviour:
-    base = metric_values(model, metric)
-    edited = {}
-    with progress("Measuring", len(interventions)) as advance:
-        for key, intervention in interventions.items():
-            with editing(model.network, model.sites, intervention, positions):
-                edited[key] = metric_values(model, metric)
-            if edited[key].shape != base.shape:
+    def __init__(self, prepared: Prepared, settings: EraseSettings) -> None:
+        super().__init__(prepared, settings)
+        reading_log = ReadingLog()
+        self.pairs_name, pairs = read_pairs(settings.on, settings, reading_log)
+        for note in reading_log.worded_notes():
+            log.info("%s", note)
+        left_out = [f"Left out: {count:,} ({why})." for why, count in reading_log.dropped.items()]
+        for warning in left_out + reading_log.warnings:
+            log.warning("%s", warning)
+        chosen = generator(settings.seed, "pairs").permutation(len(pairs))[: settings.limit]
+        self.pairs = [pairs[index] for index in np.sort(chosen)]
+        for column in settings.by:
+            if (count := len({pair.slices[column] for pair in self.pairs})) > _MOST_SLICES:
                 raise LayerprobeError(
-                    "metric must return the same examples, in the same order, on every call."
+                    f"`--by {column}` has {count:,} values. Choose a column with at most {_MOST_SLICES}."
                 )
-            advance(1)
-    name, examples = getattr(metric, "__name__", "metric").strip("<>"), np.arange(len(base))
-    return Behaviour(name, Measured(base, edited), examples)
+        model = prepared.text_model
+        self.contests = _pair_contests(
+            replace(model, special_tokens=settings.special_tokens or model.special_tokens),
+            self.pairs,
+            self.positions,
+            bos=prepared.encoding.has_bos,
+            edits_cls=reads_cls(prepared.model, prepared.targets),
+        )
+
+    def measure(self, interventions: Interventions, test_texts: Iterator[LabelledText]) -> Behaviour:
+        """The loss is the margin's negative, so that here too an increase is damage."""
+        pairs, measured = (
+            self.pairs,
+            margins(self.prepared.text_model, self.contests, interventions, "Measuring"),
+        )
+        return Behaviour(
+            metric=PAIR_METRIC,
+            values=measured.mapped(lambda margin: np.stack([-margin, margin > 0], axis=1)),
+            groups=np.unique([pair.group for pair in pairs], return_inverse=True)[1],
+            slices={name: np.array([pair.slices[name] for pair in pairs]) for name in pairs[0].slices},
+        )
+
+    def id_suffix(self, measured: Behaviour) -> str:
+        content = stable_hash(repr([(pair.continued, pair.sentences) for pair in self.pairs])) % 16**6
+        name = file_name(str(self.pairs_name).partition(".")[0])
+        return f"-on-{name}-{content:06x}{super().id_suffix(measured)}"
 
 
-def metric_values(model: TextModel, metric: Metric) -> np.ndarray:
-    with torch.no_grad():
-        returned = metric(model.network, model.tokenizer)
-    try:
-        values = torch.as_tensor(returned).detach().cpu().double().reshape(-1, 1).numpy()
-    except (TypeError, ValueError, RuntimeError):
-        values = np.zeros((0, 1))
-    if not len(values) or not np.isfinite(values).all():
-        raise LayerprobeError("metric must return finite numbers: one loss for each of its examples.")
-    return values
-
-
-def pair_contests(
+def _pair_contests(
     model: TextModel, pairs: Sequence[MinimalPair], positions: str, *, bos: bool, edits_cls: bool
 ) -> list[Contest]:
     """Each side is encoded whole, as natural text, and scored from where the two sides' tokens part."""
@@ -356,3 +266,52 @@ def _prompt_length(pair: MinimalPair, tokens: Tokens, shared: int) -> int:
     if not pair.prompt:
         return shared
     return sum(start < len(pair.prompt) and end <= len(pair.prompt) for start, end in tokens.offsets[:shared])
+
+
+class _UsersMetric(Yardstick):
+    """A function that calls the model itself. Its texts have no labels that we know of."""
+
+    offered_positions = ("all", "prompt", "last")
+    described = "a metric of your own"
+
+    def __init__(self, prepared: Prepared, settings: EraseSettings, metric: Metric) -> None:
+        super().__init__(prepared, settings)
+        self.metric = metric
+        self._losses()
+
+    @property
+    def needs_masks(self) -> bool:
+        return False
+
+    def measure(self, interventions: Interventions, test_texts: Iterator[LabelledText]) -> Behaviour:
+        model = self.prepared.text_model
+        positions = Positions(self.positions, spares_first=not reads_cls(model, self.prepared.targets))
+        base, edited = self._losses(), {}
+        with progress("Measuring", len(interventions)) as advance:
+            for key, intervention in interventions.items():
+                with editing(model.network, model.sites, intervention, positions):
+                    edited[key] = self._losses()
+                if edited[key].shape != base.shape:
+                    raise LayerprobeError(
+                        "metric must return the same examples, in the same order, on every call."
+                    )
+                advance(1)
+        name = getattr(self.metric, "__name__", "metric").strip("<>")
+        return Behaviour(name, Measured(base, edited), np.arange(len(base)))
+
+    def id_suffix(self, measured: Behaviour) -> str:
+        base = stable_hash(rounded_base(measured.values.base[:, LOSS].mean())) % 16**4  # names may repeat
+        return f"-{file_name(measured.metric)}-{base:04x}{super().id_suffix(measured)}"
+
+    def _losses(self) -> np.ndarray:
+        """[examples, 1] under whatever edit is live."""
+        model = self.prepared.text_model
+        with torch.no_grad():
+            returned = self.metric(model.network, model.tokenizer)
+        try:
+            values = torch.as_tensor(returned).detach().cpu().double().reshape(-1, 1).numpy()
+        except (TypeError, ValueError, RuntimeError):
+            values = np.zeros((0, 1))
+        if not len(values) or not np.isfinite(values).all():
+            raise LayerprobeError("metric must return finite numbers: one loss for each of its examples.")
+        return values

@@ -16,7 +16,6 @@ from layerprobe.edits.trials import (
     Measured,
     PredictionQuality,
     Trial,
-    WeightedChances,
     continuing,
     margins,
     run_trials,
@@ -99,7 +98,21 @@ class Bench:
     def gaps(self, interventions: Mapping[Key, Intervention]) -> Measured[Key]:
         """[prompts] how far each leans toward the target class."""
         if self.prompts[0].readout:
-            return readout_gaps(self.model, self.prompts, self.positions, interventions)
+            return margins(self.model, list(map(self._contest, self.prompts)), interventions, "Steering")
+        trials, measure = _next_token_trials(self.prompts, self.positions), _WeightedChances(self._contrast())
+        gaps = run_trials(self.model, trials, interventions, measure, "Steering")
+        return gaps.mapped(lambda values: values[:, 0])
+
+    def _contest(self, prompt: Prompt) -> Contest:
+        assert prompt.readout
+        source, target = (
+            continuing(prompt.ids, ids, prompt.edited(self.positions, len(prompt.ids) + len(ids)))
+            for ids in prompt.readout
+        )
+        return Contest([target], [source])
+
+    def _contrast(self) -> Tensor:
+        """[vocabulary] how much likelier each token is after the target class than after the source."""
         usual = []
         for name in (self.settings.source, self.settings.target):
             examples = example_prompts(self.model, self.texts("train", name), _CONTRAST_PROMPTS)
@@ -107,9 +120,8 @@ class Bench:
                 raise LayerprobeError(
                     f"Train has no example of {name!r} that can be continued. Give `--readout`."
                 )
-            usual.append(next_token_summary(self.model, examples, "last")[0, 0])
-        contrast = usual[1] - usual[0]
-        return contrast_gaps(self.model, self.prompts, self.positions, interventions, contrast)
+            usual.append(self._next_tokens(examples, "last")[0, 0])
+        return usual[1] - usual[0]
 
     def costs(self, interventions: Mapping[Key, Intervention]) -> dict[Key, Estimate]:
         """The rise in loss with the push at every token of held-out text: the most that it could cost."""
@@ -127,23 +139,28 @@ class Bench:
             for key, values in losses.edited.items()
         }
 
-    def generations(self, interventions: Mapping[Key, Intervention]) -> dict[Key, list[str]]:
-        """The first prompts, continued under each intervention."""
-        prompts, texts = self.prompts[: self.settings.generations], {}
-        batch = generation_batch(self.model, prompts)
-        with progress("Generating", len(interventions)) as advance:
-            for key, intervention in interventions.items():
-                texts[key] = generations(
-                    self.model, prompts, self.positions, intervention, self.settings.new_tokens, batch
-                )
-                advance(1)
-        return texts
-
     def moved_tokens(
         self, intervention: Intervention
     ) -> tuple[list[tuple[str, float]], list[tuple[str, float]]]:
-        summary = next_token_summary(self.model, self.prompts, self.positions, intervention)
-        return moved_tokens(self.model, summary)
+        """The tokens that rise most and fall most, among those that are plausible before or after."""
+        summary = self._next_tokens(self.prompts, self.positions, intervention)
+        likeliest = summary[:, 0].amax(0)
+        least = min(_PLAUSIBLE, float(likeliest.topk(2 * _TOKENS_SHOWN).values[-1]))
+        candidates = (likeliest >= least).nonzero()[:, 0]
+        changes = (summary[1, 1] - summary[0, 1])[candidates]
+        ranked = [
+            (self.model.tokenizer.decode(int(candidates[i])), float(changes[i]))
+            for i in changes.argsort(descending=True)
+        ]
+        rising = [(token, change) for token, change in ranked if change > 0]
+        falling = [(token, change) for token, change in reversed(ranked) if change < 0]
+        return rising[:_TOKENS_SHOWN], falling[:_TOKENS_SHOWN]
+
+    def _next_tokens(self, prompts: list[Prompt], positions: str, intervention: Intervention = ()) -> Tensor:
+        """[1 or 2, 2, vocabulary]: the mean probability and mean log probability, unedited and then edited."""
+        sums, interventions = _VocabularySums(), {"": intervention} if intervention else {}
+        run_trials(self.model, _next_token_trials(prompts, positions), interventions, sums, "Reading tokens")
+        return torch.stack([torch.stack(batch) for batch in sums.batches]).sum(0) / len(prompts)
 
     def _examples(self) -> list[Prompt]:
         settings = self.settings
@@ -165,32 +182,46 @@ def _default_positions(result: Result) -> str:
     return "all" if result.method.unit == "sentence" and result.method.rule != "last" else "last"
 
 
-def readout_gaps(
-    model: TextModel, prompts: list[Prompt], positions: str, interventions: Mapping[Key, Intervention]
-) -> Measured[Key]:
-    """[prompts] log p(target) - log p(source)."""
-    contests = []
-    for prompt in prompts:
-        assert prompt.readout
-        source, target = (
-            continuing(prompt.ids, ids, prompt.edited(positions, len(prompt.ids) + len(ids)))
-            for ids in prompt.readout
-        )
-        contests.append(Contest([target], [source]))
-    return margins(model, contests, interventions, "Steering")
-
-
-def contrast_gaps(
+def generations(
     model: TextModel,
     prompts: list[Prompt],
     positions: str,
     interventions: Mapping[Key, Intervention],
-    contrast: Tensor,
-) -> Measured[Key]:
-    """A readout over the whole vocabulary: next-token log probabilities weighted by `contrast` [vocabulary]."""
-    trials = _next_token_trials(prompts, positions)
-    gaps = run_trials(model, trials, interventions, WeightedChances(contrast), "Steering")
-    return Measured(gaps.base[:, 0], {key: values[:, 0] for key, values in gaps.edited.items()})
+    new_tokens: int,
+) -> dict[Key, list[str]]:
+    """The prompts' greedy continuations under each intervention."""
+    size = _generation_batch(model) if len(prompts) > 1 else 1
+    batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
+    texts: dict[Key, list[str]] = {key: [] for key in interventions}
+    with progress("Generating", len(interventions)) as advance:
+        for key, intervention in interventions.items():
+            for batch in batches:
+                turns = [prompt.turn for prompt in batch]
+                chosen = Positions("prompt", only=turns) if positions == "turn" else Positions(positions)
+                with editing(model.network, model.sites, intervention, chosen):
+                    texts[key] += continue_greedily(model, [prompt.ids for prompt in batch], new_tokens)
+            advance(1)
+    return texts
+
+
+def _generation_batch(model: TextModel) -> int:
+    """One at a time if a longer neighbour could change a prompt, by its padding or by LongRoPE's frequencies."""
+    habits = Habits.of(model.network)
+    return _GENERATION_BATCH if habits.ignores_left_padding and not habits.frequency_switches else 1
+
+
+def _next_token_trials(prompts: list[Prompt], positions: str) -> list[Trial]:
+    return [Trial(p.ids, p.edited(positions, len(p.ids)), [len(p.ids) - 1]) for p in prompts]
+
+
+class _WeightedChances(Measure):
+    """One column: all the log probabilities, summed with weights [vocabulary]."""
+
+    def __init__(self, weights: Tensor) -> None:
+        self._weights = weights
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(1) @ self._weights.to(logits.device)[:, None]
 
 
 class _VocabularySums(Measure):
@@ -206,62 +237,3 @@ class _VocabularySums(Measure):
         logs = logits.log_softmax(1)
         self.batches[-1].append(torch.stack([logs.exp().sum(0), logs.sum(0)]).cpu())
         return logits[:, :0]
-
-
-def next_token_summary(
-    model: TextModel, prompts: list[Prompt], positions: str, intervention: Intervention = ()
-) -> Tensor:
-    """[1 or 2, 2, vocabulary]: the mean probability and mean log probability, unedited and then edited."""
-    sums, interventions = _VocabularySums(), {"": intervention} if intervention else {}
-    run_trials(model, _next_token_trials(prompts, positions), interventions, sums, "Reading tokens")
-    return torch.stack([torch.stack(batch) for batch in sums.batches]).sum(0) / len(prompts)
-
-
-def moved_tokens(
-    model: TextModel, summary: Tensor
-) -> tuple[list[tuple[str, float]], list[tuple[str, float]]]:
-    """The tokens that rise most and fall most, among those that are plausible before or after."""
-    likeliest = summary[:, 0].amax(0)
-    least = min(_PLAUSIBLE, float(likeliest.topk(2 * _TOKENS_SHOWN).values[-1]))
-    candidates = (likeliest >= least).nonzero()[:, 0]
-    changes = (summary[1, 1] - summary[0, 1])[candidates]
-    ranked = [
-        (model.tokenizer.decode(int(candidates[i])), float(changes[i]))
-        for i in changes.argsort(descending=True)
-    ]
-    rising = [(token, change) for token, change in ranked if change > 0]
-    falling = [(token, change) for token, change in reversed(ranked) if change < 0]
-    return rising[:_TOKENS_SHOWN], falling[:_TOKENS_SHOWN]
-
-
-def generation_batch(model: TextModel, prompts: list[Prompt]) -> int:
-    """One at a time if a longer neighbour could change a prompt, by its padding or by LongRoPE's frequencies."""
-    if len(prompts) < 2:
-        return 1
-    habits = Habits.of(model.network)
-    return _GENERATION_BATCH if habits.ignores_left_padding and not habits.frequency_switches else 1
-
-
-def generations(
-    model: TextModel,
-    prompts: list[Prompt],
-    positions: str,
-    intervention: Intervention,
-    new_tokens: int,
-    batch: int = 1,
-) -> list[str]:
-    """Greedy continuations under one intervention."""
-    texts = []
-    for start in range(0, len(prompts), batch):
-        some = prompts[start : start + batch]
-        if positions == "turn":
-            chosen = Positions("prompt", only=[prompt.turn for prompt in some])
-        else:
-            chosen = Positions(positions)
-        with editing(model.network, model.sites, intervention, chosen):
-            texts += continue_greedily(model, [prompt.ids for prompt in some], new_tokens)
-    return texts
-
-
-def _next_token_trials(prompts: list[Prompt], positions: str) -> list[Trial]:
-    return [Trial(p.ids, p.edited(positions, len(p.ids)), [len(p.ids) - 1]) for p in prompts]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from layerprobe.edits.samples import LabelledWalk
+from layerprobe.edits.samples import Walk
 from layerprobe.edits.saved import Direction, Push
 from layerprobe.edits.sites import Sites
 from layerprobe.errors import LayerprobeError
@@ -55,12 +55,12 @@ class Directions:
 
 
 def find_directions(
-    walk: LabelledWalk, prepared: Prepared, outcome: Outcome, settings: SteerSettings, positions: str
+    walk: Walk, prepared: Prepared, outcome: Outcome, settings: SteerSettings, positions: str
 ) -> Directions:
     """At each of the walk's sites. It holds the rows of both classes."""
     found, outliers = {}, 0
-    with progress("Finding directions", len(walk.source.sites)) as advance:
-        for site in walk.source.sites:
+    with progress("Finding directions", len(walk.sites)) as advance:
+        for site in walk.sites:
             pieces = walk.usual_at(site)
             outliers = max(outliers, pieces.outliers)
             rows, pooled = pieces.by_row(prepared.encoding.rule)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
 
-from layerprobe.edits.samples import LabelledWalk
+from layerprobe.edits.samples import Walk
 from layerprobe.edits.sites import (
     Sites,
     chosen_sites,
@@ -33,7 +33,7 @@ from layerprobe.inputs.saved_run import announce_inputs, reopen_for_passes, requ
 from layerprobe.network.heads import head_of
 from layerprobe.network.passes import Intervention
 from layerprobe.network.text.model import TextModel
-from layerprobe.questions.steer.bench import Bench
+from layerprobe.questions.steer.bench import Bench, generations
 from layerprobe.questions.steer.directions import Aim, Directions, find_directions
 from layerprobe.questions.steer.prompts import read_prompts
 from layerprobe.questions.steer.settings import SteerSettings
@@ -67,6 +67,7 @@ def steer(
     """Push the model from the class `source` toward `target`. Adds to the run and returns it.
 
     Args:
+        run: A sweep's run, or its folder.
         prompts: A file, or a list of texts or conversations. By default, test examples of the source class.
         model, data: The run's own, where it cannot load them again by name.
     """
@@ -76,50 +77,9 @@ def steer(
     return run
 
 
-class _Try(NamedTuple):
-    aim: Aim
-    dose: float
-    role: Role = "real"
-    draw: int = 0
-
-
-@dataclass(frozen=True)
-class NewSteering:
-    entries: list[Steering]
-    files: dict[str, bytes]
-
-    def added_to(self, outcome: Outcome) -> Outcome:
-        """The correction changes with each addition, so every entry is left to be worded afresh."""
-        result, replaced = outcome.result, {entry.id for entry in self.entries}
-        family = [old for old in result.steering if old.id not in replaced] + self.entries
-        against_directions = judged([entry.uncorrected_p for entry in family])
-        against_heads = judged([entry.random_heads_p for entry in family])
-        entries = [
-            entry.model_copy(
-                update={
-                    "beats_random": beats_directions,
-                    "beats_random_heads": None if heads_p is None else beats_heads,
-                    "text": "",
-                }
-            )
-            for entry, (_, beats_directions), (heads_p, beats_heads) in zip(
-                family, against_directions, against_heads, strict=True
-            )
-        ]
-        findings = {name: text for name, text in result.findings.items() if name != "steering"}
-        stale = set(map(generations_path, self.entries))  # a repeat may generate nothing
-        kept = {path: content for path, content in outcome.files.items() if path not in stale}
-        updated = result.model_copy(update={"steering": entries, "findings": findings})
-        return replace(outcome, result=updated, files=kept | self.files)
-
-
-def steering(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, data: Any) -> NewSteering:
-    """Do the work, and return it ready to be added to the run."""
+def steering(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, data: Any) -> "NewSteering":
+    """The work of `steer`, which touches no folder, so that a study can send it to a worker."""
     result = outcome.result
-    if result.method.medium:
-        raise LayerprobeError(
-            f"Steering measures the next token, and this run is on {result.method.unit}s. Use erase."
-        )
     _check_request(outcome, settings)
     given = None if prompts is None else announce_inputs(read_prompts(prompts, settings))
     prepared = reopen_for_passes(result, model, data, settings)
@@ -133,7 +93,7 @@ def steering(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any
 
     sites = sorted({site for group in groups + rivals for site in group})
     texts = bench.texts("train", settings.source, settings.target)
-    walk = LabelledWalk(prepared.model, texts, settings.fit_words, sites)
+    walk = Walk.over(prepared.model, texts, settings.fit_words, sites)
     directions = find_directions(walk, prepared, outcome, settings, bench.positions)
     rival_sites = tuple(site for group in rivals for site in group)
     aims = [Aim(group, kind) for group in groups for kind in directions.kinds_at(group + rival_sites)]
@@ -154,6 +114,10 @@ def steering(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any
 
 
 def _check_request(outcome: Outcome, settings: SteerSettings) -> None:
+    if outcome.result.method.medium:
+        raise LayerprobeError(
+            f"Steering measures the next token, and this run is on {outcome.result.method.unit}s. Use erase."
+        )
     require_editable(outcome.result)
     settings_of(outcome.result, settings)
     require_unmasked(outcome.result)
@@ -190,6 +154,13 @@ def _random_heads(model: TextModel, result: Result, settings: SteerSettings, cho
     return [tuple(others[index] for index in sorted(order[: len(chosen)])) for order in orders]
 
 
+class _Try(NamedTuple):
+    aim: Aim
+    dose: float
+    role: Role = "real"
+    draw: int = 0
+
+
 def _respond(bench: Bench, directions: Directions, aims: list[Aim], rivals: list[Sites]) -> "_Responses":
     settings = bench.settings
     doses = sorted({0.0, *settings.doses})
@@ -204,7 +175,8 @@ def _respond(bench: Bench, directions: Directions, aims: list[Aim], rivals: list
     gaps = bench.gaps({**real, **controls})
     resampler = Resampler(bench.groups, settings.seed)
     costs = bench.costs(real)
-    texts = bench.generations({None: [], **real})
+    prompts = bench.prompts[: settings.generations]
+    texts = generations(bench.model, prompts, bench.positions, {None: [], **real}, settings.new_tokens)
     return _Responses(bench, directions, doses, gaps, resampler, costs, texts)
 
 
@@ -289,3 +261,33 @@ class _Responses:
 
     def _mean(self, effects: np.ndarray) -> Statistic:
         return across_seeds([self.resampler.mean(draw) for draw in effects])
+
+
+@dataclass(frozen=True)
+class NewSteering:
+    entries: list[Steering]
+    files: dict[str, bytes]
+
+    def added_to(self, outcome: Outcome) -> Outcome:
+        """The correction changes with each addition, so every entry is left to be worded afresh."""
+        result, replaced = outcome.result, {entry.id for entry in self.entries}
+        family = [old for old in result.steering if old.id not in replaced] + self.entries
+        against_directions = judged([entry.uncorrected_p for entry in family])
+        against_heads = judged([entry.random_heads_p for entry in family])
+        entries = [
+            entry.model_copy(
+                update={
+                    "beats_random": beats_directions,
+                    "beats_random_heads": None if heads_p is None else beats_heads,
+                    "text": "",
+                }
+            )
+            for entry, (_, beats_directions), (heads_p, beats_heads) in zip(
+                family, against_directions, against_heads, strict=True
+            )
+        ]
+        findings = {name: text for name, text in result.findings.items() if name != "steering"}
+        stale = set(map(generations_path, self.entries))  # a repeat may generate nothing
+        kept = {path: content for path, content in outcome.files.items() if path not in stale}
+        updated = result.model_copy(update={"steering": entries, "findings": findings})
+        return replace(outcome, result=updated, files=kept | self.files)
