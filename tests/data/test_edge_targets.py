@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import layerprobe as lp
-from layerprobe.data.rows.selection import unlabelled_rows
+from layerprobe.data.rows.selection import build_rows
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import TargetSettings
 from tests.data.records import CASES, build, covered, read
@@ -66,8 +66,8 @@ def test_what_is_left_out_or_contradictory_is_counted():
 
 
 def test_prediction_needs_no_labels():
-    unit, placement = unlabelled_rows(read(records({"span1": [1, 2]})), TargetSettings(unit="span"))
-    assert (unit, covered(placement)) == ("span", [("chase",)] * 20)
+    rows = build_rows(read(records({"span1": [1, 2]})), TargetSettings(unit="span"))
+    assert (rows.unit, covered(rows)) == ("span", [("chase",)] * 20)
 
 
 @pytest.mark.parametrize(

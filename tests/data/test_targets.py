@@ -8,7 +8,7 @@ from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.readers.word_lists import text_of_words
 from layerprobe.data.reading import read_corpus
 from layerprobe.data.rows.arrays import array_targets
-from layerprobe.data.rows.selection import build_targets, check_targets, tree_targets, unlabelled_passages
+from layerprobe.data.rows.selection import build_rows, build_targets, check_targets, tree_targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Message
 from layerprobe.settings.data import ReadSettings, TargetSettings
@@ -105,7 +105,8 @@ def test_word_rows_keep_every_passage_and_count_what_they_leave_out():
     assert targets.keys[:2].tolist() == ["They", "dogs"]
     assert targets.ids[:2].tolist() == ["1:1", "1:3"]
     assert targets.dropped == {"not upos=PRON|VERB|NOUN": 40, "no value for Number": 40}
-    assert unlabelled_passages(TREEBANK, TargetSettings()) == ("word", targets.passages)
+    rows = build_rows(TREEBANK, TargetSettings())
+    assert (rows.unit, rows.passages) == ("word", targets.passages)
     assert set(build(TREEBANK, where="upos!=NUM").labels) == {"PRON", "VERB", "NOUN"}
 
 
@@ -148,7 +149,8 @@ def test_tagged_spans(tags):
     assert marked(targets)[:3] == [("New York",), ("Paris",), ("Ann",)]
     assert targets.labels[:3].tolist() == ["loc", "loc", "per"]
     assert targets.keys[0] == "New York"
-    assert unlabelled_passages(corpus, TargetSettings(unit="span")) == ("span", targets.passages)
+    rows = build_rows(corpus, TargetSettings(unit="span"))
+    assert (rows.unit, rows.passages) == ("span", targets.passages)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +187,7 @@ def test_text_pairs_have_two_passages():
 
 @pytest.mark.parametrize(("role", "turn"), [(None, 2), ("user", 1)])
 def test_the_pooled_turn(role, turn):
-    _, passages = unlabelled_passages(edited(table(), messages=TURNS), TargetSettings(role=role))
+    passages = build_rows(edited(table(), messages=TURNS), TargetSettings(role=role)).passages
     content = TURNS[turn].content
     assert (passages[0].text, passages[0].turn, passages[0].spans) == (content, turn, ((0, len(content)),))
 
@@ -200,7 +202,7 @@ def test_the_pooled_turn(role, turn):
 )
 def test_plain_text_is_split_into_words(expected):
     corpus = Corpus((Text(expected.replace("|", ""), "text"),), "text")
-    _, (passage,) = unlabelled_passages(corpus, TargetSettings(unit="word"))
+    (passage,) = build_rows(corpus, TargetSettings(unit="word")).passages
     assert [passage.text[a:b] for a, b in passage.spans] == [word.strip() for word in expected.split("|")]
 
 
@@ -314,3 +316,23 @@ def test_real_regressions(real_data):
     np.testing.assert_array_equal(targets.labels, expected)
     pairs = build(read_corpus(real_data / "stsb"))
     assert (pairs.unit, pairs.labels.shape, pairs.labels.max()) == ("text_pair", (8628, 1), 5)
+
+
+def test_any_column_follows_the_rows_through_filters():
+    targets = build(TREEBANK, label="Number", where="upos=PRON|VERB|NOUN")
+    targets = targets.without(np.arange(len(targets)) % 3 == 0, "every third")
+    assert targets.column("number", "`--by`").values.tolist() == targets.labels.tolist()
+    assert targets.column("form", "`--by`").values.tolist() == [word for (word,) in marked(targets)]
+    assert targets.origin(0).endswith("word 3") and "upos" in targets.column_names
+    with pytest.raises(LayerprobeError, match="no column 'colour'"):
+        targets.column("colour", "`--by`")
+
+
+def test_columns_that_come_with_arrays_follow_the_rows():
+    lengths = np.arange(60) / 7
+    targets = array_targets(["a", "b"] * 30, columns={"length": lengths, "short": [1, 2]})
+    kept = targets.without(targets.labels == "a", "of one class")
+    assert [float(cell) for cell in kept.column("length", "`--by`").values] == lengths[1::2].tolist()
+    assert kept.origin(1) == "Row 3"
+    with pytest.raises(LayerprobeError, match="short has 2 entries"):
+        kept.column("short", "`--by`")

@@ -7,7 +7,7 @@ import pytest
 from transformers.utils import chat_template_utils
 
 import layerprobe as lp
-from layerprobe.data.rows.selection import unlabelled_passages
+from layerprobe.data.rows.selection import build_rows
 from layerprobe.network.loading.text import load_model
 from layerprobe.network.text.chat import uses_date
 from layerprobe.network.text.tokens import tokenize
@@ -44,7 +44,7 @@ def with_template(template):
 
 def tokens_of(template, data, load=None, **options):
     model = load_model(with_template(template), LoadSettings.of(load or {}))
-    _, passages = unlabelled_passages(lp.read(data), TargetSettings.of(options))
+    passages = build_rows(lp.read(data), TargetSettings.of(options)).passages
     return list(zip(passages, tokenize(model, passages, bos=True), strict=True))
 
 

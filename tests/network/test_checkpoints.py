@@ -5,7 +5,7 @@ import unicodedata
 import pytest
 
 import layerprobe as lp
-from layerprobe.data.rows.selection import unlabelled_passages
+from layerprobe.data.rows.selection import build_rows
 from layerprobe.network import runner
 from layerprobe.network.loading.text import load_model
 from layerprobe.network.text.alignment import encode
@@ -58,7 +58,7 @@ def test_every_word_of_five_treebanks_is_aligned_or_counted(name, real_data):
         return "".join(unicodedata.normalize("NFKC", text).replace("#", "").split())
 
     for treebank in TREEBANKS:
-        _, passages = unlabelled_passages(lp.read(real_data / f"ud-{treebank}"), TargetSettings())
+        passages = build_rows(lp.read(real_data / f"ud-{treebank}"), TargetSettings()).passages
         encoding = encode(model, passages, "word", ModelSettings())
         vanished = 0
         for passage, encoded in zip(passages, encoding.passages, strict=True):

@@ -10,7 +10,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 import layerprobe as lp
-from layerprobe.data.rows.selection import unlabelled_passages
+from layerprobe.data.rows.selection import build_rows
 from layerprobe.network import kernels
 from layerprobe.network import kernels as products
 from layerprobe.network import runner as runners
@@ -25,8 +25,8 @@ from tests import oracles, tiny
 
 
 def encoded(model, corpus):
-    unit, passages = unlabelled_passages(corpus, TargetSettings())
-    return encode(model, passages, unit, ModelSettings())
+    rows = build_rows(corpus, TargetSettings())
+    return encode(model, rows.passages, rows.unit, ModelSettings())
 
 
 @pytest.mark.parametrize("architecture", [*tiny.CAUSAL, *tiny.BIDIRECTIONAL])

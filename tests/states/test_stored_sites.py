@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from layerprobe.data.rows.selection import unlabelled_passages
+from layerprobe.data.rows.selection import build_rows
 from layerprobe.folders import PARTIAL_SUFFIX
 from layerprobe.network.loading.text import load_model
 from layerprobe.network.runner import plain_runner
@@ -28,8 +28,8 @@ MIXED = [Site(0), *HEADS, Site(1, "neurons"), Site(2, "mlp"), Site(2)]
 def extract(few_sentences, monkeypatch, empty_cache):
     monkeypatch.setattr(extraction, "_SHARD_TOKENS", 100)
     model = load_model(tiny.model(), LoadSettings())
-    unit, passages = unlabelled_passages(few_sentences, TargetSettings())
-    encoding = encode(model, passages, unit, ModelSettings())
+    rows = build_rows(few_sentences, TargetSettings())
+    encoding = encode(model, rows.passages, rows.unit, ModelSettings())
     unstored = pooled_states(plain_runner(model), encoding.passages, encoding.rule, MIXED)
     return lambda sites, **options: Extraction(
         model, encoding, sites, ModelSettings(**options), "few"

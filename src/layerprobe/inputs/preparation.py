@@ -11,7 +11,7 @@ from layerprobe.data.diagnostic.tasks import task_pool
 from layerprobe.data.reading import read_corpus
 from layerprobe.data.rows.columns import numbered
 from layerprobe.data.rows.positions import with_positions
-from layerprobe.data.rows.rows import Targets, dropped_text
+from layerprobe.data.rows.rows import Rows, SomeRows, Targets, dropped_text
 from layerprobe.data.rows.selection import build_targets, check_targets
 from layerprobe.data.splits.dividing import linked
 from layerprobe.errors import LayerprobeError
@@ -144,30 +144,34 @@ def _task_for_folds(corpus: Corpus, settings: TargetSettings) -> Targets:
 def align_targets(
     corpus: Corpus, targets: Targets, model: Pretrained, settings: ExtractSettings, *, mask: bool = False
 ) -> Prepared:
-    """Rows without pieces are left out together with their labels, and counted."""
     encoding = encode_inputs(model, targets.passages, targets.unit, settings.part(ModelSettings), mask=mask)
+    return Prepared(corpus, readable_rows(targets, corpus, encoding, settings.by), model, encoding)
+
+
+def readable_rows(rows: SomeRows, corpus: Corpus, encoding: Encoding, by: Sequence[str] = ()) -> SomeRows:
+    """The rows as the model sees them. Those without pieces are left out with all their columns, and counted."""
     pieces = encoding.piece_counts
     too_long = "longer than the model allows" if corpus.medium else TOO_LONG
     for is_unreadable, reason in ((encoding.cut, too_long), (pieces == 0, VANISHED)):
-        spans = np.hstack([targets.spans_at(offset) for offset in targets.offsets])
-        targets = targets.without(is_unreadable[spans].any(1), reason)
-    if not len(targets):
-        raise LayerprobeError(f"No row of {corpus.name} is left: {dropped_text(targets)}.")
-    if "pieces" in settings.by:
-        names = _piece_bins(pieces[targets.spans].sum(1))
-        targets = replace(targets, breakdowns={**targets.breakdowns, "pieces": names})
-    if targets.unit in ("sentence", "text_pair"):
-        targets = replace(targets, copies=linked(targets.copies, _as_the_model_reads(targets, encoding)))
-    return Prepared(corpus, targets, model, encoding)
+        spans = np.hstack([rows.spans_at(offset) for offset in rows.offsets])
+        rows = rows.without(is_unreadable[spans].any(1), reason)
+    if not len(rows):
+        raise LayerprobeError(f"No row of {corpus.name} is left: {dropped_text(rows)}.")
+    if "pieces" in by:
+        names = _piece_bins(pieces[rows.spans].sum(1))
+        rows = replace(rows, breakdowns={**rows.breakdowns, "pieces": names})
+    if rows.unit in ("sentence", "text_pair"):
+        rows = replace(rows, copies=linked(rows.copies, _as_the_model_reads(rows, encoding)))
+    return rows
 
 
-def _as_the_model_reads(targets: Targets, encoding: Encoding) -> np.ndarray:
+def _as_the_model_reads(rows: Rows, encoding: Encoding) -> np.ndarray:
     """[rows] integers, equal for texts with the same tokens, and for a pair in either order: their states are too.
 
     Texts come to that when an uncased model reads them, or when they are truncated.
     """
     tokens = numbered(np.array(passage.ids).tobytes() for passage in encoding.passages)
-    return numbered(map(frozenset, tokens[targets.span_owners()[targets.spans, 0]].tolist()))
+    return numbered(map(frozenset, tokens[rows.span_owners()[rows.spans, 0]].tolist()))
 
 
 def _piece_bins(counts: np.ndarray) -> np.ndarray:

@@ -7,8 +7,7 @@ from typing import get_args
 import numpy as np
 import torch
 
-from layerprobe.data.rows.placement import PlacedRows
-from layerprobe.data.rows.rows import Targets
+from layerprobe.data.rows.rows import Rows
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.evidence.alarms import Calibration, TextOdds, log_odds
 from layerprobe.evidence.detection import FALSE_ALARMS, alarm_class
@@ -42,7 +41,7 @@ def odds_of_rows(
     np.logical_or.at(holds, places, targets.labels[rows, None] == np.array(classes, dtype=object))
     if warm_up is None:
         placed = _only(targets, rows[first_rows])
-        scores = _final_odds(NewTexts(probe_runner, trained, targets.unit, prepared.corpus, placed))
+        scores = _final_odds(NewTexts(probe_runner, trained, prepared.corpus, placed))
     else:
         passages = [prepared.encoding.passages[text] for text in texts]
         scores = _running_odds(probe_runner, targets.unit, passages, warm_up)
@@ -53,16 +52,16 @@ def odds_of_harmless(texts: NewTexts, warm_up: int | None) -> TextOdds:
     if warm_up is None:
         scores = _final_odds(texts)
     else:
-        scores = _running_odds(texts.probe_runner, texts.unit, texts.encoding().passages, warm_up)
+        scores = _running_odds(texts.probe_runner, texts.rows.unit, texts.encoding().passages, warm_up)
     shape = next(iter(scores.values())).shape
     return TextOdds(np.zeros(shape, dtype=bool), np.arange(shape[0]), **scores)
 
 
-def _only(targets: Targets, rows: np.ndarray) -> PlacedRows:
-    """Of whole inputs, where each passage is one span."""
-    spans = targets.spans[rows]
-    passages = tuple(targets.passages[span] for span in spans.flat)
-    return PlacedRows(passages, np.arange(spans.size).reshape(spans.shape))
+def _only(rows: Rows, wanted: np.ndarray) -> Rows:
+    """Some rows with no other passages. They must be whole inputs, where each passage is one span."""
+    some = rows.take(wanted)
+    passages = tuple(rows.passages[span] for span in some.spans.flat)
+    return replace(some, passages=passages, spans=np.arange(some.spans.size).reshape(some.spans.shape))
 
 
 def _final_odds(texts: NewTexts) -> dict[str, np.ndarray]:

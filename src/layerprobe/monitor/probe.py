@@ -282,7 +282,7 @@ class Probe:
         loaded = model_for_new_texts(self._model.loaded(trained, model, allow_other), trained)
         probe_runner = ProbeRunner(loaded, self.site, self._reader, trained.batch_tokens)
         texts = NewTexts.of(probe_runner, trained, self.result.method.unit, corpus)
-        require_trained_turns(texts.placed.passages, self.result, settings.role)
+        require_trained_turns(texts.rows.passages, self.result, settings.role)
         return texts
 
     def _require_watchable(self) -> None:

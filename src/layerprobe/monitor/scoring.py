@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from layerprobe.data.corpus import Corpus
-from layerprobe.data.rows.placement import PlacedRows
 from layerprobe.data.rows.positions import find_positions
-from layerprobe.data.rows.selection import unlabelled_rows
+from layerprobe.data.rows.rows import Rows
+from layerprobe.data.rows.selection import build_rows
 from layerprobe.errors import LayerprobeError
 from layerprobe.monitor.reading import Reader, TextsSoFar
 from layerprobe.network.loading.sources import encode_inputs
@@ -107,9 +107,8 @@ class ProbeRunner:
 class NewTexts:
     probe_runner: ProbeRunner
     trained: SweepSettings
-    unit: Unit
     corpus: Corpus
-    placed: PlacedRows
+    rows: Rows
 
     @classmethod
     def of(cls, probe_runner: ProbeRunner, trained: SweepSettings, unit: Unit, corpus: Corpus) -> "NewTexts":
@@ -118,34 +117,34 @@ class NewTexts:
             choices["unit"] = "sentence" if unit == "text_pair" else unit
         if unit == "span" and not trained.span:  # the label's tags mark the spans
             choices["label"] = trained.label
-        found, placed = unlabelled_rows(corpus, TargetSettings.of(choices))
-        if found != unit:
-            raise LayerprobeError(f"This probe reads a {unit} in each row, and the data gives a {found}.")
-        for warning in placed.warnings:
+        rows = build_rows(corpus, TargetSettings.of(choices), is_trained=True)
+        if rows.unit != unit:
+            raise LayerprobeError(f"This probe reads a {unit} in each row, and the data gives a {rows.unit}.")
+        for warning in rows.warnings:
             log.warning("%s", warning)
-        return cls(probe_runner, trained, unit, corpus, placed)
+        return cls(probe_runner, trained, corpus, rows)
 
     def encoding(self) -> Encoding:
         encoding = encode_inputs(
-            self.probe_runner.model, self.placed.passages, self.unit, self.trained, samples=0
+            self.probe_runner.model, self.rows.passages, self.rows.unit, self.trained, samples=0
         )
         encoding.warn()
         return encoding
 
     def places(self) -> list[list[tuple[Passage, Span]]]:
         """The one or two spans of each row."""
-        spans = [(passage, span) for passage in self.placed.passages for span in passage.spans]
-        return [[spans[span] for span in row] for row in self.placed.spans]
+        spans = [(passage, span) for passage in self.rows.passages for span in passage.spans]
+        return [[spans[span] for span in row] for row in self.rows.spans]
 
     def outputs(self) -> tuple[Tensor, np.ndarray]:
         """[readable rows, outputs], and which of all the rows have tokens to read [rows]."""
         trained, offset = self.trained, self.probe_runner.site.offset
-        passages, spans = self.placed.passages, self.placed.spans
+        passages, spans = self.rows.passages, self.rows.spans
         if offset or trained.mask:
-            found = find_positions(self.unit, passages, spans[:, 0], self.corpus, [offset], trained.mask)
+            found = find_positions(self.rows, self.corpus, [offset], trained.mask)
             passages, spans = found.passages, found.spans[offset][:, None]
         encoding = encode_inputs(
-            self.probe_runner.model, passages, self.unit, trained, samples=0, mask=trained.mask
+            self.probe_runner.model, passages, self.rows.unit, trained, samples=0, mask=trained.mask
         )
         encoding.warn()
         kept = encoding.piece_counts > 0
@@ -154,27 +153,27 @@ class NewTexts:
         if trained.reads_tokens:
             return self.probe_runner.text_outputs(encoding.passages)[rows[:, 0]], readable
         states = self.probe_runner.span_states(encoding.passages, encoding.rule)
-        joined = join_spans([states[column] for column in rows.T], self.unit == "text_pair")
+        joined = join_spans([states[column] for column in rows.T], self.rows.unit == "text_pair")
         return self.probe_runner.reader.fitted(joined), readable
 
     def with_row_scores(self, column: int | None) -> list[ScoredText]:
         """Each word, span or whole text with its own probability of one class, or of its likeliest."""
         logits, readable = self.outputs()
-        owners = [number for number, passage in enumerate(self.placed.passages) for _ in passage.spans]
-        spans = [span for passage in self.placed.passages for span in passage.spans]
-        scored: list[list[tuple[Span, float]]] = [[] for _ in self.placed.passages]
-        for span, score in zip(self.placed.spans[readable, 0], _probabilities(logits, column), strict=True):
+        owners = [number for number, passage in enumerate(self.rows.passages) for _ in passage.spans]
+        spans = [span for passage in self.rows.passages for span in passage.spans]
+        scored: list[list[tuple[Span, float]]] = [[] for _ in self.rows.passages]
+        for span, score in zip(self.rows.spans[readable, 0], _probabilities(logits, column), strict=True):
             scored[owners[span]].append((spans[span], score))
         return [
             scored_spans(p.text, _joining_equals(own))
-            for p, own in zip(self.placed.passages, scored, strict=True)
+            for p, own in zip(self.rows.passages, scored, strict=True)
         ]
 
     def with_running_scores(self, column: int | None) -> list[ScoredText]:
         """Each token with the same probability for the text that ends there."""
         encoded = self.encoding().passages
         running = iter(list(self.probe_runner.running_outputs(encoded)))
-        tokenized = tokenize(self.probe_runner.text_model, self.placed.passages, bos=self.trained.bos)
+        tokenized = tokenize(self.probe_runner.text_model, self.rows.passages, bos=self.trained.bos)
         texts = []
         for passage, tokens in zip(encoded, tokenized, strict=True):
             scores = _probabilities(next(running), column) if any(passage.pieces) else []

@@ -3,7 +3,7 @@
 from typing import Any, Unpack
 
 from layerprobe.data.corpus import Corpus
-from layerprobe.data.rows.selection import unlabelled_passages
+from layerprobe.data.rows.selection import build_rows
 from layerprobe.errors import LayerprobeError
 from layerprobe.inputs.preparation import read_for
 from layerprobe.network.loading.sources import encode_inputs, load_network
@@ -81,8 +81,8 @@ def _encoded(
         log.info("%s", note)
     for warning in (*corpus.warnings, *(f"Left out: {n:,} ({why})." for why, n in corpus.dropped.items())):
         log.warning("%s", warning)
-    unit, passages = unlabelled_passages(corpus, settings.part(TargetSettings))
+    rows = build_rows(corpus, settings.part(TargetSettings))
     loaded = load_network(model, corpus.medium, settings.part(LoadSettings))
-    encoding = encode_inputs(loaded, passages, unit, settings, samples=samples)
+    encoding = encode_inputs(loaded, rows.passages, rows.unit, settings, samples=samples)
     encoding.warn()
     return loaded, encoding

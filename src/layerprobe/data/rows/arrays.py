@@ -1,13 +1,14 @@
 """Targets for states that come as arrays, with no texts behind them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from layerprobe.data.numerals import without_zero_fraction
 from layerprobe.data.readers.splits import SPLITS
-from layerprobe.data.rows.columns import numbered, strings
+from layerprobe.data.rows.columns import Column, numbered, strings
 from layerprobe.data.rows.labels import (
     MOST_NUMBERED_CLASSES,
     quantities_or_classes,
@@ -40,10 +41,11 @@ def array_targets(
     merge_labels: bool | None = None,
     keep_placeholders: bool = False,
     copies: np.ndarray | None = None,
+    columns: Mapping[str, Any] | None = None,
 ) -> Targets:
     """One row for each label. Each column is a list, an array, a pandas column or a CPU tensor.
 
-    `copies` [rows] holds integers that are equal for rows with identical states.
+    `copies` [rows] holds integers that are equal for rows with identical states. `columns` are any others, by name.
     """
     reading = TargetSettings(
         regression=regression, merge_labels=merge_labels, keep_placeholders=keep_placeholders
@@ -65,6 +67,8 @@ def array_targets(
         label=",".join(outputs) or "label",
         passages=(),
         spans=rows[:, None],
+        source=_GivenColumns(columns or {}, count),
+        source_rows=rows,
         labels=values,
         split=division.sides,
         ids=ids,
@@ -102,6 +106,8 @@ def held_out_array_targets(labels: Any, *, groups: Any = None, classes: Sequence
         label=",".join(outputs) or "label",
         passages=(),
         spans=rows[:, None],
+        source=_GivenColumns({}, len(rows)),
+        source_rows=rows,
         labels=values,
         split=strings(["test"] * len(rows)),
         ids=strings(map(str, rows)),
@@ -116,6 +122,27 @@ def held_out_array_targets(labels: Any, *, groups: Any = None, classes: Sequence
         split_text="",
         outputs=outputs,
     )
+
+
+@dataclass(frozen=True)
+class _GivenColumns:
+    """The columns that came with the arrays. Each is checked when it is first asked for."""
+
+    given: Mapping[str, Any]
+    count: int
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.given)
+
+    def cells(self, name: str, option: str) -> Column:
+        if name not in self.given:
+            offer = f"These were given: {listing(self.names)}." if self.given else "Give its values."
+            raise LayerprobeError(f"The arrays have no column {name!r} for {option}. {offer}")
+        return Column(name, False, _names(self.given[name], name, self.count), decimal=".")
+
+    def origin(self, row: int) -> str:
+        return f"Row {row}"
 
 
 def _read_labels(

@@ -1,24 +1,24 @@
-"""Join labelled rows with their passages, keys and split."""
+"""From places in a corpus to Rows: the passages that a model reads, the keys, the split and the slices."""
 
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 
 import numpy as np
 
-from layerprobe.data.corpus import Corpus
+from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.numerals import as_number, decimal_mark
 from layerprobe.data.rows.columns import strings
-from layerprobe.data.rows.placement import PlacedRows, place_rows
 from layerprobe.data.rows.places import Places
-from layerprobe.data.rows.rows import Targets
+from layerprobe.data.rows.rows import Rows
+from layerprobe.data.rows.spans import SpanRow, find_spans
 from layerprobe.data.splits.dividing import count_by_side, leak_warnings, shared_with_train
 from layerprobe.data.splits.related_texts import relate_texts
 from layerprobe.data.trees import checked_heads
 from layerprobe.errors import LayerprobeError
-from layerprobe.results.provenance import MEDIA, WHOLE_INPUTS
+from layerprobe.passage import Passage, Span
 from layerprobe.settings.data import TargetSettings
 
 MISSING = "(none)"
@@ -28,30 +28,22 @@ _MOST_UNBINNED_NUMBERS = 12
 _QUANTILES = 5
 
 
-@dataclass(frozen=True)
-class Labelling:
-    """What each row is to be predicted as."""
-
-    name: str
-    values: np.ndarray
-    outputs: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-
-
 def assemble(
     corpus: Corpus,
     rows: Places,
-    labelling: Labelling,
     settings: TargetSettings,
     among: np.ndarray | None,
     is_trained: bool = False,
-) -> Targets:
-    """Targets whose split divides the texts in `among`; with None, every row is test."""
-    placement = place_rows(rows, settings, is_trained)
+) -> Rows:
+    """Rows whose split divides the texts in `among`; with None, every row is test.
+
+    A row whose text fits on no side has "" for its split.
+    """
+    placement = _place(rows, settings, is_trained)
     keys, key_name = placement.keys, placement.key_name
     if settings.control_key is not None:
-        column = rows.column(settings.control_key, "`--control-key`")
-        keys, key_name = rows.values(column), column.name
+        column = rows.cells(settings.control_key, "`--control-key`")
+        keys, key_name = column.values, column.name
     relations = relate_texts(rows.columns, settings)
     division = relations.divide(corpus, among, settings.seed)
     split, copies, groups = (
@@ -67,24 +59,17 @@ def assemble(
     shared_texts = count_by_side(copied, counted, split)
     shared_groups = count_by_side(related, groups, split)
     noun = relations.items.noun
-    warnings = [
-        *corpus.warnings,
-        *placement.warnings,
-        *relations.warnings,
-        *division.warnings,
-    ]
+    warnings = [*corpus.warnings, *placement.warnings, *relations.warnings, *division.warnings]
     warnings += leak_warnings(shared_texts, f"{noun}s")
     named = relations.items.named_groups
     if named:
         warnings += leak_warnings(shared_groups, f"values of `--group {relations.items.unit}`")
-    if not labelling.outputs:
-        warnings += _contradictions(rows, placement, relations.copies, labelling.values)
-    targets = Targets(
+    return Rows(
         unit=rows.unit,
-        label=labelling.name,
         passages=placement.passages,
         spans=placement.spans,
-        labels=labelling.values,
+        source=rows,
+        source_rows=np.arange(len(rows)),
         split=split,
         ids=rows.ids(),
         sentences=relations.items.sentences[rows.text],
@@ -99,43 +84,156 @@ def assemble(
         split_text=division.text,
         overlap=shared_texts["test"],
         group_overlap=shared_groups["test"] if named else 0,
-        outputs=labelling.outputs,
-        breakdowns=break_down(rows, keys, split, settings),
+        breakdowns=_break_down(rows, keys, split, settings),
         dropped=dict(Counter(corpus.dropped) + rows.dropped),
-        notes=(*corpus.notes, *labelling.notes),
+        notes=corpus.notes,
         warnings=tuple(warnings),
     )
-    return targets.without(
-        ~placed, f"a copy of {'a file' if corpus.medium else 'a text'} in another split's group"
+
+
+@dataclass(frozen=True)
+class _Placement:
+    """The fields of Rows that depend on the unit."""
+
+    passages: tuple[Passage, ...]
+    spans: np.ndarray
+    keys: np.ndarray | None = None
+    key_name: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def whole_passage(text: Text, role: str | None) -> Passage:
+    """A text, or a conversation's pooled turn, as one span."""
+    if not text.messages:
+        if role:
+            raise LayerprobeError(
+                f"{text.origin}: `--role` needs conversations. Leave it out, or add `--chat`."
+            )
+        return _spanning(text.text, text)
+    turns = [turn for turn, message in enumerate(text.messages) if role in {None, message.role}]
+    if not turns:
+        roles = ", ".join(dict.fromkeys(message.role for message in text.messages))
+        raise LayerprobeError(
+            f"{text.origin}: the conversation has no {role} turn, only {roles}. Add one, "
+            "or choose another `--role`."
+        )
+    whole = _spanning(text.messages[turns[-1]].pooled_text, text)
+    return replace(whole, messages=text.messages, turn=turns[-1])
+
+
+def content_passage(text: Text, role: str | None) -> Passage:
+    """The same without a turn's tool calls, in which words and spans cannot be placed."""
+    whole = whole_passage(text, role)
+    if not whole.messages:
+        return whole
+    content = _spanning(whole.messages[whole.turn].content, text)
+    return replace(content, messages=whole.messages, turn=whole.turn)
+
+
+def _place(rows: Places, settings: TargetSettings, is_trained: bool) -> _Placement:
+    """Passages for the rows. Word and pair tasks get every word, so that all labels share their states."""
+    if rows.columns.texts[0].marked_spans:
+        return _edges(rows, settings)
+    if rows.unit in {"word", "pair"}:
+        return _words(rows, settings)
+    if rows.unit == "span":
+        return (
+            _table_spans(rows, settings, is_trained) if rows.words is None else _tagged_spans(rows, settings)
+        )
+    passages = []
+    for text in (rows.columns.texts[index] for index in rows.text):
+        passages.append(whole_passage(text, settings.role))
+        if rows.unit == "text_pair":
+            passages.append(_spanning(text.second_text or "", text))
+    return _Placement(tuple(passages), np.arange(len(passages)).reshape(len(rows), -1))
+
+
+def _spanning(content: str, text: Text) -> Passage:
+    if not content.strip():
+        raise LayerprobeError(f"{text.origin}: the text to probe is empty. Fill it in, or remove the row.")
+    return Passage(content, ((0, len(content)),), text.origin, file=text.file, ending=text.ending)
+
+
+def _over_words(text: Text, spans: tuple[Span, ...], role: str | None) -> Passage:
+    whole = content_passage(text, role)
+    if whole.text != text.text:
+        raise LayerprobeError(
+            f"{text.origin}: the labelled words are not those of the pooled turn. Leave out `--role`."
+        )
+    return replace(whole, spans=spans)
+
+
+def _words(rows: Places, settings: TargetSettings) -> _Placement:
+    assert rows.words is not None
+    texts = rows.columns.texts
+    passages = tuple(_over_words(text, text.words, settings.role) for text in texts if text.words)
+    form = rows.columns.get("form")
+    if form and form.per_word and all(form.values):
+        forms = form.values
+    else:
+        forms = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
+    if rows.unit == "word":
+        return _Placement(passages, rows.words, forms[rows.words[:, 0]], "word type")
+    return _Placement(
+        passages, rows.words, forms[rows.words[:, 0]] + " ← " + forms[rows.words[:, 1]], "word pair"
     )
 
 
-def _contradictions(rows: Places, placement: PlacedRows, copies: np.ndarray, labels: np.ndarray) -> list[str]:
-    """Point out identical texts that give the same word, span or whole different labels."""
-    spans = [span for passage in placement.passages for span in passage.spans]
-    repeated = np.bincount(copies)[copies] > 1
-    first_rows: dict[tuple, dict[str, int]] = defaultdict(dict)
-    for row in np.flatnonzero(repeated[rows.text]).tolist():
-        text = rows.text[row]
-        # The words of a contraction share one span, so words go by their number.
-        if rows.words is not None:
-            place = (len(rows.columns.texts[text].words), *(rows.words[row] - rows.columns.word_starts[text]))
-        else:
-            is_whole_text = rows.unit in (*WHOLE_INPUTS, "text_pair")
-            place = () if is_whole_text else tuple(spans[index] for index in placement.spans[row])
-        first_rows[copies[text], place].setdefault(labels[row], row)
-    clashes = {copy: found for (copy, _), found in first_rows.items() if len(found) > 1}
-    if not clashes:
-        return []
-    example = " but ".join(
-        f"{label!r} at {rows.origin(row)}" for label, row in [*next(iter(clashes.values())).items()][:2]
+def _tagged_spans(rows: Places, settings: TargetSettings) -> _Placement:
+    assert rows.words is not None
+    places = rows.words - rows.columns.word_starts[rows.text, None]
+    owners, starts = np.unique(rows.text, return_index=True)
+    passages = []
+    for owner, ranges in zip(owners, np.split(places, starts[1:]), strict=True):
+        text = rows.columns.texts[owner]
+        spans = tuple((text.words[first][0], text.words[last][1]) for first, last in ranges)
+        passages.append(_over_words(text, spans, settings.role))
+    return _keyed_by_text(passages)
+
+
+def _table_spans(rows: Places, settings: TargetSettings, is_trained: bool) -> _Placement:
+    if len(settings.span) > 2:
+        raise LayerprobeError(
+            "`--span` takes one column with the target word or its index, or two with offsets: START,END."
+        )
+    columns = [rows.column(name, "`--span`") for name in settings.span]
+    texts = [rows.columns.texts[index] for index in rows.text]
+    wholes = [content_passage(text, settings.role) for text in texts]
+    cells = zip(*map(rows.values, columns), strict=True)
+    span_rows = [
+        SpanRow(own, whole.text, text) for own, whole, text in zip(cells, wholes, texts, strict=True)
+    ]
+    spans, warnings = find_spans(span_rows, columns[0].name, settings.index_from, is_trained)
+    passages = [replace(whole, spans=(span,)) for whole, span in zip(wholes, spans, strict=True)]
+    return replace(_keyed_by_text(passages), warnings=tuple(warnings))
+
+
+def _edges(rows: Places, settings: TargetSettings) -> _Placement:
+    """One passage for all the targets of a text, so that the model reads it once."""
+    passages = []
+    places = []
+    spans_before = 0
+    texts = (rows.columns.texts[index] for index in rows.text)
+    for _, group in groupby(texts, key=lambda text: (text.origin, text.text, text.messages)):
+        targets = list(group)
+        spans = sorted({span for target in targets for span in target.marked_spans})
+        numbers = {span: number for number, span in enumerate(spans, spans_before)}
+        places += [[numbers[span] for span in target.marked_spans] for target in targets]
+        passages.append(_over_words(targets[0], tuple(spans), settings.role))
+        spans_before += len(spans)
+    covered = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
+    keys = strings(" → ".join(covered[row]) for row in places)
+    return _Placement(
+        tuple(passages), np.array(places), keys, "span pair" if rows.unit == "pair" else "span text"
     )
-    noun = rows.unit if rows.unit in MEDIA else "text"
-    count = f"{len(clashes):,} {noun}s occur" if len(clashes) > 1 else f"1 {noun} occurs"
-    return [f"{count} more than once with contradictory labels, such as {example}. All their rows are kept."]
 
 
-def break_down(
+def _keyed_by_text(passages: list[Passage]) -> _Placement:
+    keys = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
+    return _Placement(tuple(passages), np.arange(len(keys))[:, None], keys, "span text")
+
+
+def _break_down(
     rows: Places, keys: np.ndarray | None, split: np.ndarray, settings: TargetSettings
 ) -> dict[str, np.ndarray]:
     """A bin for each row under each --by name. `pieces` needs a tokenizer, and is left to the caller."""
@@ -148,7 +246,7 @@ def break_down(
         elif name == "frequency" and not rows.columns.get(name):
             bins[name] = _frequencies(keys, split)
         else:
-            bins[name] = _cells(rows.values(rows.column(name, "`--by`")), settings.decimal)
+            bins[name] = _cells(rows.cells(name, "`--by`").values, settings.decimal)
     return bins
 
 

@@ -32,11 +32,12 @@ def numbered(values: Iterable[object]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Column:
-    """One value for each text, or for each word of the whole corpus; "" where there is none."""
+    """A string for each text, each word of the whole corpus, or each row; "" where there is none."""
 
     name: str
     per_word: bool
     values: np.ndarray
+    decimal: str | None = None  # the decimal mark, where it is known because the values came as numbers
 
 
 class Columns:

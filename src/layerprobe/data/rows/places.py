@@ -39,6 +39,15 @@ class Places:
         """[rows] cells. A pair takes its dependent's, and a span its first word's."""
         return column.values[self.words[:, 0] if column.per_word and self.words is not None else self.text]
 
+    @property
+    def names(self) -> list[str]:
+        return self.columns.names
+
+    def cells(self, name: str, option: str) -> Column:
+        """The named column, with a value for each row."""
+        column = self.column(name, option)
+        return replace(column, values=self.values(column))
+
     def keep(self, wanted: np.ndarray, reason: str) -> "Places":
         """The rows where the mask is True, with the others counted under `reason`."""
         return replace(

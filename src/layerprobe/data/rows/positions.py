@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from layerprobe.data.corpus import Corpus
-from layerprobe.data.rows.rows import Targets, span_owners
+from layerprobe.data.rows.rows import Rows, SomeRows
 from layerprobe.data.words import split_words
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Passage, Span
@@ -21,35 +21,29 @@ class OffsetSpans:
     spans: Mapping[int, np.ndarray]  # offset -> [rows] indices into all the spans; -1 past the text's edge
 
 
-def with_positions(targets: Targets, corpus: Corpus, offsets: Sequence[int], mask: bool) -> Targets:
+def with_positions(rows: SomeRows, corpus: Corpus, offsets: Sequence[int], mask: bool) -> SomeRows:
     """Only rows that have every neighbour are kept, so that positions are compared on the same rows."""
     if not any(offsets) and not mask:
-        return targets
-    found = find_positions(targets.unit, targets.passages, targets.spans[:, 0], corpus, offsets, mask)
+        return rows
+    found = find_positions(rows, corpus, offsets, mask)
     neighbours = {offset: spans for offset, spans in found.spans.items() if offset}
-    placed = replace(targets, passages=found.passages, spans=found.spans[0][:, None], neighbours=neighbours)
+    placed = replace(rows, passages=found.passages, spans=found.spans[0][:, None], neighbours=neighbours)
     return placed.without(np.min(list(found.spans.values()), axis=0) < 0, NO_NEIGHBOUR)
 
 
-def find_positions(
-    unit: str,
-    passages: Sequence[Passage],
-    spans: np.ndarray,
-    corpus: Corpus,
-    offsets: Sequence[int],
-    mask: bool,
-) -> OffsetSpans:
+def find_positions(rows: Rows, corpus: Corpus, offsets: Sequence[int], mask: bool) -> OffsetSpans:
     """With `mask`, each row gets a passage of its own, whose first span is the one to hide."""
+    unit, passages, spans = rows.unit, rows.passages, rows.spans[:, 0]
     if unit in MEDIA:
         raise LayerprobeError(
-            f"{'--mask' if mask else '--offsets'} is for words, and {unit}s have none. Leave it out."
+            f"{'`--mask`' if mask else '`--offsets`'} is for words, and {unit}s have none. Leave it out."
         )
     if unit not in ("word", "span"):
         raise LayerprobeError(
-            f"{'--mask' if mask else '--offsets'} needs rows that are words or spans, and each of these is a "
+            f"{'`--mask`' if mask else '`--offsets`'} needs rows that are words or spans, and each of these is a "
             f"{unit.replace('_', ' ')}. Name a target word with `--span`."
         )
-    owners = span_owners(passages)[spans]
+    owners = rows.span_owners()[spans]
     wanted = [0, *(offset for offset in offsets if offset)]
     if unit == "word" and not mask:  # every word is a span already, so the stored states serve
         sizes = np.array([len(passage.spans) for passage in passages])[owners[:, 0]]

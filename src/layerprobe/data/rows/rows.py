@@ -1,27 +1,44 @@
-"""The rows to predict. Word, span, pair and sentence tasks differ only here."""
+"""Rows say where a network is read, and Targets add the one label that is predicted there.
+
+Word, span, pair, sentence and array tasks differ only in how their rows are built. Labels, confounds and
+slices are all columns over the rows.
+"""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from typing import Protocol, Self, TypeVar
 
 import numpy as np
 
+from layerprobe.data.rows.columns import Column
 from layerprobe.passage import Passage
 from layerprobe.progress import log
 from layerprobe.results.provenance import Unit
 
 
-@dataclass(frozen=True, repr=False)
-class Targets:
+class Source(Protocol):
+    """The user's data, with an entry for each of the rows that were first built from it."""
+
+    @property
+    def names(self) -> list[str]: ...
+
+    def cells(self, name: str, option: str) -> Column: ...
+
+    def origin(self, row: int) -> str: ...
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Rows:
     """Each array has one entry for each row. Strings are held in object arrays."""
 
     unit: Unit
-    label: str
     # For word and pair tasks: every text with every word, whatever the label or filter, so that
     # another label on the same corpus finds its states in the store.
     passages: tuple[Passage, ...]
     spans: np.ndarray  # [rows, 1 or 2] indices into all the passages' spans, counted in order
-    labels: np.ndarray  # [rows] strings, or [rows, outputs] floats for regression
+    source: Source
+    source_rows: np.ndarray  # [rows] each one's place in `source`
     split: np.ndarray  # [rows] train, dev or test
     ids: np.ndarray  # [rows] a name that finds the row in its source, unique
     sentences: np.ndarray  # [rows] integers, equal for rows of identical texts and of one minimal pair
@@ -36,28 +53,42 @@ class Targets:
     named_groups: bool = False  # the user chose the groups
     overlap: int = 0  # test texts that are also in train
     group_overlap: int = 0  # test --group values that are also in train
-    outputs: tuple[str, ...] = ()  # the columns of a regression
     breakdowns: Mapping[str, np.ndarray] = field(default_factory=dict)  # --by name -> [rows] strings
-    neighbours: Mapping[int, np.ndarray] = field(
-        default_factory=dict
-    )  # offset -> [rows] indices as in `spans`
+    neighbours: Mapping[int, np.ndarray] = field(default_factory=dict)  # offset -> [rows] span indices
     dropped: Mapping[str, int] = field(default_factory=dict)  # reason -> rows, the corpus's included
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.spans)
 
     @property
-    def is_regression(self) -> bool:
-        return bool(self.outputs)
+    def column_names(self) -> list[str]:
+        return self.source.names
+
+    def column(self, name: str, option: str) -> Column:
+        """Any column of the user's data, with a value for each row. An error names `option` as its cause."""
+        column = self.source.cells(name, option)
+        return replace(column, values=column.values[self.source_rows])
+
+    def origin(self, row: int) -> str:
+        """Where a row is in the user's data, for messages."""
+        return self.source.origin(int(self.source_rows[row]))
+
+    def predicting(self, label: str, labels: np.ndarray, outputs: tuple[str, ...] = ()) -> "Targets":
+        """These rows with a label: [rows] class names, or [rows, outputs] numbers."""
+        own = {column.name: getattr(self, column.name) for column in fields(Rows)}
+        return Targets(**own, label=label, labels=labels, outputs=outputs)
 
     def rows_of(self, split: str) -> np.ndarray:
         """Indices of the rows in one split."""
         return np.flatnonzero(self.split == split)
 
     def span_owners(self) -> np.ndarray:
-        return span_owners(self.passages)
+        """[all spans, 2]: each span's passage, and its place among that passage's spans."""
+        sizes = np.array([len(passage.spans) for passage in self.passages], dtype=np.int64)
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        return np.stack([owners, np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[owners]], axis=1)
 
     @property
     def offsets(self) -> list[int]:
@@ -77,44 +108,57 @@ class Targets:
         """[all spans] strings."""
         return np.array([p.text[start:end] for p in self.passages for start, end in p.spans], dtype=object)
 
-    def without(self, unwanted: np.ndarray, reason: str) -> "Targets":
-        """Leave out the rows where the mask is True, and count them under `reason`."""
-        if not unwanted.any():
-            return self
-        values = {column.name: getattr(self, column.name) for column in fields(self)}
-        kept: dict = {
-            name: value[~unwanted] for name, value in values.items() if isinstance(value, np.ndarray)
+    def take(self, wanted: np.ndarray) -> Self:
+        """The rows that a mask or some indices choose. The passages all stay."""
+        arrays: dict = {
+            name: value[wanted] for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
         return replace(
             self,
-            **kept,
-            breakdowns={name: column[~unwanted] for name, column in self.breakdowns.items()},
-            neighbours={offset: spans[~unwanted] for offset, spans in self.neighbours.items()},
-            dropped=dict(Counter(self.dropped) + Counter({reason: int(unwanted.sum())})),
+            **arrays,
+            breakdowns={name: column[wanted] for name, column in self.breakdowns.items()},
+            neighbours={offset: spans[wanted] for offset, spans in self.neighbours.items()},
         )
 
+    def without(self, unwanted: np.ndarray, reason: str) -> Self:
+        """Leave out the rows where the mask is True, and count them under `reason`."""
+        if not unwanted.any():
+            return self
+        dropped = Counter(self.dropped) + Counter({reason: int(unwanted.sum())})
+        return replace(self.take(~unwanted), dropped=dict(dropped))
 
-def span_owners(passages: Sequence[Passage]) -> np.ndarray:
-    """[all spans, 2]: each span's passage, and its place among that passage's spans."""
-    sizes = np.array([len(passage.spans) for passage in passages], dtype=np.int64)
-    owners = np.repeat(np.arange(len(sizes)), sizes)
-    return np.stack([owners, np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[owners]], axis=1)
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Targets(Rows):
+    """Rows, and what a probe is to predict at each."""
+
+    label: str
+    labels: np.ndarray  # [rows] strings, or [rows, outputs] floats for regression
+    outputs: tuple[str, ...] = ()  # the columns of a regression
+
+    @property
+    def is_regression(self) -> bool:
+        return bool(self.outputs)
 
 
-def announce(targets: Targets, folds: int | None = None) -> None:
+SomeRows = TypeVar("SomeRows", bound=Rows)
+"""For a step that needs no label, and keeps one if it is there."""
+
+
+def announce(rows: Rows, folds: int | None = None) -> None:
     """Say what was chosen, while there is still time to stop."""
-    for note in targets.notes:
+    for note in rows.notes:
         log.info("%s", note)
     if folds:
-        log.info("Rows: %s, in %d folds by %s.", f"{len(targets):,}", folds, targets.group_unit)
+        log.info("Rows: %s, in %d folds by %s.", f"{len(rows):,}", folds, rows.group_unit)
     else:
-        sizes = ", ".join(f"{len(targets.rows_of(split)):,} {split}" for split in ("train", "dev", "test"))
-        log.info("Rows: %s. %s", sizes, targets.split_text if len(targets.rows_of("train")) else "")
-    if targets.dropped:
-        log.info("Left out: %s.", dropped_text(targets))
-    for warning in targets.warnings:
+        sizes = ", ".join(f"{len(rows.rows_of(split)):,} {split}" for split in ("train", "dev", "test"))
+        log.info("Rows: %s. %s", sizes, rows.split_text if len(rows.rows_of("train")) else "")
+    if rows.dropped:
+        log.info("Left out: %s.", dropped_text(rows))
+    for warning in rows.warnings:
         log.warning("%s", warning)
 
 
-def dropped_text(targets: Targets) -> str:
-    return "; ".join(f"{count:,} ({reason})" for reason, count in targets.dropped.items())
+def dropped_text(rows: Rows) -> str:
+    return "; ".join(f"{count:,} ({reason})" for reason, count in rows.dropped.items())

@@ -1,7 +1,7 @@
-"""From a Corpus to the Targets that a probe predicts."""
+"""From a Corpus to Rows, and to the Targets that a probe predicts."""
 
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.diagnostic.tasks import task_corpus
-from layerprobe.data.rows.assembly import Labelling, assemble
+from layerprobe.data.rows.assembly import assemble, content_passage
 from layerprobe.data.rows.columns import Column, Columns, where_option
 from layerprobe.data.rows.edges import with_edges_as_texts
 from layerprobe.data.rows.labels import (
@@ -20,15 +20,13 @@ from layerprobe.data.rows.labels import (
     refuse_placeholder_numbers,
     refuse_unknown,
 )
-from layerprobe.data.rows.placement import PlacedRows, content_passage, place_rows
 from layerprobe.data.rows.places import Places, pair_rows, tagged_rows, text_rows, word_rows
-from layerprobe.data.rows.rows import Targets
+from layerprobe.data.rows.rows import Rows, Targets
 from layerprobe.data.splits.related_texts import normalised
 from layerprobe.data.trees import checked_heads
 from layerprobe.data.words import split_words
 from layerprobe.errors import LayerprobeError, listing, marked
-from layerprobe.passage import Passage
-from layerprobe.results.provenance import Unit
+from layerprobe.results.provenance import MEDIA, WHOLE_INPUTS
 from layerprobe.settings.data import TargetSettings
 
 FEWEST_TRAINING_ROWS = 10
@@ -68,32 +66,20 @@ def build_targets(
         rows = rows.keep(rows.values(column) != "", f"no value for {column.name}")
         if not len(rows):
             raise LayerprobeError(f"No row has a value for {column.name!r}. Choose another column.")
-    labelling = _labelling(rows, labels, settings, classes, notes)
-    targets = assemble(corpus, rows, labelling, settings, None if held_out else among, held_out or settled)
+    values, outputs = _read_labels(rows, labels, settings, classes, notes)
+    placed = assemble(corpus, rows, settings, None if held_out else among, held_out or settled)
+    placed = replace(placed, notes=(*placed.notes, *notes))
+    targets = _labelled(placed, rows, ",".join(label.name for label in labels), values, outputs)
     if not held_out:
         check_targets(targets)
     return targets
 
 
-def _without_questions(settings: TargetSettings) -> TargetSettings:
-    answers: dict[str, object] = {"merge_labels": bool(settings.merge_labels), "keep_placeholders": True}
-    if len(settings.span) == 2:
-        answers["index_from"] = settings.index_from or 0
-    return settings.model_copy(update=answers)
+def build_rows(corpus: Corpus, settings: TargetSettings, *, is_trained: bool = False) -> Rows:
+    """The rows of data that need have no label, all as test rows.
 
-
-def unlabelled_passages(corpus: Corpus, settings: TargetSettings) -> tuple[Unit, tuple[Passage, ...]]:
-    """The unit and passages that `build_targets` would use, for data that need have no label."""
-    if settings.task is not None:
-        return "sentence", build_targets(corpus, settings).passages
-    unit, placement = unlabelled_rows(corpus, settings, is_trained=False)
-    return unit, placement.passages
-
-
-def unlabelled_rows(
-    corpus: Corpus, settings: TargetSettings, *, is_trained: bool = True
-) -> tuple[Unit, PlacedRows]:
-    """The same, with each row's spans. With `is_trained`, the settings are those of a probe."""
+    With `is_trained`, the settings are those of a probe, so nothing is asked about how spans are counted.
+    """
     _refuse_text_options(corpus, settings)
     corpus, settings = with_edges_as_texts(corpus, settings)
     columns = _columns(corpus, settings)
@@ -101,7 +87,14 @@ def unlabelled_rows(
     needs_label = (is_tagged or settings.label is not None) and not columns.texts[0].marked_spans
     labels = label_columns(columns, settings, []) if needs_label else []
     rows = _rows(columns, settings, labels).where(settings.where)
-    return rows.unit, place_rows(rows, settings, is_trained)
+    return assemble(corpus, rows, settings, None, is_trained)
+
+
+def _without_questions(settings: TargetSettings) -> TargetSettings:
+    answers: dict[str, object] = {"merge_labels": bool(settings.merge_labels), "keep_placeholders": True}
+    if len(settings.span) == 2:
+        answers["index_from"] = settings.index_from or 0
+    return settings.model_copy(update=answers)
 
 
 def tree_targets(corpus: Corpus, settings: TargetSettings) -> tuple[Targets, np.ndarray, np.ndarray]:
@@ -117,8 +110,8 @@ def tree_targets(corpus: Corpus, settings: TargetSettings) -> tuple[Targets, np.
     rows = word_rows(_columns(corpus, settings))
     upos = rows.columns.get("upos")
     tags = rows.values(upos) if upos else np.full(len(rows), "", dtype=object)
-    labelling = Labelling("head", rows.values(rows.column("head", "`--label`")))
-    targets = assemble(corpus, rows, labelling, settings, np.arange(len(corpus)))
+    values = rows.cells("head", "`--label`").values
+    targets = _labelled(assemble(corpus, rows, settings, np.arange(len(corpus))), rows, "head", values)
     check_targets(targets)
     kept = targets.spans[:, 0]  # --group may leave some texts on no side
     words = zip(tags[kept], targets.span_texts()[kept], strict=True)
@@ -194,13 +187,14 @@ def _rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> P
     return text_rows(columns, "text_pair" if is_paired else unit)
 
 
-def _labelling(
+def _read_labels(
     rows: Places,
     labels: list[Column],
     settings: TargetSettings,
     classes: Sequence[str] | None,
     notes: list[str],
-) -> Labelling:
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each row's class or numbers, and the names of a regression's outputs."""
     names = tuple(label.name for label in labels)
     name = ",".join(names)
     cells = np.stack([rows.values(label) for label in labels], axis=1)
@@ -214,12 +208,12 @@ def _labelling(
         if not settings.keep_placeholders:
             for output, values in zip(names, numbers, strict=True):
                 refuse_placeholder_numbers(output, values, can_filter=True)
-        return Labelling(name, np.stack(numbers, axis=1), names, tuple(notes))
+        return np.stack(numbers, axis=1), names
     values = read_classes(name, cells[:, 0], settings, notes, classes or (), per_word=labels[0].per_word)
     if classes:
         refuse_unknown(values, classes, rows.origin)
     notes += _part_of_speech_mix(rows, labels[0], settings)
-    return Labelling(name, values, (), tuple(notes))
+    return values, ()
 
 
 def _part_of_speech_mix(rows: Places, label: Column, settings: TargetSettings) -> list[str]:
@@ -235,6 +229,43 @@ def _part_of_speech_mix(rows: Places, label: Column, settings: TargetSettings) -
     shares = listing((f"{tag} {count / len(rows):.1%}" for tag, count in mix), 6)
     commonest = where_option(f"upos={mix[0][0]}")
     return [f"{label.name} spans several parts of speech: {shares}. To probe one, add {commonest}."]
+
+
+def _labelled(
+    placed: Rows, rows: Places, label: str, values: np.ndarray, outputs: tuple[str, ...] = ()
+) -> Targets:
+    """The rows with their labels, less those that fit on no side of the split."""
+    targets = placed.predicting(label, values, outputs)
+    if not outputs:
+        targets = replace(targets, warnings=(*targets.warnings, *_contradictions(rows, targets)))
+    noun = "file" if rows.unit in MEDIA else "text"
+    return targets.without(targets.split == "", f"a copy of a {noun} in another split's group")
+
+
+def _contradictions(rows: Places, targets: Targets) -> list[str]:
+    """Point out identical texts that give the same word, span or whole different labels."""
+    spans = [span for passage in targets.passages for span in passage.spans]
+    copies, labels = targets.copies, targets.labels
+    repeated = np.bincount(copies[np.unique(rows.text, return_index=True)[1]])[copies] > 1
+    first_rows: dict[tuple, dict[str, int]] = defaultdict(dict)
+    for row in np.flatnonzero(repeated).tolist():
+        text = rows.text[row]
+        # The words of a contraction share one span, so words go by their number.
+        if rows.words is not None:
+            place = (len(rows.columns.texts[text].words), *(rows.words[row] - rows.columns.word_starts[text]))
+        else:
+            is_whole_text = rows.unit in (*WHOLE_INPUTS, "text_pair")
+            place = () if is_whole_text else tuple(spans[index] for index in targets.spans[row])
+        first_rows[copies[row], place].setdefault(labels[row], row)
+    clashes = {copy: found for (copy, _), found in first_rows.items() if len(found) > 1}
+    if not clashes:
+        return []
+    example = " but ".join(
+        f"{label!r} at {rows.origin(row)}" for label, row in [*next(iter(clashes.values())).items()][:2]
+    )
+    noun = rows.unit if rows.unit in MEDIA else "text"
+    count = f"{len(clashes):,} {noun}s occur" if len(clashes) > 1 else f"1 {noun} occurs"
+    return [f"{count} more than once with contradictory labels, such as {example}. All their rows are kept."]
 
 
 def check_targets(targets: Targets) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from layerprobe.data.rows.rows import Targets
+from layerprobe.data.rows.rows import Rows, SomeRows, Targets
 from layerprobe.data.splits.dividing import linked, shared_with_train
 from layerprobe.errors import LayerprobeError
 from layerprobe.seeds import generator
@@ -69,7 +69,7 @@ def has_one_label(labels: np.ndarray) -> bool:
     return bool((labels == labels[0]).all())
 
 
-def without_leaks(targets: Targets, folds: Sequence[Fold]) -> list[Fold]:
+def without_leaks(targets: Rows, folds: Sequence[Fold]) -> list[Fold]:
     """The rows that may count: no input, and no group that the user named, is on two sides. Train is kept whole."""
     ties = [targets.copies, targets.groups] if targets.named_groups else [targets.copies]
     clean = []
@@ -100,7 +100,7 @@ def _kept_apart(
     return dev[~in_test], test
 
 
-def _nothing_left(targets: Targets, fold: Fold, side: str, *, is_one_split: bool) -> LayerprobeError:
+def _nothing_left(targets: Rows, fold: Fold, side: str, *, is_one_split: bool) -> LayerprobeError:
     rows = getattr(fold, side)
     others = np.setdiff1d(np.concatenate([fold.train, fold.dev, fold.test]), rows)
     if _is_tied(rows, others, [targets.copies]).all():
@@ -117,7 +117,7 @@ def _nothing_left(targets: Targets, fold: Fold, side: str, *, is_one_split: bool
     )
 
 
-def resampled_together(targets: Targets, rows: np.ndarray) -> np.ndarray:
+def resampled_together(targets: Rows, rows: np.ndarray) -> np.ndarray:
     """[rows] their groups. Where each row is a whole input, groups that hold the same one become one group."""
     groups = targets.groups[rows]
     if targets.unit in ("word", "span", "pair"):
@@ -128,7 +128,7 @@ def resampled_together(targets: Targets, rows: np.ndarray) -> np.ndarray:
     return groups[np.unique(chains, return_index=True)[1]][chains]
 
 
-def split_as(targets: Targets, fold: Fold, count: int, seed: int) -> Targets:
+def split_as(targets: SomeRows, fold: Fold, count: int, seed: int) -> SomeRows:
     """The targets with one fold's split in place of their own."""
     split = np.full(len(targets), "train", dtype=object)
     split[fold.dev], split[fold.test] = "dev", "test"
@@ -168,7 +168,7 @@ def deal(blocks: np.ndarray, strata: np.ndarray, count: int, source: np.random.G
     return parts
 
 
-def _blocks(targets: Targets, count: int) -> np.ndarray:
+def _blocks(targets: Rows, count: int) -> np.ndarray:
     """What is never parted: groups, joined by the texts that they share unless that ties too many together."""
     groups, needed = len(np.unique(targets.groups)), max(count, 3)
     if groups < needed:

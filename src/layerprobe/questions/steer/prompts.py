@@ -14,7 +14,7 @@ from layerprobe.data.readers.conversations import as_conversation
 from layerprobe.data.readers.pair_spacing import Joint, spaced
 from layerprobe.data.readers.table import ReadingLog
 from layerprobe.data.reading import read_corpus
-from layerprobe.data.rows.placement import whole_passage
+from layerprobe.data.rows.assembly import whole_passage
 from layerprobe.edits.samples import LabelledText
 from layerprobe.errors import LayerprobeError
 from layerprobe.network.live.tracking import Positions
