@@ -4,14 +4,18 @@ The label and the score are both regressed on the confounds, and their residuals
 holds if the regression describes either of them well.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse, special
 
-from layerprobe.data.numerals import as_number, decimal_mark
-from layerprobe.data.rows.columns import numbered
+from layerprobe.data.numerals import as_number, decimal_mark, is_number
+from layerprobe.data.rows.columns import Column, numbered
+from layerprobe.data.rows.labels import read_numbers
+from layerprobe.data.rows.rows import Targets
+from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.bootstrap import LEAST_GROUPS, TRAINING_SET_VARIANCE, equal_groups
 from layerprobe.results.record import Estimate
 
@@ -22,6 +26,7 @@ _NO_VARIANCE = 1e-9  # of a direction of the design, whose columns have length 1
 _NO_FREEDOM = 1e-6  # of a row that the design fits whatever its value
 _LEAST_FREEDOM = 10
 
+_NEARLY_UNIQUE = 0.8
 _BINS = 20
 _UNEVEN = 0.01  # a p-value
 _LEAST_SHARE = 0.04  # of the label's variance: a correlation of 0.2
@@ -42,6 +47,50 @@ class Confound:
         return Confound(self.name, *(tuple(measure[rows] for measure in kind) for kind in kinds))
 
 
+def merged(confounds: Iterable[Confound]) -> list[Confound]:
+    """One for each name, with all the measures that came under it."""
+    found: dict[str, Confound] = {}
+    for new in confounds:
+        old = found.get(new.name, Confound(new.name))
+        found[new.name] = Confound(
+            new.name, old.quantities + new.quantities, old.categories + new.categories, old.lines + new.lines
+        )
+    return list(found.values())
+
+
+def named_confounds(
+    targets: Targets, names: Sequence[str], gold: np.ndarray, decimal: str | None = None
+) -> list[Confound]:
+    """The columns that `--confound` names. `gold` is [rows] class numbers or [rows, outputs] values."""
+    columns = {column.name: column for column in (targets.column(name, "`--confound`") for name in names)}
+    return [
+        read_confound(name, [_usable_values(column, targets, decimal)], gold, targets.groups)
+        for name, column in columns.items()
+    ]
+
+
+def _usable_values(column: Column, targets: Targets, decimal: str | None) -> np.ndarray:
+    name, cells, filled = column.name, column.values, np.flatnonzero(column.values != "")
+    distinct = list(dict.fromkeys(cells[filled]))
+    if name in (targets.label, *targets.outputs):
+        raise LayerprobeError(f"{name!r} is the label itself. Name other columns with `--confound`.")
+    if not distinct:
+        raise LayerprobeError(f"No row has a value for {name!r}. Name another column with `--confound`.")
+    if (word := next((cell for cell in distinct if not is_number(cell)), None)) is None:
+        values = np.full(len(cells), np.nan)
+        mark = column.decimal or decimal
+        values[filled] = read_numbers(name, cells[filled], mark, lambda row: targets.origin(filled[row]))
+        return values
+    if len(distinct) > _NEARLY_UNIQUE * len(cells):
+        raise LayerprobeError(
+            f"{name!r} has {len(distinct):,} different values in {len(cells):,} rows, so adjusting for it as a "
+            f"category would leave nothing to test. It is no quantity either, since "
+            f"{targets.origin(int(np.argmax(cells == word)))} has {word[:40]!r}. Empty the cells that are not "
+            "numbers, or name another column with `--confound`."
+        )
+    return cells
+
+
 def read_confound(name: str, columns: Sequence[np.ndarray], gold: np.ndarray, groups: np.ndarray) -> Confound:
     """Each column is [rows] numbers or cells. `gold` is [rows] class numbers or [rows, outputs] values.
 
@@ -57,6 +106,16 @@ def read_confound(name: str, columns: Sequence[np.ndarray], gold: np.ndarray, gr
         else:
             found = replace(found, quantities=(*found.quantities, values))
     return found
+
+
+def other_columns(targets: Targets, gold: np.ndarray, besides: Collection[str] = ()) -> dict[str, float]:
+    """`columns_going_with` the label, among the data's own but for the label and those in `besides`."""
+    columns = {}
+    for name in targets.column_names:
+        if name not in (targets.label, *targets.outputs, *besides):
+            with suppress(LayerprobeError):  # a column of words has no one value for a whole text
+                columns[name] = targets.column(name, "`--confound`").values
+    return columns_going_with(gold, columns, targets.groups)
 
 
 def columns_going_with(
@@ -82,7 +141,7 @@ def _numbers(column: np.ndarray) -> np.ndarray | None:
     if column.dtype != object:
         return column.astype(float)
     cells = [cell for cell in dict.fromkeys(column) if cell]
-    if not cells or all(np.isnan(as_number(cells[0], mark)) for mark in ".,"):
+    if not cells or not is_number(cells[0]):
         return None
     mark = decimal_mark(cells) or "."
     numbers = {cell: as_number(cell, mark) for cell in cells}
