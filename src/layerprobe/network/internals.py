@@ -3,6 +3,7 @@
 Each is looked up when it is needed, so a release that renames one stops only the feature that needs it.
 """
 
+import copy
 from contextlib import AbstractContextManager
 from importlib import import_module
 from pathlib import Path
@@ -95,6 +96,19 @@ def reads_quantisation(quantisation: dict[str, Any]) -> bool:
         return False
 
 
+def unpacks_weights(quantisation: dict[str, Any], device: torch.device) -> bool:
+    """Whether loading on this machine widens a quantised checkpoint, as it does where a kernel is missing."""
+    try:
+        quantizers = _imported("quantizers.AutoHfQuantizer", "quantised checkpoints")
+        quantizer = quantizers.from_config(copy.deepcopy(quantisation), pre_quantized=True)
+        quantizer.validate_environment(device_map={"": device}, weights_only=True)
+    except Exception:  # it cannot be loaded here at all, and loading will say why
+        return False
+    if quantisation.get("quant_method") == "compressed-tensors":  # it unpacks them on the first pass
+        return not getattr(quantizer, "use_fp8_kernel", False)
+    return bool(getattr(quantizer.quantization_config, "dequantize", False))
+
+
 def creating_on_meta() -> AbstractContextManager:
     """Lets a constructor compute the few numbers that it needs while its weights have no values."""
     return _imported("initialization.meta_device_safe_creation_ops", _STREAMING)()
@@ -111,8 +125,12 @@ def shard_files(name: str, index: str, revision: str | None) -> list[Path]:
     return list(map(Path, paths))
 
 
-def saved_tensors(path: Path, device: str = "cpu") -> dict[str, Tensor]:
+def saved_tensors(path: Path, device: str) -> dict[str, Tensor]:
     return _imported("modeling_utils.load_state_dict", _STREAMING)(path, map_location=device)
+
+
+def safetensors_types() -> dict[str, torch.dtype]:
+    return _imported("modeling_utils.str_to_torch_dtype", _STREAMING)
 
 
 class LoadingRules(NamedTuple):

@@ -1,4 +1,4 @@
-"""A copy of a network in another precision or on another device, as loading it there would give."""
+"""Our own copy of a model that the user has loaded, in another precision or on another device if they ask."""
 
 import copy
 import re
@@ -6,16 +6,62 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
+from layerprobe.devices import choose_device
 from layerprobe.errors import LayerprobeError
+from layerprobe.media.file import Medium
 from layerprobe.network.clone import share_weights
 from layerprobe.network.internals import built, precision_exceptions
+from layerprobe.network.loading.adapters import without_peft_wrapper
 from layerprobe.network.loading.deferred import named_tensors
+from layerprobe.network.loading.failures import needing_memory, require_input
+from layerprobe.network.media.families import INPUT_NAMES, is_media_network
+from layerprobe.settings.model import LoadSettings
+
+
+def checked_pair(source: Any, medium: Medium | None) -> tuple[Any, Any]:
+    """The network, and the tokenizer or processor that came with it."""
+    pair = source if isinstance(source, tuple | list) else ()
+    if len(pair) == 2 and medium is None and hasattr(pair[0], "get_base_model"):
+        pair = (without_peft_wrapper(pair[0]), pair[1])
+    if len(pair) != 2 or not isinstance(pair[0], transformers.PreTrainedModel):
+        model, partner = (
+            (f"A model of {INPUT_NAMES[medium]}", "processor") if medium else ("The model", "tokenizer")
+        )
+        raise LayerprobeError(
+            f"{model} must be a Hugging Face name, a folder, or a loaded (model, {partner}) pair. "
+            "For any other torch module, use layerprobe.capture."
+        )
+    if medium or is_media_network(pair[0]):
+        require_input(name_of(pair[0]), pair[0].config, medium)
+    return pair[0], pair[1]
+
+
+def name_of(network: Any) -> str:
+    return network.name_or_path or type(network).__name__
+
+
+def private_network(original: Any, settings: LoadSettings) -> Any:
+    """A clone of a user's model, which shares its weights unless --dtype or --device asks for others."""
+    if settings.revision or settings.device_map:
+        raise LayerprobeError(
+            "`--revision` and `--device-map` apply when loading; this model is already loaded."
+        )
+    dtype = original.dtype if settings.dtype in (None, "auto") else getattr(torch, settings.dtype)
+    device = None if settings.device == "auto" else choose_device(settings.device)
+    if device is not None and torch.empty(0, device=device).device == original.device:
+        device = None
+    if dtype == original.dtype and device is None:
+        return share_weights(original)
+    remedy = "Load it in that precision and on that device yourself, and drop `--dtype` and `--device`."
+    with needing_memory(f"A converted copy of {name_of(original)}", remedy):
+        return converted(original, dtype, device)
 
 
 def converted(network: Any, dtype: torch.dtype, device: torch.device | None) -> Any:
-    """The original is left as it is. With no device, each weight stays where it is.
+    """As loading it so would give. The original is left as it is. With no device, each weight stays where it is.
 
     `network.to` will not do: on a dispatched model it is bound to the original, even in a deep copy, and it
     rounds what loading keeps in float32, such as rotary frequencies.

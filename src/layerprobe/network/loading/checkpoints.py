@@ -1,25 +1,47 @@
-"""A checkpoint's network: all in memory, or with its weights left on disk."""
+"""A checkpoint, whatever it reads: its name, its config, and its network, in memory or left on disk."""
 
 from contextlib import suppress
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from layerprobe.devices import choose_device
-from layerprobe.errors import LayerprobeError
+from layerprobe.errors import LayerprobeError, listing
 from layerprobe.folders import size_text
+from layerprobe.media.file import Medium
+from layerprobe.network.layout import Layout
 from layerprobe.network.loading.adapters import Adapter, find_adapter
-from layerprobe.network.loading.failures import UNQUANTISED, quantisation_of, require_known_method
+from layerprobe.network.loading.failures import (
+    UNQUANTISED,
+    explaining_failure,
+    require_input,
+    require_known_method,
+)
 from layerprobe.network.loading.on_demand import CheckpointFiles, OnlyWhole, attach_checkpoint
-from layerprobe.network.loading.sizing import place_checkpoint, skeleton_of
+from layerprobe.network.loading.sizing import place_checkpoint, quantisation_of, skeleton_of
 from layerprobe.progress import log
 from layerprobe.settings.model import LoadSettings
 
 
-def origin_of(settings: LoadSettings) -> dict[str, Any]:
-    return {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+def checked_name(source: str | PathLike) -> str:
+    name, folder = str(source), Path(source).expanduser()
+    if folder.is_dir():
+        return str(folder.resolve())
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.is_file():
+        raise LayerprobeError(f"There is no model folder at {name}. Give a folder or a Hugging Face name.")
+    return name
+
+
+def read_config(name: str, settings: LoadSettings, medium: Medium | None = None) -> Any:
+    """Refuses a model that is known not to read this medium."""
+    with explaining_failure(name, None, settings):
+        config = checkpoint_config(name, settings)
+    require_input(name, config, medium)
+    return config
 
 
 def checkpoint_config(name: str, settings: LoadSettings) -> Any:
@@ -50,10 +72,6 @@ def read_network(
     # Weights have new names now. A head that the adapter brought leaves the random one beside it, unused.
     still = [key for key, weight in network.named_parameters() if id(weight) in lacking]
     return network, {key for key in still if ".original_module." not in key}
-
-
-def _of_base(adapter: Adapter, settings: LoadSettings) -> LoadSettings:
-    return settings.model_copy(update={"revision": adapter.base_revision})
 
 
 def _read_weights(
@@ -88,9 +106,8 @@ def read_whole(
     name: str, loader: Any, config: Any, settings: LoadSettings, dtype: str
 ) -> tuple[Any, set[str]]:
     device, device_map = choose_device(settings.device), settings.device_map
-    placed = (
-        {"": device} if device_map is None and quantisation_of(config) else device_map
-    )  # it cannot be moved
+    # A quantised network cannot be moved afterwards.
+    placed = {"": device} if device_map is None and quantisation_of(config) else device_map
     network, report = loader.from_pretrained(
         name,
         config=config,
@@ -118,3 +135,34 @@ def _read_on_demand(
                 name, revision=settings.revision
             )
     return network, missing
+
+
+def lacks_any_weight(name: str, network: Any, trunk: Any, sites: Layout, missing: set[str]) -> bool:
+    """transformers fills whatever a checkpoint lacks with random numbers, and only warns. Refuses such a trunk."""
+    used = {id(weight) for key, weight in trunk.named_parameters() if sites.uses(key)}
+    lacking = {key: id(weight) for key, weight in network.named_parameters() if key in missing}
+    if needed := [key for key, weight in lacking.items() if weight in used]:
+        raise LayerprobeError(
+            f"The checkpoint {name} lacks weights that its architecture needs: {listing(needed, 3)}. "
+            "Its states would be partly random."
+        )
+    return bool(lacking)
+
+
+def commit_of(name: str, revision: str | None) -> str | None:
+    """The hub's cache keeps each commit's files in a folder named after it."""
+    if Path(name).is_dir():
+        return None
+    try:
+        config = "adapter_config.json" if find_adapter(name, revision) else "config.json"
+        return Path(cached_file(name, config, revision=revision, local_files_only=True)).parent.name
+    except OSError:
+        return revision
+
+
+def origin_of(settings: LoadSettings) -> dict[str, Any]:
+    return {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+
+
+def _of_base(adapter: Adapter, settings: LoadSettings) -> LoadSettings:
+    return settings.model_copy(update={"revision": adapter.base_revision})

@@ -1,14 +1,17 @@
-"""Why a checkpoint did not load, each cause with its own remedy."""
+"""Why a model did not load, each cause with its own remedy, in place of transformers' own reports."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import transformers
+from transformers.utils import logging as transformers_logging
 
 from layerprobe.devices import is_out_of_memory
 from layerprobe.errors import LayerprobeError
 from layerprobe.media.file import Medium
 from layerprobe.network.internals import reads_quantisation
+from layerprobe.network.loading.sizing import quantisation_of
 from layerprobe.network.media.families import FAMILY_NAMES, INPUT_NAMES, READS
 from layerprobe.settings.model import LoadSettings
 
@@ -17,9 +20,20 @@ _OTHER_INPUTS = {"pixel_values": "images", "input_values": "sound", "input_featu
 UNQUANTISED = "use the checkpoint that it was made from, which `--stream` runs in little memory"
 
 
-def explain_failure(
-    error: Exception, config: Any, settings: LoadSettings, medium: Medium | None = None
-) -> str:
+@contextmanager
+def explaining_failure(
+    name: str, config: Any, settings: LoadSettings, medium: Medium | None = None
+) -> Iterator[None]:
+    try:
+        yield
+    except LayerprobeError:
+        raise
+    except Exception as error:  # every backend, from the hub to a weights parser, has its own types
+        cause = _cause(error, config, settings, medium)
+        raise LayerprobeError(f"Cannot load the model {name!r}: {cause}") from error
+
+
+def _cause(error: Exception, config: Any, settings: LoadSettings, medium: Medium | None = None) -> str:
     """Finishes the sentence "Cannot load the model: ...". `config` is None if even that was not read."""
     if "gated repo" in str(error):
         return (
@@ -27,7 +41,7 @@ def explain_failure(
             "or set HF_TOKEN."
         )
     if is_out_of_memory(error):
-        return f"it does not fit in the device's memory. {_memory_remedy(settings)}"
+        return f"it does not fit in the device's memory. {_memory_remedy(settings, can_stream=not medium)}"
     if "trust_remote_code" in str(error):
         return "it needs to run its own code. If you trust its authors, add `--trust-remote-code`."
     if config is not None and (quantisation := quantisation_of(config)):
@@ -72,14 +86,15 @@ def _unknown_family_remedy(reads: str) -> str:
     )
 
 
-def _memory_remedy(settings: LoadSettings) -> str:
+def _memory_remedy(settings: LoadSettings, *, can_stream: bool) -> str:
     """Only what has not been tried."""
     remedies = []
     if settings.dtype in (None, "auto", "float32"):
         remedies.append("`--dtype bfloat16`")
     if settings.device != "cpu":
         remedies += ["`--device cpu`"] if settings.device_map else ["`--device-map auto`", "`--device cpu`"]
-    return f"Try {' or '.join([*remedies, 'a smaller model'])}."
+    streaming = " Or add `--stream`, which holds one block at a time." if can_stream else ""
+    return f"Try {' or '.join([*remedies, 'a smaller model'])}.{streaming}"
 
 
 def _first_line(error: Exception) -> str:
@@ -92,20 +107,6 @@ def _other_input(config: Any) -> str | None:
     return None
 
 
-def quantisation_of(config: Any) -> dict[str, Any] | None:
-    """Its settings; None for an ordinary checkpoint."""
-    found: Any = getattr(config, "quantization_config", None)
-    found = found or getattr(config.get_text_config(), "quantization_config", None)
-    return found.to_dict() if hasattr(found, "to_dict") else found
-
-
-def bits_of(quantisation: dict[str, Any]) -> int:
-    """About how many each weight takes."""
-    is_4_bit = quantisation.get("load_in_4bit") or "4" in str(quantisation.get("quant_method"))
-    stated = quantisation.get("bits")
-    return stated if isinstance(stated, int) else 4 if is_4_bit else 8
-
-
 def require_known_method(name: str, quantisation: dict[str, Any]) -> None:
     """transformers would only warn, and then read the packed bits as if they were weights."""
     if not reads_quantisation(quantisation):
@@ -113,3 +114,32 @@ def require_known_method(name: str, quantisation: dict[str, Any]) -> None:
         raise LayerprobeError(
             f"{name} is quantised by a method that transformers cannot read ({method}). Instead, {UNQUANTISED}."
         )
+
+
+@contextmanager
+def needing_memory(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise LayerprobeError(f"{what} does not fit in the device's memory. {remedy}") from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its loading reports list unused heads as if they were faults; the real faults are raised here."""
+    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    hook = transformers_logging.set_tqdm_hook(_only_download_bars) if bars else None
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if bars:
+            transformers_logging.set_tqdm_hook(hook)
+
+
+def _only_download_bars(factory: Any, args: tuple, kwargs: dict) -> Any:
+    """Downloads are drawn by the hub client, so they never pass through here."""
+    return factory(*args, **{**kwargs, "disable": True})

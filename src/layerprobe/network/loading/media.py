@@ -1,4 +1,4 @@
-"""A name, a folder or a loaded object becomes a backbone for images or for sound."""
+"""A name, a folder or a loaded pair becomes a `MediaModel`, for images or for sound."""
 
 import copy
 from dataclasses import replace
@@ -12,23 +12,30 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.media.file import Medium
 from layerprobe.network.layout import Layout
 from layerprobe.network.loading.adapters import find_adapter
-from layerprobe.network.loading.checkpoints import origin_of, read_whole
-from layerprobe.network.loading.failures import require_input
-from layerprobe.network.loading.sizing import Placement, Size, place_loaded, size_of, skeleton_of
-from layerprobe.network.loading.text import (
+from layerprobe.network.loading.casting import checked_pair, name_of, private_network
+from layerprobe.network.loading.checkpoints import (
     checked_name,
     commit_of,
-    explaining_failure,
     lacks_any_weight,
-    private_network,
-    quiet_transformers,
+    origin_of,
     read_config,
+    read_whole,
+)
+from layerprobe.network.loading.failures import explaining_failure, quiet_transformers
+from layerprobe.network.loading.sizing import (
+    Placement,
+    Size,
+    in_best_precision,
+    place_loaded,
+    size_of,
+    skeleton_of,
 )
 from layerprobe.network.media.audio import ONLY_IN_TRAINING, AudioModel
-from layerprobe.network.media.families import INPUT_NAMES, is_classifier, media_trunk
+from layerprobe.network.media.families import is_classifier, media_trunk
 from layerprobe.network.media.model import MediaModel
 from layerprobe.network.media.vision import ImageModel
 from layerprobe.network.recording import searching_for
+from layerprobe.progress import log
 from layerprobe.settings.model import LoadSettings
 
 _BACKBONES: dict[Medium, type[MediaModel]] = {"image": ImageModel, "clip": AudioModel}
@@ -48,14 +55,20 @@ def load_media_model(
 def measure_media_model(source: Any, medium: Medium, settings: LoadSettings) -> Placement:
     """The size of its trunk. Of a checkpoint, only the config is read."""
     if not isinstance(source, str | PathLike):
-        trunk = media_trunk(_checked_pair(source, medium)[0])
+        trunk = media_trunk(checked_pair(source, medium)[0])
         return replace(place_loaded(trunk, settings), size=_size_of(trunk))
-    name, device = checked_name(source), choose_device(settings.device)
+    name = checked_name(source)
     with quiet_transformers():
         config = read_config(name, settings, medium)
         with explaining_failure(name, config, settings, medium):
-            skeleton = skeleton_of(transformers.AutoModel, config, "float32", settings.trust_remote_code)
-    return Placement(_size_of(media_trunk(skeleton)), _precision(settings), device, free_memory(device))
+            return _placement(config, settings)
+
+
+def _placement(config: Any, settings: LoadSettings) -> Placement:
+    device = choose_device(settings.device)
+    skeleton = skeleton_of(transformers.AutoModel, config, "float32", settings.trust_remote_code)
+    plain = Placement(_size_of(media_trunk(skeleton)), "float32", device, free_memory(device))
+    return in_best_precision(plain, config, settings)
 
 
 def _size_of(trunk: Any) -> Size:
@@ -63,10 +76,6 @@ def _size_of(trunk: Any) -> Size:
         return size_of(trunk)
     widths = [trunk.config.embedding_size, *trunk.config.hidden_sizes]
     return replace(size_of(trunk), depth=len(widths) - 1, width=sum(widths) // len(widths))
-
-
-def _precision(settings: LoadSettings) -> str:
-    return "float32" if settings.dtype in (None, "auto") else settings.dtype
 
 
 def _load_checkpoint(name: str, medium: Medium, settings: LoadSettings, with_head: bool) -> MediaModel:
@@ -79,7 +88,10 @@ def _load_checkpoint(name: str, medium: Medium, settings: LoadSettings, with_hea
             )
         processor = _load_processor(name, medium, origin_of(settings))
         loader, own_config = _loader(config, medium, with_head)
-        network, missing = read_whole(name, loader, own_config, settings, _precision(settings))
+        placement = _placement(config, settings)
+        for note in placement.notes:
+            log.info("%s", note)
+        network, missing = read_whole(name, loader, own_config, settings, placement.dtype)
     trunk, sites = media_trunk(network), _find_sites(network, processor, medium)
     needed = {key for key in missing if not key.endswith(ONLY_IN_TRAINING)}
     if lacks_any_weight(name, network, trunk, sites, needed) or not is_classifier(type(network).__name__):
@@ -106,25 +118,10 @@ def _loader(config: Any, medium: Medium, with_head: bool) -> tuple[Any, Any]:
     return transformers.AutoModel, config
 
 
-def _checked_pair(source: Any, medium: Medium) -> tuple[Any, Any]:
-    pair = source if isinstance(source, tuple | list) else ()
-    if len(pair) != 2 or not isinstance(pair[0], transformers.PreTrainedModel):
-        raise LayerprobeError(
-            f"A model of {INPUT_NAMES[medium]} must be a Hugging Face name, a folder, or a loaded "
-            "(model, processor) pair. For any other torch module, use layerprobe.capture."
-        )
-    require_input(_name_of(pair[0]), pair[0].config, medium)
-    return pair[0], pair[1]
-
-
-def _name_of(network: Any) -> str:
-    return network.name_or_path or type(network).__name__
-
-
 def _wrap_objects(source: Any, medium: Medium, settings: LoadSettings) -> MediaModel:
-    original, given = _checked_pair(source, medium)
-    name, processor = _name_of(original), copy.deepcopy(getattr(given, _PROCESSOR_NAMES[medium], given))
-    network = private_network(original, name, settings)
+    original, given = checked_pair(source, medium)
+    name, processor = name_of(original), copy.deepcopy(getattr(given, _PROCESSOR_NAMES[medium], given))
+    network = private_network(original, settings)
     return _BACKBONES[medium](name, _find_sites(network, processor, medium), network, processor)
 
 

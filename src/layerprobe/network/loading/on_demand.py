@@ -1,12 +1,14 @@
 """A network whose matrices stay in their checkpoint, with the values that loading it would give."""
 
 import copy
+import json
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -17,6 +19,7 @@ from layerprobe.network.internals import (
     converted_tensors,
     file_if_any,
     loading_rules,
+    safetensors_types,
     saved_tensors,
     shard_files,
 )
@@ -24,6 +27,69 @@ from layerprobe.network.loading.casting import saved_precisions
 from layerprobe.network.loading.deferred import DeferredWeight, named_tensors, put_tensor
 
 _FILLER_SCALE = 0.02
+
+
+def attach_checkpoint(skeleton: Any, files: "CheckpointFiles", device: torch.device) -> set[str]:
+    """Give a network that was built on the meta device its weights. Returns the names that the files lack."""
+    precisions = saved_precisions(skeleton, skeleton.dtype)
+    saved = _SavedWeights(skeleton, files, precisions)
+    outlines = skeleton.state_dict(keep_vars=True)
+    if wrong := [name for name, like in outlines.items() if saved.shapes.get(name, like.shape) != like.shape]:
+        raise ValueError(f"the shapes of {listing(wrong, 3)} are not those that its config gives")
+    _compute_buffers(skeleton, set(outlines), device)
+    keys = _keys_with_ties(outlines, saved)
+    made: dict[str | int, Tensor] = {}  # so that tied weights stay tied
+    for name, like in outlines.items():
+        identity = keys.get(name, id(like))
+        if identity not in made:
+            source = saved if name in keys else _Filler(like.shape)
+            made[identity] = _attached(like, precisions[name], device, source, keys.get(name, name))
+        put_tensor(skeleton, name, made[identity])
+    saved.forget()
+    return set(outlines) - set(keys)
+
+
+def _attached(like: Tensor, dtype: torch.dtype, device: torch.device, source: Any, key: str) -> Tensor:
+    """Vectors are small, and are read at once."""
+    if like.ndim > 1:
+        return DeferredWeight.of(like, dtype, device, source, key)
+    values = source.read(key).to(device, dtype, copy=True)
+    return nn.Parameter(values, requires_grad=False) if isinstance(like, nn.Parameter) else values
+
+
+def _keys_with_ties(outlines: dict[str, Tensor], saved: "_SavedWeights") -> dict[str, str]:
+    """For each name, the saved tensor that fills it. Tied weights share one, unless they were saved unequal."""
+    first_saved: dict[int, str] = {}
+    for name, like in outlines.items():
+        if name in saved.shapes:
+            first_saved.setdefault(id(like), name)
+    keys = {name: first_saved[id(like)] for name, like in outlines.items() if id(like) in first_saved}
+    for name, key in keys.items():
+        if name != key and name in saved.shapes and not torch.equal(saved.read(name), saved.read(key)):
+            keys[name] = name
+    return keys
+
+
+def _compute_buffers(skeleton: Any, saved_names: set[str], device: torch.device) -> None:
+    """Those that no checkpoint holds, such as rotary frequencies. Initialising what is on meta does nothing."""
+    for name, outline in named_tensors(skeleton):
+        if name not in saved_names:
+            put_tensor(skeleton, name, torch.zeros_like(outline, device=device))
+    with torch.random.fork_rng(devices=[]):
+        skeleton.initialize_weights()
+
+
+@dataclass(frozen=True)
+class _Filler:
+    """Values for a weight that the checkpoint lacks, so that a pass can show whether it is needed."""
+
+    shape: torch.Size
+
+    def read(self, name: str) -> Tensor:
+        return _FILLER_SCALE * torch.randn(self.shape, generator=torch.Generator().manual_seed(0))
+
+    def forget(self) -> None:
+        pass
 
 
 @dataclass
@@ -35,35 +101,10 @@ class _Conversion:
     sources: list[tuple[str, str]] = field(default_factory=list)  # a saved name, and the pattern it matched
 
 
-class CheckpointFiles:
-    """A file is mapped only for as long as a tensor from it is in use, so what was read takes no memory."""
-
-    def __init__(self, name: str, revision: str | None, config: Any) -> None:
-        paths = _weight_files(name, revision, config)
-        if any(path.suffix != ".safetensors" and not zipfile.is_zipfile(path) for path in paths):
-            raise OnlyWhole("its weights are in torch's oldest file format", "Convert them to safetensors")
-        self._stamps = {path: _stamp(path) for path in paths}
-        self._paths: dict[str, Path] = {}
-        self.outlines: dict[str, Tensor] = {}  # each tensor's shape and precision, without values
-        for path in paths:
-            outlines = _outlines(path)
-            self._paths |= dict.fromkeys(outlines, path)
-            self.outlines |= outlines
-
-    def read(self, key: str) -> Tensor:
-        path = self._paths[key]
-        if _stamp(path) != self._stamps[path]:
-            raise LayerprobeError(f"{path} was changed or removed while in use. Run the command again.")
-        if path.suffix != ".safetensors":
-            return saved_tensors(path)[key]
-        with safe_open(path, framework="pt") as file:
-            return file.get_tensor(key)
-
-
 class _SavedWeights:
     """A checkpoint's tensors, under the names and in the shapes that the network has for them."""
 
-    def __init__(self, skeleton: Any, files: CheckpointFiles, precisions: dict[str, torch.dtype]) -> None:
+    def __init__(self, skeleton: Any, files: "CheckpointFiles", precisions: dict[str, torch.dtype]) -> None:
         self._skeleton, self._files, self._precisions = skeleton, files, precisions
         self._keys: dict[str, str] = {}  # of those that are at most renamed
         self._conversions: dict[str, _Conversion] = {}
@@ -110,75 +151,83 @@ class _SavedWeights:
         return converted_tensors(converter, target, sources, self._skeleton)
 
 
-@dataclass(frozen=True)
-class _Filler:
-    """Values for a weight that the checkpoint lacks, so that a pass can show whether it is needed."""
-
-    shape: torch.Size
-
-    def read(self, name: str) -> Tensor:
-        return _FILLER_SCALE * torch.randn(self.shape, generator=torch.Generator().manual_seed(0))
-
-    def forget(self) -> None:
-        pass
-
-
-def attach_checkpoint(skeleton: Any, files: CheckpointFiles, device: torch.device) -> set[str]:
-    """Give a network that was built on the meta device its weights. Returns the names that the files lack."""
-    precisions = saved_precisions(skeleton, skeleton.dtype)
-    saved = _SavedWeights(skeleton, files, precisions)
-    outlines = skeleton.state_dict(keep_vars=True)
-    if wrong := [name for name, like in outlines.items() if saved.shapes.get(name, like.shape) != like.shape]:
-        raise ValueError(f"the shapes of {listing(wrong, 3)} are not those that its config gives")
-    _compute_buffers(skeleton, set(outlines), device)
-    keys = _keys_with_ties(outlines, saved)
-    made: dict[str | int, Tensor] = {}  # so that tied weights stay tied
-    for name, like in outlines.items():
-        identity = keys.get(name, id(like))
-        if identity not in made:
-            source = saved if name in keys else _Filler(like.shape)
-            made[identity] = _attached(like, precisions[name], device, source, keys.get(name, name))
-        put_tensor(skeleton, name, made[identity])
-    saved.forget()
-    return set(outlines) - set(keys)
-
-
-def _attached(like: Tensor, dtype: torch.dtype, device: torch.device, source: Any, key: str) -> Tensor:
-    """Vectors are small, and are read at once."""
-    if like.ndim > 1:
-        return DeferredWeight.of(like, dtype, device, source, key)
-    values = source.read(key).to(device, dtype, copy=True)
-    return nn.Parameter(values, requires_grad=False) if isinstance(like, nn.Parameter) else values
-
-
-def _keys_with_ties(outlines: dict[str, Tensor], saved: _SavedWeights) -> dict[str, str]:
-    """For each name, the saved tensor that fills it. Tied weights share one, unless they were saved unequal."""
-    first_saved: dict[int, str] = {}
-    for name, like in outlines.items():
-        if name in saved.shapes:
-            first_saved.setdefault(id(like), name)
-    keys = {name: first_saved[id(like)] for name, like in outlines.items() if id(like) in first_saved}
-    for name, key in keys.items():
-        if name != key and name in saved.shapes and not torch.equal(saved.read(name), saved.read(key)):
-            keys[name] = name
-    return keys
-
-
-def _compute_buffers(skeleton: Any, saved_names: set[str], device: torch.device) -> None:
-    """Those that no checkpoint holds, such as rotary frequencies. Initialising what is on meta does nothing."""
-    for name, outline in named_tensors(skeleton):
-        if name not in saved_names:
-            put_tensor(skeleton, name, torch.zeros_like(outline, device=device))
-    with torch.random.fork_rng(devices=[]):
-        skeleton.initialize_weights()
-
-
 @dataclass
 class OnlyWhole(Exception):
     """A checkpoint cannot be read a tensor at a time."""
 
     cause: str
     remedy: str
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """Where a tensor lies in its file."""
+
+    path: Path
+    start: int  # bytes
+    outline: Tensor  # its shape, strides and precision, without values
+
+    def mapped(self) -> Tensor:
+        like = self.outline
+        if not like.numel():
+            return torch.empty(like.shape, dtype=like.dtype)
+        values = 1 + sum((size - 1) * step for size, step in zip(like.shape, like.stride(), strict=True))
+        raw = torch.from_numpy(np.memmap(self.path, np.uint8, "c", self.start, values * like.itemsize))
+        aligned = raw.clone() if self.start % like.itemsize else raw
+        return aligned.view(like.dtype).as_strided(like.shape, like.stride())
+
+
+class CheckpointFiles:
+    """Each tensor is mapped by itself, and only while it is in use, so what was read takes no memory.
+
+    safetensors and torch would map its whole file, which the system refuses if that is larger than memory.
+    """
+
+    def __init__(self, name: str, revision: str | None, config: Any) -> None:
+        paths = _weight_files(name, revision, config)
+        self._stamps = {path: _stamp(path) for path in paths}
+        self._stretches: dict[str, _Stretch] = {}
+        for path in paths:
+            self._stretches |= (
+                _in_safetensors(path) if path.suffix == ".safetensors" else _in_torch_file(path)
+            )
+        self.outlines = {key: stretch.outline for key, stretch in self._stretches.items()}
+
+    def read(self, key: str) -> Tensor:
+        stretch = self._stretches[key]
+        if _stamp(stretch.path) != self._stamps[stretch.path]:
+            raise LayerprobeError(
+                f"{stretch.path} was changed or removed while in use. Run the command again."
+            )
+        return stretch.mapped()
+
+
+def _in_safetensors(path: Path) -> dict[str, _Stretch]:
+    with safe_open(path, framework="pt", backend="pread") as checked:  # it refuses a damaged file
+        keys = checked.keys()
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        first = file.tell()
+    types, found = safetensors_types(), {}
+    for key in keys:
+        outline = torch.empty(header[key]["shape"], dtype=types[header[key]["dtype"]], device="meta")
+        found[key] = _Stretch(path, first + header[key]["data_offsets"][0], outline)
+    return found
+
+
+def _in_torch_file(path: Path) -> dict[str, _Stretch]:
+    if not zipfile.is_zipfile(path):
+        raise OnlyWhole("its weights are in torch's oldest file format", "Convert them to safetensors")
+    with zipfile.ZipFile(path) as archive:
+        if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
+            raise OnlyWhole("its weights are compressed", "Convert them to safetensors")
+    found = {}
+    for key, outline in saved_tensors(path, "meta").items():
+        first = getattr(outline.untyped_storage(), "_checkpoint_offset", None)
+        if first is None:
+            raise OnlyWhole("torch does not say where each weight lies", "Convert them to safetensors")
+        found[key] = _Stretch(path, first + int(outline.storage_offset()) * outline.itemsize, outline)
+    return found
 
 
 def _weight_files(name: str, revision: str | None, config: Any) -> list[Path]:
@@ -192,12 +241,6 @@ def _weight_files(name: str, revision: str | None, config: Any) -> list[Path]:
         if path is not None:
             return [Path(path)]
     raise OSError(f"it has no file named {SAFE_WEIGHTS_NAME} or {WEIGHTS_NAME}")
-
-
-def _outlines(path: Path) -> Mapping[str, Tensor]:
-    is_safetensors = path.suffix == ".safetensors"
-    tensors = saved_tensors(path, "meta" if is_safetensors else "cpu")
-    return {key: tensor.to("meta") for key, tensor in tensors.items()}
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -1,10 +1,8 @@
-"""A name, a folder or a loaded object becomes a Model."""
+"""A name, a folder or a loaded pair becomes a `TextModel`. At the end, its tokenizer as a probe file keeps it."""
 
 import copy
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -12,30 +10,30 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import tokenizers
-import torch
 import transformers
-from transformers.utils import cached_file
-from transformers.utils import logging as transformers_logging
 
-from layerprobe.devices import choose_device, is_out_of_memory
-from layerprobe.errors import LayerprobeError, listing
-from layerprobe.media.file import Medium
-from layerprobe.network.clone import settled, share_weights
+from layerprobe.devices import choose_device
+from layerprobe.errors import LayerprobeError
+from layerprobe.network.clone import settled
 from layerprobe.network.discovery import base_of, find_sites, trunk_of
-from layerprobe.network.layout import Layout
-from layerprobe.network.loading.adapters import find_adapter, require_steady_adapters, without_peft_wrapper
-from layerprobe.network.loading.casting import converted
-from layerprobe.network.loading.checkpoints import checkpoint_config, checkpoint_tokenizer, read_network
-from layerprobe.network.loading.failures import explain_failure, require_input
+from layerprobe.network.loading.adapters import require_steady_adapters
+from layerprobe.network.loading.casting import checked_pair, name_of, private_network
+from layerprobe.network.loading.checkpoints import (
+    checked_name,
+    checkpoint_tokenizer,
+    commit_of,
+    lacks_any_weight,
+    read_config,
+    read_network,
+)
+from layerprobe.network.loading.failures import explaining_failure, quiet_transformers
 from layerprobe.network.loading.sizing import Placement, headless_loader, place_checkpoint, place_loaded
-from layerprobe.network.media.families import is_media_network
 from layerprobe.network.text.model import TextModel
 from layerprobe.settings.model import LoadSettings
 
-_ROUND_TRIP = "the cat is on a mat"
-
 HeadWanted = bool | Literal["if_saved"]
 
+_ROUND_TRIP = "the cat is on a mat"
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "mask_token", "cls_token", "sep_token")
 
 
@@ -62,68 +60,9 @@ def measure_model(source: Any, settings: LoadSettings) -> Placement:
     if isinstance(source, TextModel):
         return replace(place_loaded(source.module, settings), dtype=source.dtype)
     if not isinstance(source, str | PathLike):
-        return place_loaded(_checked_pair(source)[0], settings)
+        return place_loaded(checked_pair(source, None)[0], settings)
     with quiet_transformers():
         return place_checkpoint(read_config(checked_name(source), settings), settings)
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Its loading reports list unused heads as if they were faults; the real faults are raised here."""
-    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
-    transformers_logging.set_verbosity_error()
-    hook = transformers_logging.set_tqdm_hook(_only_download_bars) if bars else None
-    try:
-        yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-        if bars:
-            transformers_logging.set_tqdm_hook(hook)
-
-
-@contextmanager
-def needing_memory(what: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise LayerprobeError(f"{what} does not fit in the device's memory. {remedy}") from error
-
-
-def _only_download_bars(factory: Any, args: tuple, kwargs: dict) -> Any:
-    """Downloads are drawn by the hub client, so they never pass through here."""
-    return factory(*args, **{**kwargs, "disable": True})
-
-
-def checked_name(source: str | PathLike) -> str:
-    name, folder = str(source), Path(source).expanduser()
-    if folder.is_dir():
-        return str(folder.resolve())
-    if name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.is_file():
-        raise LayerprobeError(f"There is no model folder at {name}. Give a folder or a Hugging Face name.")
-    return name
-
-
-@contextmanager
-def explaining_failure(
-    name: str, config: Any, settings: LoadSettings, medium: Medium | None = None
-) -> Iterator[None]:
-    try:
-        yield
-    except LayerprobeError:
-        raise
-    except Exception as error:  # every backend, from the hub to a weights parser, has its own types
-        cause = explain_failure(error, config, settings, medium)
-        raise LayerprobeError(f"Cannot load the model {name!r}: {cause}") from error
-
-
-def read_config(name: str, settings: LoadSettings, medium: Medium | None = None) -> Any:
-    """Refuses a model that is known not to read this medium."""
-    with explaining_failure(name, None, settings):
-        config = checkpoint_config(name, settings)
-    require_input(name, config, medium)
-    return config
 
 
 def _load_checkpoint(
@@ -170,17 +109,6 @@ def _read_through_head(
     return base, {key for key, weight in base.named_parameters() if id(weight) in lacking}
 
 
-def commit_of(name: str, revision: str | None) -> str | None:
-    """The hub's cache keeps each commit's files in a folder named after it."""
-    if Path(name).is_dir():
-        return None
-    try:
-        config = "adapter_config.json" if find_adapter(name, revision) else "config.json"
-        return Path(cached_file(name, config, revision=revision, local_files_only=True)).parent.name
-    except OSError:
-        return revision
-
-
 def _loader_with_head(config: Any) -> Any:
     saved_as = "".join(config.architectures or ())
     if "ForSequenceClassification" in saved_as:
@@ -196,56 +124,13 @@ def _loader_with_head(config: Any) -> Any:
     return transformers.AutoModel
 
 
-def lacks_any_weight(name: str, network: Any, trunk: Any, sites: Layout, missing: set[str]) -> bool:
-    """transformers fills whatever a checkpoint lacks with random numbers, and only warns. Refuses such a trunk."""
-    used = {id(weight) for key, weight in trunk.named_parameters() if sites.uses(key)}
-    lacking = {key: id(weight) for key, weight in network.named_parameters() if key in missing}
-    if needed := [key for key, weight in lacking.items() if weight in used]:
-        raise LayerprobeError(
-            f"The checkpoint {name} lacks weights that its architecture needs: {listing(needed, 3)}. "
-            "Its states would be partly random."
-        )
-    return bool(lacking)
-
-
-def _checked_pair(source: Any) -> tuple[Any, Any]:
-    pair = source if isinstance(source, tuple | list) else ()
-    if len(pair) == 2 and hasattr(pair[0], "get_base_model"):
-        pair = (without_peft_wrapper(pair[0]), pair[1])
-    if len(pair) != 2 or not isinstance(pair[0], transformers.PreTrainedModel):
-        raise LayerprobeError(
-            "The model must be a Hugging Face name, a folder, or a loaded (model, tokenizer) pair. "
-            "For any other torch module, use layerprobe.capture."
-        )
-    return pair[0], pair[1]
-
-
 def _wrap_objects(source: Any, settings: LoadSettings) -> TextModel:
-    original, tokenizer = _checked_pair(source)
-    name = original.name_or_path or type(original).__name__
+    original, tokenizer = checked_pair(source, None)
+    name = name_of(original)
     require_steady_adapters(name, original)
-    if is_media_network(original):
-        require_input(name, original.config, None)
-    network = private_network(original, name, settings)
+    network = private_network(original, settings)
     # Encoding changes a tokenizer's padding and special-token state.
     return TextModel(name, find_sites(network), network, copy.deepcopy(tokenizer))
-
-
-def private_network(original: Any, name: str, settings: LoadSettings) -> Any:
-    """A clone of a user's model, which shares its weights unless --dtype or --device asks for others."""
-    if settings.revision or settings.device_map:
-        raise LayerprobeError(
-            "`--revision` and `--device-map` apply when loading; this model is already loaded."
-        )
-    dtype = original.dtype if settings.dtype in (None, "auto") else getattr(torch, settings.dtype)
-    device = None if settings.device == "auto" else choose_device(settings.device)
-    if device is not None and torch.empty(0, device=device).device == original.device:
-        device = None
-    if dtype == original.dtype and device is None:
-        return share_weights(original)
-    remedy = "Load it in that precision and on that device yourself, and drop `--dtype` and `--device`."
-    with needing_memory(f"A converted copy of {name}", remedy):
-        return converted(original, dtype, device)
 
 
 def _check_tokenizer(model: TextModel) -> None:
