@@ -62,3 +62,42 @@ def test_what_torch_only_caches_on_a_gpu_is_free(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 70 * GB)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 30 * GB)
     assert devices.free_memory(torch.device("cuda")) == 41 * GB
+
+
+def test_a_dask_worker_keeps_within_its_own_limit():
+    distributed = pytest.importorskip("distributed")
+    used = psutil.Process().memory_info().rss
+    options = {
+        "processes": False,
+        "host": "127.0.0.1",
+        "protocol": "tcp",
+        "dashboard_address": "127.0.0.1:0",
+    }
+    with (
+        distributed.LocalCluster(
+            n_workers=1, threads_per_worker=2, memory_limit=2 * used, **options
+        ) as local,
+        distributed.Client(local, set_as_default=False) as client,
+    ):
+        room = client.submit(memory.free_host_memory).result()
+    assert room == pytest.approx((0.95 * 2 * used - used) / 2, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("said", "is_memory"),
+    [
+        ("DefaultCPUAllocator: not enough memory: you tried to allocate 8589934592 bytes.", True),
+        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8589934592 bytes.", True),
+        ("unable to mmap 50000000000 bytes from file <model.safetensors>: Cannot allocate memory (12)", True),
+        ("std::bad_alloc", True),
+        ("Invalid buffer size: 24.00 GB", True),
+        ("MPS backend out of memory (MPS allocated: 17.2 GB)", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+        ("index out of range in self", False),
+    ],
+)
+def test_each_backend_has_its_own_words_for_a_lack_of_memory(said, is_memory):
+    assert devices.is_out_of_memory(RuntimeError(said)) == is_memory

@@ -1,11 +1,21 @@
 """Choosing the device that extraction and fitting run on."""
 
+import re
+
 import psutil
 import torch
 from torch import Tensor
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.memory import free_host_memory
+
+_OUT_OF_MEMORY = re.compile(
+    r"out[ _]of[ _](\w+[ _])?memory"  # CUDA, MPS, HIP and XPU
+    r"|(can't|cannot) allocate memory|not enough memory|bad.alloc|paging file is too small"  # the host
+    r"|invalid buffer size|insufficient memory"  # MPS
+    r"|alloc_failed|allocation_failed",  # cuBLAS, cuDNN, cuSOLVER and their kin
+    re.IGNORECASE,
+)
 
 
 def choose_device(name: str) -> torch.device:
@@ -53,7 +63,7 @@ def total_memory(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception type for this; MPS and the CPU raise a plain RuntimeError."""
+    """Only CUDA's allocator has an exception type for this. The others say it, each in its own words."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
+    return _OUT_OF_MEMORY.search(str(error)) is not None

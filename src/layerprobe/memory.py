@@ -1,6 +1,7 @@
-"""How much memory this process can still take: a container's or a job's share, if that is less than the host's."""
+"""How much memory this process can still take: the host's, or its container's, job's or worker's share."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,8 @@ _VERSION_2 = ("memory.max", "memory.current", "")
 
 def free_host_memory() -> int:
     """In bytes."""
-    return max(0, min([psutil.virtual_memory().available, *_room_in_groups(), *_room_in_process()]))
+    shares = [*_room_in_groups(), *_room_in_process(), *_room_in_worker()]
+    return max(0, min([psutil.virtual_memory().available, *shares]))
 
 
 def _room_in_groups() -> Iterator[int]:
@@ -50,3 +52,13 @@ def _room_in_process() -> Iterator[int]:
     )
     if megabytes := per_node or per_cpu * cpus:
         yield megabytes * 2**20 - process.memory_info().rss
+
+
+def _room_in_worker() -> Iterator[int]:
+    """A Dask worker is killed as it nears its own limit. The tasks that it runs at once share what is left."""
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError):  # this is no worker's task
+            worker = distributed.get_worker()
+            if limit := worker.memory_manager.memory_limit:
+                fatal = sys.modules["dask"].config.get("distributed.worker.memory.terminate") or 1
+                yield int(fatal * limit - psutil.Process().memory_info().rss) // worker.state.nthreads

@@ -15,7 +15,7 @@ import layerprobe as lp
 from layerprobe.errors import LayerprobeError
 from layerprobe.network.loading import sizing
 from layerprobe.network.loading.deferred import DeferredWeight
-from layerprobe.network.loading.text import load_model
+from layerprobe.network.loading.text import load_model, measure_model
 from layerprobe.network.untrained import untrained_twin
 from layerprobe.settings.model import LoadSettings
 from tests import tiny
@@ -179,6 +179,23 @@ def in_float8(folder):
         folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]}
     )
     return network
+
+
+def test_quantised_weights_are_planned_at_the_size_that_loading_gives_them(tmp_path, monkeypatch):
+    in_float8(tmp_path)
+    on_cpu = LoadSettings(device="cpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    loaded = sum(weight.nbytes for weight in load_model(tmp_path, on_cpu).trunk.parameters())
+    assert measure_model(tmp_path, on_cpu).bytes == loaded
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))
+    assert measure_model(tmp_path, on_cpu).bytes == loaded
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))  # which has float8 arithmetic
+    embeddings = 4 * tiny.VOCABULARY * tiny.WIDTH
+    assert measure_model(tmp_path, on_cpu).bytes == embeddings + (loaded - embeddings) // 4
+    rewrite(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 0))
+    assert measure_model(tmp_path, on_cpu).bytes == loaded
 
 
 def test_a_quantised_checkpoint_is_loaded_whole_or_refused_with_the_remedy(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError
 
 import layerprobe as lp
 from layerprobe.network import runner as runners
-from layerprobe.network.loading import text as loading
+from layerprobe.network.loading import casting
 from layerprobe.network.loading.text import load_model
 from layerprobe.network.untrained import untrained_twin
 from layerprobe.settings.model import LoadSettings
@@ -94,7 +94,7 @@ def test_a_model_that_does_not_fit_gets_the_remedies_not_yet_tried(tiny_gpt2, mo
 
 def test_a_copy_that_does_not_fit_is_named(monkeypatch):
     pair = tiny.model()
-    monkeypatch.setattr(loading, "converted", run_out_of_memory)
+    monkeypatch.setattr(casting, "converted", run_out_of_memory)
     assert "converted copy" in refusal(pair, dtype="bfloat16")
     monkeypatch.setattr("layerprobe.network.untrained._blank", run_out_of_memory)
     with pytest.raises(lp.LayerprobeError, match=r"untrained copy .* does not fit"):

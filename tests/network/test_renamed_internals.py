@@ -14,7 +14,7 @@ FOR_STREAMING = [
     "initialization.meta_device_safe_creation_ops",
     "core_model_loading.rename_source_key",
     "conversion_mapping.get_model_conversion_mapping",
-    "modeling_utils.load_state_dict",
+    "modeling_utils.str_to_torch_dtype",
 ]
 
 

@@ -1,14 +1,18 @@
 """Weights that stay on disk, and passes that go block by block, against transformers' own loading and passes."""
 
 import json
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
+import layerprobe as lp
 from layerprobe.errors import LayerprobeError
+from layerprobe.network import kernels, proof
 from layerprobe.network import runner as runners
 from layerprobe.network import runner as streaming
 from layerprobe.network.loading import sizing
@@ -148,6 +152,37 @@ def test_torch_files_with_old_names(is_zip, tmp_path):
     assert lazy.fingerprint == whole.fingerprint and is_on_demand(lazy.trunk) == is_zip
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a sparse file")
+def test_one_file_that_is_larger_than_memory_streams(tmp_path):
+    path = Path(tiny.saved(tiny.model("llama"), tmp_path)) / "model.safetensors"
+    expected, content = plain_last_layer(load_model(tmp_path, LoadSettings())), path.read_bytes()
+    end_of_header = 8 + int.from_bytes(content[:8], "little")
+    header, values = json.loads(content[8:end_of_header]), content[end_of_header:]
+    extra = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    header["unused"] = {"dtype": "U8", "shape": [extra], "data_offsets": [len(values), len(values) + extra]}
+    written = json.dumps(header).encode()
+    written += b" " * (1 - len(written) % 2)  # and no tensor is aligned
+    try:
+        with path.open("wb") as file:
+            file.write(len(written).to_bytes(8, "little") + written + values)
+            file.truncate(file.tell() + extra)
+        lazy = load_model(tmp_path, LoadSettings(), on_demand=True)
+        torch.testing.assert_close(plain_last_layer(lazy), expected)
+    finally:
+        path.unlink()
+
+
+def test_views_in_a_torch_file_are_read_where_they_lie(tmp_path):
+    folder = Path(tiny.saved(tiny.model("llama"), tmp_path))
+    expected = load_model(folder, LoadSettings()).fingerprint
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    views = {name: torch.stack([-value, value], -1)[..., 1] for name, value in weights.items()}
+    torch.save(views, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    lazy = load_model(folder, LoadSettings(), on_demand=True)
+    assert is_on_demand(lazy.trunk) and lazy.fingerprint == expected
+
+
 def test_damaged_checkpoints_are_refused(tmp_path):
     folder = Path(tiny.saved(tiny.model("llama"), tmp_path))
     lazy = load_model(folder, LoadSettings(), on_demand=True)
@@ -185,6 +220,64 @@ def test_the_precision_is_chosen_from_the_config(
     placement = measure_model(tmp_path, LoadSettings(dtype=asked))
     assert (placement.dtype, placement.size.weights) == (dtype, network.num_parameters())
     assert [note in said for said in placement.notes] == ([True] if note else [])
+
+
+@pytest.mark.parametrize(
+    ("saved", "asked", "generation", "dtype", "note"),
+    [
+        ("bfloat16", None, 9, "bfloat16", "--dtype float32"),
+        ("float16", None, 7, "float16", "--dtype float32"),
+        ("bfloat16", None, 7, "float32", "no bfloat16 arithmetic"),
+        ("bfloat16", "float32", 9, "float32", None),
+        ("float32", None, 9, "float32", None),
+    ],
+)
+def test_a_gpu_runs_the_checkpoints_own_precision(
+    saved, asked, generation, dtype, note, tmp_path, monkeypatch
+):
+    transformers.LlamaConfig(**tiny.CAUSAL["llama"], dtype=saved).save_pretrained(tmp_path)
+    monkeypatch.setattr(sizing, "choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(sizing, "free_memory", lambda _: 80e9)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+    placement = measure_model(tmp_path, LoadSettings(dtype=asked))
+    assert placement.dtype == dtype
+    assert [note in said for said in placement.notes] == ([True] if note else [])
+
+
+def test_a_run_made_in_float32_is_reopened_in_float32_on_a_gpu(
+    quick_reports, few_sentences, tmp_path, monkeypatch
+):
+    folder = tiny.sharded(tiny.model("llama"), tmp_path / "model")
+    lp.sweep(folder, few_sentences, label="upos", layers=1, l2=0.01, device="cpu").save(tmp_path / "run")
+    expected = lp.load(tmp_path / "run").probe(1).predict("The cat sat.")
+    monkeypatch.setattr(sizing, "choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(sizing, "free_memory", lambda _: 80e9)
+    monkeypatch.setattr(sizing, "computes_in", lambda *_: True)
+    assert load_model(folder, LoadSettings(device="cpu")).dtype == "bfloat16"
+    assert lp.load(tmp_path / "run").probe(1).predict("The cat sat.") == expected
+
+
+def test_proofs_are_remembered_until_anything_changes(fast_paths, empty_cache, tmp_path, monkeypatch):
+    def tuning_and_passes(source):
+        model, passes = load_model(source, LoadSettings(device="cpu")), []
+        with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: passes.append(1)):
+            found = proved_tuning(model, TEXTS, None), model.can_resume, runners.tuned_runner(model).packs
+        return str(found), len(passes)
+
+    monkeypatch.setattr(kernels, "_share_of_time", lambda *_: 0.5)
+    folder = tiny.saved(tiny.model("gpt2"), tmp_path / "model")
+    tuning, first = tuning_and_passes(folder)
+    assert first and tuning_and_passes(folder) == (tuning, 0)
+    memos = sorted((empty_cache / "proofs").iterdir())
+    for memo, damage in zip(memos, [b"", b"\xff", memos[0].read_bytes(), *[b"holds 0"] * 9], strict=False):
+        memo.write_bytes(damage)
+    assert tuning_and_passes(folder) == (tuning, first)
+    with monkeypatch.context() as other:
+        other.setattr(proof, "_machine_and_code", lambda: ["another processor"])
+        assert tuning_and_passes(folder)[1] == first
+    assert tuning_and_passes(tiny.saved(tiny.model("gpt2", seed=1), folder))[1] == first
+    pair = tiny.model("gpt2")
+    assert tuning_and_passes(pair)[1] == tuning_and_passes(pair)[1] >= first
 
 
 def test_a_whole_twin_has_the_precision_and_the_device_map_of_its_model(monkeypatch):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.network.discovery import base_of
-from layerprobe.network.loading.text import quiet_transformers
+from layerprobe.network.loading.failures import quiet_transformers
 from layerprobe.network.media.families import is_classifier
 from layerprobe.network.pretrained import Pretrained
 from layerprobe.network.text.model import TextModel

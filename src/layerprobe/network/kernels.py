@@ -1,9 +1,11 @@
 """Faster modules that compute the same thing. They are swapped into clones, never into a user's model.
 
-They use private torch operators. MKL's is the faster on Intel processors, and oneDNN's on AMD's.
+First GELU is fused, and then the linear layers are laid out for whichever library wins a race. Those use private
+torch operators. MKL's is the faster on Intel processors, and oneDNN's on AMD's.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from statistics import median
@@ -19,7 +21,7 @@ from layerprobe.network.clone import has_patched_forward, has_user_hooks, share_
 from layerprobe.network.discovery import trial_ids
 from layerprobe.network.internals import activation_classes
 from layerprobe.network.loading.deferred import put_tensor
-from layerprobe.network.proof import ROUNDING, agree, agree_in_float32
+from layerprobe.network.proof import ROUNDING, agree, agree_in_float32, proved, remembered
 from layerprobe.network.text.model import TextModel
 from layerprobe.progress import log
 
@@ -36,6 +38,63 @@ _RACE_BYTES = 100e6
 _MOST_ROWS = 512  # laid out for more, MKL loses a quarter of its speed on smaller batches
 
 Product = Callable[[Tensor], Tensor]
+Packing = Callable[[nn.Module], "PackedLinear"]
+
+
+def with_fast_kernels(model: TextModel) -> TextModel:
+    """The whole network, head included, for the many small passes of an intervention."""
+    network = model.module
+    if has_user_hooks(network) or has_patched_forward(network) or network.num_parameters() < _WORTH_SWAPPING:
+        return model
+    return replace(model, module=with_sound_kernels(model, network, _INTERVENTION_ROWS))
+
+
+@torch.inference_mode()
+def with_sound_kernels(model: TextModel, network: Any, rows: int) -> Any:
+    """The model's trunk or whole network, with each swap that keeps its outputs. Fastest on `rows` tokens."""
+    network = with_sound_gelu(model, network)
+    if packing := fastest_packing(model, rows):
+        # Laid out within the check, since that can fail too, and checked in the precision that it keeps.
+        packed = cache(partial(with_packed_weights, network, packing))
+        plain = partial(_trial_outputs, model, network)
+        is_sound = partial(
+            agree, plain, lambda: _trial_outputs(model, packed()), ROUNDING.get(model.dtype, 0)
+        )
+        if proved(model, f"{packing} in {type(network).__name__}", is_sound):
+            with suppress(RuntimeError, MemoryError):  # there was room when it was proved
+                network = packed()
+    return network
+
+
+def _trial_outputs(model: TextModel, network: Any) -> Tensor:
+    ids = trial_ids(model.trunk, min(_TRIAL_TOKENS, model.max_tokens or _TRIAL_TOKENS))[:1]
+    return network(input_ids=ids)[0]
+
+
+@torch.inference_mode()
+def with_sound_gelu(model: TextModel, network: Any) -> Any:
+    """The network itself, unless it has a GELU that can be fused without changing its outputs."""
+    if not any(type(module) in (*_SPELT_OUT_GELUS, *_EXACT_GELUS) for module in network.modules()):
+        return network
+    fused = with_fused_gelu(network)
+    is_sound = partial(
+        agree_in_float32, partial(_trial_outputs, model, network), partial(_trial_outputs, model, fused)
+    )
+    return fused if proved(model, f"GELU in {type(network).__name__}", is_sound) else network
+
+
+def with_fused_gelu(network: Any) -> Any:
+    """GPT-2 and its kin spell GELU out as eight passes over the widest tensor, each with a new copy.
+
+    Other models make one copy, which is spared too.
+    """
+    clone = share_weights(network)
+    for name, module in list(clone.named_modules(remove_duplicate=False)):
+        if type(module) in _SPELT_OUT_GELUS:
+            clone.set_submodule(name, _TanhGelu())
+        elif type(module) in _EXACT_GELUS:
+            clone.set_submodule(name, _InPlaceGelu())
+    return clone
 
 
 class _TanhGelu(nn.Module):
@@ -61,56 +120,15 @@ class _InPlaceGelu(nn.Module):
         return nn.functional.gelu(x) if x.requires_grad else torch.ops.aten.gelu_(x)
 
 
-def with_fused_gelu(network: Any) -> Any:
-    """GPT-2 and its kin spell GELU out as eight passes over the widest tensor, each with a new copy.
-
-    Other models make one copy, which is spared too.
-    """
+def with_packed_weights(network: Any, packing: Packing) -> Any:
     clone = share_weights(network)
-    for name, module in list(clone.named_modules(remove_duplicate=False)):
-        if type(module) in _SPELT_OUT_GELUS:
-            clone.set_submodule(name, _TanhGelu())
-        elif type(module) in _EXACT_GELUS:
-            clone.set_submodule(name, _InPlaceGelu())
+    for name, module in linear_layers(clone).items():
+        clone.set_submodule(name, packing(module))
     return clone
 
 
-@torch.inference_mode()
-def with_sound_kernels(model: TextModel, network: Any, rows: int) -> Any:
-    """The model's trunk or whole network, with each swap that keeps its outputs. Fastest on `rows` tokens."""
-    network = with_sound_gelu(model, network)
-    if packing := fastest_packing(model, rows):
-        # Laid out within the check, since that can fail too, and checked in the precision that it keeps.
-        packed = cache(partial(with_packed_weights, network, packing))
-        plain = partial(_trial_outputs, model, network)
-        if agree(plain, lambda: _trial_outputs(model, packed()), ROUNDING.get(model.dtype, 0)):
-            network = packed()
-    return network
-
-
-@torch.inference_mode()
-def with_sound_gelu(model: TextModel, network: Any) -> Any:
-    """The network itself, unless it has a GELU that can be fused without changing its outputs."""
-    if not any(type(module) in (*_SPELT_OUT_GELUS, *_EXACT_GELUS) for module in network.modules()):
-        return network
-    fused = with_fused_gelu(network)
-    is_sound = agree_in_float32(
-        partial(_trial_outputs, model, network), partial(_trial_outputs, model, fused)
-    )
-    return fused if is_sound else network
-
-
-def _trial_outputs(model: TextModel, network: Any) -> Tensor:
-    ids = trial_ids(model.trunk, min(_TRIAL_TOKENS, model.max_tokens or _TRIAL_TOKENS))[:1]
-    return network(input_ids=ids)[0]
-
-
-def with_fast_kernels(model: TextModel) -> TextModel:
-    """The whole network, head included, for the many small passes of an intervention."""
-    network = model.module
-    if has_user_hooks(network) or has_patched_forward(network) or network.num_parameters() < _WORTH_SWAPPING:
-        return model
-    return replace(model, module=with_sound_kernels(model, network, _INTERVENTION_ROWS))
+def linear_layers(network: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in network.named_modules() if type(module) in (nn.Linear, Conv1D)}
 
 
 class PackedLinear(nn.Module):
@@ -149,14 +167,7 @@ class OneDnnLinear(PackedLinear):
         return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
 
-Packing = Callable[[nn.Module], PackedLinear]
-
-
-def with_packed_weights(network: Any, packing: Packing) -> Any:
-    clone = share_weights(network)
-    for name, module in linear_layers(clone).items():
-        clone.set_submodule(name, packing(module))
-    return clone
+_KINDS: dict[str, type[PackedLinear]] = {"MKL": MklLinear, "oneDNN": OneDnnLinear}
 
 
 def fastest_packing(model: TextModel, rows: int) -> Packing | None:
@@ -172,14 +183,20 @@ def block_packing(model: TextModel, rows: int) -> Packing | None:
     """The winner of a race on one block's products. None if the plain layers win."""
     if any(weight.device.type != "cpu" for weight in model.module.parameters()):
         return None
+    rows = min(rows, _MOST_ROWS)
+    winner = remembered(model, f"race on {rows} rows", partial(_race, model, rows))
+    return partial(_KINDS[winner], rows=rows) if winner in _KINDS else None
+
+
+def _race(model: TextModel, rows: int) -> str:
     plain = _entrants(model.trunk.get_submodule(model.layout.blocks[0]))
     leaders: Sequence[nn.Module] = plain
-    winner, rows = None, min(rows, _MOST_ROWS)
-    for kind in (MklLinear, OneDnnLinear):
+    winner = "plain"
+    for name, kind in _KINDS.items():
         try:
             rivals = [kind(layer, rows) for layer in plain]
             if rivals and _share_of_time(rivals, leaders, rows) < kind.most_time:
-                winner, leaders = partial(kind, rows=rows), rivals
+                winner, leaders = name, rivals
         except (RuntimeError, AttributeError) as error:  # not in this build of torch, or not for this dtype
             log.debug("%s is unavailable: %s", kind.__name__, error)
     return winner
@@ -204,7 +221,3 @@ def _share_of_time(rivals: Sequence[PackedLinear], leaders: Sequence[Any], rows:
         for _ in range(_LAPS)
         for rival, leader, states in zip(rivals, leaders, inputs, strict=True)
     )
-
-
-def linear_layers(network: nn.Module) -> dict[str, nn.Module]:
-    return {name: module for name, module in network.named_modules() if type(module) in (nn.Linear, Conv1D)}

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -26,11 +26,11 @@ from layerprobe.network.kernels import (
     with_sound_kernels,
 )
 from layerprobe.network.loading.deferred import DeferredWeight, named_tensors, put_tensor
-from layerprobe.network.loading.text import needing_memory
+from layerprobe.network.loading.failures import needing_memory
 from layerprobe.network.network import Network
 from layerprobe.network.passes import Saved, Visitor, resumed_from
 from layerprobe.network.pretrained import Pretrained
-from layerprobe.network.proof import ROUNDING, agree_in_float32
+from layerprobe.network.proof import ROUNDING, agree_in_float32, proved
 from layerprobe.network.text.model import TextModel
 from layerprobe.progress import log
 from layerprobe.site import Site
@@ -207,7 +207,8 @@ def can_pack(model: TextModel) -> bool:
 
     alone = [padded_batch(texts, [text], model.pad_id) for text in checked]
     packed = [packed_batch(texts, [[0], [3, 1, 2]], model.pad_id)]
-    return agree_in_float32(partial(last_states, alone), partial(last_states, packed))
+    is_sound = partial(agree_in_float32, partial(last_states, alone), partial(last_states, packed))
+    return proved(model, "packed rows", is_sound)
 
 
 @dataclass(frozen=True)
@@ -260,12 +261,7 @@ def proved_tuning(model: TextModel, sequences: Sequence[list[int]], batch_tokens
     plain = Tuning(batch_tokens or default_batch_tokens(model))
     tuning = _fast_paths(model, sequences, plain)
     for candidate in dict.fromkeys([tuning, replace(tuning, packing=None)]):
-        streamer = Streamer(model, candidate)
-        with needing_memory(f"Even one block of {model.name}", "Try `--dtype bfloat16` or `--device cpu`."):
-            fault = model.resuming_fault(
-                streamer.runner().model, ROUNDING.get(model.dtype, 0), streamer.holding
-            )
-        if fault is None:
+        if (fault := _streaming_fault(model, candidate)) is None:
             return candidate
         log.debug("Streaming with %s is unsound: %s", candidate, fault)
     raise LayerprobeError(
@@ -273,6 +269,16 @@ def proved_tuning(model: TextModel, sequences: Sequence[list[int]], batch_tokens
         "Add `--no-stream`, with fewer `--layers` or `--limit` if its states do not fit, or `--dtype bfloat16` if "
         "it does not."
     )
+
+
+def _streaming_fault(model: TextModel, tuning: Tuning) -> str | None:
+    @cache
+    def fault() -> str | None:
+        streamer, tolerance = Streamer(model, tuning), ROUNDING.get(model.dtype, 0)
+        with needing_memory(f"Even one block of {model.name}", "Try `--dtype bfloat16` or `--device cpu`."):
+            return model.resuming_fault(streamer.runner().model, tolerance, streamer.holding)
+
+    return None if proved(model, f"streaming with {tuning}", lambda: fault() is None) else fault()
 
 
 def _fast_paths(model: TextModel, sequences: Sequence[list[int]], plain: Tuning) -> Tuning:

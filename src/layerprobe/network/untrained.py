@@ -20,7 +20,7 @@ from layerprobe.network.clone import settled
 from layerprobe.network.discovery import base_of, find_sites, trunk_of
 from layerprobe.network.loading.casting import saved_precisions
 from layerprobe.network.loading.deferred import DeferredWeight, named_tensors, put_tensor
-from layerprobe.network.loading.text import needing_memory, quiet_transformers
+from layerprobe.network.loading.failures import needing_memory, quiet_transformers
 from layerprobe.network.pretrained import Pretrained
 from layerprobe.network.text.model import TextModel
 from layerprobe.seeds import stable_hash

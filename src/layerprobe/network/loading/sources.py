@@ -5,16 +5,10 @@ from os import PathLike
 from typing import Any
 
 from layerprobe.media.file import Medium
-from layerprobe.network.loading.checkpoints import checkpoint_config
+from layerprobe.network.loading.checkpoints import checked_name, checkpoint_config
+from layerprobe.network.loading.failures import explaining_failure, needing_memory, quiet_transformers
 from layerprobe.network.loading.media import load_media_model
-from layerprobe.network.loading.text import (
-    HeadWanted,
-    checked_name,
-    explaining_failure,
-    load_model,
-    needing_memory,
-    quiet_transformers,
-)
+from layerprobe.network.loading.text import HeadWanted, load_model
 from layerprobe.network.media.encoding import encode_files
 from layerprobe.network.media.families import READS, is_media_network
 from layerprobe.network.media.model import MediaModel

@@ -24,7 +24,7 @@ from layerprobe.network.batches import (
 from layerprobe.network.clone import share_weights
 from layerprobe.network.discovery import trial_ids, trunk_of
 from layerprobe.network.pretrained import SIGNATURE_SIZE, Pretrained
-from layerprobe.network.proof import agree_in_float32
+from layerprobe.network.proof import agree_in_float32, proved
 from layerprobe.results.provenance import ModelRecord
 from layerprobe.settings.model import CHAT_DATE, LineBreaks, SpecialTokens
 
@@ -131,10 +131,17 @@ class TextModel(Pretrained):
         return super().record().model_copy(update={"chat_template": self.template_checksum})
 
     @cached_property
+    def can_resume(self) -> bool:
+        return proved(self, "resuming", lambda: self.resuming_fault(self) is None)
+
+    @cached_property
     def _ignores_padding(self) -> bool:
         """False where padding reaches the text beside it, as through ConvBERT's convolutions."""
         if is_block_sparse(self.trunk) or self.trunk.config.model_type == "reformer":  # only in long texts
             return False
+        return proved(self, "padding", self._reads_alike_when_padded)
+
+    def _reads_alike_when_padded(self) -> bool:
         longer = trial_ids(self.trunk)[0].tolist()
         trunk, texts = share_weights(self.trunk, keep_hooks=False), [longer[:3], longer]
 
