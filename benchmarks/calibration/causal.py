@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.calibration.world import World, whether
 from layerprobe.evidence.bootstrap import Resampler, across_seeds, judged
-from layerprobe.evidence.controls import control_seeds, drawn_labels
+from layerprobe.evidence.task import control_seeds, drawn_labels
 from layerprobe.network.passes import Origins
 from layerprobe.questions.erase.erasers import Donors, EraserFitter, Swap
 from layerprobe.questions.erase.fitting import default_draws

@@ -6,7 +6,7 @@ from layerprobe.data.reading import sample as sample
 from layerprobe.edits.saved import Direction as Direction
 from layerprobe.edits.saved import Eraser as Eraser
 from layerprobe.errors import LayerprobeError as LayerprobeError
-from layerprobe.evidence.controls import control_labels as control_labels
+from layerprobe.evidence.task import control_labels as control_labels
 from layerprobe.monitor.probe import Prediction as Prediction
 from layerprobe.monitor.probe import Probe as Probe
 from layerprobe.monitor.watch import Watch as Watch

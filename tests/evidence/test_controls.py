@@ -23,7 +23,7 @@ def test_a_types_label_ignores_split_and_row_order(keys, order):
 def test_another_process_gets_the_same_table():
     keys = [f"word{number}" for number in range(50)]
     script = (
-        "import json, numpy; from layerprobe.evidence.controls import control_labels\n"
+        "import json, numpy; from layerprobe.evidence.task import control_labels\n"
         f"print(json.dumps(control_labels(numpy.array({keys}), numpy.array({LABELS}), 7).tolist()))"
     )
     printed = subprocess.check_output(

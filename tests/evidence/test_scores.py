@@ -7,9 +7,9 @@ from sklearn import metrics
 
 from layerprobe.evidence import trees
 from layerprobe.evidence.bootstrap import Resampler, across_seeds, holm
-from layerprobe.evidence.code_length import block_ends
 from layerprobe.evidence.detection import alarm_threshold, auroc, detection
 from layerprobe.evidence.scores import Scorer, class_scores, confusions, matthews_correlation
+from layerprobe.questions.sweep.further import block_ends
 
 
 @pytest.fixture

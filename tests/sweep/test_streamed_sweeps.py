@@ -131,7 +131,7 @@ def test_the_best_site_chooses_the_penalty_again(deep_gpt2, few_sentences, monke
         return PenaltySearch(site, l2, {l2: 0.0})
 
     monkeypatch.setattr(site_fits, "search_penalty", search)
-    monkeypatch.setattr("layerprobe.questions.sweep.passes.holds_most_of_the_signal", lambda *_: False)
+    monkeypatch.setattr("layerprobe.questions.sweep.site_fits.holds_most_of_the_signal", lambda *_: False)
     streamed, stored = both_ways(lp.sweep, deep_gpt2, few_sentences, **QUICK | {"l2": "auto"})
     assert_alike(streamed, stored)
     assert streamed.result.method.l2 == 1.0 and streamed.result.method.l2_layer != 3

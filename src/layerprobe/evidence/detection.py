@@ -1,4 +1,5 @@
-"""Two-class measures, and the one rule for an alarm's class and threshold.
+"""How well a probe detects a class: the one rule for an alarm's class and threshold, AUROC, calibration, and
+errors by length.
 
 A row's `odds` is the probe's log odds of the second class.
 """

@@ -1,4 +1,4 @@
-"""Scoring predictions, with intervals."""
+"""What a probe predicts for some rows, and how those predictions score, with intervals."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -14,6 +14,60 @@ from layerprobe.results.layers import ClassScore
 from layerprobe.results.result import Metric
 
 _GRID = np.linspace(0, 1, 2001)
+
+
+@dataclass(frozen=True, repr=False)
+class Predictions:
+    predicted: np.ndarray  # [labellings, rows] class numbers, or [labellings, rows, outputs] values
+    bits: np.ndarray | None = None  # [labellings, rows] -log2 p(gold); NaN for a class that train lacks
+    log_probabilities: np.ndarray | None = None  # [1, rows, ranked classes] under the real labelling
+
+    @property
+    def odds(self) -> np.ndarray:
+        """[rows] log odds of the second of two classes."""
+        assert self.log_probabilities is not None
+        return self.log_probabilities[0, :, 1] - self.log_probabilities[0, :, 0]
+
+    @property
+    def ranking_scores(self) -> np.ndarray | None:
+        """[rows, ranked classes or outputs]; None for a baseline that only names a class."""
+        if self.predicted.ndim == 3:
+            return self.predicted[0]
+        return None if self.log_probabilities is None else self.log_probabilities[0]
+
+
+def predict(
+    probes: Sequence[FittedProbe],
+    features: Features,
+    rows: np.ndarray,
+    labellings: np.ndarray,
+    ranked_classes: np.ndarray | slice = slice(2),
+    device: torch.device | None = None,
+) -> Predictions:
+    """The probes share one scaling. `labellings` holds each one's labels for every row of `features`."""
+    parts, done = [], 0
+    for outputs in probes[0].outputs_of(probes, features, rows, device):
+        if labellings.ndim == 3:
+            parts.append(Predictions(outputs.cpu().numpy()))
+            continue
+        answered = rows[done : done + outputs.shape[1]]
+        truth = torch.from_numpy(labellings[: len(probes), answered]).to(outputs.device)
+        done += len(answered)
+        classes, log_probabilities = outputs.shape[2], outputs.log_softmax(2)
+        nats = -log_probabilities.gather(2, truth.clamp(max=classes - 1)[..., None])[..., 0]
+        bits = torch.where(truth < classes, nats / np.log(2), torch.nan)
+        kept = log_probabilities[:1].cpu().numpy()[:, :, ranked_classes].copy()
+        parts.append(Predictions(outputs.argmax(2).cpu().numpy(), bits.cpu().numpy(), kept))
+    return joined(parts)
+
+
+def joined(parts: Sequence[Predictions]) -> Predictions:
+    """One after another, along the rows."""
+    if len(parts) == 1:
+        return parts[0]
+    columns = ([getattr(part, field.name) for part in parts] for field in fields(Predictions))
+    arrays: list = [None if any(a is None for a in some) else np.concatenate(some, 1) for some in columns]
+    return Predictions(*arrays)
 
 
 def metric_of(regression: bool, balance: bool) -> Metric:
@@ -69,7 +123,7 @@ class Scorer:
         )
         present = support[0] > 0
         counts = independent_rows((gold == predicted)[mask], gold[mask], self.resampler.units[mask])
-        return replace(mean_recall, counting_bounds=mean_of_shares(recall[0, present], counts[counts > 0]))
+        return replace(mean_recall, counting_bounds=_mean_of_shares(recall[0, present], counts[counts > 0]))
 
     def macro_f1(self, gold: np.ndarray, predicted: np.ndarray) -> Statistic:
         """Over the classes that occur in the gold labels."""
@@ -109,7 +163,7 @@ def share(resampler: Resampler, holds: np.ndarray, mask: np.ndarray) -> Statisti
     statistic = resampler.mean(holds, mask, FRACTION)
     groups = resampler.units[mask]
     count = independent_rows(holds[mask], np.zeros_like(groups), groups)
-    return replace(statistic, counting_bounds=mean_of_shares(np.array([statistic.value]), count))
+    return replace(statistic, counting_bounds=_mean_of_shares(np.array([statistic.value]), count))
 
 
 def class_scores(gold: np.ndarray, predicted: np.ndarray, classes: tuple[str, ...]) -> list[ClassScore]:
@@ -137,6 +191,18 @@ def confusions(gold: np.ndarray, predicted: np.ndarray) -> list[tuple[int, int, 
     ]
 
 
+def matthews_correlation(resampler: Resampler, gold: np.ndarray, predicted: np.ndarray) -> Statistic | None:
+    """For any number of classes (Gorodkin, 2004). It is 0 where only one class is predicted, and None for numbers."""
+    if gold.ndim > 1:
+        return None
+    classes, ones = max(gold.max(), predicted.max()) + 1, np.ones(len(gold))
+    true, said = resampler.totals_by(gold, classes, ones), resampler.totals_by(predicted, classes, ones)
+    rows, right = true.sum(1), resampler.totals(gold == predicted)
+    spreads = (rows**2 - (true**2).sum(1)) * (rows**2 - (said**2).sum(1))
+    correlations = ratio(right * rows - (true * said).sum(1), np.sqrt(spreads))
+    return resampler.statistic(np.nan_to_num(correlations), bounds=(-1.0, 1.0))
+
+
 def independent_rows(values: np.ndarray, classes: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """[classes]: each one's rows, discounted by how alike `values` are among the rows that share a group."""
     rows = np.bincount(classes).astype(float)
@@ -156,16 +222,6 @@ def independent_rows(values: np.ndarray, classes: np.ndarray, groups: np.ndarray
     return rows**2 / np.maximum(rows + likeness * pairs, 1)
 
 
-def mean_of_shares(shares: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
-    """Wilson's bounds for each share of `counts` rows, combined for their mean (Zou and Donner, 2008)."""
-    pull = NORMAL_95**2 / counts
-    centres = (shares + pull / 2) / (1 + pull)
-    reaches = np.sqrt(pull * shares * (1 - shares) + pull**2 / 4) / (1 + pull)
-    below = np.linalg.norm(shares - centres + reaches) / len(shares)
-    above = np.linalg.norm(centres + reaches - shares) / len(shares)
-    return max(0.0, float(shares.mean() - below)), min(1.0, float(shares.mean() + above))
-
-
 def area_under_curve(area: float, positives: float, negatives: float, groups: float) -> tuple[float, float]:
     """The true AUROCs that could have given this one, with Hanley and McNeil's variance (Newcombe, 2006).
 
@@ -181,67 +237,11 @@ def area_under_curve(area: float, positives: float, negatives: float, groups: fl
     return float(plausible.min()), float(plausible.max())
 
 
-def matthews_correlation(resampler: Resampler, gold: np.ndarray, predicted: np.ndarray) -> Statistic | None:
-    """For any number of classes (Gorodkin, 2004). It is 0 where only one class is predicted, and None for numbers."""
-    if gold.ndim > 1:
-        return None
-    classes, ones = max(gold.max(), predicted.max()) + 1, np.ones(len(gold))
-    true, said = resampler.totals_by(gold, classes, ones), resampler.totals_by(predicted, classes, ones)
-    rows, right = true.sum(1), resampler.totals(gold == predicted)
-    spreads = (rows**2 - (true**2).sum(1)) * (rows**2 - (said**2).sum(1))
-    correlations = ratio(right * rows - (true * said).sum(1), np.sqrt(spreads))
-    return resampler.statistic(np.nan_to_num(correlations), bounds=(-1.0, 1.0))
-
-
-@dataclass(frozen=True, repr=False)
-class Predictions:
-    predicted: np.ndarray  # [labellings, rows] class numbers, or [labellings, rows, outputs] values
-    bits: np.ndarray | None = None  # [labellings, rows] -log2 p(gold); NaN for a class that train lacks
-    log_probabilities: np.ndarray | None = None  # [1, rows, ranked classes] under the real labelling
-
-    @property
-    def odds(self) -> np.ndarray:
-        """[rows] log odds of the second of two classes."""
-        assert self.log_probabilities is not None
-        return self.log_probabilities[0, :, 1] - self.log_probabilities[0, :, 0]
-
-    @property
-    def ranking_scores(self) -> np.ndarray | None:
-        """[rows, ranked classes or outputs]; None for a baseline that only names a class."""
-        if self.predicted.ndim == 3:
-            return self.predicted[0]
-        return None if self.log_probabilities is None else self.log_probabilities[0]
-
-
-def joined(parts: Sequence[Predictions]) -> Predictions:
-    """One after another, along the rows."""
-    if len(parts) == 1:
-        return parts[0]
-    columns = ([getattr(part, field.name) for part in parts] for field in fields(Predictions))
-    arrays: list = [None if any(a is None for a in some) else np.concatenate(some, 1) for some in columns]
-    return Predictions(*arrays)
-
-
-def predict(
-    probes: Sequence[FittedProbe],
-    features: Features,
-    rows: np.ndarray,
-    labellings: np.ndarray,
-    ranked_classes: np.ndarray | slice = slice(2),
-    device: torch.device | None = None,
-) -> Predictions:
-    """The probes share one scaling. `labellings` holds each one's labels for every row of `features`."""
-    parts, done = [], 0
-    for outputs in probes[0].outputs_of(probes, features, rows, device):
-        if labellings.ndim == 3:
-            parts.append(Predictions(outputs.cpu().numpy()))
-            continue
-        answered = rows[done : done + outputs.shape[1]]
-        truth = torch.from_numpy(labellings[: len(probes), answered]).to(outputs.device)
-        done += len(answered)
-        classes, log_probabilities = outputs.shape[2], outputs.log_softmax(2)
-        nats = -log_probabilities.gather(2, truth.clamp(max=classes - 1)[..., None])[..., 0]
-        bits = torch.where(truth < classes, nats / np.log(2), torch.nan)
-        kept = log_probabilities[:1].cpu().numpy()[:, :, ranked_classes].copy()
-        parts.append(Predictions(outputs.argmax(2).cpu().numpy(), bits.cpu().numpy(), kept))
-    return joined(parts)
+def _mean_of_shares(shares: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
+    """Wilson's bounds for each share of `counts` rows, combined for their mean (Zou and Donner, 2008)."""
+    pull = NORMAL_95**2 / counts
+    centres = (shares + pull / 2) / (1 + pull)
+    reaches = np.sqrt(pull * shares * (1 - shares) + pull**2 / 4) / (1 + pull)
+    below = np.linalg.norm(shares - centres + reaches) / len(shares)
+    above = np.linalg.norm(centres + reaches - shares) / len(shares)
+    return max(0.0, float(shares.mean() - below)), min(1.0, float(shares.mean() + above))

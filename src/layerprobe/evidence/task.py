@@ -1,20 +1,26 @@
-"""Targets as numbers: the real labelling of the rows, each control's, and one fold to fit them on."""
+"""Targets as numbers: the real labelling of the rows, each control's, and one fold to fit them on.
 
-from collections.abc import Sequence
+A control task (Hewitt and Liang, 2019) has labels that can be memorised but not inferred.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from layerprobe.data.rows.rows import Targets
 from layerprobe.data.splits.folds import Fold
-from layerprobe.evidence.controls import control_seeds, drawn_labels
+from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.detection import alarm_class
 from layerprobe.evidence.scores import metric_of
 from layerprobe.results.provenance import MEDIA
 from layerprobe.results.result import Metric
+from layerprobe.seeds import stable_hash
 from layerprobe.settings.sweep import ProbeSettings
 
+_SEEDS_PER_RUN = 100
 _LEAST_SEEN_SHARE = 0.5
 _MOST_KEPT_SCORES = 10_000_000  # rows times classes; a site keeps the share of them that it is tested on
 
@@ -112,6 +118,42 @@ def make_tasks(targets: Targets, folds: Sequence[Fold], settings: ProbeSettings)
 def class_numbers(labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     numbers = {name: number for number, name in enumerate(classes)}
     return np.array([numbers[label] for label in labels], dtype=np.int64)
+
+
+def control_labels(
+    keys: Collection[Any], labels: Collection[Any], *, seed: int = 0, uniform: bool = False
+) -> np.ndarray:
+    """A control label for each key: a pure function of the seed, the key and the distribution of `labels`.
+
+    Pass the training labels, and the same ones for every split.
+    """
+    if not len(labels) or any(label is None for label in labels):
+        raise LayerprobeError("control_labels needs training labels to draw from, with none missing.")
+    names = np.array([str(key) for key in (keys.tolist() if hasattr(keys, "tolist") else keys)], dtype=object)
+    return drawn_labels(names, np.asarray(labels), seed, uniform=uniform)
+
+
+def control_seeds(seed: int, count: int) -> list[int]:
+    """Runs with different seeds share no control."""
+    return [seed * _SEEDS_PER_RUN + index for index in range(count)]
+
+
+def drawn_labels(
+    keys: np.ndarray, train_labels: np.ndarray, seed: int, *, uniform: bool = False
+) -> np.ndarray:
+    """One label for each key, drawn from the training labels ([rows], or [rows, outputs] of numbers).
+
+    Nothing depends on the order or the split of the keys, so every split gets the same table.
+    """
+    distinct, counts = np.unique(train_labels, axis=0 if train_labels.ndim > 1 else None, return_counts=True)
+    edges = np.cumsum(np.ones_like(counts) if uniform else counts)
+    return distinct[np.searchsorted(edges / edges[-1], key_draws(keys, seed), side="right")]
+
+
+def key_draws(keys: np.ndarray, seed: int) -> np.ndarray:
+    """[rows] numbers in [0, 1) that depend on the seed and the row's key alone."""
+    draws = {key: (stable_hash(seed, "control", str(key)) >> 10) / 2**53 for key in set(keys)}
+    return np.array([draws[key] for key in keys])
 
 
 def _seen_in_train(keys: np.ndarray, fold: Fold) -> np.ndarray:

@@ -11,13 +11,12 @@ import numpy as np
 from layerprobe.data.splits.folds import Fold
 from layerprobe.evidence.bootstrap import FRACTION, Resampler, Statistic, across_seeds, ratio
 from layerprobe.evidence.comparisons import Scored, estimate
-from layerprobe.evidence.controls import key_draws
+from layerprobe.evidence.task import key_draws
 from layerprobe.probes.probe import AffineProbe
 from layerprobe.results.record import Estimate
 
 _WORDS_AT_ONCE = 8192
-
-SPEARMAN_LENGTHS = range(5, 51)
+_SPEARMAN_LENGTHS = range(5, 51)
 _CONTROL_DIMENSIONS = 3
 
 
@@ -91,7 +90,7 @@ def score_guesses(
         """[labellings, 2, sentences]"""
         return np.array(
             [
-                attachment(d, task.distances(labelling, rows), task.is_word[rows])
+                _attachment(d, task.distances(labelling, rows), task.is_word[rows])
                 for labelling, d in enumerate(distances)
             ]
         )
@@ -129,7 +128,7 @@ def scored(fit: TreeFit, resampler: Resampler) -> Scored:
 def further_measures(fit: TreeFit, resampler: Resampler) -> dict[str, Estimate | None]:
     """DSpr and NSpr are averaged within each length from 5 to 50, then equally over those lengths."""
     lengths = np.array([len(parents) for parents in fit.parents])
-    counted = np.isin(lengths, SPEARMAN_LENGTHS)
+    counted = np.isin(lengths, _SPEARMAN_LENGTHS)
 
     def over_lengths(values: np.ndarray) -> Estimate | None:
         sizes = resampler.totals_by(lengths, lengths.max() + 1, counted)
@@ -184,7 +183,7 @@ def control_distances(points: np.ndarray) -> np.ndarray:
     return tree_geometry(spanning_parents(gaps, np.ones(points.shape[:2], dtype=bool)))[0]
 
 
-def attachment(
+def _attachment(
     predicted: np.ndarray, gold: np.ndarray, included: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Undirected gold edges found, and their number. Punctuation is left out of both trees."""

@@ -76,15 +76,6 @@ def is_at_ceiling(control: float, guessing: float, ceiling: float) -> bool:
     return ceiling > guessing and control - guessing >= _NEARLY_MEMORISED * (ceiling - guessing)
 
 
-def _obstacle_among_controls(best: LayerResult) -> Obstacle | None:
-    """What stands between the score and selectivity, if anything does."""
-    if not _is_positive(best.selectivity):
-        return "memorising"
-    if "over_best_control" in best.measures and not best.measures["over_best_control"].above_zero:
-        return "best_control"
-    return None if _is_positive(best.over_floor) else "floor"
-
-
 def _can_be_judged(best: LayerResult, metric: Metric) -> bool:
     """False without intervals, and where a perfect ranking of these rows, or a nearly perfect one, would fail."""
     if best.over_majority is None or best.over_majority.low is None:
@@ -114,13 +105,20 @@ def _obstacle(best: LayerResult, metric: Metric, known: Circumstances) -> Obstac
             return "held_out_types"
     if "over_spelling" in best.measures and not (best.measures["over_spelling"].above_zero or generalises):
         return "spelling"
-    if best.over_untrained and not (best.over_untrained.above_zero and _beats_best_untrained(best)):
+    if best.over_untrained and not (
+        best.over_untrained.above_zero and best.measures["over_best_untrained"].above_zero
+    ):
         return "untrained"
     return None if known.converged else "unconverged"
 
 
-def _beats_best_untrained(best: LayerResult) -> bool:
-    return best.measures["over_best_untrained"].above_zero
+def _obstacle_among_controls(best: LayerResult) -> Obstacle | None:
+    """What stands between the score and selectivity, if anything does."""
+    if not _is_positive(best.selectivity):
+        return "memorising"
+    if "over_best_control" in best.measures and not best.measures["over_best_control"].above_zero:
+        return "best_control"
+    return None if _is_positive(best.over_floor) else "floor"
 
 
 def _generalises_to_new_words(best: LayerResult, metric: Metric) -> bool:

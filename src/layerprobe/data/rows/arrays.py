@@ -1,7 +1,7 @@
-"""Targets for states that come as arrays, with no texts behind them."""
+"""Rows and Targets for states that come as arrays, with no texts behind them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,16 @@ from layerprobe.data.rows.labels import (
     refuse_placeholder_numbers,
     refuse_unknown,
 )
-from layerprobe.data.rows.rows import Targets
+from layerprobe.data.rows.rows import Rows, Targets
 from layerprobe.data.rows.selection import check_targets
-from layerprobe.data.splits.dividing import Items, count_by_side, divide, leak_warnings, shared_with_train
+from layerprobe.data.splits.dividing import (
+    Division,
+    Items,
+    count_by_side,
+    divide,
+    leak_warnings,
+    shared_with_train,
+)
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import TargetSettings
 
@@ -51,7 +58,36 @@ def array_targets(
         regression=regression, merge_labels=merge_labels, keep_placeholders=keep_placeholders
     )
     values, outputs, notes = _read_labels(labels, reading)
-    count = len(values)
+    rows = array_rows(
+        len(values), groups=groups, keys=keys, split=split, seed=seed, copies=copies, columns=columns
+    )
+    targets = replace(rows, notes=notes).predicting(",".join(outputs) or "label", values, outputs)
+    check_targets(targets)
+    return targets
+
+
+def held_out_array_targets(labels: Any, *, groups: Any = None, classes: Sequence[str]) -> Targets:
+    """Every row is a test row. The labels must be among `classes`; with no classes, they are numbers."""
+    reading = TargetSettings(regression=not classes, keep_placeholders=True)
+    values, outputs, _ = _read_labels(labels, reading, classes)
+    if classes:
+        refuse_unknown(values, classes, "Row {}".format)
+    rows = array_rows(len(values), groups=groups, held_out=True)
+    return rows.predicting(",".join(outputs) or "label", values, outputs)
+
+
+def array_rows(
+    count: int,
+    *,
+    groups: Any = None,
+    keys: Any = None,
+    split: Any = None,
+    seed: int = 0,
+    copies: np.ndarray | None = None,
+    columns: Mapping[str, Any] | None = None,
+    held_out: bool = False,
+) -> Rows:
+    """`count` rows with no label, from columns as `array_targets` takes them. With `held_out`, all are test."""
     rows = np.arange(count)
     ids = strings(map(str, range(count)))
     names = ids if groups is None else _group_names(groups, count)
@@ -59,17 +95,19 @@ def array_targets(
     units, unit = (copies, "row") if groups is None else (numbered(names), "group")
     items = Items(names, copies, units, copies, unit, groups is not None, "row")
     given = strings([""] * count) if split is None else _sides(_names(split, "split", count))
-    division = divide(items, given, set(given), seed)
+    division = (
+        Division(strings(["test"] * count), "given", "")
+        if held_out
+        else divide(items, given, set(given), seed)
+    )
     in_train = shared_with_train(items.groups, division.sides)
     shared = count_by_side(in_train & items.named_groups, items.groups, division.sides)
-    targets = Targets(
+    return Rows(
         unit="array",
-        label=",".join(outputs) or "label",
         passages=(),
         spans=rows[:, None],
         source=_GivenColumns(columns or {}, count),
         source_rows=rows,
-        labels=values,
         split=division.sides,
         ids=ids,
         sentences=copies,
@@ -83,44 +121,10 @@ def array_targets(
         split_unit=division.unit,
         split_text=division.text,
         group_overlap=shared["test"],
-        outputs=outputs,
-        notes=notes,
         warnings=(
             *leak_warnings(shared, "groups"),
             *([_NO_GROUPS] if keys is not None and groups is None else []),
         ),
-    )
-    check_targets(targets)
-    return targets
-
-
-def held_out_array_targets(labels: Any, *, groups: Any = None, classes: Sequence[str]) -> Targets:
-    """Every row is a test row. The labels must be among `classes`; with no classes, they are numbers."""
-    reading = TargetSettings(regression=not classes, keep_placeholders=True)
-    values, outputs, _ = _read_labels(labels, reading, classes)
-    if classes:
-        refuse_unknown(values, classes, "Row {}".format)
-    rows = np.arange(len(values))
-    return Targets(
-        unit="array",
-        label=",".join(outputs) or "label",
-        passages=(),
-        spans=rows[:, None],
-        source=_GivenColumns({}, len(rows)),
-        source_rows=rows,
-        labels=values,
-        split=strings(["test"] * len(rows)),
-        ids=strings(map(str, rows)),
-        sentences=rows,
-        copies=rows,
-        groups=rows if groups is None else numbered(_group_names(groups, len(rows))),
-        in_train=np.zeros(len(rows), dtype=bool),
-        keys=None,
-        key_name=None,
-        group_unit="row" if groups is None else "group",
-        split_unit="given",
-        split_text="",
-        outputs=outputs,
     )
 
 

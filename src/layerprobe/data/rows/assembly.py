@@ -21,7 +21,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Passage, Span
 from layerprobe.settings.data import TargetSettings
 
-MISSING = "(none)"
+_MISSING = "(none)"
 _ARC_LENGTHS = (1, 2, 3, 4, 5, 7, 11)
 _FREQUENCIES = (0, 1, 2, 5, 10, 100, 1000)
 _MOST_UNBINNED_NUMBERS = 12
@@ -30,7 +30,7 @@ _QUANTILES = 5
 
 def assemble(
     corpus: Corpus,
-    rows: Places,
+    places: Places,
     settings: TargetSettings,
     among: np.ndarray | None,
     is_trained: bool = False,
@@ -39,23 +39,23 @@ def assemble(
 
     A row whose text fits on no side has "" for its split.
     """
-    placement = _place(rows, settings, is_trained)
+    placement = _place(places, settings, is_trained)
     keys, key_name = placement.keys, placement.key_name
     if settings.control_key is not None:
-        column = rows.cells(settings.control_key, "`--control-key`")
+        column = places.cells(settings.control_key, "`--control-key`")
         keys, key_name = column.values, column.name
-    relations = relate_texts(rows.columns, settings)
+    relations = relate_texts(places.columns, settings)
     division = relations.divide(corpus, among, settings.seed)
     split, copies, groups = (
-        division.sides[rows.text],
-        relations.copies[rows.text],
-        relations.items.groups[rows.text],
+        division.sides[places.text],
+        relations.copies[places.text],
+        relations.items.groups[places.text],
     )
     placed = split != ""
     copied = shared_with_train(copies, split) & placed
     related = shared_with_train(groups, split) & placed
     # The targets of one text are Texts of their own, and must not be counted as such.
-    counted = copies if rows.columns.texts[0].marked_spans else rows.text
+    counted = copies if places.columns.texts[0].marked_spans else places.text
     shared_texts = count_by_side(copied, counted, split)
     shared_groups = count_by_side(related, groups, split)
     noun = relations.items.noun
@@ -65,14 +65,14 @@ def assemble(
     if named:
         warnings += leak_warnings(shared_groups, f"values of `--group {relations.items.unit}`")
     return Rows(
-        unit=rows.unit,
+        unit=places.unit,
         passages=placement.passages,
         spans=placement.spans,
-        source=rows,
-        source_rows=np.arange(len(rows)),
+        source=places,
+        source_rows=np.arange(len(places)),
         split=split,
-        ids=rows.ids(),
-        sentences=relations.items.sentences[rows.text],
+        ids=places.ids(),
+        sentences=relations.items.sentences[places.text],
         copies=copies,
         groups=groups,
         named_groups=named,
@@ -84,22 +84,11 @@ def assemble(
         split_text=division.text,
         overlap=shared_texts["test"],
         group_overlap=shared_groups["test"] if named else 0,
-        breakdowns=_break_down(rows, keys, split, settings),
-        dropped=dict(Counter(corpus.dropped) + rows.dropped),
+        breakdowns=_break_down(places, keys, split, settings),
+        dropped=dict(Counter(corpus.dropped) + places.dropped),
         notes=corpus.notes,
         warnings=tuple(warnings),
     )
-
-
-@dataclass(frozen=True)
-class _Placement:
-    """The fields of Rows that depend on the unit."""
-
-    passages: tuple[Passage, ...]
-    spans: np.ndarray
-    keys: np.ndarray | None = None
-    key_name: str | None = None
-    warnings: tuple[str, ...] = ()
 
 
 def whole_passage(text: Text, role: str | None) -> Passage:
@@ -130,22 +119,35 @@ def content_passage(text: Text, role: str | None) -> Passage:
     return replace(content, messages=whole.messages, turn=whole.turn)
 
 
-def _place(rows: Places, settings: TargetSettings, is_trained: bool) -> _Placement:
+@dataclass(frozen=True)
+class _Placement:
+    """The fields of Rows that depend on the unit."""
+
+    passages: tuple[Passage, ...]
+    spans: np.ndarray
+    keys: np.ndarray | None = None
+    key_name: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def _place(places: Places, settings: TargetSettings, is_trained: bool) -> _Placement:
     """Passages for the rows. Word and pair tasks get every word, so that all labels share their states."""
-    if rows.columns.texts[0].marked_spans:
-        return _edges(rows, settings)
-    if rows.unit in {"word", "pair"}:
-        return _words(rows, settings)
-    if rows.unit == "span":
+    if places.columns.texts[0].marked_spans:
+        return _edges(places, settings)
+    if places.unit in {"word", "pair"}:
+        return _words(places, settings)
+    if places.unit == "span":
         return (
-            _table_spans(rows, settings, is_trained) if rows.words is None else _tagged_spans(rows, settings)
+            _table_spans(places, settings, is_trained)
+            if places.words is None
+            else _tagged_spans(places, settings)
         )
     passages = []
-    for text in (rows.columns.texts[index] for index in rows.text):
+    for text in (places.columns.texts[index] for index in places.text):
         passages.append(whole_passage(text, settings.role))
-        if rows.unit == "text_pair":
+        if places.unit == "text_pair":
             passages.append(_spanning(text.second_text or "", text))
-    return _Placement(tuple(passages), np.arange(len(passages)).reshape(len(rows), -1))
+    return _Placement(tuple(passages), np.arange(len(passages)).reshape(len(places), -1))
 
 
 def _spanning(content: str, text: Text) -> Passage:
@@ -163,43 +165,43 @@ def _over_words(text: Text, spans: tuple[Span, ...], role: str | None) -> Passag
     return replace(whole, spans=spans)
 
 
-def _words(rows: Places, settings: TargetSettings) -> _Placement:
-    assert rows.words is not None
-    texts = rows.columns.texts
+def _words(places: Places, settings: TargetSettings) -> _Placement:
+    assert places.words is not None
+    texts = places.columns.texts
     passages = tuple(_over_words(text, text.words, settings.role) for text in texts if text.words)
-    form = rows.columns.get("form")
+    form = places.columns.get("form")
     if form and form.per_word and all(form.values):
         forms = form.values
     else:
         forms = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
-    if rows.unit == "word":
-        return _Placement(passages, rows.words, forms[rows.words[:, 0]], "word type")
+    if places.unit == "word":
+        return _Placement(passages, places.words, forms[places.words[:, 0]], "word type")
     return _Placement(
-        passages, rows.words, forms[rows.words[:, 0]] + " ← " + forms[rows.words[:, 1]], "word pair"
+        passages, places.words, forms[places.words[:, 0]] + " ← " + forms[places.words[:, 1]], "word pair"
     )
 
 
-def _tagged_spans(rows: Places, settings: TargetSettings) -> _Placement:
-    assert rows.words is not None
-    places = rows.words - rows.columns.word_starts[rows.text, None]
-    owners, starts = np.unique(rows.text, return_index=True)
+def _tagged_spans(places: Places, settings: TargetSettings) -> _Placement:
+    assert places.words is not None
+    numbers = places.words - places.columns.word_starts[places.text, None]
+    owners, starts = np.unique(places.text, return_index=True)
     passages = []
-    for owner, ranges in zip(owners, np.split(places, starts[1:]), strict=True):
-        text = rows.columns.texts[owner]
+    for owner, ranges in zip(owners, np.split(numbers, starts[1:]), strict=True):
+        text = places.columns.texts[owner]
         spans = tuple((text.words[first][0], text.words[last][1]) for first, last in ranges)
         passages.append(_over_words(text, spans, settings.role))
     return _keyed_by_text(passages)
 
 
-def _table_spans(rows: Places, settings: TargetSettings, is_trained: bool) -> _Placement:
+def _table_spans(places: Places, settings: TargetSettings, is_trained: bool) -> _Placement:
     if len(settings.span) > 2:
         raise LayerprobeError(
             "`--span` takes one column with the target word or its index, or two with offsets: START,END."
         )
-    columns = [rows.column(name, "`--span`") for name in settings.span]
-    texts = [rows.columns.texts[index] for index in rows.text]
+    columns = [places.column(name, "`--span`") for name in settings.span]
+    texts = [places.columns.texts[index] for index in places.text]
     wholes = [content_passage(text, settings.role) for text in texts]
-    cells = zip(*map(rows.values, columns), strict=True)
+    cells = zip(*map(places.values, columns), strict=True)
     span_rows = [
         SpanRow(own, whole.text, text) for own, whole, text in zip(cells, wholes, texts, strict=True)
     ]
@@ -208,23 +210,23 @@ def _table_spans(rows: Places, settings: TargetSettings, is_trained: bool) -> _P
     return replace(_keyed_by_text(passages), warnings=tuple(warnings))
 
 
-def _edges(rows: Places, settings: TargetSettings) -> _Placement:
+def _edges(places: Places, settings: TargetSettings) -> _Placement:
     """One passage for all the targets of a text, so that the model reads it once."""
     passages = []
-    places = []
+    row_spans = []
     spans_before = 0
-    texts = (rows.columns.texts[index] for index in rows.text)
+    texts = (places.columns.texts[index] for index in places.text)
     for _, group in groupby(texts, key=lambda text: (text.origin, text.text, text.messages)):
         targets = list(group)
         spans = sorted({span for target in targets for span in target.marked_spans})
         numbers = {span: number for number, span in enumerate(spans, spans_before)}
-        places += [[numbers[span] for span in target.marked_spans] for target in targets]
+        row_spans += [[numbers[span] for span in target.marked_spans] for target in targets]
         passages.append(_over_words(targets[0], tuple(spans), settings.role))
         spans_before += len(spans)
     covered = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
-    keys = strings(" → ".join(covered[row]) for row in places)
+    keys = strings(" → ".join(covered[row]) for row in row_spans)
     return _Placement(
-        tuple(passages), np.array(places), keys, "span pair" if rows.unit == "pair" else "span text"
+        tuple(passages), np.array(row_spans), keys, "span pair" if places.unit == "pair" else "span text"
     )
 
 
@@ -234,32 +236,32 @@ def _keyed_by_text(passages: list[Passage]) -> _Placement:
 
 
 def _break_down(
-    rows: Places, keys: np.ndarray | None, split: np.ndarray, settings: TargetSettings
+    places: Places, keys: np.ndarray | None, split: np.ndarray, settings: TargetSettings
 ) -> dict[str, np.ndarray]:
     """A bin for each row under each --by name. `pieces` needs a tokenizer, and is left to the caller."""
     bins = {}
     for name in settings.by:
         if name == "pieces":
             continue
-        if name == "arc_length" and not rows.columns.get(name):
-            bins[name] = _arc_lengths(rows)
-        elif name == "frequency" and not rows.columns.get(name):
+        if name == "arc_length" and not places.columns.get(name):
+            bins[name] = _arc_lengths(places)
+        elif name == "frequency" and not places.columns.get(name):
             bins[name] = _frequencies(keys, split)
         else:
-            bins[name] = _cells(rows.cells(name, "`--by`").values, settings.decimal)
+            bins[name] = _cells(places.cells(name, "`--by`").values, settings.decimal)
     return bins
 
 
-def _arc_lengths(rows: Places) -> np.ndarray:
-    if rows.words is None or rows.unit == "span":
+def _arc_lengths(places: Places) -> np.ndarray:
+    if places.words is None or places.unit == "span":
         raise LayerprobeError(
             "`--by arc_length` needs the words or word pairs of a treebank. Choose another `--by`."
         )
-    heads = (checked_heads(text) for text in rows.columns.texts)
+    heads = (checked_heads(text) for text in places.columns.texts)
     lengths = np.array(
         [abs(head - word) if head else 0 for tree in heads for word, head in enumerate(tree, 1)]
     )
-    chosen = lengths[rows.words[:, 0]]
+    chosen = lengths[places.words[:, 0]]
     return np.where(chosen == 0, "root", _ranges(chosen, _ARC_LENGTHS))
 
 
@@ -283,7 +285,7 @@ def _cells(cells: np.ndarray, decimal: str | None) -> np.ndarray:
     mark = decimal or decimal_mark(distinct)
     numbers = {cell: as_number(cell, mark) for cell in distinct} if mark else {}
     if len(numbers) <= _MOST_UNBINNED_NUMBERS or not np.isfinite(list(numbers.values())).all():
-        return strings(cell or MISSING for cell in cells)
+        return strings(cell or _MISSING for cell in cells)
     values = np.array([numbers[cell] for cell in cells if cell])
     starts = np.unique(np.quantile(values, np.arange(_QUANTILES) / _QUANTILES, method="higher")).tolist()
     if len(starts) == 1:  # one value fills most rows: set it against the rest
@@ -293,4 +295,4 @@ def _cells(cells: np.ndarray, decimal: str | None) -> np.ndarray:
         f"{low:.12g}" if low == high else f"{low:.12g} to {high:.12g}"
         for low, high in zip(starts, ends, strict=True)
     ]
-    return strings(names[bisect_right(starts, numbers[cell]) - 1] if cell else MISSING for cell in cells)
+    return strings(names[bisect_right(starts, numbers[cell]) - 1] if cell else _MISSING for cell in cells)

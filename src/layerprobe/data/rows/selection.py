@@ -29,7 +29,7 @@ from layerprobe.errors import LayerprobeError, listing, marked
 from layerprobe.results.provenance import MEDIA, WHOLE_INPUTS
 from layerprobe.settings.data import TargetSettings
 
-FEWEST_TRAINING_ROWS = 10
+_FEWEST_TRAINING_ROWS = 10
 _NEARLY_UNIQUE = 0.8
 
 
@@ -57,19 +57,19 @@ def build_targets(
     corpus, settings = with_edges_as_texts(corpus, settings)
     columns = _columns(corpus, settings)
     labels = label_columns(columns, settings, notes)
-    rows = _rows(columns, settings, labels).where(settings.where, held_out=held_out)
+    places = _places(columns, settings, labels).where(settings.where, held_out=held_out)
     # Word tasks split the whole corpus, so that every label and filter shares one split.
-    among = rows.text if rows.words is None else np.arange(len(corpus))
-    labels = [rows.tagged] if rows.tagged else labels
-    keys = [] if settings.control_key is None else [rows.column(settings.control_key, "`--control-key`")]
+    among = places.text if places.words is None else np.arange(len(corpus))
+    labels = [places.tagged] if places.tagged else labels
+    keys = [] if settings.control_key is None else [places.column(settings.control_key, "`--control-key`")]
     for column in labels + keys:
-        rows = rows.keep(rows.values(column) != "", f"no value for {column.name}")
-        if not len(rows):
+        places = places.keep(places.values(column) != "", f"no value for {column.name}")
+        if not len(places):
             raise LayerprobeError(f"No row has a value for {column.name!r}. Choose another column.")
-    values, outputs = _read_labels(rows, labels, settings, classes, notes)
-    placed = assemble(corpus, rows, settings, None if held_out else among, held_out or settled)
-    placed = replace(placed, notes=(*placed.notes, *notes))
-    targets = _labelled(placed, rows, ",".join(label.name for label in labels), values, outputs)
+    values, outputs = _read_labels(places, labels, settings, classes, notes)
+    rows = assemble(corpus, places, settings, None if held_out else among, held_out or settled)
+    rows = replace(rows, notes=(*rows.notes, *notes))
+    targets = _labelled(rows, places, ",".join(label.name for label in labels), values, outputs)
     if not held_out:
         check_targets(targets)
     return targets
@@ -86,15 +86,8 @@ def build_rows(corpus: Corpus, settings: TargetSettings, *, is_trained: bool = F
     is_tagged = settings.unit == "span" and not settings.span
     needs_label = (is_tagged or settings.label is not None) and not columns.texts[0].marked_spans
     labels = label_columns(columns, settings, []) if needs_label else []
-    rows = _rows(columns, settings, labels).where(settings.where)
-    return assemble(corpus, rows, settings, None, is_trained)
-
-
-def _without_questions(settings: TargetSettings) -> TargetSettings:
-    answers: dict[str, object] = {"merge_labels": bool(settings.merge_labels), "keep_placeholders": True}
-    if len(settings.span) == 2:
-        answers["index_from"] = settings.index_from or 0
-    return settings.model_copy(update=answers)
+    places = _places(columns, settings, labels).where(settings.where)
+    return assemble(corpus, places, settings, None, is_trained)
 
 
 def tree_targets(corpus: Corpus, settings: TargetSettings) -> tuple[Targets, np.ndarray, np.ndarray]:
@@ -107,25 +100,66 @@ def tree_targets(corpus: Corpus, settings: TargetSettings) -> tuple[Targets, np.
         if getattr(settings, name):
             raise LayerprobeError(f"The structural probe predicts whole trees. Leave out {marked(name)}.")
     heads = np.array([head for text in corpus.texts for head in checked_heads(text)], dtype=np.int64)
-    rows = word_rows(_columns(corpus, settings))
-    upos = rows.columns.get("upos")
-    tags = rows.values(upos) if upos else np.full(len(rows), "", dtype=object)
-    values = rows.cells("head", "`--label`").values
-    targets = _labelled(assemble(corpus, rows, settings, np.arange(len(corpus))), rows, "head", values)
+    places = word_rows(_columns(corpus, settings))
+    upos = places.columns.get("upos")
+    tags = places.values(upos) if upos else np.full(len(places), "", dtype=object)
+    values = places.cells("head", "`--label`").values
+    targets = _labelled(assemble(corpus, places, settings, np.arange(len(corpus))), places, "head", values)
     check_targets(targets)
     kept = targets.spans[:, 0]  # --group may leave some texts on no side
     words = zip(tags[kept], targets.span_texts()[kept], strict=True)
     return targets, heads[kept], np.array([_is_punctuation(tag, form) for tag, form in words])
 
 
-def _is_punctuation(upos: str, form: str) -> bool:
-    return upos == "PUNCT" if upos else all(unicodedata.category(character)[0] == "P" for character in form)
+def check_targets(targets: Targets) -> None:
+    """Raise unless there are enough rows, and a label that varies and repeats."""
+    counts = {side: len(targets.rows_of(side)) for side in ("train", "dev", "test")}
+    if counts["train"] < _FEWEST_TRAINING_ROWS or not all(counts.values()):
+        left_out = listing(f"{count:,} ({reason})" for reason, count in targets.dropped.items())
+        raise LayerprobeError(
+            f"Too few rows: {listing(f'{count:,} in {side}' for side, count in counts.items())}. "
+            "A probe needs "
+            f"at least {_FEWEST_TRAINING_ROWS} to train on, and some in dev and in test."
+            + (f" Left out: {left_out}." if left_out else "")
+            + " Give more labelled data, or loosen any `--where`, `--limit` or `--group`."
+        )
+    if targets.is_regression:
+        _check_variation(targets)
+        return
+    classes = set(targets.labels[targets.rows_of("train")])
+    if len(classes) == 1:
+        others = sorted(set(targets.labels) - classes)
+        fix = (
+            f"Put some rows of {listing(map(repr, others), 5)} in train"
+            if others
+            else "Choose another `--label`"
+        )
+        raise LayerprobeError(
+            f"{targets.label!r} has only one class in train, {classes.pop()!r}, "
+            "and a probe needs two or more. "
+            f"{fix}, or loosen any `--where` or `--limit`."
+        )
+    if len(classes) > _NEARLY_UNIQUE * counts["train"]:
+        raise LayerprobeError(
+            f"{targets.label!r} has {len(classes):,} different values in {counts['train']:,} training "
+            "rows, so it "
+            "names rows rather than classes. Choose another `--label`, or add `--regression` if it is a quantity."
+        )
+    if targets.split_unit == "given":
+        _check_shared_classes(targets, classes)
 
 
 def group_values(corpus: Corpus, column: str) -> set[str]:
     """The values that --group COLUMN has in a corpus; none when it lacks the column."""
     found = Columns(corpus.texts).get(column, prefer_words=False)
     return {normalised(value) for value in set(found.values)} - {""} if found else set()
+
+
+def _without_questions(settings: TargetSettings) -> TargetSettings:
+    answers: dict[str, object] = {"merge_labels": bool(settings.merge_labels), "keep_placeholders": True}
+    if len(settings.span) == 2:
+        answers["index_from"] = settings.index_from or 0
+    return settings.model_copy(update=answers)
 
 
 def _refuse_text_options(corpus: Corpus, settings: TargetSettings) -> None:
@@ -147,7 +181,7 @@ def _with_words(text: Text, role: str | None) -> Text:
     return replace(text, text=content, words=split_words(content))
 
 
-def _rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> Places:
+def _places(columns: Columns, settings: TargetSettings, labels: list[Column]) -> Places:
     """Every row of the unit that the options, or else the label, imply."""
     if settings.index_from is not None and not settings.span:
         raise LayerprobeError("`--index-from` needs `--span`, with a word's index or with character offsets.")
@@ -188,7 +222,7 @@ def _rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> P
 
 
 def _read_labels(
-    rows: Places,
+    places: Places,
     labels: list[Column],
     settings: TargetSettings,
     classes: Sequence[str] | None,
@@ -197,12 +231,12 @@ def _read_labels(
     """Each row's class or numbers, and the names of a regression's outputs."""
     names = tuple(label.name for label in labels)
     name = ",".join(names)
-    cells = np.stack([rows.values(label) for label in labels], axis=1)
+    cells = np.stack([places.values(label) for label in labels], axis=1)
     if classes:
         settings = settings.model_copy(update={"regression": False})
-    if is_regression(name, cells, settings, rows.origin, notes):
+    if is_regression(name, cells, settings, places.origin, notes):
         numbers = [
-            read_numbers(*output, settings.decimal, rows.origin)
+            read_numbers(*output, settings.decimal, places.origin)
             for output in zip(names, cells.T, strict=True)
         ]
         if not settings.keep_placeholders:
@@ -211,99 +245,68 @@ def _read_labels(
         return np.stack(numbers, axis=1), names
     values = read_classes(name, cells[:, 0], settings, notes, classes or (), per_word=labels[0].per_word)
     if classes:
-        refuse_unknown(values, classes, rows.origin)
-    notes += _part_of_speech_mix(rows, labels[0], settings)
+        refuse_unknown(values, classes, places.origin)
+    notes += _part_of_speech_mix(places, labels[0], settings)
     return values, ()
 
 
-def _part_of_speech_mix(rows: Places, label: Column, settings: TargetSettings) -> list[str]:
+def _part_of_speech_mix(places: Places, label: Column, settings: TargetSettings) -> list[str]:
     """A probe for a feature that several parts of speech carry may only be telling those apart."""
-    upos = rows.columns.get("upos")
+    upos = places.columns.get("upos")
     is_feature = label.per_word and label.name[:1].isupper() and not label.name.isupper()
     is_filtered = any(condition.strip().lower().startswith("upos") for condition in settings.where)
     if not upos or not is_feature or is_filtered:
         return []
-    mix = Counter(tag for tag in rows.values(upos) if tag).most_common()
+    mix = Counter(tag for tag in places.values(upos) if tag).most_common()
     if len(mix) < 2:
         return []
-    shares = listing((f"{tag} {count / len(rows):.1%}" for tag, count in mix), 6)
+    shares = listing((f"{tag} {count / len(places):.1%}" for tag, count in mix), 6)
     commonest = where_option(f"upos={mix[0][0]}")
     return [f"{label.name} spans several parts of speech: {shares}. To probe one, add {commonest}."]
 
 
 def _labelled(
-    placed: Rows, rows: Places, label: str, values: np.ndarray, outputs: tuple[str, ...] = ()
+    rows: Rows, places: Places, label: str, values: np.ndarray, outputs: tuple[str, ...] = ()
 ) -> Targets:
     """The rows with their labels, less those that fit on no side of the split."""
-    targets = placed.predicting(label, values, outputs)
+    targets = rows.predicting(label, values, outputs)
     if not outputs:
-        targets = replace(targets, warnings=(*targets.warnings, *_contradictions(rows, targets)))
-    noun = "file" if rows.unit in MEDIA else "text"
+        targets = replace(targets, warnings=(*targets.warnings, *_contradictions(places, targets)))
+    noun = "file" if places.unit in MEDIA else "text"
     return targets.without(targets.split == "", f"a copy of a {noun} in another split's group")
 
 
-def _contradictions(rows: Places, targets: Targets) -> list[str]:
+def _contradictions(places: Places, targets: Targets) -> list[str]:
     """Point out identical texts that give the same word, span or whole different labels."""
     spans = [span for passage in targets.passages for span in passage.spans]
     copies, labels = targets.copies, targets.labels
-    repeated = np.bincount(copies[np.unique(rows.text, return_index=True)[1]])[copies] > 1
+    repeated = np.bincount(copies[np.unique(places.text, return_index=True)[1]])[copies] > 1
     first_rows: dict[tuple, dict[str, int]] = defaultdict(dict)
     for row in np.flatnonzero(repeated).tolist():
-        text = rows.text[row]
+        text = places.text[row]
         # The words of a contraction share one span, so words go by their number.
-        if rows.words is not None:
-            place = (len(rows.columns.texts[text].words), *(rows.words[row] - rows.columns.word_starts[text]))
+        if places.words is not None:
+            place = (
+                len(places.columns.texts[text].words),
+                *(places.words[row] - places.columns.word_starts[text]),
+            )
         else:
-            is_whole_text = rows.unit in (*WHOLE_INPUTS, "text_pair")
+            is_whole_text = places.unit in (*WHOLE_INPUTS, "text_pair")
             place = () if is_whole_text else tuple(spans[index] for index in targets.spans[row])
         first_rows[copies[row], place].setdefault(labels[row], row)
     clashes = {copy: found for (copy, _), found in first_rows.items() if len(found) > 1}
     if not clashes:
         return []
     example = " but ".join(
-        f"{label!r} at {rows.origin(row)}" for label, row in [*next(iter(clashes.values())).items()][:2]
+        f"{label!r} at {places.origin(row)}" for label, row in [*next(iter(clashes.values())).items()][:2]
     )
-    noun = rows.unit if rows.unit in MEDIA else "text"
+    noun = places.unit if places.unit in MEDIA else "text"
     count = f"{len(clashes):,} {noun}s occur" if len(clashes) > 1 else f"1 {noun} occurs"
     return [f"{count} more than once with contradictory labels, such as {example}. All their rows are kept."]
 
 
-def check_targets(targets: Targets) -> None:
-    """Raise unless there are enough rows, and a label that varies and repeats."""
-    counts = {side: len(targets.rows_of(side)) for side in ("train", "dev", "test")}
-    if counts["train"] < FEWEST_TRAINING_ROWS or not all(counts.values()):
-        left_out = listing(f"{count:,} ({reason})" for reason, count in targets.dropped.items())
-        raise LayerprobeError(
-            f"Too few rows: {listing(f'{count:,} in {side}' for side, count in counts.items())}. "
-            "A probe needs "
-            f"at least {FEWEST_TRAINING_ROWS} to train on, and some in dev and in test."
-            + (f" Left out: {left_out}." if left_out else "")
-            + " Give more labelled data, or loosen any `--where`, `--limit` or `--group`."
-        )
-    if targets.is_regression:
-        _check_variation(targets)
-        return
-    classes = set(targets.labels[targets.rows_of("train")])
-    if len(classes) == 1:
-        others = sorted(set(targets.labels) - classes)
-        fix = (
-            f"Put some rows of {listing(map(repr, others), 5)} in train"
-            if others
-            else "Choose another `--label`"
-        )
-        raise LayerprobeError(
-            f"{targets.label!r} has only one class in train, {classes.pop()!r}, "
-            "and a probe needs two or more. "
-            f"{fix}, or loosen any `--where` or `--limit`."
-        )
-    if len(classes) > _NEARLY_UNIQUE * counts["train"]:
-        raise LayerprobeError(
-            f"{targets.label!r} has {len(classes):,} different values in {counts['train']:,} training "
-            "rows, so it "
-            "names rows rather than classes. Choose another `--label`, or add `--regression` if it is a quantity."
-        )
-    if targets.split_unit == "given":
-        _check_shared_classes(targets, classes)
+def _is_punctuation(upos: str, form: str) -> bool:
+    return upos == "PUNCT" if upos else all(unicodedata.category(character)[0] == "P" for character in form)
 
 
 def _check_shared_classes(targets: Targets, trained: set[str]) -> None:

@@ -20,9 +20,8 @@ from layerprobe.edits.samples import (
 )
 from layerprobe.edits.saved import Eraser
 from layerprobe.errors import LayerprobeError
-from layerprobe.evidence.controls import control_seeds, drawn_labels
 from layerprobe.evidence.scores import metric_of, plain_score
-from layerprobe.evidence.task import class_numbers
+from layerprobe.evidence.task import class_numbers, control_seeds, drawn_labels
 from layerprobe.inputs.preparation import Prepared
 from layerprobe.probes.closed_form import RidgeProbe
 from layerprobe.probes.design import ArrayFeatures, Design

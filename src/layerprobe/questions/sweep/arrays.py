@@ -69,29 +69,28 @@ def sweep_arrays(
     settings = ArraySettings.of_call(options, layers=layers, probe=probe, seed=seed, device=device)
     columns = {"labels": labels, "groups": groups, "keys": keys, "split": split}
     if isinstance(states, str | PathLike):
-        return _sweep_file(Path(states), Path(table) if table else None, columns, settings)
-    if table is not None:
+        if labels is None or not all(isinstance(name, str | None) for name in columns.values()):
+            raise LayerprobeError(
+                "With a file of states, give the labels, groups, keys and split by the name of an array or a column."
+            )
+        files = Path(states), Path(table) if table else None
+        origin = _from_files(*files, columns, settings)
+        states, columns = read_arrays(
+            *files, columns, settings.regression, settings.encoding, settings.decimal
+        )
+    elif table is None:
+        origin = _from_python(columns, settings)
+    else:
         raise LayerprobeError(
             "`--table` goes with a file of states. With arrays, pass its columns themselves."
         )
-    origin = from_python(columns, settings)
     return Run(_outcome(states, columns, settings, origin))
 
 
-def _sweep_file(states: Path, table: Path | None, names: dict[str, Any], settings: ArraySettings) -> Run:
-    if names["labels"] is None or not all(isinstance(name, str | None) for name in names.values()):
-        raise LayerprobeError(
-            "With a file of states, give the labels, groups, keys and split by the name of an array or a column."
-        )
-    arrays, columns = read_arrays(
-        states, table, names, settings.regression, settings.encoding, settings.decimal
-    )
-    origin = from_files(states, table, names, settings)
-    return Run(_outcome(arrays, columns, settings, origin))
-
-
 @dataclass(frozen=True)
-class ArrayOrigin:
+class _Origin:
+    """What the run calls its states, its data and its label, and the command that repeats it."""
+
     command: str
     states: str = "arrays"
     data: str = "arrays"
@@ -106,9 +105,7 @@ class ArrayOrigin:
         return replace(targets, label=self.label, outputs=outputs)
 
 
-def _outcome(
-    states: Any, columns: Mapping[str, Any], settings: ArraySettings, origin: ArrayOrigin
-) -> Outcome:
+def _outcome(states: Any, columns: Mapping[str, Any], settings: ArraySettings, origin: _Origin) -> Outcome:
     """`columns` holds the labels, and any groups, keys and split."""
     if settings.untrained or settings.twins:
         raise LayerprobeError(
@@ -132,11 +129,10 @@ def _outcome(
     # An array's offset only names it: every array has the same rows, and the same keys.
     targets = replace(targets, neighbours={site.offset: targets.spans[:, 0] for site in sites if site.offset})
     experiment = LabelExperiment(targets, settings, widths)
+    layer_0 = None
     if settings.conditional:
         bases = _layer_0(keys, sites)
-        experiment.layer_0 = GivenFeatures(
-            {s: checked_features(states, keys[s], len(targets)) for s in bases}
-        )
+        layer_0 = GivenFeatures({s: checked_features(states, keys[s], len(targets)) for s in bases})
         if not ordered:
             warnings.append(
                 f"Named arrays have no layer 0, so `--conditional` took the first, {keys[bases[0]]}, as its base. "
@@ -148,6 +144,7 @@ def _outcome(
         model=ModelRecord(name=origin.states, depth=None, width=max(widths.values())),
         command=origin.command,
         data_name=origin.data,
+        layer_0=layer_0,
         ordered=ordered,
         warnings=tuple(warnings),
     )
@@ -164,6 +161,22 @@ def _targets(
 ) -> Targets:
     options = settings.model_dump(include={"seed", "regression", "merge_labels", "keep_placeholders"})
     return array_targets(**columns, **options, copies=copies)
+
+
+def _chosen_sites(keys: Mapping[Site, Any], settings: ArraySettings) -> list[Site]:
+    layers = sorted({site.layer for site in keys})
+    if missing := set(settings.layers or ()) - set(layers):
+        raise LayerprobeError(
+            f"There is no layer {listing(sorted(missing))}. The states have {listing(layers)}."
+        )
+    return [site for site in keys if site.layer in (settings.layers or layers)]
+
+
+def _layer_0(keys: Mapping[Site, Any], sites: list[Site]) -> list[Site]:
+    bases = [Site(0, offset=offset) for offset in sorted({site.offset for site in sites})]
+    if any(base not in keys for base in bases):
+        raise LayerprobeError("`--conditional` compares each layer with layer 0, which these states lack.")
+    return bases
 
 
 def _every_array(states: Any, keys: Mapping[Site, Any], chosen: Mapping[Site, Features]) -> list[Features]:
@@ -232,23 +245,7 @@ def _targets_with_copies(columns: Mapping[str, Any], settings: ArraySettings, co
     return replace(targets, notes=(*targets.notes, found))
 
 
-def _chosen_sites(keys: Mapping[Site, Any], settings: ArraySettings) -> list[Site]:
-    layers = sorted({site.layer for site in keys})
-    if missing := set(settings.layers or ()) - set(layers):
-        raise LayerprobeError(
-            f"There is no layer {listing(sorted(missing))}. The states have {listing(layers)}."
-        )
-    return [site for site in keys if site.layer in (settings.layers or layers)]
-
-
-def _layer_0(keys: Mapping[Site, Any], sites: list[Site]) -> list[Site]:
-    bases = [Site(0, offset=offset) for offset in sorted({site.offset for site in sites})]
-    if any(base not in keys for base in bases):
-        raise LayerprobeError("`--conditional` compares each layer with layer 0, which these states lack.")
-    return bases
-
-
-def from_python(columns: Mapping[str, Any], settings: ArraySettings) -> ArrayOrigin:
+def _from_python(columns: Mapping[str, Any], settings: ArraySettings) -> _Origin:
     """Labels that are a pandas column bring their name."""
     arguments = [
         *(f"{name}={name}" for name, column in columns.items() if name != "labels" and column is not None),
@@ -256,14 +253,14 @@ def from_python(columns: Mapping[str, Any], settings: ArraySettings) -> ArrayOri
     ]
     name = getattr(columns["labels"], "name", None)
     command = f"layerprobe.sweep_arrays({', '.join(['states', 'labels', *arguments])})"
-    return ArrayOrigin(command, label=name if isinstance(name, str) else None)
+    return _Origin(command, label=name if isinstance(name, str) else None)
 
 
-def from_files(
+def _from_files(
     states: Path, table: Path | None, names: Mapping[str, str | None], settings: ArraySettings
-) -> ArrayOrigin:
+) -> _Origin:
     """`names` says which array, or column of the table, holds the labels, groups, keys and split."""
     arguments = ["sweep-arrays", str(states), *(["`--table`", str(table)] if table else [])]
     arguments += [word for column, name in names.items() if name for word in (_FLAGS[column], name)]
     command = shell_command(arguments, settings.model_dump(exclude_defaults=True), settings)
-    return ArrayOrigin(command, states.name, (table or states).name, names["labels"])
+    return _Origin(command, states.name, (table or states).name, names["labels"])

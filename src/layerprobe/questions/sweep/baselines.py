@@ -1,4 +1,6 @@
-"""What can be scored without the model."""
+"""What can be scored without the model: guessing, a lookup table, wording, length, raw pixels or sound, random
+word vectors, and spelling.
+"""
 
 import warnings
 from collections import Counter
@@ -20,22 +22,16 @@ from layerprobe.probes.design import ArrayFeatures, Features, JoinedFeatures
 from layerprobe.results.provenance import MEDIA
 from layerprobe.seeds import generator
 
-_INVERSE_PENALTIES = (0.3, 3.0, 30.0)
-
 Pieces = Mapping[str, Sequence[int]]
 """Each word's token ids."""
 
+_INVERSE_PENALTIES = (0.3, 3.0, 30.0)
 _LONGEST_AFFIX = 4
 _LONGEST_SPELLING = 40  # of a longer key, only the two ends are read
 _MOST_WEIGHTS = 200_000
 _LEAST_FEATURES = 300
 # How many rows of a word's own it takes to outweigh its spelling. Dev chooses.
 _TRUSTS = (0.5, 2.0, 8.0, 1e6)
-
-
-def answers_from(task: Task, predicted: np.ndarray) -> Answers:
-    """`predicted` covers every row, under the real labelling alone or under all of them."""
-    return Answers(task, Predictions(predicted[:, task.fold.dev]), Predictions(predicted[:, task.fold.test]))
 
 
 def simple_baselines(targets: Targets, task: Task) -> dict[str, Answers]:
@@ -69,6 +65,11 @@ def random_vectors(targets: Targets, width: int, seed: int, offset: int = 0) -> 
             generator(seed, "vector", str(key)).standard_normal(dtype=np.float32, out=vector)
         parts.append(ArrayFeatures(table, numbered(keys)))
     return parts[0] if len(parts) == 1 else JoinedFeatures(tuple(parts))
+
+
+def answers_from(task: Task, predicted: np.ndarray) -> Answers:
+    """`predicted` covers every row, under the real labelling alone or under all of them."""
+    return Answers(task, Predictions(predicted[:, task.fold.dev]), Predictions(predicted[:, task.fold.test]))
 
 
 def _conversation_baselines(passages: Sequence[Passage], task: Task) -> dict[str, Answers]:

@@ -21,7 +21,6 @@ _WORTHWHILE = 0.98  # a weaker penalty slows every later fit, so it must cut the
 _START = GRID.index(0.03)
 _MOST_OF_THE_SIGNAL = 0.8
 _WORTH_REFITTING = 0.1  # of a site's signal
-
 _STANDARD_ERRORS = 2.5
 
 
@@ -68,30 +67,6 @@ def is_worth_refitting(task: Task, said: Predictions, search: PenaltySearch) -> 
     return signal > 0 and dev_loss(task, said) - search.losses[search.l2] > _WORTH_REFITTING * signal
 
 
-def dev_loss(task: Task, said: Predictions) -> float:
-    """Bits a row, or the share of variance left unexplained."""
-    if said.bits is None:
-        return 1 - plain_score("r2", task.gold[task.fold.dev], said.predicted[0])
-    return _mean_bits(task, said.bits[0])
-
-
-def _guessing_loss(task: Task) -> float:
-    gold = task.gold[task.fold.dev]
-    if task.is_regression:
-        return 1 - plain_score("r2", gold, task.majority[0])
-    counts = np.bincount(task.gold[task.fold.train], minlength=len(task.classes)).astype(float)
-    shares = np.sign(counts) if task.balance else counts
-    return _mean_bits(task, -np.log2(np.where(shares > 0, shares / shares.sum(), np.nan))[gold])
-
-
-def _mean_bits(task: Task, bits: np.ndarray) -> float:
-    """Over the dev rows whose class this fold trained on."""
-    gold = task.gold[task.fold.dev]
-    known = np.isin(gold, task.gold[task.fold.train])
-    weights = 1 / np.bincount(gold)[gold[known]] if task.balance else None
-    return float(np.average(bits[known], weights=weights)) if known.any() else 0.0
-
-
 def best_on_dev(candidates: Mapping[Candidate, Answers]) -> Candidate:
     """By the score; or by the loss or the ranking of the rows, where the score says too little."""
     way = way_of_choosing(candidates)
@@ -120,3 +95,27 @@ def way_of_choosing(candidates: Mapping[Candidate, Answers]) -> Literal["score",
     best = max(answers.dev_scores[0] for answers in candidates.values())
     stands_out = best > guessing + _STANDARD_ERRORS * np.sqrt(guessing * (1 - guessing) / rows)
     return "score" if stands_out else "ranking"
+
+
+def dev_loss(task: Task, said: Predictions) -> float:
+    """Bits a row, or the share of variance left unexplained."""
+    if said.bits is None:
+        return 1 - plain_score("r2", task.gold[task.fold.dev], said.predicted[0])
+    return _mean_bits(task, said.bits[0])
+
+
+def _guessing_loss(task: Task) -> float:
+    gold = task.gold[task.fold.dev]
+    if task.is_regression:
+        return 1 - plain_score("r2", gold, task.majority[0])
+    counts = np.bincount(task.gold[task.fold.train], minlength=len(task.classes)).astype(float)
+    shares = np.sign(counts) if task.balance else counts
+    return _mean_bits(task, -np.log2(np.where(shares > 0, shares / shares.sum(), np.nan))[gold])
+
+
+def _mean_bits(task: Task, bits: np.ndarray) -> float:
+    """Over the dev rows whose class this fold trained on."""
+    gold = task.gold[task.fold.dev]
+    known = np.isin(gold, task.gold[task.fold.train])
+    weights = 1 / np.bincount(gold)[gold[known]] if task.balance else None
+    return float(np.average(bits[known], weights=weights)) if known.any() else 0.0

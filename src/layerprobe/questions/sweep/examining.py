@@ -66,7 +66,7 @@ class Examiner:
         is_in_doubt = at_ceiling or ("over_spelling" in measures and not measures["over_spelling"].above_zero)
         if is_in_doubt and measures["ranking"].is_above(chance_ranking(task.metric)):
             features = states.features(choice.site)
-            measures |= held_out_types(features, task, self.fitter, self.spelling(task.offset), self.seed)
+            measures |= _held_out_types(features, task, self.fitter, self.spelling(task.offset), self.seed)
         return replace(found, measures=measures, control_at_ceiling=at_ceiling)
 
     def _scored(self, fits: Sequence[SiteFit]) -> Scored:
@@ -89,7 +89,7 @@ class Examiner:
         return is_at_ceiling(control, guessing.value, ceiling.value)
 
 
-def held_out_types(
+def _held_out_types(
     features: Features, task: Task, fitter: Fitter, spelling: Spelling, seed: int
 ) -> dict[str, Estimate]:
     """Fit again without each fifth of the types, and score on that fifth's test rows. Types are resampled."""

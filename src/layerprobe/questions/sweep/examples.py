@@ -1,4 +1,6 @@
-"""The test rows that a reader gets to see: all of them in a table, and a few in their texts."""
+"""The test rows that a reader gets to see: all of them in a table, a few in their texts, and for a probe over
+tokens, the tokens that it weighed most.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -52,23 +54,6 @@ def prediction_sheet(
     return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
 
 
-def label_name(task: Task, value: np.ndarray) -> str:
-    return ", ".join(f"{number:.4g}" for number in value) if task.is_regression else task.classes[int(value)]
-
-
-def row_in_context(targets: Targets, owners: np.ndarray, row: int, offset: int) -> tuple[str, int, int]:
-    """A stretch of the row's text, and where in it the state was read. `owners` is `targets.span_owners()`."""
-    if not targets.passages:
-        return f"row {row}" if targets.keys is None else f"{targets.keys[row]} (row {row})", 0, 0
-    owner, place = owners[targets.spans_at(offset)[row, 0]]
-    passage = targets.passages[owner]
-    start, end = passage.spans[place]
-    end = min(end, start + _LONGEST_EXAMPLE)
-    first, last = max(0, start - _CONTEXT), end + _CONTEXT
-    before, after = "…" if first else "", "…" if last < len(passage.text) else ""
-    return before + passage.text[first:last] + after, start - first + len(before), end - first + len(before)
-
-
 def examples(
     targets: Targets,
     task: Task,
@@ -107,6 +92,23 @@ def examples(
             Example(text=text, rows=shown, thumbnail=thumbnail(passage.file) if passage.file else None)
         )
     return found
+
+
+def label_name(task: Task, value: np.ndarray) -> str:
+    return ", ".join(f"{number:.4g}" for number in value) if task.is_regression else task.classes[int(value)]
+
+
+def row_in_context(targets: Targets, owners: np.ndarray, row: int, offset: int) -> tuple[str, int, int]:
+    """A stretch of the row's text, and where in it the state was read. `owners` is `targets.span_owners()`."""
+    if not targets.passages:
+        return f"row {row}" if targets.keys is None else f"{targets.keys[row]} (row {row})", 0, 0
+    owner, place = owners[targets.spans_at(offset)[row, 0]]
+    passage = targets.passages[owner]
+    start, end = passage.spans[place]
+    end = min(end, start + _LONGEST_EXAMPLE)
+    first, last = max(0, start - _CONTEXT), end + _CONTEXT
+    before, after = "…" if first else "", "…" if last < len(passage.text) else ""
+    return before + passage.text[first:last] + after, start - first + len(before), end - first + len(before)
 
 
 def with_token_evidence(

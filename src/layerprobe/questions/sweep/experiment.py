@@ -58,6 +58,14 @@ class Choice:
         return self.sites.index(self.site)
 
 
+@dataclass(frozen=True)
+class Examination:
+    measures: dict[str, Estimate]
+    control_at_ceiling: bool = False
+    converged: bool = True  # the probe and its controls
+    ranks_across_folds: bool = False  # some folds tested one label each, so their rows were ranked together
+
+
 @dataclass(frozen=True, repr=False)
 class Extras:
     """What only one kind of question puts into a run."""
@@ -85,7 +93,7 @@ class Experiment(ABC, Generic[Fit]):
         """Whatever a fit depends on besides the states and the settings, as arrays and plain values."""
 
     @abstractmethod
-    def fit_sites(self, states: StateSource) -> Mapping[Site, Sequence[Fit]]:
+    def fit_sites(self, subject: Subject) -> Mapping[Site, Sequence[Fit]]:
         """The model's own sites. This comes first, and settles whatever later fits share, such as the penalty."""
 
     @abstractmethod
@@ -120,21 +128,13 @@ class Experiment(ABC, Generic[Fit]):
         fits: Mapping[Site, Sequence[Fit]],
         baselines: Mapping[str, Sequence[Fit]],
         choice: Choice,
-    ) -> "Examination":
+    ) -> Examination:
         """Further tests of the chosen site. `baselines` are those at its offset."""
         return Examination({})
 
     def fold_details(self, fit: Fit) -> Mapping[str, Any]:
         """The fields of a FoldResult, where there are several folds."""
         return {}
-
-
-@dataclass(frozen=True)
-class Examination:
-    measures: dict[str, Estimate]
-    control_at_ceiling: bool = False
-    converged: bool = True  # the probe and its controls
-    ranks_across_folds: bool = False  # some folds tested one label each, so their rows were ranked together
 
 
 def along(candidates: Mapping[Candidate, Sequence[Fit]], chosen: Sequence[Candidate]) -> list[Fit]:

@@ -9,8 +9,7 @@ import numpy as np
 
 from layerprobe.data.rows.rows import Targets
 from layerprobe.data.splits.folds import Fold
-from layerprobe.evidence.bootstrap import across_seeds
-from layerprobe.evidence.code_length import OnlineCode, block_ends
+from layerprobe.evidence.bootstrap import Resampler, across_seeds, ratio
 from layerprobe.evidence.comparisons import estimate
 from layerprobe.evidence.measures import Answers, Measurer
 from layerprobe.evidence.scores import Predictions, predict
@@ -22,7 +21,15 @@ from layerprobe.probes.probe import AffineProbe, ProbeKind
 from layerprobe.probes.registry import probe_kind
 from layerprobe.questions.sweep.examples import label_name, row_in_context
 from layerprobe.questions.sweep.fitting import Fitter, ProbeFit
-from layerprobe.results.layers import Activation, Capacity, CapacityPoint, FeatureExamples, SparseResult
+from layerprobe.results.layers import (
+    Activation,
+    Capacity,
+    CapacityPoint,
+    CodeLength,
+    FeatureExamples,
+    LearningPoint,
+    SparseResult,
+)
 from layerprobe.results.record import site_fields
 from layerprobe.seeds import generator, stable_hash
 from layerprobe.settings.sweep import ProbeSettings
@@ -36,6 +43,7 @@ LINEAR = "linear"
 _RANKS = (1, 2, 4, 8, 16, 32, 64)
 _NARROW_MLP = 32
 
+_FRACTIONS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5)
 _CURVE_ROWS = 5000
 _LEAST_GROUPS = 20  # fewer would make the first block, which is sent without a probe, most of the code
 
@@ -180,10 +188,16 @@ def _parameters(kind: ProbeKind, fit: ProbeFit) -> int:
     return sum(weights.numel() + len(bias) for weights, bias in fit.probe.maps)
 
 
-def sending_units(targets: Targets, fold: Fold) -> np.ndarray:
-    """[rows] what no block may cut: groups, or sentences if the groups are too few."""
-    has_enough = len(np.unique(targets.groups[fold.train])) >= _LEAST_GROUPS
-    return targets.groups if has_enough else targets.sentences
+@dataclass(frozen=True, repr=False)
+class OnlineCode:
+    """Online code length (Voita and Titov, 2020), in true bits."""
+
+    rows: np.ndarray  # the training rows, in the order that they were sent
+    classes: int
+    bits: np.ndarray  # [labellings, training rows]
+    prior_bits: np.ndarray  # [training rows] the real labels, from class frequencies alone
+    curve: list[tuple[int, np.ndarray]]  # training rows, and each labelling's dev accuracy
+    converged: bool
 
 
 def online_code(
@@ -215,6 +229,39 @@ def online_code(
         curve.append((sent, (guesses == task.labellings[:, curve_rows]).mean(1)))
     curve.append((len(rows), (fit.dev.predicted[:, curve_places] == task.labellings[:, curve_rows]).mean(1)))
     return OnlineCode(rows, classes, bits, prior_bits, curve, converged)
+
+
+def summarise_code(code: OnlineCode, resampler: Resampler) -> CodeLength:
+    """`resampler` draws training groups; the probes that coded them are held fixed."""
+    uniform = resampler.totals(np.full(len(code.rows), np.log2(code.classes)))
+    real, *controls = (resampler.statistic(ratio(uniform, resampler.totals(bits))) for bits in code.bits)
+    return CodeLength(
+        bits=code.bits[0].sum(),
+        uniform_bits=uniform[0],
+        prior_bits=code.prior_bits.sum(),
+        saving_over_prior=resampler.mean(code.prior_bits - code.bits[0]).estimate(),
+        compression=real.estimate(),
+        control_bits=code.bits[1:].sum(1).mean() if controls else None,
+        control_compression=across_seeds(controls).estimate() if controls else None,
+        prior_compression=uniform[0] / code.prior_bits.sum(),
+        learning_curve=[
+            LearningPoint(rows=size, score=scores[0], control=scores[1:].mean() if controls else None)
+            for size, scores in code.curve
+        ],
+    )
+
+
+def sending_units(targets: Targets, fold: Fold) -> np.ndarray:
+    """[rows] what no block may cut: groups, or sentences if the groups are too few."""
+    has_enough = len(np.unique(targets.groups[fold.train])) >= _LEAST_GROUPS
+    return targets.groups if has_enough else targets.sentences
+
+
+def block_ends(groups: np.ndarray) -> list[int]:
+    """Blocks end where a group does, so no document helps to send itself."""
+    boundaries = np.append(np.flatnonzero(groups[1:] != groups[:-1]) + 1, len(groups))
+    ends = boundaries[np.searchsorted(boundaries, np.array(_FRACTIONS) * len(groups))]
+    return sorted({*ends.tolist(), len(groups)})
 
 
 def _in_sending_order(task: Task, units: np.ndarray, seed: int) -> Task:

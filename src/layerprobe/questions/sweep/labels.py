@@ -11,7 +11,6 @@ import numpy as np
 from layerprobe.data.rows.rows import Targets
 from layerprobe.data.splits.folds import make_folds, split_as, without_leaks
 from layerprobe.evidence.bootstrap import Resampler
-from layerprobe.evidence.code_length import summarise_code
 from layerprobe.evidence.comparisons import Scored
 from layerprobe.evidence.measures import Answers, Measurer
 from layerprobe.evidence.scores import best_constant, plain_score
@@ -39,7 +38,15 @@ from layerprobe.questions.sweep.cautions import (
 from layerprobe.questions.sweep.choosing import GRID, best_on_dev, way_of_choosing
 from layerprobe.questions.sweep.examining import Examiner
 from layerprobe.questions.sweep.examples import examples, prediction_sheet
-from layerprobe.questions.sweep.experiment import Candidate, Choice, Examination, Experiment, Extras, along
+from layerprobe.questions.sweep.experiment import (
+    Candidate,
+    Choice,
+    Examination,
+    Experiment,
+    Extras,
+    Subject,
+    along,
+)
 from layerprobe.questions.sweep.fitting import Fitter
 from layerprobe.questions.sweep.further import (
     LINEAR,
@@ -48,10 +55,10 @@ from layerprobe.questions.sweep.further import (
     sending_units,
     sparse_results,
     summarise_capacity,
+    summarise_code,
 )
 from layerprobe.questions.sweep.journal import Journal
-from layerprobe.questions.sweep.passes import Passes
-from layerprobe.questions.sweep.site_fits import FoldFitting, SiteFit
+from layerprobe.questions.sweep.site_fits import FoldFitting, Passes, SiteFit
 from layerprobe.results.layers import Capacity
 from layerprobe.results.provenance import MEDIA
 from layerprobe.results.result import Result
@@ -78,7 +85,6 @@ class LabelExperiment(Experiment[SiteFit]):
         executor: Executor | None = None,
     ) -> None:
         self.targets, self.settings, self.word_is_hidden = targets, settings, word_is_hidden
-        self.layer_0: StateSource | None = None  # what --conditional compares each site with
         self.kind = probe_kind(settings, for_numbers=targets.is_regression)
         check_labels(targets, self.kind, settings)
         check_sites(widths, settings)
@@ -109,8 +115,11 @@ class LabelExperiment(Experiment[SiteFit]):
         splits = [(fold.train, fold.dev, fold.test) for fold in folds]
         return [labellings, self.task.classes, splits, self.targets.groups, self.targets.sentences]
 
-    def fit_sites(self, states: StateSource) -> Fits:
-        return _by_candidate(Passes(states, self.layer_0, self.folds, self.targets, self.settings).fit())
+    def fit_sites(self, subject: Subject) -> Fits:
+        passes = Passes(subject.states, subject.layer_0, self.folds, self.targets, self.settings)
+        if self.settings.l2 == "auto" and self.kind.wants_penalty_search:
+            passes.settle_penalties()
+        return _by_candidate(passes.fit(subject.states.sites, in_full=True))
 
     def fit_untrained(self, states: StateSource, number: int) -> Fits:
         return self._fit_rival("Fitting the untrained model", f"twin {number}", "untrained {}", states)

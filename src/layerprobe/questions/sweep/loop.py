@@ -32,11 +32,11 @@ def run_sweep(
     subject: Subject, experiment: Experiment[Fit], settings: ProbeSettings | StructureSettings
 ) -> Outcome:
     states = subject.states
-    fits = experiment.fit_sites(states)
+    fits = experiment.fit_sites(subject)
     states.rest()
     choice = Choice(tuple(experiment.choose(fits)))
     width = max(map(states.width, states.sites))
-    standings = Standings(experiment, fits, experiment.fit_baselines(width), subject.ordered)
+    standings = _Standings(experiment, fits, experiment.fit_baselines(width), subject.ordered)
     _add_twins(standings, subject, choice, settings.twins)
 
     paths = {site: (site,) * len(choice.sites) for site in fits}
@@ -53,8 +53,8 @@ def run_sweep(
     for warning in warnings:
         log.warning("%s", warning)
     twins = len(standings.twins) or None
-    method = method_record(subject, targets, settings, resampler, twins=twins, **extras.method)
-    data = data_record(subject, targets, extras.folds, choice.saved_fold, **extras.data)
+    method = _method_record(subject, targets, settings, resampler, twins=twins, **extras.method)
+    data = _data_record(subject, targets, extras.folds, choice.saved_fold, **extras.data)
     circumstances = Circumstances(
         groups=resampler.count,
         control_at_ceiling=examination.control_at_ceiling,
@@ -83,15 +83,7 @@ def run_sweep(
     return Outcome(result, extras.predictions, extras.files)
 
 
-def _tests_context(method: Method, entries: list[LayerResult], judged: LayerResult) -> bool:
-    """Whether setting the judged site beside layer 0 can say if context helps."""
-    if method.layer_0_sees_one_token or not any(entry.layer for entry in entries):
-        return False
-    leaders = [entry for entry in (judged, *entries) if entry.over_layer_0 and entry.over_layer_0.above_zero]
-    return not leaders or leaders[0] is judged  # where only other sites lead, one site cannot speak for all
-
-
-class Standings(Generic[Fit]):
+class _Standings(Generic[Fit]):
     """A path is a site for each fold: the same one throughout, or the one that each fold chose."""
 
     def __init__(
@@ -181,7 +173,7 @@ class Standings(Generic[Fit]):
         )
 
 
-def _add_twins(standings: Standings[Fit], subject: Subject, choice: Choice, asked: int | None) -> None:
+def _add_twins(standings: _Standings[Fit], subject: Subject, choice: Choice, asked: int | None) -> None:
     """One untrained model, and more if the user asks or if the lead over that one is a close call."""
     if subject.twin is None:
         return
@@ -196,23 +188,23 @@ def _add_twins(standings: Standings[Fit], subject: Subject, choice: Choice, aske
         _add_twin(standings, subject.twin(number))
 
 
-def _add_twin(standings: Standings[Fit], states: StateSource) -> None:
+def _add_twin(standings: _Standings[Fit], states: StateSource) -> None:
     standings.add_twin(standings.experiment.fit_untrained(states, len(standings.twins)))
     states.rest()
 
 
-def _is_close_call(standings: Standings[Fit], choice: Choice) -> bool:
+def _is_close_call(standings: _Standings[Fit], choice: Choice) -> bool:
     lead = standings.lead_over_untrained(choice.sites).estimate()
     return lead.above_zero and lead.value < _CLOSE_LEAD
 
 
-def _entry(standings: Standings[Fit], site: Site, path: tuple[Site, ...], choice: Choice) -> LayerResult:
+def _entry(standings: _Standings[Fit], site: Site, path: tuple[Site, ...], choice: Choice) -> LayerResult:
     details = standings.experiment.details(along(standings.fits, path), choice)
     return LayerResult(**site_fields(site), **standings.compared(path), **details)
 
 
 def _judged_entry(
-    standings: Standings[Fit], entries: dict[Site, LayerResult], choice: Choice, measures: dict[str, Any]
+    standings: _Standings[Fit], entries: dict[Site, LayerResult], choice: Choice, measures: dict[str, Any]
 ) -> LayerResult:
     """Each fold read at the site that it chose, with the measures that only the verdict needs."""
     is_unanimous = len(set(choice.sites)) == 1
@@ -224,7 +216,7 @@ def _judged_entry(
 
 
 def _cross_validation(
-    standings: Standings[Fit], judged: LayerResult, choice: Choice
+    standings: _Standings[Fit], judged: LayerResult, choice: Choice
 ) -> CrossValidation | None:
     if len(choice.sites) == 1:
         return None
@@ -246,7 +238,15 @@ def _as_draws(twins: Sequence[Scored]) -> Scored:
     )
 
 
-def method_record(
+def _tests_context(method: Method, entries: list[LayerResult], judged: LayerResult) -> bool:
+    """Whether setting the judged site beside layer 0 can say if context helps."""
+    if method.layer_0_sees_one_token or not any(entry.layer for entry in entries):
+        return False
+    leaders = [entry for entry in (judged, *entries) if entry.over_layer_0 and entry.over_layer_0.above_zero]
+    return not leaders or leaders[0] is judged  # where only other sites lead, one site cannot speak for all
+
+
+def _method_record(
     subject: Subject, targets: Targets, settings: Settings, resampler: Resampler, **fields: Any
 ) -> Method:
     options = settings.model_dump(mode="json")
@@ -268,7 +268,7 @@ def method_record(
     )
 
 
-def data_record(
+def _data_record(
     subject: Subject, targets: Targets, folds: Sequence[Fold], saved_fold: int, **fields: Any
 ) -> DataRecord:
     """`targets` have the saved fold's split, and `folds` hold the rows that counted."""

@@ -1,4 +1,7 @@
-"""All the kinds of fit that a site gets on one fold."""
+"""Fitting every site on every fold, under one penalty that is chosen where the signal is.
+
+`Passes` decides the order. `FoldFitting` makes each kind of fit on one fold, and writes it in the journal.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
@@ -9,15 +12,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerprobe.evidence.code_length import OnlineCode
+from layerprobe.data.rows.rows import Targets
 from layerprobe.evidence.measures import Answers
 from layerprobe.evidence.task import Task
 from layerprobe.probes.design import Features, JoinedFeatures
 from layerprobe.probes.probe import ProbeKind
-from layerprobe.questions.sweep.choosing import PenaltySearch, dev_loss, search_penalty
+from layerprobe.progress import log
+from layerprobe.questions.sweep.choosing import (
+    PenaltySearch,
+    best_on_dev,
+    dev_loss,
+    holds_most_of_the_signal,
+    is_worth_refitting,
+    search_penalty,
+)
 from layerprobe.questions.sweep.fitting import Fitter, ProbeFit
-from layerprobe.questions.sweep.further import SparseFits, fit_sparse, online_code
+from layerprobe.questions.sweep.further import OnlineCode, SparseFits, fit_sparse, online_code, sending_units
 from layerprobe.questions.sweep.journal import Journal, Key
+from layerprobe.settings.sweep import ProbeSettings
 from layerprobe.site import Site
 from layerprobe.states.sources import StateSource
 from layerprobe.workers import Answer, run_jobs
@@ -47,6 +59,98 @@ class SiteFit:
     def converged(self) -> bool:
         sparse = self.sparse.by_size.values() if self.sparse else ()
         return all(part.converged for part in (self.probe_fit, self.code, *sparse) if part)
+
+
+@dataclass
+class Passes:
+    """Going over the model's sites on every fold.
+
+    A pass is free at any site that an earlier one fitted under the same penalty: the journal has its fits.
+    """
+
+    states: StateSource
+    layer_0: StateSource | None  # what --conditional compares each site with
+    folds: Sequence["FoldFitting"]
+    targets: Targets
+    settings: ProbeSettings
+    _leader: dict[Site, Answers] = field(default_factory=dict)  # the best site so far, on the first fold
+
+    def fit(self, sites: Sequence[Site], *, in_full: bool) -> list[dict[Site, SiteFit]]:
+        """For each fold, the fits of these sites; `in_full`, with the further fits that were asked for.
+
+        A site is fitted on every fold while it is in hand.
+        """
+        fits: list[dict[Site, SiteFit]] = [{} for _ in self.folds]
+        for stage in self.states.stages(sites):
+            for fold, own in zip(self.folds, fits, strict=True):
+                l2 = fold.fitter.kind.l2
+                plain = {site: SiteFit(fit, l2) for site, fit in fold.fit("Fitting", stage).items()}
+                own.update(self._with_further_evidence(fold, stage, plain) if in_full else plain)
+            if self.states.is_streamed:
+                self._keep_for_later(_answers({site: fits[0][site] for site in stage.sites}))
+        return [{site: own[site] for site in sites} for own in fits]
+
+    def settle_penalties(self) -> None:
+        """The middle site chooses first. If the signal then proves to lie elsewhere, that site chooses again."""
+        states = self.states
+        middle = _middle(states.sites)
+        for fold in self.folds:
+            fold.cold_layers = (1, middle.layer)  # where a stream may not have come from the layer below
+        if states.is_streamed:
+            self._fit_on_the_way_to(middle)
+        for fold in self.folds:
+            _choose(fold, fold.search_at(states, middle))
+        # A streamed site is dear to get back, so it has all its work done under a penalty that may not stand.
+        fits = self.fit(states.sites, in_full=states.is_streamed)
+        best = [best_on_dev(_answers(own)) for own in fits]
+        for number in sorted(range(len(fits)), key=best.__getitem__):  # upward, as a stream goes
+            self._reconsider(self.folds[number], fits[number], middle, best[number])
+        states.rest()  # so that a second pass goes from the bottom, as a stored one does
+        for fold in self.folds:
+            fold.unconverged.clear()  # of fits under a penalty that did not stand
+
+    def _fit_on_the_way_to(self, middle: Site) -> None:
+        """Fit the layers below it under the penalty that the lowest would choose, which is often the middle's too.
+
+        Where it is not, these fits are never looked up, and the stream goes back for those layers. It would have
+        had to anyway. Layer 0 waits, since going back to it runs no block.
+        """
+        below = [site for site in self.states.sites if 0 < site.layer < middle.layer]
+        if not below:
+            return
+        lowest = _middle([site for site in below if site.layer == below[0].layer])
+        for fold in self.folds:
+            fold.adopt(fold.search_at(self.states, lowest))
+        self.fit(below, in_full=True)
+
+    def _reconsider(self, fold: "FoldFitting", fits: dict[Site, SiteFit], middle: Site, best: Site) -> None:
+        task, said = fits[best].answers.task, fits[best].answers.dev
+        if best == middle or holds_most_of_the_signal(task, fits[middle].answers.dev, said):
+            return
+        again = fold.search_at(self.states, best)
+        if again.l2 != fold.fitter.kind.l2 and is_worth_refitting(task, said, again):
+            _choose(fold, again)
+
+    def _with_further_evidence(
+        self, fold: "FoldFitting", stage: StateSource, fits: dict[Site, SiteFit]
+    ) -> dict[Site, SiteFit]:
+        settings = self.settings
+        if settings.sparse:
+            fits = fold.with_sparse(stage, fits, settings.sparse, settings.seed)
+        if settings.mdl:
+            units = sending_units(self.targets, fold.tasks[0].fold)
+            fits = fold.with_codes(stage, fits, units, settings.seed)
+        if self.layer_0 is not None:
+            fits = fold.with_conditional(stage, fits, self.layer_0)
+        return fits
+
+    def _keep_for_later(self, newest: Mapping[Site, Answers]) -> None:
+        """The best site may yet choose the penalty, and be examined."""
+        rivals = dict(sorted((self._leader | dict(newest)).items()))
+        best = best_on_dev(rivals)
+        self._leader = {best: rivals[best]}
+        for_capacity = [site for site in self.states.sites if site.layer == self.settings.capacity_layer]
+        self.states.keep([best, *for_capacity])
 
 
 class _Link(NamedTuple):
@@ -201,6 +305,20 @@ class FoldFitting:
 
     def _names(self, work: str, sites: Sequence[Site]) -> dict[Site, str]:
         return {site: self._name(work, site) for site in sites}
+
+
+def _middle(sites: Sequence[Site]) -> Site:
+    own = [site for site in sites if not site.offset] or sites
+    return own[len(own) // 2]
+
+
+def _choose(fold: FoldFitting, search: PenaltySearch) -> None:
+    fold.adopt(search)
+    log.info("Chose l2 = %g by dev loss at %s%s.", search.l2, search.site.label, fold.name)
+
+
+def _answers(fits: dict[Site, SiteFit]) -> dict[Site, Answers]:
+    return {site: fit.answers for site, fit in fits.items()}
 
 
 def _fit_alone(fitter: Fitter, features: Features, task: Task) -> ProbeFit:

@@ -17,18 +17,20 @@ from layerprobe.data.rows.selection import check_targets, tree_targets
 from layerprobe.data.splits.folds import make_folds, without_leaks
 from layerprobe.devices import choose_device, free_memory
 from layerprobe.errors import LayerprobeError
-from layerprobe.evidence import trees
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.comparisons import Scored
-from layerprobe.evidence.controls import control_seeds
+from layerprobe.evidence.task import control_seeds
 from layerprobe.evidence.trees import (
     TreeFit,
     TreeTask,
     by_length,
     chain,
+    control_points,
+    edges_of,
     further_measures,
     score_guesses,
     scored,
+    spanning_parents,
 )
 from layerprobe.inputs.preparation import Prepared, align_targets
 from layerprobe.inputs.saved_probes import probe_path
@@ -38,7 +40,7 @@ from layerprobe.probes.design import Design, Features
 from layerprobe.probes.probe import AffineProbe
 from layerprobe.probes.structural import default_epochs, fit_structural, squared_distances
 from layerprobe.questions.sweep.baselines import random_vectors
-from layerprobe.questions.sweep.experiment import Candidate, Choice, Experiment, Extras
+from layerprobe.questions.sweep.experiment import Candidate, Choice, Experiment, Extras, Subject
 from layerprobe.questions.sweep.journal import Journal, keeping_fits
 from layerprobe.questions.sweep.loop import run_sweep
 from layerprobe.questions.sweep.planning import load_as_planned, plan_sweep
@@ -101,14 +103,34 @@ def structure(
     **options: Unpack[StructureOptions],
 ) -> Run | SweepPlan:
     """Fit Hewitt and Manning's distance and depth probes to a treebank at each layer."""
-    from layerprobe.questions.sweep import structure as structure_study
-    from layerprobe.questions.sweep.structure import structure_outcome
-
     settings = StructureSettings.of_call(options, layers=layers, limit=limit, seed=seed, device=device)
     if dry_run:
-        return structure_study.structure_plan(model, data, settings)
+        return structure_plan(model, data, settings)
     with keeping_fits():
         return new_run(structure_outcome(model, data, settings), model, data)
+
+
+def structure_outcome(
+    model: Any, data: Any, settings: StructureSettings, executor: Executor | None = None
+) -> Outcome:
+    corpus = read_corpus(data, settings)
+    gold = tree_targets(corpus, settings.part(TargetSettings))
+    plan = plan_sweep(model, gold[0], settings, with_twin=settings.untrained)
+    prepared, task = _aligned_trees(corpus, gold, load_as_planned(model, settings, plan), settings)
+    announce(prepared.targets)
+    experiment = _TreeExperiment(prepared.targets, task, settings, executor)
+    with model_subject("structure", data, _wanted(prepared, settings), plan, experiment, executor) as subject:
+        return run_sweep(subject, experiment, settings)
+
+
+def structure_plan(model: Any, data: Any, settings: StructureSettings) -> SweepPlan:
+    """What `structure` would do. Only the data and the model's config are read."""
+    targets, *_ = tree_targets(read_corpus(data, settings), settings.part(TargetSettings))
+    return plan_sweep(model, targets, settings, with_twin=settings.untrained)
+
+
+def structure_extractions(prepared: Prepared, settings: StructureSettings) -> list[Extraction]:
+    return _wanted(prepared, settings).extractions()
 
 
 def prepare_trees(model: Any, data: Any, settings: StructureSettings) -> tuple[Prepared, TreeTask]:
@@ -140,7 +162,7 @@ def _aligned_trees(
         parents=heads[kept] - 1,
         is_word=~is_punctuation[kept],
         control_points=[
-            trees.control_points(np.asarray(targets.keys), seed)
+            control_points(np.asarray(targets.keys), seed)
             for seed in control_seeds(settings.seed, settings.controls)
         ],
     )
@@ -151,29 +173,6 @@ def _aligned_trees(
     return replace(prepared, targets=targets), task
 
 
-def structure_extractions(prepared: Prepared, settings: StructureSettings) -> list[Extraction]:
-    return _wanted(prepared, settings).extractions()
-
-
-def structure_plan(model: Any, data: Any, settings: StructureSettings) -> SweepPlan:
-    """What `structure` would do. Only the data and the model's config are read."""
-    targets, *_ = tree_targets(read_corpus(data, settings), settings.part(TargetSettings))
-    return plan_sweep(model, targets, settings, with_twin=settings.untrained)
-
-
-def structure_outcome(
-    model: Any, data: Any, settings: StructureSettings, executor: Executor | None = None
-) -> Outcome:
-    corpus = read_corpus(data, settings)
-    gold = tree_targets(corpus, settings.part(TargetSettings))
-    plan = plan_sweep(model, gold[0], settings, with_twin=settings.untrained)
-    prepared, task = _aligned_trees(corpus, gold, load_as_planned(model, settings, plan), settings)
-    announce(prepared.targets)
-    experiment = TreeExperiment(prepared.targets, task, settings, executor)
-    with model_subject("structure", data, _wanted(prepared, settings), plan, experiment, executor) as subject:
-        return run_sweep(subject, experiment, settings)
-
-
 def _wanted(prepared: Prepared, settings: StructureSettings) -> Wanted:
     """Layer 0 is a baseline of the residual stream, so it is always there."""
     sites = prepared.model.choose_sites(settings.layers, settings.site)
@@ -181,7 +180,7 @@ def _wanted(prepared: Prepared, settings: StructureSettings) -> Wanted:
     return Wanted(prepared, settings, with_base, settings.untrained)
 
 
-class TreeExperiment(Experiment[TreeFit]):
+class _TreeExperiment(Experiment[TreeFit]):
     """It has one fold."""
 
     metric = "uuas"
@@ -202,8 +201,8 @@ class TreeExperiment(Experiment[TreeFit]):
         sentences = [(split, rows) for split, by_length in task.sentences.items() for rows in by_length]
         return [sentences, task.parents, task.is_word, task.control_points, self.targets.keys]
 
-    def fit_sites(self, states: StateSource) -> Fits:
-        return self._fit("Fitting", "model", states, self.task)
+    def fit_sites(self, subject: Subject) -> Fits:
+        return self._fit("Fitting", "model", subject.states, self.task)
 
     def fit_untrained(self, states: StateSource, number: int) -> Fits:
         task = replace(self.task, control_points=[])
@@ -264,6 +263,43 @@ class TreeExperiment(Experiment[TreeFit]):
         return {site: [fits[site]] for site in states.sites}
 
 
+def fit_trees(
+    features: Features, task: TreeTask, rank: int, epochs: int, seed: int, device_name: str
+) -> TreeFit:
+    device, train = choose_device(device_name), task.sentences["train"]
+    design = Design(
+        features, np.concatenate([rows.flatten() for rows in train]), device, free_memory(device) // 2
+    )
+    places = design_places(train)
+
+    def fit(gold: list[np.ndarray]) -> AffineProbe:
+        truth = [torch.from_numpy(values) for values in gold]
+        return fit_structural(design, places, truth, rank, epochs, stable_hash(seed, "structure"))
+
+    distance_probes = [
+        fit([task.distances(labelling, rows) for rows in train])
+        for labelling in range(1 + len(task.control_points))
+    ]
+    depth = fit([task.depths(rows) for rows in train])
+
+    def guess(rows: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        states = depth.scaling(features[rows.flatten()], device)
+        *projected, deep = (
+            probe.on_standardised(states).view(*rows.shape, -1) for probe in (*distance_probes, depth)
+        )
+        distances = torch.stack([squared_distances(words) for words in projected])
+        return list(distances.cpu().numpy()), deep.square().sum(2).cpu().numpy()
+
+    return score_guesses(task, guess, {"distance": distance_probes[0], "depth": depth})
+
+
+def design_places(sentences: list[np.ndarray]) -> list[Tensor]:
+    """Where each word stands in a design that holds these sentences one after another."""
+    sizes = [rows.size for rows in sentences]
+    places = torch.arange(sum(sizes)).split(sizes)
+    return [flat.view(rows.shape) for flat, rows in zip(places, sentences, strict=True)]
+
+
 def _probe_file(fit: TreeFit) -> bytes:
     tensors = {
         f"{kind}.{name}": tensor.clone()
@@ -295,48 +331,9 @@ def _shown_trees(
     shown = []
     for index in sorted(drawn, key=lambda index: len(sentences[index]) not in _SHOWN_LENGTHS)[:_TREES_SHOWN]:
         rows = sentences[index]
-        gold = trees.spanning_parents(task.distances(0, rows[None]), task.is_word[rows[None]])[0]
-        predicted = [trees.edges_of(fit.parents[index]) for fit in fits.values()]
+        gold = spanning_parents(task.distances(0, rows[None]), task.is_word[rows[None]])[0]
+        predicted = [edges_of(fit.parents[index]) for fit in fits.values()]
         shown.append(
-            TreeExample(
-                words=list(np.asarray(targets.keys)[rows]), gold=trees.edges_of(gold), predicted=predicted
-            )
+            TreeExample(words=list(np.asarray(targets.keys)[rows]), gold=edges_of(gold), predicted=predicted)
         )
     return shown
-
-
-def design_places(sentences: list[np.ndarray]) -> list[Tensor]:
-    """Where each word stands in a design that holds these sentences one after another."""
-    sizes = [rows.size for rows in sentences]
-    places = torch.arange(sum(sizes)).split(sizes)
-    return [flat.view(rows.shape) for flat, rows in zip(places, sentences, strict=True)]
-
-
-def fit_trees(
-    features: Features, task: TreeTask, rank: int, epochs: int, seed: int, device_name: str
-) -> TreeFit:
-    device, train = choose_device(device_name), task.sentences["train"]
-    design = Design(
-        features, np.concatenate([rows.flatten() for rows in train]), device, free_memory(device) // 2
-    )
-    places = design_places(train)
-
-    def fit(gold: list[np.ndarray]) -> AffineProbe:
-        truth = [torch.from_numpy(values) for values in gold]
-        return fit_structural(design, places, truth, rank, epochs, stable_hash(seed, "structure"))
-
-    distance_probes = [
-        fit([task.distances(labelling, rows) for rows in train])
-        for labelling in range(1 + len(task.control_points))
-    ]
-    depth = fit([task.depths(rows) for rows in train])
-
-    def guess(rows: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-        states = depth.scaling(features[rows.flatten()], device)
-        *projected, deep = (
-            probe.on_standardised(states).view(*rows.shape, -1) for probe in (*distance_probes, depth)
-        )
-        distances = torch.stack([squared_distances(words) for words in projected])
-        return list(distances.cpu().numpy()), deep.square().sum(2).cpu().numpy()
-
-    return score_guesses(task, guess, {"distance": distance_probes[0], "depth": depth})

@@ -67,8 +67,8 @@ def model_subject(
     prepared, settings = wanted.prepared, wanted.settings
     sites = prepared.at_every_offset(wanted.sites)
     with ExitStack() as cleanup:
-        states: ModelStates = (
-            StreamedStates(wanted) if plan.path == "streamed" else StoredStates(wanted, executor)
+        states: _ModelStates = (
+            _StreamedStates(wanted) if plan.path == "streamed" else _StoredStates(wanted, executor)
         )
         cleanup.enter_context(closing(states))
         if experiment.is_resumable:
@@ -89,7 +89,7 @@ def model_subject(
         )
 
 
-class ModelStates(ABC):
+class _ModelStates(ABC):
     key: str  # changes whenever the model's states could
 
     @abstractmethod
@@ -103,22 +103,7 @@ class ModelStates(ABC):
         pass
 
 
-def _journal_key(states: ModelStates, wanted: Wanted, experiment: Experiment) -> str:
-    targets = wanted.prepared.targets
-    spans = [targets.spans_at(offset) for offset in targets.offsets]
-    # A sweep that ran out of memory is resumed with less, which changes no fit.
-    options = wanted.settings.model_dump(mode="json", exclude={"memory"})
-    parts = [states.key, spans, experiment.question(), options, library_versions()]
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=_array_summary).encode())
-
-
-def _array_summary(array: np.ndarray) -> Any:
-    if array.dtype.hasobject:
-        return array.tolist()
-    return [array.shape, str(array.dtype), xxhash.xxh3_128_hexdigest(array.tobytes())]
-
-
-class StoredStates(ModelStates):
+class _StoredStates(_ModelStates):
     def __init__(self, wanted: Wanted, executor: Executor | None) -> None:
         self._wanted, self._executor = wanted, executor
         self._own, *self._first_twin = run_extractions(wanted.extractions(), executor)
@@ -134,7 +119,7 @@ class StoredStates(ModelStates):
         return self._wanted.prepared.source(further, sites)
 
 
-class StreamedStates(ModelStates):
+class _StreamedStates(_ModelStates):
     def __init__(self, wanted: Wanted) -> None:
         self._wanted, model, encoding = wanted, wanted.prepared.text_model, wanted.prepared.encoding
         sequences = [passage.ids for passage in encoding.passages]
@@ -179,3 +164,18 @@ class StreamedStates(ModelStates):
             store_dtype=self._wanted.settings.store_dtype,
             shelves=self._shelves,
         )
+
+
+def _journal_key(states: _ModelStates, wanted: Wanted, experiment: Experiment) -> str:
+    targets = wanted.prepared.targets
+    spans = [targets.spans_at(offset) for offset in targets.offsets]
+    # A sweep that ran out of memory is resumed with less, which changes no fit.
+    options = wanted.settings.model_dump(mode="json", exclude={"memory"})
+    parts = [states.key, spans, experiment.question(), options, library_versions()]
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=_array_summary).encode())
+
+
+def _array_summary(array: np.ndarray) -> Any:
+    if array.dtype.hasobject:
+        return array.tolist()
+    return [array.shape, str(array.dtype), xxhash.xxh3_128_hexdigest(array.tobytes())]

@@ -84,9 +84,6 @@ def sweep(
         data: Anything that `read` takes.
         dry_run: Run nothing, and return the memory, disk and path that the sweep would take.
     """
-    from layerprobe.questions.sweep import sweep as sweep_study
-    from layerprobe.questions.sweep.sweep import sweep_outcome
-
     settings = SweepSettings.of_call(
         options,
         label=label,
@@ -100,7 +97,7 @@ def sweep(
         device=device,
     )
     if dry_run:
-        return sweep_study.sweep_plan(model, data, settings)
+        return sweep_plan(model, data, settings)
     with keeping_fits():
         return new_run(sweep_outcome(model, data, settings), model, data)
 
@@ -108,6 +105,7 @@ def sweep(
 def sweep_outcome(
     model: Any, data: Any, settings: SweepSettings, executor: Executor | None = None
 ) -> Outcome:
+    """Choose the rows, plan, load the model, and hand its states to the loop that every sweep shares."""
     probe_kind(settings)  # a mistake in it should not wait for the model to load
     corpus = read_for(model, data, settings)
     rows = choose_rows(corpus, settings)
@@ -131,7 +129,6 @@ def sweep_outcome(
     )
     announce(targets, settings.folds)
     with model_subject("sweep", data, wanted, plan, experiment, executor) as subject:
-        experiment.layer_0 = subject.layer_0
         outcome = run_sweep(subject, experiment, settings)
         trained = experiment.split_for(outcome.result)
         outcome = with_token_evidence(outcome, prepared, subject.states, trained, experiment.measurer)
