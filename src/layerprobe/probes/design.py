@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any, Protocol, TypeVar
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from layerprobe.devices import eigh_on_device, finest
 from layerprobe.probes.products import product
+from layerprobe.seeds import generator
 
 _BLOCK_BYTES = 1 << 22  # stays in cache between the two products that use it
 _OUTPUT_VALUES = 1 << 18  # a block's logits are passed over several times, so they need a nearer cache
@@ -30,6 +31,12 @@ LARGEST_NUMBER = 1e150  # its square still fits in float64
 _ROUNDING_STEPS = 8  # a feature that varies by fewer of its type's steps holds only rounding noise
 _LARGEST_OFFSET = 1e3  # in deviations; beyond it, a float32 mean would blur the feature
 _FLOAT32_SCALES = (1e-30, 1e30)
+
+_HUGE = 10  # times a feature's usual distance from its median
+_MOST_HUGE = 0.1  # of the rows; more than that are a part of the data, and no stray few
+_SIZING_ROWS, _SIZING_FEATURES = 512, 64  # enough to tell what is usual, and which rows are not
+_LEAST_SIZING_FEATURES = 4  # with fewer, a heavy tail or a rare class would pass for huge
+_REACH = 2  # times the length of the longest ordinary row, so that a huge row still stands apart
 
 
 class Features(Protocol):
@@ -112,6 +119,8 @@ class Design:
 
     As many rows as fit in `memory` bytes stay on the device, and the rest are read again for each pass.
     The blocks are the same either way, so the budget changes the time and never the answer.
+
+    With `shortens_huge_rows`, a few rows that dwarf the rest have no say in the scaling, and are shortened.
     """
 
     def __init__(
@@ -120,6 +129,8 @@ class Design:
         rows: np.ndarray,
         device: torch.device | None = None,
         memory: int | None = None,
+        *,
+        shortens_huge_rows: bool = False,
     ) -> None:
         self.features, self.rows, self.width = features, rows, features.shape[1]
         self.device = device or torch.device("cpu")
@@ -131,7 +142,10 @@ class Design:
             self.count if fits else parts_held * self._part_rows, self.width, device=self.device
         )
         self._kept: dict[Callable, Any] = {}
-        self.scaling = Scaling.of(self._keeping_raw_rows())
+        some_features: list[Tensor] = []
+        self.scaling = Scaling.of(self._keeping_raw_rows(some_features))
+        if shortens_huge_rows and (huge := huge_rows(torch.cat(some_features).cpu().numpy())).any():
+            self.scaling = Scaling.reaching(features, rows[~huge])
         self._standardise_resident()
 
     @classmethod
@@ -211,10 +225,11 @@ class Design:
         """The same on the device, from a sample and in float32, to precondition."""
         return self.kept(_sampled_spectrum)
 
-    def _keeping_raw_rows(self) -> Iterator[Tensor]:
-        """Every training row in blocks, with those that fit in memory kept as they pass."""
+    def _keeping_raw_rows(self, some_features: list[Tensor]) -> Iterator[Tensor]:
+        """Every training row in blocks. Those that fit in memory are kept as they pass, as are some features of all."""
         start = 0
         for part in read_in_parts(self.features, self.rows, self.device):
+            some_features.append(part[:, :: ceil(self.width / _SIZING_FEATURES)].clone())
             if part.dtype == torch.float32:  # more exact rows are measured on the CPU
                 part = part.to(self.device)
             yield from part.split(max(1, _MOMENT_VALUES // self.width)) if part.is_cpu else [part]
@@ -224,10 +239,10 @@ class Design:
 
     def _standardise_resident(self) -> None:
         mean, inverse_scale = self.scaling.mean, self.scaling.inverse_scale
-        if mean.dtype == torch.float32:
+        if mean.dtype == torch.float32 and self.scaling.reach is None:
             self._resident.sub_(mean.to(self.device)).mul_(inverse_scale.to(self.device))
             return
-        # The raw rows lost their detail in float32, so they are read again.
+        # The raw rows lost their detail in float32, or some are to be shortened, so they are read again.
         exact = read_in_parts(self.features, self.rows[: len(self._resident)], self.device)
         for held, part in zip(self._resident.split(self._part_rows), exact, strict=False):
             held.copy_(self.scaling(part))
@@ -262,6 +277,9 @@ class Scaling:
 
     mean: Tensor
     inverse_scale: Tensor
+    reach: float | None = (
+        None  # a longer standardised row is shortened to this; set only where train had huge rows
+    )
 
     @classmethod
     def of(cls, blocks: Iterable[Tensor]) -> "Scaling":
@@ -275,12 +293,43 @@ class Scaling:
             return cls(mean.float(), inverse_scale.float())
         return cls(mean, inverse_scale)
 
+    @classmethod
+    def reaching(cls, features: Features, ordinary: np.ndarray) -> "Scaling":
+        """From the ordinary training rows, with a reach that leaves all of them as they are."""
+        scaling = cls.of(read_in_parts(features, ordinary))
+        longest = max(float(scaling(part).norm(dim=1).max()) for part in read_in_parts(features, ordinary))
+        return replace(scaling, reach=float(np.float32(_REACH * longest)))
+
     def __call__(self, rows: Tensor, device: torch.device | None = None) -> Tensor:
         """Raw [rows, width] to a standardised float32 copy, on `device` or else where they are."""
-        device = device or rows.device
+        standardised = self._standardised(rows, device or rows.device)
+        if self.reach is None:
+            return standardised
+        return standardised * (self.reach / standardised.norm(dim=-1, keepdim=True).clamp(min=self.reach))
+
+    def _standardised(self, rows: Tensor, device: torch.device) -> Tensor:
         if self.mean.dtype == torch.float64:
             return (rows.cpu().double() - self.mean).mul_(self.inverse_scale).float().to(device)
         return (rows.float().to(device) - self.mean.to(device)).mul_(self.inverse_scale.to(device))
+
+
+def huge_rows(values: np.ndarray, least_features: int = _LEAST_SIZING_FEATURES) -> np.ndarray:
+    """[rows, features] to [rows]: True for the few rows that are huge in most features, as first tokens can be.
+
+    They would set every feature's scale, and outweigh all other rows in the loss.
+    """
+    none = np.zeros(len(values), dtype=bool)
+    some = values
+    if len(values) > _SIZING_ROWS:
+        some = values[generator(0, "sizing").integers(len(values), size=_SIZING_ROWS)]
+    middle = np.sort(some, axis=0)[len(some) // 2]
+    usual = np.sort(np.abs(some - middle), axis=0)[len(some) // 2]
+    varies = usual > _ROUNDING_STEPS * np.finfo(values.dtype).eps * np.abs(middle)
+    if varies.sum() < least_features:
+        return none
+    is_far = np.abs(values - middle) / _HUGE > usual
+    huge = 2 * (is_far & varies).sum(1) > varies.sum()
+    return huge if huge.mean() <= _MOST_HUGE else none
 
 
 def moments(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor, float]:

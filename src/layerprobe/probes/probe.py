@@ -160,6 +160,8 @@ class AffineProbe(FittedProbe):
 
     def tensors(self) -> dict[str, Tensor]:
         named = {"mean": self.scaling.mean, "inverse_scale": self.scaling.inverse_scale}
+        if self.scaling.reach is not None:
+            named["reach"] = torch.tensor([self.scaling.reach])
         for index, (weights, bias) in enumerate(self.maps):
             named |= {f"weight_{index}": weights, f"bias_{index}": bias}
         return named
@@ -168,7 +170,8 @@ class AffineProbe(FittedProbe):
     def from_tensors(cls, named: dict[str, Tensor]) -> "AffineProbe":
         count = sum(name.startswith("weight_") for name in named)
         maps = tuple((named[f"weight_{index}"], named[f"bias_{index}"]) for index in range(count))
-        return cls(Scaling(named["mean"], named["inverse_scale"]), maps)
+        reach = float(named["reach"]) if "reach" in named else None
+        return cls(Scaling(named["mean"], named["inverse_scale"], reach), maps)
 
 
 def _mapped(rows: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
