@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from layerprobe.data.corpus import Corpus, Split, Text
+from layerprobe.data.inputs import input_tables
 from layerprobe.data.readers.conversations import as_conversation
 from layerprobe.data.readers.folder import DataFile, data_files, joined, with_class
 from layerprobe.data.readers.formats import read_file, texts_of_tables
@@ -39,7 +40,7 @@ def sample() -> Corpus:
 def read_corpus(source: object, settings: ReadSettings | None = None, *, as_files: bool = False) -> Corpus:
     """Read a file, a folder, `ud:NAME`, `sample:`, or data that is already in memory.
 
-    A table that has both texts and the names of images or clips gives its texts, unless `as_files`.
+    A table that has both texts and the names of files, or arrays of numbers, gives its texts, unless `as_files`.
     """
     settings = (settings or ReadSettings()).part(ReadSettings)
     if isinstance(source, Corpus):
@@ -57,9 +58,10 @@ def read_corpus(source: object, settings: ReadSettings | None = None, *, as_file
     name = location.name if location else "data"
     parts: _Parts = {}
     if location is None:
-        parts[None] = texts_of_tables(
-            object_tables(source, name, settings, reading_log), Path(), settings, reading_log, as_files
+        tables = input_tables(source, name, settings, as_files) or object_tables(
+            source, name, settings, reading_log
         )
+        parts[None] = texts_of_tables(tables, Path(), settings, reading_log, as_files)
         if not parts[None]:
             raise LayerprobeError("The data holds no texts.")
     parts |= _read_files(files, settings, reading_log, as_files)
@@ -78,7 +80,8 @@ def read_corpus(source: object, settings: ReadSettings | None = None, *, as_file
         reading_log.names_files,
         tuple(reading_log.empty_rows),
     )
-    return with_checked_files(limited(corpus, settings.limit))
+    corpus = limited(corpus, settings.limit)
+    return corpus if corpus.medium == "input" else with_checked_files(corpus)
 
 
 def _reuse(corpus: Corpus, settings: ReadSettings) -> Corpus:

@@ -1,4 +1,4 @@
-"""An image or a clip, as data hands it to a model."""
+"""An image, a clip or a plain tensor, as data hands it to a model."""
 
 import base64
 import io
@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import PurePath
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.progress import progress
 
-Medium = Literal["image", "clip"]
+Medium = Literal["image", "clip", "input"]
 
 SUFFIXES: dict[str, Medium] = {
     **dict.fromkeys((".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"), "image"),
@@ -46,6 +46,12 @@ class MediaFile:
     raw_features: bytes = field(
         default=b"", repr=False
     )  # for the baseline: small pixels, or log-mel energies
+    values: Any = field(default=None, repr=False, compare=False)  # the array of an input, which is no file
+
+    @property
+    def is_ids(self) -> bool:
+        """Whether it is a sequence of integers, such as tokens or moves."""
+        return self.medium == "input" and self.values.ndim == 1 and self.values.dtype.kind == "i"
 
     @property
     def seconds(self) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerprobe.media.file import MediaFile
 from layerprobe.site import Site
 
 PACKED_ROW = 128  # attention over a packed row costs the square of this
 _LOOKAHEAD = 48
 _PADDING_SHARE = 0.1
+_ID_DIGITS = 15  # of a digest, so that an id fits in 64 bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,34 @@ class Batch:
             return {"input_ids": ids, "attention_mask": visible.long()}
         mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
         return {"input_ids": ids, "attention_mask": mask, "position_ids": self.positions.to(device)}
+
+
+class FileIds(list[int]):
+    """One id for each real position of a file. They come from its content, so the store tells files apart."""
+
+    def __init__(self, file: MediaFile, length: int) -> None:
+        super().__init__([int(file.digest[:_ID_DIGITS], 16)] * length)
+        self.file = file
+
+    def __repr__(self) -> str:
+        return f"{self.file.digest} x {len(self)}"
+
+
+@dataclass(frozen=True, eq=False)
+class FileBatch(Batch):
+    files: tuple[MediaFile, ...] = field(kw_only=True)  # one for each row
+
+
+def file_batch(sequences: Sequence[FileIds], members: list[int], positions: int) -> FileBatch:
+    own = [sequences[member] for member in members]
+    real = torch.arange(positions) < torch.tensor([len(ids) for ids in own])[:, None]
+    return FileBatch(
+        members=members,
+        places=[row * positions + np.arange(len(ids)) for row, ids in enumerate(own)],
+        ids=real * torch.tensor([ids[0] for ids in own])[:, None],
+        visible=real,
+        files=tuple(ids.file for ids in own),
+    )
 
 
 def padded_batch(sequences: Sequence[list[int]], members: list[int], pad_id: int) -> Batch:

@@ -1,33 +1,93 @@
-"""A torch module with named sites, and the one way to run it."""
+"""A torch module with named sites, and the one way to run it.
 
-import copy
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+`Network` itself reads plain tensors, and its layers are the outputs of the parts that the user names. A transformers
+model is a subclass whose sites were found for it: see `Pretrained`.
+"""
+
+import uuid
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, Self, cast
+from itertools import chain, groupby
+from typing import Any, ClassVar, cast
 
+import numpy as np
 import torch
-from torch import Tensor
+import xxhash
+from torch import Tensor, nn
 
-from layerprobe.devices import is_out_of_memory
 from layerprobe.errors import LayerprobeError, listing
-from layerprobe.network.batches import Batch
-from layerprobe.network.layout import Layout
-from layerprobe.network.passes import Logits, Pass, Saved, StopPass, Visitor, resumed_from, skipping, visiting
+from layerprobe.media.file import MediaFile, Medium
+from layerprobe.network.batches import Batch, FileBatch, FileIds, file_batch
+from layerprobe.network.layout import PART_NAMES, Absent, BlockParts, Layout
+from layerprobe.network.loading.deferred import DeferredWeight
+from layerprobe.network.outputs import (
+    WHOLE,
+    Axes,
+    AxisFinder,
+    StatedAxes,
+    at_outputs,
+    checked_names,
+    checked_statement,
+    evaluating,
+    first_tensor,
+    with_first_tensor,
+)
+from layerprobe.network.passes import (
+    Intervention,
+    Logits,
+    Pass,
+    Saved,
+    StopPass,
+    Visitor,
+    at_every_position,
+    by_site,
+    resumed_from,
+)
 from layerprobe.results.provenance import ModelRecord
 from layerprobe.site import Component, Site
 
+_NO_PARTS: BlockParts = dict.fromkeys(PART_NAMES, Absent("a Network has only the layers that it names"))  # type: ignore[arg-type]
+_VALUES_IN_A_TOKEN = 768  # of a large input, such as an image, when batches are sized
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Network(ABC):
-    """A torch module with named sites. Every pass that layerprobe makes through it is a call of `run`."""
 
-    least_tokens: ClassVar[int] = 0  # what an input counts as, when batches and shards are sized
+class Network:
+    """Any torch module as a model, for `sweep`, `extract` and all that follows from a run.
 
-    name: str
-    layout: Layout
+    The module itself is run, in eval mode and on its own device, and is left as it was. It is called with one
+    tensor: a batch of inputs that have one shape.
+
+    Args:
+        module: The torch module.
+        layers: Names from `module.named_modules()`, in the order that they run. Layer k is the output of
+            `layers[k]`, or the first tensor in it. Each must run exactly once in a pass.
+        axes: Which axis of a layer's output is which, like "batch positions width", or a dict of such strings by
+            layer. It is needed only where they cannot be found with certainty, and an error then asks for it.
+        name: What reports call it. By default, the name of the module's class.
+    """
+
+    medium: ClassVar[Medium | None] = "input"  # what it reads; None for text
+    has_sinks: ClassVar[bool] = False  # whether a state of outlying norm is taken for an attention sink
+    reloadable = False  # whether `name` loads it again
+    least_tokens = 0  # what an input counts as, when batches and shards are sized
+
+    def __init__(
+        self, module: nn.Module, layers: Sequence[str], *, axes: StatedAxes = None, name: str | None = None
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise LayerprobeError(f"A Network is made of a torch.nn.Module, not a {type(module).__name__}.")
+        names = tuple(checked_names(module, layers))
+        if not names or len(set(names)) < len(names):
+            raise LayerprobeError("Name at least one layer, and each only once.")
+        self.module: Any = module
+        self.name = name or type(module).__name__
+        self.layers, self._stated_axes = names, checked_statement(axes, names)
+        # Its widths are known once it has seen some inputs: see `examine`.
+        self.layout = Layout(WHOLE, names[1:], names[-1], (), (), False, lambda: [_NO_PARTS] * len(names[1:]))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self.name}, layers 0 to {self.layout.depth}>"
 
     @property
     def sites(self) -> Layout:
@@ -35,53 +95,190 @@ class Network(ABC):
 
     @property
     def network(self) -> Any:
-        return self.module  # type: ignore[attr-defined]
+        return self.module
+
+    # What it is.
 
     @cached_property
-    @abstractmethod
     def trunk(self) -> Any:
         """The torch module that holds the sites."""
+        return self.module
 
     @property
-    @abstractmethod
+    def device(self) -> torch.device:
+        """Where its inputs go."""
+        return self._first_weight.device
+
+    @property
     def dtype(self) -> str:
         """The precision that it runs in."""
+        return str(self._first_weight.dtype).removeprefix("torch.")
 
     @property
-    @abstractmethod
+    def itemsize(self) -> int:
+        return getattr(torch, self.dtype).itemsize
+
+    @property
+    def _first_weight(self) -> Tensor:
+        tensors = chain(
+            self.module.parameters(), self.module.buffers(), [torch.zeros(0, dtype=torch.float32)]
+        )
+        return next(tensor for tensor in tensors if tensor.is_floating_point())
+
+    @property
     def max_tokens(self) -> int | None:
         """The longest input; None when there is no limit."""
+        return None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the weights, and the layers that are read."""
+        tensors = [value for value in self.module.state_dict().values() if isinstance(value, Tensor)]
+        return xxhash.xxh3_128_hexdigest(repr([self.layers, digests(tensors)]).encode())
 
     @property
-    @abstractmethod
+    def signature(self) -> list[float]:
+        """Part of one fixed input's last state. No input is fixed for a module that could read anything."""
+        return []
+
+    @cached_property
     def computation(self) -> str:
         """Changes whenever the states of a given input could: the store's key for this network."""
+        return uuid.uuid4().hex  # we cannot know what the user's code does, so nothing is reused
 
-    @abstractmethod
+    @property
+    def architecture(self) -> list[Any]:
+        """What decides its states, apart from the weights."""
+        return [self.computation]
+
+    @property
+    def family(self) -> str:
+        return type(self.module).__name__
+
     def record(self) -> ModelRecord:
         """What a run remembers of it."""
+        return ModelRecord(
+            name=self.name,
+            depth=self.layout.depth,
+            width=max(self.layout.widths),
+            fingerprint=self.fingerprint,
+            architecture=self.family,
+            dtype=self.dtype,
+            layers=list(self.layers),
+            shows_means=self.layout.holds_maps,
+        )
 
-    @abstractmethod
+    def width(self, site: Site) -> int:
+        return self.layout.width(site)
+
+    def choose_layers(self, layers: Iterable[int] | None) -> tuple[int, ...]:
+        """The requested layers, checked; all of them by default."""
+        depth = self.layout.depth
+        chosen = tuple(range(depth + 1) if layers is None else layers)
+        if missing := [layer for layer in chosen if not 0 <= layer <= depth]:
+            raise LayerprobeError(
+                f"{self.name} has layers 0 to {depth}, so there is no layer {listing(missing)}. "
+                "Choose others with `--layers`."
+            )
+        return chosen
+
+    def choose_sites(self, layers: Iterable[int] | None, site: str) -> tuple[Site, ...]:
+        """The sites that `--layers` and `--site` ask for, checked; by default, at every layer that has them."""
+        component = cast(Component, "head" if site == "heads" else site)
+        possible = self.layout.layers_with(component)
+        if layers is None:
+            layers = possible or [1]  # where no block has the part, the first one says why
+        chosen = self.choose_layers(layers)
+        try:
+            return tuple(found for layer in chosen for found in self.layout.sites_at(layer, component))
+        except LayerprobeError as error:
+            remedy = (
+                f"Choose `--layers` from {listing(possible)}." if possible else "Choose another `--site`."
+            )
+            raise LayerprobeError(f"Cannot read `--site {site}` in {self.name}. {error} {remedy}") from error
+
+    # What it makes of some inputs.
+
+    def afresh(self, module: nn.Module | None = None) -> "Network":
+        """A copy that has seen no inputs, and remembers nothing of weights that may since have been trained."""
+        return Network(
+            self.module if module is None else module, self.layers, axes=self._stated_axes, name=self.name
+        )
+
+    def examine(self, inputs: Sequence[Any]) -> None:
+        """Find each layer's axes and width, and its positions for each shape of these arrays."""
+        examples = {tuple(values.shape): values for values in inputs}
+        largest = max(examples, key=np.prod)
+        first = next(values for values in inputs if values.shape == largest)
+        one, other = self._as_tensor(first), self._as_tensor(examples[largest])
+        self._finder = AxisFinder(self.module, self.layers, one, other, self._stated_axes)
+        self._axes = {name: self._finder.axes(name) for name in self.layers}
+        self._shapes = {
+            shape: self._finder.shapes(self._as_tensor(values)) for shape, values in examples.items()
+        }
+        widths = tuple(self._width_of(name) for name in self.layers)
+        counts = [set(self.positions_by_layer(shape).values()) for shape in examples]
+        # Where its layers differ in their positions, each is shown as its mean.
+        self.layout = replace(self.layout, widths=widths, holds_maps=any(len(own) > 1 for own in counts))
+        hidden_positions = max(map(max, counts)) if self.layout.holds_maps else 0
+        self.least_tokens = max(one.numel() // _VALUES_IN_A_TOKEN, min(hidden_positions, 200))
+
+    def positions_by_layer(self, shape: tuple[int, ...]) -> dict[str, int]:
+        """For an input of a shape that was examined."""
+        return {name: axes.positions(self._shapes[shape][name]) for name, axes in self._axes.items()}
+
+    def length(self, file: MediaFile) -> int:
+        """How many positions it shows for an input, without padding."""
+        return 1 if self.layout.holds_maps else self.positions_by_layer(file.values.shape)[self.layers[0]]
+
+    def _width_of(self, name: str) -> int:
+        widths = {shapes[name][self._axes[name].width] for shapes in self._shapes.values()}
+        if len(widths) > 1:
+            raise LayerprobeError(
+                f"The width of {name!r} changes with the size of the input ({listing(sorted(widths), 3)}), and a "
+                "probe needs one width. Name another layer, or give inputs of one shape."
+            )
+        return widths.pop()
+
+    def _as_tensor(self, values: Any) -> Tensor:
+        tensor = values.detach() if isinstance(values, Tensor) else torch.tensor(values)
+        if tensor.dtype == torch.bool:
+            return tensor.to(self.device)
+        return tensor.to(
+            self.device, getattr(torch, self.dtype) if tensor.is_floating_point() else torch.long
+        )
+
     def batches(
         self, sequences: Sequence[list[int]], members: list[int], batch_tokens: int, packs: bool
     ) -> Iterator[Batch]:
-        """Lay out the chosen sequences as forward passes. With `packs`, several may share a row."""
+        """Lay out the chosen sequences as forward passes. With `packs`, several texts may share a row."""
+        files = cast(Sequence[FileIds], sequences)
+        shapes = {member: self._shape(files[member]) for member in members}
+        longest_first = sorted(members, key=shapes.__getitem__, reverse=True)
+        for (positions, _), group in groupby(longest_first, shapes.__getitem__):
+            alike, rows = list(group), max(1, batch_tokens // max(positions, self.least_tokens))
+            for start in range(0, len(alike), rows):
+                yield file_batch(files, alike[start : start + rows], positions)
 
-    @abstractmethod
+    def _shape(self, sequence: FileIds) -> tuple[int, Hashable]:
+        """The positions that it takes in a pass, padding included, and what its neighbours there must share."""
+        return len(sequence), sequence.file.values.shape
+
     def arguments(self, batch: Batch) -> dict[str, Any]:
-        """The keywords that the trunk is called with."""
+        """What `run` takes."""
+        values = [file.values for file in cast(FileBatch, batch).files]
+        return {"input": self._as_tensor(np.stack(values, self._finder.input_axis))}
 
-    @abstractmethod
     def describe(self, sequence: list[int]) -> str:
         """Names an input in a message."""
+        return f"the {self.medium} {cast(FileIds, sequence).file.path}"
 
-    @abstractmethod
-    def trial_inputs(self) -> list[dict[str, Any]]:
-        """The trunk's keywords for a few small fixed batches."""
+    # Running it.
 
-    @abstractmethod
-    def _logits(self, inputs: Mapping[str, Any], wanted: Logits) -> Tensor:
-        """Call the whole module, head and all."""
+    @property
+    def can_resume(self) -> bool:
+        """Whether a pass can start at a layer, from what an earlier one saved there."""
+        return False
 
     def run(
         self,
@@ -119,87 +316,137 @@ class Network(ABC):
             return None if states is given else states
 
         with (
-            torch.inference_mode(not with_gradients),
-            skipping([self.trunk.get_submodule(name) for name in self.layout.blocks], start, done),
-            visiting(self.trunk, self.layout, {site: partial(visit, site) for site in sites}),
+            self._passing(start, done, with_gradients),
+            self._visiting({site: partial(visit, site) for site in sites}),
             suppress(StopPass),
         ):
             if logits is None:
-                self.trunk(**inputs)
+                self._forward(inputs)
             else:
                 done.logits = self._logits(inputs, logits).float()
         return done
 
+    def _passing(self, start: Saved | None, done: Pass, with_gradients: bool) -> AbstractContextManager:
+        """The state that the module is in for a pass."""
+        return evaluating(self.module)
+
+    def _visiting(self, visitors: Mapping[Site, Visitor]) -> AbstractContextManager:
+        hooks = {
+            self.layers[site.layer]: partial(self._visit, site, visitor) for site, visitor in visitors.items()
+        }
+        return at_outputs(self.module, hooks)
+
+    def _visit(self, site: Site, visitor: Visitor, output: Any) -> Any:
+        name = self.layers[site.layer]
+        axes, tensor = self._axes[name], first_tensor(output)
+        assert tensor is not None
+        states = axes.shown(tensor)
+        shown = states.mean(1, keepdim=True) if self.layout.holds_maps else states
+        if (edited := visitor(shown)) is None:
+            return None
+        # A change to the mean moves every position alike.
+        edited = states + (edited - shown) if self.layout.holds_maps else edited
+        return with_first_tensor(output, axes.replaced(tensor, edited))
+
+    def _forward(self, inputs: Mapping[str, Any]) -> Any:
+        """Call as much of the module as holds the sites."""
+        return self.module(inputs["input"].clone())  # which it may change in place
+
+    def _logits(self, inputs: Mapping[str, Any], wanted: Logits) -> Tensor:
+        """Call the whole module, head and all."""
+        output = first_tensor(self._forward(inputs))
+        assert output is not None
+        logits = self._logit_axes.shown(output).flatten(0, 1)
+        return logits.clone() if wanted.places is None else logits[wanted.places.to(logits.device)]
+
+    # Measuring and editing it.
+
     @cached_property
-    def can_resume(self) -> bool:
-        """False for an architecture in which any block gets more from those below it than their outputs."""
-        return (
-            not self.layout.holds_maps and self.resuming_fault(self) is None
-        )  # of a map, only the mean is saved
-
-    def resuming_fault(
-        self,
-        twin: "Network",
-        tolerance: float = 0,
-        holding: Callable[[int], AbstractContextManager] = nullcontext,
-    ) -> str | None:
-        """Why `twin`, run a block at a time, does not give this network's states; None if it does.
-
-        The batches take turns, so that anything which a block leaves behind for the next is overwritten.
-        """
-        batches, layers = self.trial_inputs(), [Site(layer) for layer in range(1, self.layout.depth + 1)]
-        unbroken = [self.run(inputs, read=layers).states for inputs in batches]
-        starts: list[Saved | None] = [None] * len(batches)
-        for site in layers:
-            try:
-                with holding(site.layer):
-                    passes = [
-                        twin.run(one, read=[site], start=at) for one, at in zip(batches, starts, strict=True)
-                    ]
-            except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
-                if is_out_of_memory(error):
-                    raise
-                return f"block {site.layer} fails without those before it: {type(error).__name__}"
-            starts = [done.saved(site.layer) for done in passes]
-            for done, expected in zip(passes, unbroken, strict=True):
-                found, plain = done.states[site].float(), expected[site].float()
-                is_same = (found - plain).norm(dim=-1) <= tolerance * plain.norm(dim=-1)
-                # A model that gives NaN by both paths passes here, and is reported with the text that shows it.
-                if not (is_same | ~plain.isfinite().all(-1)).all():
-                    return f"layer {site.layer} comes out differently"
-        return None
-
-    def with_trunk(self, trunk: Any) -> Self:
-        """To read sites through a faster clone of the trunk. What was proved of this network holds for it."""
-        faster = copy.copy(self)
-        vars(faster).update(trunk=trunk, batches=self.batches)
-        return faster
-
-    def width(self, site: Site) -> int:
-        return self.layout.width(site)
-
-    def choose_layers(self, layers: Iterable[int] | None) -> tuple[int, ...]:
-        """The requested layers, checked; all of them by default."""
-        depth = self.layout.depth
-        chosen = tuple(range(depth + 1) if layers is None else layers)
-        if missing := [layer for layer in chosen if not 0 <= layer <= depth]:
+    def _logit_axes(self) -> Axes:
+        output = self._finder.pair.tensors.get(WHOLE)
+        is_logits = output is not None and output.ndim > 1 and output.is_floating_point()
+        if output is None or not is_logits or output.shape[(axes := self._finder.axes(WHOLE)).width] < 2:
+            found = "no tensor" if output is None else f"{tuple(output.shape)} for a batch of 2"
             raise LayerprobeError(
-                f"{self.name} has layers 0 to {depth}, so there is no layer {listing(missing)}. "
-                "Choose others with `--layers`."
+                f"{self.name} gives {found}, which is not logits over several classes. Say how to measure it with "
+                "metric=, a function from the module to a number for each of your examples."
             )
-        return chosen
+        return axes
 
-    def choose_sites(self, layers: Iterable[int] | None, site: str) -> tuple[Site, ...]:
-        """The sites that `--layers` and `--site` ask for, checked; by default, at every layer that has them."""
-        component = cast(Component, "head" if site == "heads" else site)
-        possible = self.layout.layers_with(component)
-        if layers is None:
-            layers = possible or [1]  # where no block has the part, the first one says why
-        chosen = self.choose_layers(layers)
-        try:
-            return tuple(found for layer in chosen for found in self.layout.sites_at(layer, component))
-        except LayerprobeError as error:
-            remedy = (
-                f"Choose `--layers` from {listing(possible)}." if possible else "Choose another `--site`."
+    @property
+    def answers_at_each_position(self) -> bool:
+        """False if it gives one row of logits for an input. Any other output is refused."""
+        counts = {shape: self._logit_axes.positions(own[WHOLE]) for shape, own in self._shapes.items()}
+        if set(counts.values()) == {1}:
+            return False
+        if any({count} != set(self.positions_by_layer(shape).values()) for shape, count in counts.items()):
+            raise LayerprobeError(
+                f"{self.name} gives logits at {max(counts.values()):,} positions, which are not those of its "
+                "layers. Say how to measure it with metric=, a function from the module to a number for each "
+                "of your examples."
             )
-            raise LayerprobeError(f"Cannot read `--site {site}` in {self.name}. {error} {remedy}") from error
+        return True
+
+    @property
+    def class_numbers(self) -> dict[str, int]:
+        """The column of the logits that each label, in lower case, would stand for."""
+        count = self._finder.pair.tensors[WHOLE].shape[self._logit_axes.width]
+        return {str(number): number for number in range(count)} | (
+            {"false": 0, "true": 1} if count == 2 else {}
+        )
+
+    def require_reach(self, sites: Iterable[Site]) -> None:
+        """Refuse a layer whose edits would pass unnoticed, since the module goes on from another of its tensors."""
+        inputs = {"input": self._finder.pair_input}
+        for site in sites:
+            name = self.layers[site.layer]
+            if name not in self._finder.pair.with_others or WHOLE not in self._finder.pair.tensors:
+                continue
+            with evaluating(self.module), self._visiting({site: lambda states: 1 - 2 * states.flip(-1)}):
+                moved = first_tensor(self._forward(inputs))
+            if moved is not None and torch.equal(moved, self._finder.pair.tensors[WHOLE]):
+                raise LayerprobeError(
+                    f"{name!r} returns several tensors, and the module's output ignores the first, which is layer "
+                    f"{site.layer}. So no edit there could show. Pass the tensor that it does use, such as a "
+                    "recurrent layer's last state, through an nn.Identity, and sweep that."
+                )
+
+    @contextmanager
+    def editing(self, intervention: Intervention, widths: Mapping[Site, int] | None = None) -> Iterator[None]:
+        """Edit every position in the calls that someone else makes. Each site must have its width in `widths`."""
+        with ExitStack() as undo:
+
+            def begin(_: nn.Module | None = None, args: tuple = (), kwargs: dict | None = None) -> None:
+                if not waiting:
+                    return
+                waiting.pop().remove()
+                if not self.layout.widths:
+                    self.examine(list(cast(Tensor, first_tensor([*args, *(kwargs or {}).values()]))))
+                for site, width in (widths or {}).items():
+                    if width != self.width(site):
+                        raise LayerprobeError(
+                            f"This edit is {width} wide, and {site.label} of {self.name} is {self.width(site)}."
+                        )
+                edits = by_site(intervention)
+                undo.enter_context(self._visiting({site: at_every_position(edits[site]) for site in edits}))
+
+            # If it has seen no inputs, its first call shows the axes.
+            waiting = [undo.enter_context(self.module.register_forward_pre_hook(begin, with_kwargs=True))]
+            if self.layout.widths:
+                begin()
+            yield
+
+
+def digests(tensors: Iterable[Tensor]) -> list[str]:
+    found = []
+    for tensor in tensors:
+        if tensor.is_meta:
+            raise LayerprobeError(
+                "Some weights are offloaded to the CPU or disk, so the model cannot be fingerprinted. "
+                "Use more GPUs or `--dtype bfloat16`, or drop `--device-map` and add `--stream`."
+            )
+        digest = xxhash.xxh3_128()
+        for piece in tensor.in_pieces() if isinstance(tensor, DeferredWeight) else [tensor]:
+            digest.update(piece.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        found.append(digest.hexdigest())
+    return found

@@ -290,6 +290,21 @@ class ChosenTokens:
         return {site: partial(self.apply, edits) for site, edits in by_site(intervention).items()}
 
 
+def at_every_position(edits: Intervention) -> Visitor:
+    """For the calls that someone else makes. Their inputs are counted as they come."""
+    seen = 0
+
+    def visit(states: Tensor) -> Tensor:
+        nonlocal seen
+        mask = torch.ones(states.shape[:2], dtype=torch.bool)
+        rows, positions = mask.nonzero().T
+        chosen = ChosenTokens(mask, Origins(seen + rows, positions))
+        seen += len(states)
+        return chosen.apply(edits, states)
+
+    return visit
+
+
 def by_site(intervention: Intervention) -> dict[Site, list[Edit]]:
     edits: dict[Site, list[Edit]] = {}
     for edit in intervention:

@@ -1,18 +1,20 @@
 """A transformers network with its identity, whatever it reads."""
 
+import copy
 import uuid
-from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import transformers
 import xxhash
 from torch import Tensor
 
-from layerprobe.errors import LayerprobeError
+from layerprobe.devices import is_out_of_memory
 from layerprobe.media.file import Medium
 from layerprobe.network.clone import (
     has_patched_forward,
@@ -21,10 +23,11 @@ from layerprobe.network.clone import (
     share_weights,
     watch_user_hooks,
 )
-from layerprobe.network.loading.deferred import DeferredWeight
-from layerprobe.network.network import Network
-from layerprobe.network.passes import Logits
+from layerprobe.network.layout import Layout
+from layerprobe.network.network import Network, digests
+from layerprobe.network.passes import Logits, Pass, Saved, Visitor, skipping, visiting
 from layerprobe.results.provenance import ModelRecord
+from layerprobe.site import Site
 
 SIGNATURE_SIZE = 16
 
@@ -32,14 +35,17 @@ _CONFIG_WITHOUT_EFFECT = {"_name_or_path", "architectures", "dtype", "transforme
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Pretrained(Network):
+class Pretrained(Network, ABC):
     """`module` is ours alone: either we loaded it, or it is a clone that shares the user's weights."""
 
-    medium: ClassVar[Medium | None] = None  # the kind of file that it reads, if not text
+    medium: ClassVar[Medium | None] = None
+    has_sinks: ClassVar[bool] = True
 
+    name: str
+    layout: Layout
     module: Any
     revision: str | None = field(default=None, kw_only=True)
-    reloadable: bool = field(default=False, kw_only=True)  # whether `name` loads it again
+    reloadable: bool = field(default=False, kw_only=True)
 
     @property
     @abstractmethod
@@ -61,7 +67,20 @@ class Pretrained(Network):
         """The trunk's keywords for a small fixed batch."""
 
     def trial_inputs(self) -> list[dict[str, Any]]:
+        """The trunk's keywords for a few small fixed batches."""
         return [self.trial_arguments()]
+
+    @contextmanager
+    def _passing(self, start: Saved | None, done: Pass, with_gradients: bool) -> Iterator[None]:
+        blocks = [self.trunk.get_submodule(name) for name in self.layout.blocks]
+        with torch.inference_mode(not with_gradients), skipping(blocks, start, done):
+            yield
+
+    def _visiting(self, visitors: Mapping[Site, Visitor]) -> AbstractContextManager:
+        return visiting(self.trunk, self.layout, visitors)
+
+    def _forward(self, inputs: Mapping[str, Any]) -> Any:
+        return self.trunk(**inputs)
 
     def _logits(self, inputs: Mapping[str, Any], wanted: Logits) -> Tensor:
         places, columns = wanted
@@ -78,6 +97,69 @@ class Pretrained(Network):
     @property
     def dtype(self) -> str:
         return str(self.trunk.dtype).removeprefix("torch.")
+
+    @cached_property
+    def can_resume(self) -> bool:
+        """False for an architecture in which any block gets more from those below it than their outputs."""
+        if self.layout.holds_maps:  # of a map, only the mean is saved
+            return False
+        return self.resuming_fault(self) is None
+
+    def resuming_fault(
+        self,
+        twin: Network,
+        tolerance: float = 0,
+        holding: Callable[[int], AbstractContextManager] = nullcontext,
+    ) -> str | None:
+        """Why `twin`, run a block at a time, does not give this network's states; None if it does.
+
+        The batches take turns, so that anything which a block leaves behind for the next is overwritten.
+        """
+        batches, layers = self.trial_inputs(), [Site(layer) for layer in range(1, self.layout.depth + 1)]
+        unbroken = [self.run(inputs, read=layers).states for inputs in batches]
+        starts: list[Saved | None] = [None] * len(batches)
+        for site in layers:
+            try:
+                with holding(site.layer):
+                    passes = [
+                        twin.run(one, read=[site], start=at) for one, at in zip(batches, starts, strict=True)
+                    ]
+            except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
+                return f"block {site.layer} fails without those before it: {type(error).__name__}"
+            starts = [done.saved(site.layer) for done in passes]
+            for done, expected in zip(passes, unbroken, strict=True):
+                found, plain = done.states[site].float(), expected[site].float()
+                is_same = (found - plain).norm(dim=-1) <= tolerance * plain.norm(dim=-1)
+                # A model that gives NaN by both paths passes here, and is reported with the text that shows it.
+                if not (is_same | ~plain.isfinite().all(-1)).all():
+                    return f"layer {site.layer} comes out differently"
+        return None
+
+    def with_trunk(self, trunk: Any) -> Self:
+        """To read sites through a faster clone of the trunk. What was proved of this network holds for it."""
+        faster = copy.copy(self)
+        vars(faster).update(trunk=trunk, batches=self.batches)
+        return faster
+
+    @property
+    def family(self) -> str:
+        return self.module.config.model_type
+
+    @property
+    def trunk_family(self) -> str:
+        return self.trunk.config.model_type
+
+    @property
+    def class_numbers(self) -> dict[str, int]:
+        names = self.module.config.id2label
+        # A class's name outranks another's number, since classes may be called 1 to 5.
+        numbers = {str(number): number for number in names}
+        return numbers | {str(name).lower(): number for number, name in names.items()}
+
+    def require_reach(self, sites: Iterable[Site]) -> None:
+        """Its sites were found on the way to its output."""
 
     @property
     def without_cache(self) -> dict[str, bool]:
@@ -107,7 +189,7 @@ class Pretrained(Network):
             width=max(self.layout.widths),
             revision=self.revision,
             fingerprint=self.fingerprint,
-            architecture=self.module.config.model_type,
+            architecture=self.family,
             causal=self.layout.causal,
             dtype=self.dtype,
             reloadable=self.reloadable,
@@ -141,18 +223,3 @@ def _narrowed(
     columns = columns.to(head.weight.device)
     bias = None if head.bias is None else head.bias[columns].float()
     return torch.nn.functional.linear(wanted.to(columns.device).float(), head.weight[columns].float(), bias)
-
-
-def digests(tensors: Iterable[Tensor]) -> list[str]:
-    found = []
-    for tensor in tensors:
-        if tensor.is_meta:
-            raise LayerprobeError(
-                "Some weights are offloaded to the CPU or disk, so the model cannot be fingerprinted. "
-                "Use more GPUs or `--dtype bfloat16`, or drop `--device-map` and add `--stream`."
-            )
-        digest = xxhash.xxh3_128()
-        for piece in tensor.in_pieces() if isinstance(tensor, DeferredWeight) else [tensor]:
-            digest.update(piece.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        found.append(digest.hexdigest())
-    return found

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from layerprobe.media.file import Medium
 from layerprobe.results.record import Record
 
-Unit = Literal["word", "span", "pair", "sentence", "text_pair", "image", "clip", "array"]
-MEDIA: tuple[Medium, ...] = ("image", "clip")  # the units that are files
+Unit = Literal["word", "span", "pair", "sentence", "text_pair", "image", "clip", "input", "position", "array"]
+MEDIA: tuple[Medium, ...] = ("image", "clip", "input")  # the units that are whole files or tensors
 WHOLE_INPUTS = ("sentence", *MEDIA)  # those in which a row is all of one input
 
 LEAKED = "a copy, or a group, that another split also has"  # why a dev or test row was left out
@@ -14,7 +14,7 @@ LONG_TEXT_FATES = {"truncate": "truncated", "drop": "left out", "window": "read 
 
 
 def medium_of_unit(unit: Unit) -> Medium | None:
-    return next((medium for medium in MEDIA if medium == unit), None)
+    return "input" if unit == "position" else next((medium for medium in MEDIA if medium == unit), None)
 
 
 class ModelRecord(Record):
@@ -31,6 +31,8 @@ class ModelRecord(Record):
     causal: bool | None = None
     dtype: str | None = None
     reloadable: bool = False  # whether `name` loads it again: not so for a model passed as an object
+    layers: list[str] = []  # of a user's own module: the parts whose outputs are layers 0 to depth
+    shows_means: bool = False  # those differ in their positions, so each was read and edited as its mean
 
 
 class Method(Record):
@@ -65,7 +67,7 @@ class Method(Record):
 
     @property
     def medium(self) -> Medium | None:
-        """What kind of file each row is; None for texts and arrays."""
+        """What kind of file or tensor the model reads; None for texts and arrays."""
         return medium_of_unit(self.unit)
 
     @property

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from layerprobe.data.corpus import Split, Text
+from layerprobe.data.inputs import table_inputs
 from layerprobe.data.readers.conll import read_conll
 from layerprobe.data.readers.conllu import read_conllu, with_their_words
 from layerprobe.data.readers.decoding import check_line_lengths, decode
@@ -136,7 +137,9 @@ def texts_of_tables(
     for split in (None, "train", "dev", "test"):
         if split in tables:
             table, own = tables[split], settings_for(split, settings)
-            if table.rows and (column := file_column(table, own, reading_log, as_files)) is not None:
+            if inputs := table_inputs(table, own, reading_log, as_files):
+                found = inputs
+            elif table.rows and (column := file_column(table, own, reading_log, as_files)) is not None:
                 found = table_files(table, column, folder, own, reading_log)
             else:
                 found = table_texts(table, own, reading_log)

@@ -8,11 +8,12 @@ import numpy as np
 from torch import nn
 
 from layerprobe.media.file import MediaFile, decoder_of
+from layerprobe.network.batches import FileIds
 from layerprobe.network.clone import share_weights
 from layerprobe.network.discovery import find_layers
 from layerprobe.network.layout import Layout
 from layerprobe.network.media.families import media_trunk
-from layerprobe.network.media.model import FileIds, MediaModel, for_trunk
+from layerprobe.network.media.model import MediaModel, for_trunk
 from layerprobe.network.recording import TrialInputs
 
 _TRIAL_SAMPLES = 3200

@@ -3,42 +3,23 @@
 import copy
 import json
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
 from typing import Any, ClassVar, Self, cast
 
-import numpy as np
 import torch
 import xxhash
 
 from layerprobe.media.file import MediaFile, Medium
-from layerprobe.network.batches import Batch
+from layerprobe.network.batches import Batch, FileBatch, FileIds
 from layerprobe.network.layout import Layout
 from layerprobe.network.loading.casting import converted
 from layerprobe.network.media.families import media_trunk
-from layerprobe.network.pretrained import SIGNATURE_SIZE, Pretrained, digests
+from layerprobe.network.network import digests
+from layerprobe.network.pretrained import SIGNATURE_SIZE, Pretrained
 from layerprobe.network.untrained import twin_name
 from layerprobe.seeds import stable_hash
-
-_ID_DIGITS = 15  # of a digest, so that an id fits in 64 bits
-
-
-class FileIds(list[int]):
-    """One id for each real position of a file. They come from its content, so the store tells files apart."""
-
-    def __init__(self, file: MediaFile, length: int) -> None:
-        super().__init__([int(file.digest[:_ID_DIGITS], 16)] * length)
-        self.file = file
-
-    def __repr__(self) -> str:
-        return f"{self.file.digest} x {len(self)}"
-
-
-@dataclass(frozen=True, eq=False)
-class FileBatch(Batch):
-    files: tuple[MediaFile, ...] = field(kw_only=True)  # one for each row
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,7 +27,7 @@ class MediaModel(Pretrained):
     """Files are decoded a batch at a time, and prepared by the checkpoint's own `processor`."""
 
     medium: ClassVar[Medium]
-    least_tokens: ClassVar[int] = 200
+    least_tokens = 200
 
     processor: Any
 
@@ -94,17 +75,6 @@ class MediaModel(Pretrained):
         states = self._last_states(self.trial_arguments())[0].float().nan_to_num()
         return (states.mean((1, 2)) if self.layout.holds_maps else states[0])[:SIGNATURE_SIZE].tolist()
 
-    def batches(
-        self, sequences: Sequence[list[int]], members: list[int], batch_tokens: int, packs: bool
-    ) -> Iterator[Batch]:
-        files = cast(Sequence[FileIds], sequences)
-        shapes = {member: self._shape(files[member]) for member in members}
-        longest_first = sorted(members, key=shapes.__getitem__, reverse=True)
-        for (positions, _), group in groupby(longest_first, shapes.__getitem__):
-            alike, rows = list(group), max(1, batch_tokens // max(positions, self.least_tokens))
-            for start in range(0, len(alike), rows):
-                yield _batch(files, alike[start : start + rows], positions)
-
     def arguments(self, batch: Batch) -> dict[str, Any]:
         return self._prepared(cast(FileBatch, batch).files)
 
@@ -117,22 +87,7 @@ class MediaModel(Pretrained):
         sites = self.find_sites(network, self.processor)
         return replace(self, name=twin_name(self, seed), module=network, layout=sites)
 
-    def describe(self, sequence: list[int]) -> str:
-        return f"the {self.medium} {cast(FileIds, sequence).file.path}"
-
 
 def for_trunk(trunk: Any, inputs: Any) -> dict[str, Any]:
     """A processor's one input that the trunk reads, on its device and in its precision."""
     return {trunk.main_input_name: inputs[trunk.main_input_name].to(trunk.device, trunk.dtype)}
-
-
-def _batch(sequences: Sequence[FileIds], members: list[int], positions: int) -> FileBatch:
-    own = [sequences[member] for member in members]
-    real = torch.arange(positions) < torch.tensor([len(ids) for ids in own])[:, None]
-    return FileBatch(
-        members=members,
-        places=[row * positions + np.arange(len(ids)) for row, ids in enumerate(own)],
-        ids=real * torch.tensor([ids[0] for ids in own])[:, None],
-        visible=real,
-        files=tuple(ids.file for ids in own),
-    )

@@ -11,11 +11,12 @@ from PIL import Image
 
 from layerprobe.media import images
 from layerprobe.media.file import MediaFile
+from layerprobe.network.batches import FileIds
 from layerprobe.network.clone import share_weights
 from layerprobe.network.discovery import find_layers
 from layerprobe.network.layout import PART_NAMES, Absent, BlockParts, Layout
 from layerprobe.network.media.families import media_trunk
-from layerprobe.network.media.model import FileIds, MediaModel, for_trunk
+from layerprobe.network.media.model import MediaModel, for_trunk
 from layerprobe.network.recording import TrialInputs
 
 _TRIAL_SIZES = ((48, 32), (32, 40))
