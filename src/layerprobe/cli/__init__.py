@@ -10,28 +10,26 @@ from typing import Annotated, Any
 
 import typer
 
-from layerprobe.cli import cache, reuse, study
-from layerprobe.cli.new_runs import align, demo, extract, patch, structure, sweep, sweep_arrays
+from layerprobe.cli import cache, new_runs, reuse, study
 from layerprobe.cli.output import SafeStream, StderrHandler, safe_streams, say
-from layerprobe.cli.reuse import erase, export, steer
 from layerprobe.errors import Caller, LayerprobeError
 
-_OVERVIEW: tuple[list[str], ...] = ([], ["`--help`"])
+_OVERVIEW: tuple[list[str], ...] = ([], ["--help"])
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
-    demo,
-    sweep,
-    sweep_arrays,
-    structure,
-    align,
-    extract,
-    erase,
-    steer,
-    patch,
+    new_runs.demo,
+    new_runs.sweep,
+    new_runs.sweep_arrays,
+    new_runs.structure,
+    new_runs.align,
+    new_runs.extract,
+    reuse.erase,
+    reuse.steer,
+    new_runs.patch,
     reuse.evaluate,
     reuse.predict,
-    export,
+    reuse.export,
     reuse.report,
     study.run,
     study.compare,
@@ -57,7 +55,7 @@ def _layerprobe(
 
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
-        tune_process()
+        _tune_process()
     words = sys.argv[1:] if arguments is None else arguments
     caller = functools.cache(functools.partial(command_caller, words[0] if words else ""))
     log, handler = logging.getLogger("layerprobe"), StderrHandler(lambda message: caller().worded(message))
@@ -92,7 +90,7 @@ def _run_command(arguments: list[str] | None, stdout: SafeStream) -> None:
         raise
 
 
-def tune_process() -> None:
+def _tune_process() -> None:
     # Huge pages spare torch most of its page faults on Linux. It reads this once, when it first allocates.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # torch and transformers import a great many lasting objects, which each full collection walks in vain.

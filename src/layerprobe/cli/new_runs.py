@@ -1,6 +1,7 @@
 """The commands that start from a model or from states."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,7 +37,31 @@ PairsArgument = Annotated[
     ),
 ]
 
-_DRAWS = 5  # of each control; fewer than the default, to keep the demo under two minutes
+_DEMO_DRAWS = 5  # of each control; fewer than the default, to keep the demo under two minutes
+
+
+def demo(out: Out = Path("layerprobe-demo"), overwrite: Overwrite = False, as_json: AsJson = False) -> None:
+    """Sweep, erase and steer gpt2 on the bundled sample."""
+    from layerprobe.run.folder import check_destination
+
+    check_destination(out.expanduser(), overwrite)
+    say("1/3 Probing gpt2 for part of speech.", "bold")
+    run = lp.sweep("gpt2", "sample:", label="upos")
+    run.save(out, overwrite=overwrite)  # the later steps add to the folder, and cannot lose the sweep
+    say(f"2/3 Erasing and swapping it at layer {run.result.verdict.layer}, the best on dev.", "bold")
+    lp.erase(run, layers=run.result.verdict.layer, draws=_DEMO_DRAWS)
+    say("3/3 Steering nouns toward verbs.", "bold")
+    lp.steer(
+        run,
+        source="NOUN",
+        target="VERB",
+        doses=[-1, 1],
+        draws=_DEMO_DRAWS,
+        fit_words=2000,
+        generations=2,
+        new_tokens=8,
+    )
+    show_run(run, as_json)
 
 
 @flags_of(SweepSettings)
@@ -52,10 +77,9 @@ def sweep(
     """Probe each layer for a property, beside controls and baselines."""
     if dry_run:
         _show_plan(lp.sweep(model, data, dry_run=True, **options), as_json)
-        return
-    out = _required(out)
-    check_request(SweepSettings, options, out, overwrite)
-    sweep_and_save(lambda: lp.sweep(model, data, **options), out, overwrite, as_json)
+    else:
+        with _resumable(SweepSettings, options, out, overwrite) as folder:
+            _save_and_show(lp.sweep(model, data, **options), folder, overwrite, as_json)
 
 
 @flags_of(StructureSettings)
@@ -71,10 +95,9 @@ def structure(
     """Fit structural probes for dependency trees at each layer."""
     if dry_run:
         _show_plan(lp.structure(model, data, dry_run=True, **options), as_json)
-        return
-    out = _required(out)
-    check_request(StructureSettings, options, out, overwrite)
-    sweep_and_save(lambda: lp.structure(model, data, **options), out, overwrite, as_json)
+    else:
+        with _resumable(StructureSettings, options, out, overwrite) as folder:
+            _save_and_show(lp.structure(model, data, **options), folder, overwrite, as_json)
 
 
 @flags_of(ArraySettings)
@@ -97,29 +120,9 @@ def sweep_arrays(
     **options: Any,
 ) -> None:
     """Probe states that were saved from anywhere."""
-    check_request(ArraySettings, options, out, overwrite)
+    _check_request(ArraySettings, options, out, overwrite)
     run = lp.sweep_arrays(states, label, groups=group, keys=control_key, split=split, table=table, **options)
-    save_and_show(run, out, overwrite, as_json)
-
-
-def _required(out: Path | None) -> Path:
-    if out is None:
-        raise typer.BadParameter("Missing option: give a folder for the results.", param_hint="'--out'")
-    return out
-
-
-def _show_plan(plan: "lp.SweepPlan", as_json: bool) -> None:
-    if as_json:
-        show_json(plan)
-        return
-    path = "streamed, block by block" if plan.path == "streamed" else "stored: all the states, then the fits"
-    show_line(f"Path:    {path}")
-    show_line(f"Model:   {size_text(plan.weights)} in {plan.dtype}, on {plan.device}")
-    show_line(f"States:  about {size_text(plan.states)} in all")
-    show_line(f"Memory:  about {size_text(plan.memory)}, of {size_text(plan.free_memory)} free")
-    show_line(f"Disk:    about {size_text(plan.disk)}")
-    for note in plan.notes:
-        show_line(unmarked(note))
+    _save_and_show(run, out, overwrite, as_json)
 
 
 @flags_of(PatchSettings)
@@ -132,32 +135,8 @@ def patch(
     **options: Any,
 ) -> None:
     """Swap states between paired texts, to map where a difference acts."""
-    check_request(PatchSettings, options, out, overwrite)
-    save_and_show(lp.patch(model, pairs, **options), out, overwrite, as_json)
-
-
-def demo(out: Out = Path("layerprobe-demo"), overwrite: Overwrite = False, as_json: AsJson = False) -> None:
-    """Sweep, erase and steer gpt2 on the bundled sample."""
-    from layerprobe.run.folder import check_destination
-
-    check_destination(out.expanduser(), overwrite)
-    say("1/3 Probing gpt2 for part of speech.", "bold")
-    run = lp.sweep("gpt2", "sample:", label="upos")
-    run.save(out, overwrite=overwrite)  # the later steps add to the folder, and cannot lose the sweep
-    say(f"2/3 Erasing and swapping it at layer {run.result.verdict.layer}, the best on dev.", "bold")
-    lp.erase(run, layers=run.result.verdict.layer, draws=_DRAWS)
-    say("3/3 Steering nouns toward verbs.", "bold")
-    lp.steer(
-        run,
-        source="NOUN",
-        target="VERB",
-        doses=[-1, 1],
-        draws=_DRAWS,
-        fit_words=2000,
-        generations=2,
-        new_tokens=8,
-    )
-    show_run(run, as_json)
+    _check_request(PatchSettings, options, out, overwrite)
+    _save_and_show(lp.patch(model, pairs, **options), out, overwrite, as_json)
 
 
 @flags_of(AlignSettings)
@@ -194,7 +173,7 @@ def extract(
         show_line(f"Wrote {len(tensors)} tensors of {rows:,} rows to {out}: {listing(tensors, 3)}")
 
 
-def check_request(settings: type[Settings], options: dict[str, Any], out: Path, overwrite: bool) -> None:
+def _check_request(settings: type[Settings], options: dict[str, Any], out: Path, overwrite: bool) -> None:
     """The mistakes that can be caught before torch is even imported."""
     settings.of(options)
     from layerprobe.run.folder import check_destination
@@ -202,14 +181,34 @@ def check_request(settings: type[Settings], options: dict[str, Any], out: Path, 
     check_destination(out, overwrite)
 
 
-def sweep_and_save(sweep: Callable[[], "lp.Run"], out: Path, overwrite: bool, as_json: bool) -> None:
-    """The same command can resume until the very end."""
+@contextmanager
+def _resumable(
+    settings: type[Settings], options: dict[str, Any], out: Path | None, overwrite: bool
+) -> Iterator[Path]:
+    """Yields the folder to save in. Until the run is saved there, the same command can resume."""
+    if out is None:
+        raise typer.BadParameter("Missing option: give a folder for the results.", param_hint="'--out'")
+    _check_request(settings, options, out, overwrite)
     from layerprobe.questions.sweep.journal import keeping_fits
 
     with keeping_fits():
-        save_and_show(sweep(), out, overwrite, as_json)
+        yield out
 
 
-def save_and_show(run: "lp.Run", out: Path, overwrite: bool, as_json: bool) -> None:
+def _save_and_show(run: "lp.Run", out: Path, overwrite: bool, as_json: bool) -> None:
     run.save(out, overwrite=overwrite)
     show_run(run, as_json)
+
+
+def _show_plan(plan: "lp.SweepPlan", as_json: bool) -> None:
+    if as_json:
+        show_json(plan)
+        return
+    path = "streamed, block by block" if plan.path == "streamed" else "stored: all the states, then the fits"
+    show_line(f"Path:    {path}")
+    show_line(f"Model:   {size_text(plan.weights)} in {plan.dtype}, on {plan.device}")
+    show_line(f"States:  about {size_text(plan.states)} in all")
+    show_line(f"Memory:  about {size_text(plan.memory)}, of {size_text(plan.free_memory)} free")
+    show_line(f"Disk:    about {size_text(plan.disk)}")
+    for note in plan.notes:
+        show_line(unmarked(note))

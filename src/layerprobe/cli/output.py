@@ -45,9 +45,7 @@ class StderrHandler(logging.Handler):
         message = self._worded(record.getMessage())
         if record.levelno < logging.WARNING:
             say(message, "dim")
-        elif not any(
-            earlier.endswith(message) for earlier in self._warned
-        ):  # it may have named its run first
+        elif not any(earlier.endswith(message) for earlier in self._warned):  # perhaps after its run's name
             self._warned.add(message)
             say(f"Warning: {message}", "yellow")
 

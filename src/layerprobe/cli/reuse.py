@@ -17,7 +17,7 @@ from layerprobe.questions.steer.settings import SteerSettings
 from layerprobe.settings.reuse import PredictSettings
 
 if TYPE_CHECKING:
-    from layerprobe.monitor.probe import Probe
+    from layerprobe.results.alarm import Moment
 
 
 RunOrProbe = Annotated[
@@ -36,8 +36,6 @@ OtherModel = Annotated[
     typer.Option("--allow-other-model", help="Accept a --model that differs, such as a fine-tuned copy."),
 ]
 
-if TYPE_CHECKING:
-    from layerprobe.results.alarm import Alarm, Moment
 
 _ALARM, _DIRECTION = "A probe's alarm", "A steering direction"
 
@@ -72,10 +70,6 @@ def steer(
     steered = lp.steer(run, prompts=prompts, model=model, data=data, **options)
     entries = steered.result.steering
     show_run(steered, as_json, steering_table([e for e in entries if e.settings == entries[-1].settings]))
-
-
-def layer_or_key(layer: str | None) -> int | str | None:
-    return int(layer) if layer and layer.isdecimal() else layer
 
 
 @flags_of(EvaluateSettings)
@@ -142,7 +136,7 @@ def predict(
 
     if (out or colour_by) and not html:
         raise LayerprobeError("`--out` and `--class` shape the page that `--html` writes. Add `--html`.")
-    probe = _probe(run, layer_or_key(layer), head, offset, model)
+    probe = _probe(run, _layer_or_key(layer), head, offset, model)
     options["allow_other_model"] = allow_other_model
     if html:
         page = out or (run / "tokens.html" if run.is_dir() else run.with_suffix(".tokens.html"))
@@ -163,7 +157,9 @@ def predict(
         show(prediction_table(predictions))
 
 
-def _probe(path: Path, layer: int | str | None, head: int | None, offset: int, model: str | None) -> "Probe":
+def _probe(
+    path: Path, layer: int | str | None, head: int | None, offset: int, model: str | None
+) -> "lp.Probe":
     from layerprobe.monitor.probe_file import is_probe_file
 
     if not is_probe_file(path):
@@ -178,6 +174,10 @@ def _probe(path: Path, layer: int | str | None, head: int | None, offset: int, m
             f"{path} holds only the probe of {probe.site.label}. Export another from the run."
         )
     return probe
+
+
+def _layer_or_key(layer: str | None) -> int | str | None:
+    return int(layer) if layer and layer.isdecimal() else layer
 
 
 def report(
@@ -264,7 +264,7 @@ def export(
     path = lp.export(
         run,
         out,
-        layer=layer_or_key(layer),
+        layer=_layer_or_key(layer),
         head=head,
         offset=offset,
         alarm_on=alarm_on,
@@ -290,7 +290,7 @@ def export(
     show_line(f"Wrote {path}")
 
 
-def _described(alarm: "Alarm") -> str:
+def _described(alarm: "lp.Alarm") -> str:
     from layerprobe.report.wording import with_interval
 
     moment = "at any token where" if alarm.at == "token" else "at the end of a text, if"

@@ -41,7 +41,7 @@ def shell_command(arguments: list[str], given: Mapping[str, Any], settings: Sett
             words += [word for item in value for word in (flag(name), item)]
         else:
             words += [flag(name), ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
-    return shlex.join([*words, "`--out`", "RUN"])
+    return shlex.join([*words, "--out", "RUN"])
 
 
 def row_texts(targets: Targets, rows: np.ndarray) -> list[str]:

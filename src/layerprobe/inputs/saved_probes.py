@@ -1,4 +1,4 @@
-"""A run's probes, to and from its files."""
+"""A run's probes to and from its files, and the hashes by which it knows the rows that they were trained on."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,7 @@
-"""Getting a finished run's settings, probes, model and data back, and refusing any that changed."""
+"""Getting a finished run's settings, model and data back, and refusing any that changed.
+
+New texts are then read as the run's own were, so that its probes see what they were trained on.
+"""
 
 import os
 import re
@@ -36,6 +39,66 @@ from layerprobe.settings.sweep import TOKEN_PROBES, SweepSettings
 _SIGNATURE_TOLERANCE = {"float32": 0.01}  # room for another device; half precisions get 0.2
 
 _TEXT_OPTIONS = {"text", "contrast", "user", "assistant"}
+
+
+def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_head: HeadWanted) -> Prepared:
+    """A run's rows and model again, refused if either has changed."""
+    settings = settings_of(result, now)
+    loaded = model_of(result, model, settings, with_head=with_head)
+    if data is None and result.data.source is None:
+        raise LayerprobeError("This run's data came as Python objects. Give it again with data=.")
+    try:
+        source = result.data.source if data is None else data
+        reading = None if isinstance(source, Corpus) else _read_settings(settings, source)
+        corpus = read_corpus(source, reading, as_files=result.method.medium is not None)
+        prepared = _prepared_again(result, corpus, loaded, settings)
+        if result.migrated_from == 1 and data_fingerprint(prepared.targets) != result.data.fingerprint:
+            prepared = _prepared_again(result, with_single_spaces(corpus), loaded, settings)
+    except LayerprobeError as error:
+        raise LayerprobeError(
+            f"Cannot read this run's data again (if it moved, give `--data`): {error}"
+        ) from error
+    if data_fingerprint(prepared.targets) != result.data.fingerprint:
+        raise LayerprobeError(
+            f"{corpus.name} has changed since this run was made: its texts, labels or split differ. "
+            "Give the original with `--data`, or sweep again."
+        )
+    return prepared
+
+
+def reopen_for_passes(result: Result, model: Any, data: Any, now: ReopenSettings) -> Prepared:
+    """With the model's head, which it must have, and its fastest kernels."""
+    prepared = reopen(result, model, data, now, with_head=True)
+    head_of(prepared.model)
+    if not isinstance(prepared.model, TextModel):
+        return prepared
+    return replace(prepared, model=with_fast_kernels(prepared.model))
+
+
+def _prepared_again(result: Result, corpus: Corpus, model: Pretrained, settings: SweepSettings) -> Prepared:
+    """With the split that the run's saved probes were trained on, so that its test rows are new to them."""
+    if not settings.task:  # whether the labels are numbers was settled when the run was made
+        settings = settings.model_copy(update={"regression": bool(result.data.outputs)})
+    rows = choose_rows(corpus, settings, settled=True)
+    prepared = align_targets(corpus, rows, model, settings, mask=settings.mask)
+    if result.cross_validation is None or settings.folds is None:
+        return prepared
+    for folding in (make_folds, dealt_folds):  # 0.2.0 trained on the second, where the two differ
+        saved = folding(prepared.targets, settings.folds, settings.seed)[result.cross_validation.saved_fold]
+        targets = split_as(prepared.targets, saved, settings.folds, settings.seed)
+        if data_fingerprint(targets) == result.data.fingerprint:
+            break
+    return replace(prepared, targets=targets)
+
+
+def _read_settings(settings: SweepSettings, data: Any) -> ReadSettings:
+    """A dev or test file that is gone is looked for beside the data."""
+    options = settings.part(ReadSettings).model_dump()
+    for split in ("dev", "test"):
+        if options[split] and isinstance(data, str | Path) and not Path(options[split]).exists():
+            beside = Path(data).parent / Path(options[split]).name
+            options[split] = str(beside) if beside.exists() else options[split]
+    return ReadSettings.of(options)
 
 
 def settings_of(result: Result, now: ReopenSettings) -> SweepSettings:
@@ -135,56 +198,6 @@ def _spelt_tokens_out(model: TextModel, result: Result) -> bool:
     return bool(texts) and all(any(name in text for name in names) for text in texts)
 
 
-def reopen_for_passes(result: Result, model: Any, data: Any, now: ReopenSettings) -> Prepared:
-    """With the model's head, which it must have, and its fastest kernels."""
-    prepared = reopen(result, model, data, now, with_head=True)
-    head_of(prepared.model)
-    if not isinstance(prepared.model, TextModel):
-        return prepared
-    return replace(prepared, model=with_fast_kernels(prepared.model))
-
-
-def reopen(result: Result, model: Any, data: Any, now: ReopenSettings, *, with_head: HeadWanted) -> Prepared:
-    """A run's rows and model again, refused if either has changed."""
-    settings = settings_of(result, now)
-    loaded = model_of(result, model, settings, with_head=with_head)
-    if data is None and result.data.source is None:
-        raise LayerprobeError("This run's data came as Python objects. Give it again with data=.")
-    try:
-        source = result.data.source if data is None else data
-        reading = None if isinstance(source, Corpus) else _read_settings(settings, source)
-        corpus = read_corpus(source, reading, as_files=result.method.medium is not None)
-        prepared = _prepared_again(result, corpus, loaded, settings)
-        if result.migrated_from == 1 and data_fingerprint(prepared.targets) != result.data.fingerprint:
-            prepared = _prepared_again(result, with_single_spaces(corpus), loaded, settings)
-    except LayerprobeError as error:
-        raise LayerprobeError(
-            f"Cannot read this run's data again (if it moved, give `--data`): {error}"
-        ) from error
-    if data_fingerprint(prepared.targets) != result.data.fingerprint:
-        raise LayerprobeError(
-            f"{corpus.name} has changed since this run was made: its texts, labels or split differ. "
-            "Give the original with `--data`, or sweep again."
-        )
-    return prepared
-
-
-def _prepared_again(result: Result, corpus: Corpus, model: Pretrained, settings: SweepSettings) -> Prepared:
-    """With the split that the run's saved probes were trained on, so that its test rows are new to them."""
-    if not settings.task:  # whether the labels are numbers was settled when the run was made
-        settings = settings.model_copy(update={"regression": bool(result.data.outputs)})
-    rows = choose_rows(corpus, settings, settled=True)
-    prepared = align_targets(corpus, rows, model, settings, mask=settings.mask)
-    if result.cross_validation is None or settings.folds is None:
-        return prepared
-    for folding in (make_folds, dealt_folds):  # 0.2.0 trained on the second, where the two differ
-        saved = folding(prepared.targets, settings.folds, settings.seed)[result.cross_validation.saved_fold]
-        targets = split_as(prepared.targets, saved, settings.folds, settings.seed)
-        if data_fingerprint(targets) == result.data.fingerprint:
-            break
-    return replace(prepared, targets=targets)
-
-
 def _check_other_model(loaded: Pretrained, result: Result, allow_other: bool | None) -> None:
     record = result.model
     problem = f"{loaded.name} is not the model that this run probed ({record.name})"
@@ -212,16 +225,6 @@ def _behaves_alike(loaded: Pretrained, result: Result) -> bool:
     return bool(distance <= _SIGNATURE_TOLERANCE.get(loaded.dtype, 0.2) * np.linalg.norm(record.signature))
 
 
-def _read_settings(settings: SweepSettings, data: Any) -> ReadSettings:
-    """A dev or test file that is gone is looked for beside the data."""
-    options = settings.part(ReadSettings).model_dump()
-    for split in ("dev", "test"):
-        if options[split] and isinstance(data, str | Path) and not Path(options[split]).exists():
-            beside = Path(data).parent / Path(options[split]).name
-            options[split] = str(beside) if beside.exists() else options[split]
-    return ReadSettings.of(options)
-
-
 def settings_for_new_texts(result: Result, given: NewTextSettings) -> SweepSettings:
     """The run's options, with those that may be chosen anew."""
     anew = given.model_dump(include={"long", "role", "special_tokens", "line_breaks"}, exclude_none=True)
@@ -236,53 +239,6 @@ def model_for_new_texts(model: Pretrained, trained: SweepSettings) -> Pretrained
     ):
         return model
     return replace(model, **wanted)
-
-
-def text_or_path(given: str, file_format: str | None) -> list[str] | str:
-    """A string as data to read: the path that it spells, or else a list that holds it as a text."""
-    path = os.path.expanduser(given)  # noqa: PTH111 - unlike Path's, these never raise on a long text
-    is_there = os.path.isfile(path) or (os.sep in path and os.path.isdir(path))  # noqa: PTH112, PTH113
-    if is_there or given == SAMPLE or re.fullmatch(r"ud:[\w-]+", given):
-        return given
-    if file_format == "lines":
-        return [given]
-    as_a_text = "If it is a text to label, add `--format lines`."
-    if os.path.isdir(path):  # noqa: PTH112
-        raise LayerprobeError(f"{given!r} is also a folder's name. To read that, write {given}/. {as_a_text}")
-    is_in_a_folder = len(given.split()) == 1 and os.path.isdir(os.path.dirname(path))  # noqa: PTH112, PTH120
-    if names_a_file(given) or is_in_a_folder:
-        raise LayerprobeError(f"No such file or folder: {given}. {as_a_text}")
-    return [given]
-
-
-def announce_inputs(corpus: Corpus, *, may_skip: bool = False) -> Corpus:
-    """Say what a sweep would of the reading. Where each input gets its own result, an empty one is refused."""
-    if (empty := corpus.empty_rows) and not may_skip:
-        others = f", as it is in {len(empty) - 1:,} more" if empty[1:] else ""
-        raise LayerprobeError(
-            f"{empty[0]}: the {corpus.medium or 'text'} is missing or empty{others}. Leaving it out would put the "
-            "results out of step with the inputs. Fill it in, or remove the row."
-        )
-    for note in corpus.notes:
-        log.info("%s", note)
-    if corpus.dropped:
-        counts = "; ".join(f"{count:,} ({reason})" for reason, count in corpus.dropped.items())
-        log.warning("Left out: %s.", counts)
-    for warning in corpus.warnings:
-        log.warning("%s", warning)
-    return corpus
-
-
-def require_trained_turns(passages: Sequence[Passage], result: Result, named_role: str | None) -> None:
-    """A probe of replies would silently score a question, where a conversation ends in one."""
-    if named_role or not result.data.roles:
-        return
-    for passage in passages:
-        if passage.messages and (role := passage.messages[passage.turn].role) not in result.data.roles:
-            raise LayerprobeError(
-                f"This run's probes read {listing(result.data.roles)} turns, and {passage.origin} ends in a "
-                f"turn of the {role}. Name the turn to read with `--role`."
-            )
 
 
 def read_like_run(data: Any, given: Settings, trained: SweepSettings, result: Result) -> Corpus:
@@ -354,3 +310,50 @@ def _has_one_reading(corpus: Corpus, inherited: dict[str, Any]) -> bool:
 
 def _spelt(columns: str | tuple[str, ...]) -> str:
     return columns if isinstance(columns, str) else ",".join(columns)
+
+
+def text_or_path(given: str, file_format: str | None) -> list[str] | str:
+    """A string as data to read: the path that it spells, or else a list that holds it as a text."""
+    path = os.path.expanduser(given)  # noqa: PTH111 - unlike Path's, these never raise on a long text
+    is_there = os.path.isfile(path) or (os.sep in path and os.path.isdir(path))  # noqa: PTH112, PTH113
+    if is_there or given == SAMPLE or re.fullmatch(r"ud:[\w-]+", given):
+        return given
+    if file_format == "lines":
+        return [given]
+    as_a_text = "If it is a text to label, add `--format lines`."
+    if os.path.isdir(path):  # noqa: PTH112
+        raise LayerprobeError(f"{given!r} is also a folder's name. To read that, write {given}/. {as_a_text}")
+    is_in_a_folder = len(given.split()) == 1 and os.path.isdir(os.path.dirname(path))  # noqa: PTH112, PTH120
+    if names_a_file(given) or is_in_a_folder:
+        raise LayerprobeError(f"No such file or folder: {given}. {as_a_text}")
+    return [given]
+
+
+def announce_inputs(corpus: Corpus, *, may_skip: bool = False) -> Corpus:
+    """Say what a sweep would of the reading. Where each input gets its own result, an empty one is refused."""
+    if (empty := corpus.empty_rows) and not may_skip:
+        others = f", as it is in {len(empty) - 1:,} more" if empty[1:] else ""
+        raise LayerprobeError(
+            f"{empty[0]}: the {corpus.medium or 'text'} is missing or empty{others}. Leaving it out would put the "
+            "results out of step with the inputs. Fill it in, or remove the row."
+        )
+    for note in corpus.notes:
+        log.info("%s", note)
+    if corpus.dropped:
+        counts = "; ".join(f"{count:,} ({reason})" for reason, count in corpus.dropped.items())
+        log.warning("Left out: %s.", counts)
+    for warning in corpus.warnings:
+        log.warning("%s", warning)
+    return corpus
+
+
+def require_trained_turns(passages: Sequence[Passage], result: Result, named_role: str | None) -> None:
+    """A probe of replies would silently score a question, where a conversation ends in one."""
+    if named_role or not result.data.roles:
+        return
+    for passage in passages:
+        if passage.messages and (role := passage.messages[passage.turn].role) not in result.data.roles:
+            raise LayerprobeError(
+                f"This run's probes read {listing(result.data.roles)} turns, and {passage.origin} ends in a "
+                f"turn of the {role}. Name the turn to read with `--role`."
+            )

@@ -17,6 +17,7 @@ from layerprobe.inputs.saved_probes import trained_classes
 from layerprobe.inputs.saved_run import (
     announce_inputs,
     model_for_new_texts,
+    model_of,
     read_like_run,
     reopen,
     require_trained_turns,
@@ -25,11 +26,14 @@ from layerprobe.inputs.saved_run import (
     text_or_path,
 )
 from layerprobe.monitor.calibrating import AlarmSettings, check_alarm_options, odds_of_harmless, odds_of_rows
-from layerprobe.monitor.probe_file import ProbeFile, ProbeModel, read_probe_file, write_probe_file
+from layerprobe.monitor.probe_file import ProbeFile, read_probe_file, write_probe_file
 from layerprobe.monitor.reading import Reader, outputs_for_states, why_not_running
 from layerprobe.monitor.scoring import NewTexts, ProbeRunner, ScoredText
 from layerprobe.monitor.watch import Watch, WatchedToken, watched_model, why_not_watchable
 from layerprobe.network.live.following import following, network_of
+from layerprobe.network.loading.text import tokenizer_from_json, tokenizer_json, tokenizer_named
+from layerprobe.network.pretrained import Pretrained
+from layerprobe.network.text.model import TextModel
 from layerprobe.passage import Passage, Span
 from layerprobe.progress import log
 from layerprobe.results.alarm import Alarm, Moment
@@ -39,6 +43,7 @@ from layerprobe.settings.base import NameLike
 from layerprobe.settings.describing import entry_point
 from layerprobe.settings.keywords import PredictOptions
 from layerprobe.settings.reuse import PredictSettings, ReopenSettings
+from layerprobe.settings.sweep import SweepSettings
 from layerprobe.site import Site
 
 
@@ -56,13 +61,12 @@ class Prediction:
 class Probe:
     """A fitted probe, with the model, pooling and scaling that it was trained under.
 
-    Wherever a method takes `model`, that is the probe's own, for when it cannot be loaded by name. Any other
-    is refused, unless `allow_other_model` says that it is meant, as for a fine-tuned copy.
+    `Run.probe` and `Probe.load` make one.
     """
 
     def __init__(self, outcome: Outcome, site: Site, model: Any = None, data: Any = None) -> None:
         method = outcome.result.method
-        self._outcome, self._model, self._data = outcome, ProbeModel(outcome.result, model), data
+        self._outcome, self._model, self._data = outcome, _ProbeModel(outcome.result, model), data
         self._reader = Reader.of(outcome, site)
         self.site, self.layer = site, site.layer
         self.classes = trained_classes(outcome)
@@ -71,10 +75,16 @@ class Probe:
 
     @classmethod
     def load(cls, path: str | PathLike, *, model: Any = None, allow_other_model: bool = False) -> "Probe":
-        """Open a file that `save` or `layerprobe export` wrote. The model is loaded only when it is needed."""
+        """Open a saved probe. The model is loaded only when it is needed.
+
+        Args:
+            path: A file that `save` or `layerprobe export` wrote.
+            model: The probe's own, for when it cannot be loaded by name.
+            allow_other_model: Accept another of the same shape, such as a fine-tuned copy.
+        """
         saved = read_probe_file(path)
         probe = cls(saved.outcome, saved.site)
-        probe._model = ProbeModel(
+        probe._model = _ProbeModel(
             probe.result, model, allow_other_model, saved.tokenizer, saved.chat_template
         )
         probe._alarms.calibration, probe._alarms.alarm = saved.calibration, saved.alarm
@@ -105,11 +115,12 @@ class Probe:
         return f"<Probe: {self.result.method.label} at {self.site.label} of {self.result.model.name}>"
 
     def __call__(self, states: Any, mask: Any = None) -> np.ndarray:
-        """States [rows, width] to probabilities [rows, classes], or to a regression's values.
+        """States to probabilities [rows, classes], or to a regression's values.
 
-        It also takes [batch, tokens, width], with a `mask` [batch, tokens] of the tokens to read. A probe of
-        whole texts pools them as in training, and gives [batch, classes]. Any other scores each token:
-        [batch, tokens, classes]. What has no token to read is NaN.
+        Args:
+            states: [rows, width] or [batch, tokens, width]. A probe of whole texts pools the second as in training,
+                and gives [batch, classes]. Any other scores each token: [batch, tokens, classes].
+            mask: [batch, tokens] the tokens to read. What has no token to read is NaN.
         """
         return self._as_scores(outputs_for_states(self._reader, self.result.method.unit, states, mask))
 
@@ -122,9 +133,13 @@ class Probe:
         allow_other_model: bool = False,
         **options: Unpack[PredictOptions],
     ) -> list[Prediction]:
-        """Label a text, a list of texts, a Corpus or a file. An empty text is refused, so that none is skipped.
+        """Label new inputs. An empty one is refused, so that none is skipped.
 
-        A probe of images or clips takes a file, a list of files, a folder or a table.
+        Args:
+            data: A text, a list of texts, a Corpus or a file. For a probe of images or clips, a file, a list of
+                files, a folder or a table.
+            model: The probe's own, for when it cannot be loaded by name.
+            allow_other_model: Accept another of the same shape, such as a fine-tuned copy.
         """
         texts = self._new_texts(data, model, allow_other_model, options)
         outputs, readable = texts.outputs()
@@ -144,9 +159,15 @@ class Probe:
         allow_other_model: bool = False,
         **options: Any,
     ) -> tuple[list[ScoredText], str]:
-        """Each text as (piece, probability of the class `wanted`) pairs, and a legend that says what they mean.
+        """Each text as (piece, probability) pairs, and a legend that says what they mean.
 
         A probe of words gives each word its own score. A probe of texts gives the score of the text so far.
+
+        Args:
+            data: As for `predict`.
+            wanted: The class to score. By default the alarm's, or the second of two, or else the likeliest.
+            model: The probe's own, for when it cannot be loaded by name.
+            allow_other_model: Accept another of the same shape, such as a fine-tuned copy.
         """
         unit = self.result.method.unit
         if unit in MEDIA:
@@ -167,9 +188,8 @@ class Probe:
         if unit != "sentence":
             return texts.with_row_scores(column), f"{about} for each {unit}."
         if obstacle := why_not_running(self.result, self.site):
-            return texts.with_row_scores(
-                column
-            ), f"{about} for each whole text. Its tokens have none, since {obstacle}."
+            legend = f"{about} for each whole text. Its tokens have none, since {obstacle}."
+            return texts.with_row_scores(column), legend
         return texts.with_running_scores(column), f"{about} for the text so far at each token."
 
     @entry_point(PredictSettings, alarm_on="on")
@@ -187,16 +207,19 @@ class Probe:
         allow_other_model: bool = False,
         **options: Any,
     ) -> Alarm:
-        """Set the alarm, so that a share `false_alarms` (0.01) of harmless texts raise it.
+        """Set the alarm, so that only a given share of harmless texts raise it.
 
         Args:
             harmless: Texts that should raise no alarm. By default, the run's dev texts of the other classes.
             on: The class that raises it. It must be named, here or in the sweep, unless it is true, 1 or yes.
+            false_alarms: The share of harmless texts that may raise it. 0.01 by default.
             warm_up: How many tokens at the start of a text cannot raise it. Their scores rest on little.
             at: "token" raises it at any token, and "end" once the text is finished. By default it is the first,
                 unless that catches too little.
             min_recall: An alarm that catches a smaller share of its class on dev is refused. 0.2 by default.
             data: The run's own, where it cannot be read again by name.
+            model: The probe's own, for when it cannot be loaded by name.
+            allow_other_model: Accept another of the same shape, such as a fine-tuned copy.
         """
         self._require_alarm_is_possible()
         check_alarm_options(false_alarms, at, min_recall)
@@ -211,9 +234,8 @@ class Probe:
         if min_recall is not None:
             alarms.min_recall = min_recall
         if calibration.dev is None and self.result.method.unit == "sentence" and self._reader.rule == "last":
-            alarms.at = (
-                alarms.at or "end"
-            )  # no text shows that scores within a text, which it never saw, are of use
+            # No text shows that scores within a text, which it never saw, are of use.
+            alarms.at = alarms.at or "end"
         alarms.alarm = alarms.alarm_for(on, false_alarms)
         vars(earlier).update(vars(alarms))  # an open watch shares them
         self._has_other_calibration = False
@@ -222,8 +244,10 @@ class Probe:
     def save(self, path: str | PathLike, *, calibrate: bool = True) -> Path:
         """Write one safetensors file, which `Probe.load` opens without the RUN.
 
-        With `calibrate`, a probe that can watch, and has no alarm yet, first runs its model on the run's dev
-        and test texts, so that the file can set one. If it cannot set one itself, it says why.
+        Args:
+            path: The file to write.
+            calibrate: Whether a probe that can watch, and has no alarm yet, first runs its model on the run's dev and
+                test texts, so that the file can set one. If it cannot set one itself, it says why.
         """
         if calibrate:
             self._calibrate_if_possible()
@@ -242,7 +266,11 @@ class Probe:
     ) -> Iterator[Watch]:
         """Score the text so far at each token of the `generate` calls within a `with` block.
 
-        `model` is the loaded transformers model. `callback` is called for each token as soon as it is scored.
+        Args:
+            model: The loaded transformers model that generates.
+            tokenizer: Its tokenizer, for when the probe has none and cannot load it by name.
+            callback: Called for each token as soon as it is scored.
+            allow_other_model: Accept another of the same shape, such as a fine-tuned copy.
         """
         self._require_watchable()
         model, tokenizer = self._model.with_tokenizer(model, tokenizer)
@@ -349,3 +377,64 @@ class Probe:
             alarms.alarm = alarms.alarm_for(None, None)
         except LayerprobeError as error:
             log.warning("The probe has no threshold to stop a generation at. %s", error)
+
+
+@dataclass(repr=False)
+class _ProbeModel:
+    """Where a probe gets its model and tokenizer, which are loaded only when they are needed."""
+
+    result: Result
+    source: Any = None  # a name, a folder or a (model, tokenizer) pair; by default, the name in the result
+    allows_other: bool = False
+    tokenizer_copy: str | None = None  # these two come from a probe's file
+    chat_template: str | None = None
+    _loaded: Pretrained | None = None
+    _tokenizer: Any = None
+
+    def loaded(self, trained: SweepSettings, given: Any = None, allow_other: bool = False) -> Pretrained:
+        """One that is given stays for later calls, unless it is let in for this call alone."""
+        if given is None and self._loaded is not None:
+            return self._loaded
+        source = self.source if given is None else given
+        model = model_of(self.result, source, trained, allow_other=allow_other or self.allows_other)
+        if self.allows_other or not allow_other:
+            self._loaded = model
+        return model
+
+    def with_tokenizer(self, model: Any, tokenizer: Any) -> tuple[Any, Any]:
+        """The user's live model, and their tokenizer or else the probe's own."""
+        if isinstance(model, tuple | list) and len(model) == 2 and tokenizer is None:
+            model, tokenizer = model
+        if not hasattr(model, "base_model"):
+            raise LayerprobeError(
+                "A probe watches a loaded transformers model. Give the one that you generate with."
+            )
+        if tokenizer is None and self._tokenizer is None:
+            self._tokenizer = self._at_hand() or self._from_elsewhere(model)
+        return model, self._tokenizer if tokenizer is None else tokenizer
+
+    def to_save(self) -> tuple[str | None, str | None]:
+        """A copy of the tokenizer, if the model has no name to load one by, and the chat template if it is used."""
+        tokenizer = self._at_hand()
+        if tokenizer is None or self.allows_other:
+            return self.tokenizer_copy, self.chat_template
+        copy = None if self.result.model.reloadable else self.tokenizer_copy or tokenizer_json(tokenizer)
+        return copy, str(tokenizer.chat_template) if self.result.data.conversations else None
+
+    def _at_hand(self) -> Any:
+        if self.result.method.medium:
+            return None
+        if isinstance(self._loaded, TextModel):
+            return self._loaded.tokenizer
+        return self.source[1] if isinstance(self.source, tuple | list) and len(self.source) == 2 else None
+
+    def _from_elsewhere(self, network: Any) -> Any:
+        record = self.result.model
+        if self.tokenizer_copy:
+            return tokenizer_from_json(self.tokenizer_copy)
+        name = str(self.source) if isinstance(self.source, str | PathLike) else network.name_or_path
+        if not name and not record.reloadable:
+            raise LayerprobeError("This probe needs the model's tokenizer too: watching(model, tokenizer).")
+        if name and name != record.name:
+            return tokenizer_named(name)
+        return tokenizer_named(record.name, record.revision)

@@ -1,4 +1,4 @@
-"""A fitted probe together with the pooling that it was trained under."""
+"""A fitted probe with the pooling that it was trained under: from states to outputs, at once or as a text grows."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -51,22 +51,22 @@ class Reader:
         """From one more state of each text [texts, width] to its outputs so far."""
         if isinstance(self.fitted, SequenceProbe):
             outputs = self.fitted.running()
-            return lambda states, joins: outputs(self._rounded(states), joins)
+            return lambda states, joins: outputs(self.rounded(states), joins)
         pooled = RUNNING_RULES[self.rule]()
-        return lambda states, joins: self.fitted(self._rounded(pooled(states, joins)))
+        return lambda states, joins: self.fitted(self.rounded(pooled(states, joins)))
+
+    def rounded(self, states: Tensor) -> Tensor:
+        """As the store held them in training."""
+        return states.to(getattr(torch, self.store_dtype)).float()
 
     def _on_padded(self, states: Tensor, mask: Tensor) -> Tensor:
         if isinstance(self.fitted, SequenceProbe):
-            return self.fitted.on_tokens(self._rounded(states), mask)
+            return self.fitted.on_tokens(self.rounded(states), mask)
         if self.rule in ("first", "last"):  # padding repeats the last token
-            return self.fitted(self._rounded(states[:, 0 if self.rule == "first" else -1]))
+            return self.fitted(self.rounded(states[:, 0 if self.rule == "first" else -1]))
         pool = Pool(len(states), states.shape[2], self.rule)
         pool.add(states[mask].float(), mask.nonzero()[:, 0])
-        return self.fitted(self._rounded(pool.finish()))
-
-    def _rounded(self, states: Tensor) -> Tensor:
-        """As the store held them in training."""
-        return states.to(getattr(torch, self.store_dtype)).float()
+        return self.fitted(self.rounded(pool.finish()))
 
 
 class TextsSoFar:
@@ -117,13 +117,9 @@ def outputs_for_states(reader: Reader, unit: Unit, given: Any, given_mask: Any) 
     """See `Probe.__call__`."""
     states, width = _on_cpu(given), reader.fitted.width
     # Of a file's positions, we could not tell CLS, registers and padding from the rest.
-    ranks = (
-        (3,)
-        if isinstance(reader.fitted, SequenceProbe)
-        else (2,)
-        if "pair" in unit or unit in MEDIA
-        else (2, 3)
-    )
+    ranks = [2] if "pair" in unit or unit in MEDIA else [2, 3]
+    if isinstance(reader.fitted, SequenceProbe):
+        ranks = [3]
     if states.ndim not in ranks or states.shape[-1] != width:
         shapes = " or ".join(f"{'rows' if rank == 2 else 'batch x tokens'} x {width}" for rank in ranks)
         raise LayerprobeError(f"This probe takes {shapes} states, not {tuple(states.shape)}.")

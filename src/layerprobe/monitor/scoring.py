@@ -1,4 +1,4 @@
-"""Running the model on finished texts, for a probe's predictions."""
+"""Running the model on finished texts: a probe's outputs for their rows, and its scores token by token."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,13 +23,13 @@ from layerprobe.network.text.tokens import TextTokens, Tokens, tokenize
 from layerprobe.passage import Passage, Span
 from layerprobe.probes.design import ArrayFeatures
 from layerprobe.probes.sequence.probe import TokenFeatures
-from layerprobe.progress import log, progress
+from layerprobe.progress import log
 from layerprobe.results.provenance import Unit
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.sweep import SweepSettings
 from layerprobe.site import Site
 from layerprobe.states.extraction import check_range
-from layerprobe.states.pooling import pooled_states
+from layerprobe.states.pooling import pooled_in_parts
 from layerprobe.states.stored import join_spans
 
 _TOKENS_AT_ONCE = 20_000
@@ -40,6 +40,8 @@ ScoredText = list[tuple[str, float | None]]
 
 @dataclass(frozen=True, repr=False)
 class ProbeRunner:
+    """A probe on its model. It goes past the store, which new texts would only fill."""
+
     model: Pretrained
     site: Site
     reader: Reader
@@ -53,8 +55,7 @@ class ProbeRunner:
 
     def span_states(self, passages: Sequence[Encoded], rule: str) -> Tensor:
         """[spans that have pieces, width], rounded as in training."""
-        states = torch.cat([states for _, states in self._states(passages, rule)])
-        return states.to(getattr(torch, self.reader.store_dtype)).float()
+        return self.reader.rounded(torch.cat([states for _, states in self._states(passages, rule)]))
 
     def text_outputs(self, passages: Sequence[Encoded]) -> Tensor:
         """[passages that have pieces, outputs], each read token by token."""
@@ -90,21 +91,18 @@ class ProbeRunner:
 
     def _states(self, passages: Sequence[Encoded], rule: str) -> Iterator[tuple[Sequence[Encoded], Tensor]]:
         """A few passages at a time, with the states [spans that have pieces, width]."""
-        if not passages:
-            return
-        site, lengths = self.site.in_model, np.array([len(passage.ids) for passage in passages])
+        site = self.site.in_model
         runner = fastest_runner(self.model, [passage.ids for passage in passages], self.batch_tokens)
-        _, starts = np.unique((np.cumsum(lengths) - lengths) // _TOKENS_AT_ONCE, return_index=True)
-        with progress("Predicting", int(lengths.sum())) as advance:
-            for start, end in zip(starts, [*starts[1:], len(passages)], strict=True):
-                states = pooled_states(runner, passages[start:end], rule, [site], advance)[site]
-                if len(states):
-                    check_range(states, site, self.model, self.reader.store_dtype)
-                yield passages[start:end], states
+        for part, pooled in pooled_in_parts(runner, passages, rule, [site], "Predicting", _TOKENS_AT_ONCE):
+            if len(pooled[site]):
+                check_range(pooled[site], site, self.model, self.reader.store_dtype)
+            yield passages[part], pooled[site]
 
 
 @dataclass(frozen=True, repr=False)
 class NewTexts:
+    """Rows without labels, with the probe that is to score them."""
+
     probe_runner: ProbeRunner
     trained: SweepSettings
     corpus: Corpus
@@ -165,7 +163,7 @@ class NewTexts:
         for span, score in zip(self.rows.spans[readable, 0], _probabilities(logits, column), strict=True):
             scored[owners[span]].append((spans[span], score))
         return [
-            scored_spans(p.text, _joining_equals(own))
+            _scored_spans(p.text, _joining_equals(own))
             for p, own in zip(self.rows.passages, scored, strict=True)
         ]
 
@@ -207,10 +205,10 @@ def scored_text(tokens: Tokens, scores: Iterable[tuple[int, float]], *, adding: 
         start, end = tokens.offsets[position]
         first, earlier = by_end.get(end, (start, 0.0))
         by_end[end] = first, score + earlier if adding else score
-    return scored_spans(tokens.text, [((start, end), score) for end, (start, score) in by_end.items()])
+    return _scored_spans(tokens.text, [((start, end), score) for end, (start, score) in by_end.items()])
 
 
-def scored_spans(text: str, scores: Iterable[tuple[Span, float]]) -> ScoredText:
+def _scored_spans(text: str, scores: Iterable[tuple[Span, float]]) -> ScoredText:
     """The spans are in rising order. Where two overlap, the first keeps the shared part."""
     pieces: ScoredText = []
     done = 0

@@ -1,4 +1,4 @@
-"""A probe's scores while a model generates."""
+"""A probe's scores while a model generates, and the check that it is the probe's own model."""
 
 import threading
 from collections.abc import Callable
@@ -96,9 +96,11 @@ class Watch:
     ) -> Any:
         """What to give `generate` as `stopping_criteria`, so that each row stops at its alarm.
 
-        By default the alarm is the probe's own, and the keywords change it as in `Probe.calibrate`; or
-        `threshold` gives the probability to stop at. One more token has been sampled by the time that a token
-        is scored, so cut a row at `alarms` before you show it.
+        One more token has been sampled by the time that a token is scored, so cut a row at `alarms` before you show it.
+
+        Args:
+            on, false_alarms, at, min_recall: These change the probe's own alarm, as in `Probe.calibrate`.
+            threshold: The probability to stop at, in place of a calibrated one.
         """
         check_alarm_options(false_alarms, at, min_recall)
         settings, own = self._settings, self._settings.alarm
@@ -197,12 +199,12 @@ class Watch:
 
 
 @dataclass(frozen=True, repr=False)
-class WatchedModel:
+class _WatchedModel:
     habits: Habits
     tokens: TextTokens
 
 
-_CHECKED: WeakKeyDictionary[Any, tuple[list, dict[tuple, WatchedModel]]] = WeakKeyDictionary()
+_CHECKED: WeakKeyDictionary[Any, tuple[list, dict[tuple, _WatchedModel]]] = WeakKeyDictionary()
 
 
 def why_not_watchable(result: Result, site: Site) -> str | None:
@@ -211,7 +213,7 @@ def why_not_watchable(result: Result, site: Site) -> str | None:
     return why_not_running(result, site)
 
 
-def watched_model(result: Result, network: Any, tokenizer: Any, allow_other: bool) -> WatchedModel:
+def watched_model(result: Result, network: Any, tokenizer: Any, allow_other: bool) -> _WatchedModel:
     weights = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in network.parameters()]
     key = (
         result.model.model_dump_json(),
@@ -235,7 +237,7 @@ def watched_model(result: Result, network: Any, tokenizer: Any, allow_other: boo
     return known[key]
 
 
-def _checked(result: Result, network: Any, tokenizer: Any, allow_other: bool) -> WatchedModel:
+def _checked(result: Result, network: Any, tokenizer: Any, allow_other: bool) -> _WatchedModel:
     loaded = model_of(
         result, (network, tokenizer), settings_of(result, ReopenSettings()), allow_other=allow_other
     )
@@ -247,7 +249,7 @@ def _checked(result: Result, network: Any, tokenizer: Any, allow_other: bool) ->
             result.model.dtype,
         )
     tokens = TextTokens(loaded, in_replies=result.data.conversations, rendered=reads_rendered_chats(result))
-    return WatchedModel(Habits.of(network), tokens)
+    return _WatchedModel(Habits.of(network), tokens)
 
 
 def _reads_replies(result: Result) -> bool:

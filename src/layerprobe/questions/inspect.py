@@ -6,6 +6,7 @@ from layerprobe.data.corpus import Corpus
 from layerprobe.data.rows.selection import build_rows
 from layerprobe.errors import LayerprobeError
 from layerprobe.inputs.preparation import read_for
+from layerprobe.inputs.saved_run import announce_inputs
 from layerprobe.network.loading.sources import encode_inputs, load_network
 from layerprobe.network.pretrained import Pretrained
 from layerprobe.network.text.alignment import Encoding
@@ -25,10 +26,17 @@ from layerprobe.states.stored import States
 def align(
     model: ModelSource, data: Any, *, show: int = 5, limit: int | None = None, **options: Unpack[AlignOptions]
 ) -> Alignment:
-    """Some words beside their pieces, and counts of the split, shared, unknown and vanished ones."""
-    from layerprobe.questions.inspect import _alignment
+    """Some words beside their pieces, and counts of the split, shared, unknown and vanished ones.
 
-    return _alignment(model, data, AlignSettings.of_call(options, show=show, limit=limit))
+    Args:
+        model: A Hugging Face name, a folder, or a loaded (model, tokenizer) pair.
+        data: Anything that `read` takes.
+    """
+    settings = AlignSettings.of_call(options, show=show, limit=limit)
+    corpus = read_for(model, data, settings)
+    if corpus.medium:
+        raise LayerprobeError(f"align shows how words meet tokens, and {corpus.name} holds {corpus.medium}s.")
+    return _encoded(model, corpus, settings, settings.show)[1].summary
 
 
 @entry_point(StatesSettings)
@@ -45,21 +53,12 @@ def extract(
     """Hidden states: `states[layer]` has a row for each word, or for each text where there are no words.
 
     The parts of a block go by their key, as in `states["layer_3.head_5"]` or `states["layer_3.neurons"]`.
+
+    Args:
+        model: A Hugging Face name, a folder, or a loaded (model, tokenizer) pair.
+        data: Anything that `read` takes.
     """
-    from layerprobe.questions.inspect import _states
-
     settings = StatesSettings.of_call(options, layers=layers, site=site, limit=limit, device=device)
-    return _states(model, data, settings)
-
-
-def _alignment(model: Any, data: Any, settings: AlignSettings) -> Alignment:
-    corpus = read_for(model, data, settings)
-    if corpus.medium:
-        raise LayerprobeError(f"align shows how words meet tokens, and {corpus.name} holds {corpus.medium}s.")
-    return _encoded(model, corpus, settings, settings.show)[1].summary
-
-
-def _states(model: Any, data: Any, settings: StatesSettings) -> States:
     corpus = read_for(model, data, settings)
     loaded, encoding = _encoded(model, corpus, settings, 0)
     sites, summary = loaded.choose_sites(settings.layers, settings.site), encoding.summary
@@ -77,10 +76,7 @@ def _states(model: Any, data: Any, settings: StatesSettings) -> States:
 def _encoded(
     model: Any, corpus: Corpus, settings: ExtractSettings, samples: int
 ) -> tuple[Pretrained, Encoding]:
-    for note in corpus.notes:
-        log.info("%s", note)
-    for warning in (*corpus.warnings, *(f"Left out: {n:,} ({why})." for why, n in corpus.dropped.items())):
-        log.warning("%s", warning)
+    announce_inputs(corpus, may_skip=True)
     rows = build_rows(corpus, settings.part(TargetSettings))
     loaded = load_network(model, corpus.medium, settings.part(LoadSettings))
     encoding = encode_inputs(loaded, rows.passages, rows.unit, settings, samples=samples)

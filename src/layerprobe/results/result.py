@@ -24,7 +24,7 @@ from layerprobe.results.layers import (
 from layerprobe.results.migration import from_format_1, packing_warning
 from layerprobe.results.patching import Patch, PatchSummary
 from layerprobe.results.provenance import Alignment, DataRecord, Method, ModelRecord
-from layerprobe.results.record import AtSite, Record
+from layerprobe.results.record import AtSite, Record, site_fields
 from layerprobe.site import Site
 
 log = logging.getLogger("layerprobe")
@@ -111,6 +111,36 @@ class Result(Record):
     warnings: list[str] = []
     files: dict[str, str] = {}  # the run's probes and other saved objects: path -> checksum
 
+    @classmethod
+    def of_patching(
+        cls, cells: list[Patch], summary: PatchSummary, method: dict[str, Any], **records: Any
+    ) -> "Result":
+        """The format asks every run for a sweep's fields. Those that patching has no use for are filled in here."""
+        chosen = summary.judged_patch
+        place, causal = site_fields(chosen.place), "used" if chosen.reliable else "no_effect_found"
+        is_tested = summary.does_task and chosen.effect.low is not None
+        no_probe = {
+            "probe": "none",
+            "probe_saved": False,
+            "l2": None,
+            "control_seeds": [],
+            "control_key": None,
+        }
+        return cls(
+            metric="log_odds",
+            method=Method(study="patch", unit="text_pair", rule="last", **no_probe, **method),
+            baselines={},
+            best_baseline="",
+            layers=[],
+            peaks=Peaks(score=Peak(**place, ties=[]), selectivity=None),
+            verdict=Verdict(
+                **place, level="untested", contextual=None, causal=causal if is_tested else "untested"
+            ),
+            patching=cells,
+            patch_summary=summary,
+            **records,
+        )
+
     @property
     def judged(self) -> LayerResult:
         """The measurements that the verdict rests on."""
@@ -125,7 +155,13 @@ class Result(Record):
             )
 
     def at(self, layer: int | str | Site, *, head: int | None = None, offset: int = 0) -> LayerResult:
-        """The measurements of one site: a layer's number, a key like "layer_3.head_5", or an array's name."""
+        """The measurements of one site.
+
+        Args:
+            layer: A layer's number, a key like "layer_3.head_5", an array's name, or a Site.
+            head: A head of that layer, from 0.
+            offset: The probe that reads this many words after each word.
+        """
         self.require_probes()
         for entry in self.layers:
             if (entry.layer, entry.index, entry.offset) == (layer, head, offset):

@@ -1,7 +1,8 @@
 """Token states to one row for each span."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from layerprobe.network.layout import label_of
 from layerprobe.network.network import Network
 from layerprobe.network.runner import Runner
 from layerprobe.network.text.alignment import Encoded, windows_of
+from layerprobe.progress import progress
 from layerprobe.site import Site
 
 
@@ -67,6 +69,22 @@ def pooled_states(
     if broken:
         raise _non_finite_error(runner.model, reading, broken, pooled[broken])
     return pooled
+
+
+def pooled_in_parts(
+    runner: Runner,
+    passages: Sequence[Encoded],
+    rule: str,
+    sites: Sequence[Site],
+    description: str,
+    tokens: int,
+) -> Iterator[tuple[slice, dict[Site, Tensor]]]:
+    """The same for about `tokens` tokens' worth of the passages at a time, under one progress bar."""
+    lengths = np.array([len(passage.ids) for passage in passages], dtype=int)
+    _, starts = np.unique((np.cumsum(lengths) - lengths) // tokens, return_index=True)
+    with progress(description, int(lengths.sum())) as advance:
+        for start, end in pairwise([*starts.tolist(), len(passages)]):
+            yield slice(start, end), pooled_states(runner, passages[start:end], rule, sites, advance)
 
 
 def _plan_reading(model: Network, passages: Sequence[Encoded]) -> _Reading:

@@ -39,10 +39,8 @@ from layerprobe.monitor.probe_file import is_probe_file
 from layerprobe.monitor.reading import Reader
 from layerprobe.monitor.scoring import ProbeRunner
 from layerprobe.probes.design import Features, read_in_parts
-from layerprobe.questions.evaluate.scoring import NewEvaluation, scored_fields, without_training_rows
+from layerprobe.questions.evaluate.scoring import NewEvaluation, OtherSet, Probes, evaluation_of
 from layerprobe.questions.evaluate.settings import EvaluateSettings
-from layerprobe.results.alarm import Alarm
-from layerprobe.results.layers import Evaluation
 from layerprobe.results.result import Outcome, Result
 from layerprobe.run.run import Run, ready_for_addition
 from layerprobe.settings.base import ConditionsLike, ModelSource, NameLike, PathArgument
@@ -58,7 +56,7 @@ from layerprobe.states.stored import States
 
 _STATE_FILES = (".safetensors", ".npz")
 
-_APPLICABLE = {"name", "device", "keep_training_rows"}
+_FOR_ARRAYS = {"name", "device", "keep_training_rows"}
 
 
 @entry_point(EvaluateSettings)
@@ -94,27 +92,29 @@ def evaluate(
     settings = EvaluateSettings.of_call(options, name=name, label=label, group=group, where=where)
     if isinstance(run, str | PathLike) and is_probe_file(run):
         run = Probe.load(run)
-    sites, alarm = [], None
     if isinstance(run, Probe):
         own_model, allow_other_model = run.inputs(model, allow_other_model)
-        sites, alarm = [run.site], run.alarm
-        run = Run(run.outcome, model=own_model)
-    run = ready_for_addition(run)
+        run, probes = Run(run.outcome, model=own_model), Probes(run.outcome, [run.site], run.alarm)
+    else:
+        run = ready_for_addition(run)
+        probes = Probes(run.outcome, [entry.place for entry in run.result.layers])
     if isinstance(data, str | PathLike) and Path(data).suffix.lower() in _STATE_FILES:
         _refuse_unused("a file of states, whose labels go by name", model=model, labels=labels, groups=groups)
-        addition = evaluate_array_file(
-            run.outcome, Path(data), Path(table) if table else None, settings, sites, alarm
-        )
+        _refuse_options(settings, _FOR_ARRAYS | {"label", "group", "encoding", "decimal"})
+        names = {"labels": settings.label or "labels", "groups": settings.group}
+        reading = bool(run.result.data.outputs), settings.encoding, settings.decimal
+        states, columns = read_arrays(Path(data), Path(table) if table else None, names, *reading)
+        other = _arrays(probes, states, columns, settings, Path(data))
     elif _are_states(data, labels, run):
         _refuse_unused("states in a mapping", model=model, table=table)
         if labels is None:
             raise LayerprobeError("States need their labels. Give `--labels`, with one entry for each row.")
-        addition = evaluate_arrays(run.outcome, data, labels, groups, settings, sites, alarm)
+        _refuse_options(settings, _FOR_ARRAYS)
+        other = _arrays(probes, data, {"labels": labels, "groups": groups}, settings)
     else:
         _refuse_unused("texts", labels=labels, groups=groups, table=table)
-        model, _ = run.inputs(model)
-        addition = _evaluate_texts(run.outcome, data, settings, model, allow_other_model, sites, alarm)
-    run.add(addition)
+        other = _texts(probes, data, settings, run.inputs(model)[0], allow_other_model)
+    run.add(NewEvaluation(evaluation_of(probes, other), is_named=settings.name is not None))
     return run
 
 
@@ -131,17 +131,18 @@ def _refuse_unused(kind: str, **arguments: Any) -> None:
             raise LayerprobeError(f"{marked(name)} does not apply to {kind}. Leave it out.")
 
 
-def _evaluate_texts(
-    outcome: Outcome,
-    data: Any,
-    settings: EvaluateSettings,
-    model: Any = None,
-    allow_other_model: bool = False,
-    sites: Sequence[Site] = (),
-    alarm: Alarm | None = None,
-) -> NewEvaluation:
-    """At `sites`, or else at all of the run's. A single site's probe may bring its `alarm`."""
-    result = outcome.result
+def _refuse_options(settings: EvaluateSettings, applicable: set[str]) -> None:
+    if given := sorted(settings.model_dump(exclude_defaults=True).keys() - applicable):
+        raise LayerprobeError(
+            f"{listing(map(marked, given))} is for texts, and does nothing to arrays. Leave it out."
+        )
+
+
+def _texts(
+    probes: Probes, data: Any, settings: EvaluateSettings, model: Any, allow_other_model: bool
+) -> OtherSet:
+    """Read as the run's own were, and put through its model."""
+    outcome, result, sites, alarm = probes.outcome, probes.outcome.result, probes.sites, probes.alarm
     if result.method.unit == "array":
         raise LayerprobeError(
             "This run was made from arrays, so it has no model to run on text. Give it arrays too."
@@ -154,7 +155,7 @@ def _evaluate_texts(
     require_trained_turns(targets.passages, result, settings.role)
     overlap = overlap_with_training(run_file(outcome, HASHES_PATH), corpus, targets, choices.group)
     if not settings.keep_training_rows:
-        targets = without_training_rows(targets, overlap.rows, corpus.name)
+        targets = _without_training_rows(targets, overlap.rows, corpus.name)
     targets = with_positions(targets, corpus, trained.offsets, trained.mask)
     loaded = model_for_new_texts(model_of(result, model, trained, allow_other=allow_other_model), trained)
     unsliced = trained.model_copy(update={"by": ()})
@@ -162,7 +163,6 @@ def _evaluate_texts(
     prepared = whole.for_probe(trained)
     announce(prepared.targets)
     prepared.encoding.warn()
-    sites = sites or [entry.place for entry in result.layers]
     in_model = sorted({site.in_model for site in sites})
     (states,) = run_extractions([Extraction(loaded, prepared.encoding, in_model, trained, corpus.name)])
     peaks = None
@@ -175,23 +175,19 @@ def _evaluate_texts(
     for part in (settings, corpus.settings, choices):
         used |= part.model_dump(mode="json")
     used |= trained.model_dump(include={"long", "special_tokens", "line_breaks"})
-    source = prepared.source(states, sites)
-    fields = scored_fields(outcome, prepared.targets, source, corpus.name, alarm=alarm, peaks=peaks)
-    fields["warnings"] += prepared.encoding.warnings
+    warnings, mark = list(prepared.encoding.warnings), ""
     if loaded.fingerprint != result.model.fingerprint:
-        # It must not pass for, or replace, an evaluation on the run's own model.
-        fields["fingerprint"] += loaded.fingerprint
-        fields["warnings"].append(f"The states came from another model than the run's: {loaded.name}.")
-    evaluation = Evaluation(
-        name=settings.name or corpus.name,
-        source=corpus.source,
-        settings={name: used[name] for name in EvaluateSettings.options()},
-        shared_texts=overlap.texts,
-        shared_groups=overlap.groups if trained.group else None,
-        split=split,
-        **fields,
-    )
-    return NewEvaluation(evaluation, settings.name is not None)
+        mark = loaded.fingerprint
+        warnings.append(f"The states came from another model than the run's: {loaded.name}.")
+    provenance = {
+        "source": corpus.source,
+        "settings": {name: used[name] for name in EvaluateSettings.options()},
+        "shared_texts": overlap.texts,
+        "shared_groups": overlap.groups if trained.group else None,
+        "split": split,
+    }
+    name, source = settings.name or corpus.name, prepared.source(states, sites)
+    return OtherSet(name, prepared.targets, source, provenance, warnings, mark, peaks=peaks)
 
 
 def _targets(corpus: Corpus, choices: TargetSettings, outcome: Outcome) -> Targets:
@@ -232,47 +228,12 @@ def _filtered_column(condition: str) -> str:
     return Condition.parse(condition).column.lower()
 
 
-def evaluate_arrays(
-    outcome: Outcome,
-    states: Any,
-    labels: Any,
-    groups: Any,
-    settings: EvaluateSettings,
-    sites: Sequence[Site] = (),
-    alarm: Alarm | None = None,
-) -> NewEvaluation:
-    """`states` must have an array for each of `sites`, by default the run's, under the same key or name."""
-    _refuse_options(settings, _APPLICABLE)
-    return _evaluate(outcome, states, {"labels": labels, "groups": groups}, settings, None, sites, alarm)
-
-
-def evaluate_array_file(
-    outcome: Outcome,
-    path: Path,
-    table: Path | None,
-    settings: EvaluateSettings,
-    sites: Sequence[Site] = (),
-    alarm: Alarm | None = None,
-) -> NewEvaluation:
-    """`--label` and `--group` name arrays of the file, or columns of the table."""
-    _refuse_options(settings, _APPLICABLE | {"label", "group", "encoding", "decimal"})
-    names = {"labels": settings.label or "labels", "groups": settings.group}
-    states, columns = read_arrays(
-        path, table, names, bool(outcome.result.data.outputs), settings.encoding, settings.decimal
-    )
-    return _evaluate(outcome, states, columns, settings, path, sites, alarm)
-
-
-def _evaluate(
-    outcome: Outcome,
-    states: Any,
-    columns: dict[str, Any],
-    settings: EvaluateSettings,
-    path: Path | None,
-    sites: Sequence[Site],
-    alarm: Alarm | None,
-) -> NewEvaluation:
-    result, name = outcome.result, settings.name or (path.name if path else "arrays")
+def _arrays(
+    probes: Probes, states: Any, columns: dict[str, Any], settings: EvaluateSettings, path: Path | None = None
+) -> OtherSet:
+    """`states` must have an array for each of the probes' sites, under the same key or name."""
+    outcome, result = probes.outcome, probes.outcome.result
+    name = settings.name or (path.name if path else "arrays")
     if result.method.rule in TOKEN_PROBES:
         raise LayerprobeError(
             f"The {result.method.rule} probe reads every token of a text, and an array has one state for each row. "
@@ -284,35 +245,26 @@ def _evaluate(
             f"This run predicts {len(result.data.outputs)} numbers for each row, and the labels have "
             f"{len(targets.outputs)}."
         )
-    features = _features_of_run(
-        outcome, states, len(targets), sites or [entry.place for entry in result.layers]
-    )
+    features = _features_of_run(outcome, states, len(targets), probes.sites)
     if columns.get("groups") is None:  # copies of one row are no further evidence
         targets = replace(targets, copies=identical_rows(list(features.values())))
     hashes, rows = outcome.files.get(HASHES_PATH), np.arange(len(targets))
     trained_on = trained_states(hashes, features) if hashes else None
     if trained_on is not None and not settings.keep_training_rows:
-        targets, rows = without_training_rows(targets, trained_on, name), rows[~trained_on]
-    fields = scored_fields(outcome, targets, GivenFeatures(features), name, rows=rows, alarm=alarm)
+        targets, rows = _without_training_rows(targets, trained_on, name), rows[~trained_on]
+    warnings = []
     if trained_on is None:
-        fields["warnings"].append(
-            "This run cannot tell its training rows by these states, so none is left out."
-        )
-    if alarm and alarm.at == "token":
-        fields["warnings"].append(
-            "The alarm is raised at any token, so its rates can be measured only on texts."
-        )
-    # Other states for the same labels are another evaluation, and must not replace this one.
-    fields["fingerprint"] += _checksum(features[sites[0] if sites else result.verdict.place])
-    entry = Evaluation(
-        name=name,
-        source=str(path.resolve()) if path else None,
-        settings=settings.model_dump(mode="json", include=set(EvaluateSettings.options())),
-        shared_texts=0 if trained_on is None else trained_on.sum(),
-        shared_groups=None,
-        **fields,
-    )
-    return NewEvaluation(entry, settings.name is not None)
+        warnings.append("This run cannot tell its training rows by these states, so none is left out.")
+    if probes.alarm and probes.alarm.at == "token":
+        warnings.append("The alarm is raised at any token, so its rates can be measured only on texts.")
+    provenance = {
+        "source": str(path.resolve()) if path else None,
+        "settings": settings.model_dump(mode="json", include=set(EvaluateSettings.options())),
+        "shared_texts": 0 if trained_on is None else trained_on.sum(),
+        "shared_groups": None,
+    }
+    mark = _checksum(features[result.verdict.place if result.verdict.place in features else probes.sites[0]])
+    return OtherSet(name, targets, GivenFeatures(features), provenance, warnings, mark, rows)
 
 
 def _features_of_run(outcome: Outcome, states: Any, rows: int, sites: Sequence[Site]) -> dict[Site, Features]:
@@ -332,15 +284,18 @@ def _features_of_run(outcome: Outcome, states: Any, rows: int, sites: Sequence[S
     return features
 
 
-def _refuse_options(settings: EvaluateSettings, applicable: set[str]) -> None:
-    if given := sorted(settings.model_dump(exclude_defaults=True).keys() - applicable):
-        raise LayerprobeError(
-            f"{listing(map(marked, given))} is for texts, and does nothing to arrays. Leave it out."
-        )
-
-
 def _checksum(features: Features) -> str:
     checksum = xxhash.xxh3_64()
     for part in read_in_parts(features, np.arange(features.shape[0])):
         checksum.update(part.numpy().tobytes())
     return checksum.hexdigest()
+
+
+def _without_training_rows(targets: Targets, trained_on: np.ndarray, name: str) -> Targets:
+    """A probe may have memorised these [rows], so they say nothing of how it does on new data."""
+    if trained_on.all():
+        raise LayerprobeError(
+            f"Every row of {name} is in the run's training set, or in one of its groups, so nothing is left to "
+            "score. Give rows that the probes have not seen. To score these all the same, add `--keep-training-rows`."
+        )
+    return targets.without(trained_on, "also in train")

@@ -1,5 +1,6 @@
-"""A run's saved probes, unchanged, scored on other rows."""
+"""Scoring a run's saved probes on other rows, however their states were come by, and adding that to the run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any
@@ -26,73 +27,62 @@ from layerprobe.results.alarm import Alarm
 from layerprobe.results.layers import Detection, EvaluatedLayer, Evaluation, LayerResult
 from layerprobe.results.record import site_fields
 from layerprobe.results.result import Outcome
+from layerprobe.site import Site
 from layerprobe.states.sources import StateSource
 
 
-@dataclass(frozen=True)
-class NewEvaluation:
-    entry: Evaluation
-    is_named: bool  # by the user
+@dataclass(frozen=True, repr=False)
+class Probes:
+    """Those of a run that are scored. A single probe's `alarm` takes the place of the sweep's threshold."""
 
-    def added_to(self, outcome: Outcome) -> Outcome:
-        """A name that the user gave replaces its earlier use. A file's name does so only for the same rows."""
-        earlier, new = outcome.result.evaluations, self.entry
-        taken = {old.name for old in earlier if old.fingerprint != new.fingerprint}
-        names = chain([new.name], (f"{new.name} ({number})" for number in count(2)))
-        name = next(name for name in names if self.is_named or name not in taken)
-        evaluations = [old for old in earlier if old.name != name] + [new.model_copy(update={"name": name})]
-        return replace(outcome, result=outcome.result.model_copy(update={"evaluations": evaluations}))
+    outcome: Outcome
+    sites: Sequence[Site]
+    alarm: Alarm | None = None
 
 
-def without_training_rows(targets: Targets, trained_on: np.ndarray, name: str) -> Targets:
-    """A probe may have memorised these [rows], so they say nothing of how it does on new data."""
-    if trained_on.all():
-        raise LayerprobeError(
-            f"Every row of {name} is in the run's training set, or in one of its groups, so nothing is left to "
-            "score. Give rows that the probes have not seen. To score these all the same, add `--keep-training-rows`."
-        )
-    return targets.without(trained_on, "also in train")
+@dataclass(frozen=True, repr=False)
+class OtherSet:
+    """Labelled rows and their states."""
+
+    name: str
+    targets: Targets
+    states: StateSource
+    provenance: dict[str, Any]  # the fields of an Evaluation that say where they came from
+    warnings: list[str]
+    mark: str = ""  # tells apart other states for the same rows, which must not replace these
+    rows: np.ndarray | None = None  # finds the targets among the states, if those are more
+    peaks: TextOdds | None = None  # of each text, which an alarm at any token is measured on
 
 
-def scored_fields(
-    outcome: Outcome,
-    targets: Targets,
-    states: StateSource,
-    name: str,
-    *,
-    rows: np.ndarray | None = None,
-    alarm: Alarm | None = None,
-    peaks: TextOdds | None = None,
-) -> dict[str, Any]:
-    """The fields of an Evaluation that are the same for texts and for arrays.
-
-    `rows` finds the targets among the states, if those are more. A single probe's `alarm` takes the place of
-    the sweep's threshold, and one that is raised at any token is measured on the texts' `peaks`.
-    """
-    scoring = _Scoring(outcome, targets, name, np.arange(len(targets)) if rows is None else rows)
-    layers = []
-    for site, features in states:
+def evaluation_of(probes: Probes, other: OtherSet) -> Evaluation:
+    outcome, alarm, targets = probes.outcome, probes.alarm, other.targets
+    scoring, layers = _Scoring(outcome, other), []
+    for site, features in other.states:
         entry = scoring.at(outcome.result.at(site), features)
         if alarm:
-            alarm, found = scoring.of_alarm(alarm, stored_probe(outcome, site), features, peaks)
+            alarm, found = scoring.of_alarm(alarm, stored_probe(outcome, site), features, other.peaks)
             entry = entry.model_copy(update={"detection": found})
         layers.append(entry)
-    return {
-        "fingerprint": data_fingerprint(targets),
-        "rows": len(targets),
-        "majority_score": scoring.majority_score(),
-        "constant_score": scoring.constant_score(),
-        "dropped_reasons": dict(targets.dropped),
-        "warnings": list(targets.warnings),
-        "layers": layers,
-        "alarm": alarm,
-    }
+    return Evaluation(
+        name=other.name,
+        fingerprint=data_fingerprint(targets) + other.mark,
+        rows=len(targets),
+        majority_score=scoring.majority_score(),
+        constant_score=scoring.constant_score(),
+        dropped_reasons=dict(targets.dropped),
+        warnings=[*targets.warnings, *other.warnings],
+        layers=layers,
+        alarm=alarm,
+        **other.provenance,
+    )
 
 
 class _Scoring:
-    def __init__(self, outcome: Outcome, targets: Targets, name: str, rows: np.ndarray) -> None:
-        self.outcome, self.result, self.targets, self.name = outcome, outcome.result, targets, name
-        self.rows, self.groups = rows, resampled_together(targets, np.arange(len(targets)))
+    def __init__(self, outcome: Outcome, other: OtherSet) -> None:
+        targets, every = other.targets, np.arange(len(other.targets))
+        self.outcome, self.result, self.targets, self.name = outcome, outcome.result, targets, other.name
+        self.rows = every if other.rows is None else other.rows
+        self.groups = resampled_together(targets, every)
         self.classes = trained_classes(outcome)
         self.gold = class_numbers(targets.labels, self.classes) if self.classes else targets.labels
         self.resampler = Resampler(self.groups, self.result.method.seed)
@@ -162,3 +152,18 @@ class _Scoring:
         gold = np.zeros((1, features.shape[0], *self.gold.shape[1:]), dtype=self.gold.dtype)
         gold[0, self.rows] = self.gold
         return predict([probe], features, self.rows, gold, ranked)
+
+
+@dataclass(frozen=True)
+class NewEvaluation:
+    entry: Evaluation
+    is_named: bool  # by the user
+
+    def added_to(self, outcome: Outcome) -> Outcome:
+        """A name that the user gave replaces its earlier use. A file's name does so only for the same rows."""
+        earlier, new = outcome.result.evaluations, self.entry
+        taken = {old.name for old in earlier if old.fingerprint != new.fingerprint}
+        names = chain([new.name], (f"{new.name} ({number})" for number in count(2)))
+        name = next(name for name in names if self.is_named or name not in taken)
+        evaluations = [old for old in earlier if old.name != name] + [new.model_copy(update={"name": name})]
+        return replace(outcome, result=outcome.result.model_copy(update={"evaluations": evaluations}))

@@ -1,12 +1,11 @@
-"""What each kind of swap does to the odds, at every site and region."""
+"""The pairs' states at every site and region, and what each kind of swap of them does to the odds."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -14,22 +13,19 @@ from layerprobe.devices import free_memory
 from layerprobe.errors import LayerprobeError
 from layerprobe.network.passes import resumed_from
 from layerprobe.network.runner import plain_runner
+from layerprobe.network.text.alignment import Encoded
 from layerprobe.progress import progress
 from layerprobe.questions.patch.encoding import EncodedPairs, Question
 from layerprobe.questions.patch.passes import Engine, Passes, Replacements, log_odds
 from layerprobe.seeds import generator
 from layerprobe.site import Site
+from layerprobe.states.pooling import pooled_in_parts
 
 Key = TypeVar("Key", bound=Hashable)
 
 _MOST_KEPT_BYTES = 2 * 10**9
 _MOST_QUESTIONS = 512  # at a time, which bounds the replacements that wait for their batch
 _KEPT_COPIES = 6  # of a token's state in each block: the layer, keys and values, twice while they are joined
-
-PROBE_L2 = 0.01
-
-Fit = Callable[[Tensor, Tensor], Tensor]
-"""Gets the bases' and the sources' states, each [pairs, width]; returns a vector [width] of any length."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,9 +55,33 @@ def unedited_odds(engine: Engine, questions: Sequence[Question]) -> np.ndarray:
     odds = np.empty(len(questions))
     for sides in portions(engine, questions):
         scores = Passes(engine, {side: questions[side] for side in sides}, []).unedited
-        require_finite(scores, engine)
+        _require_finite(scores, engine)
         odds[sides] = log_odds(scores)
     return odds
+
+
+def region_states(engine: Engine, pairs: EncodedPairs, sites: Sequence[Site]) -> dict[Site, Tensor]:
+    """Float32 [sides, regions, heads, width] on the CPU. A site without heads counts as one head.
+
+    Where a pair has nothing to exchange, its two sides get exactly the same state.
+    """
+    model, same = engine.model, torch.from_numpy(~pairs.differing)
+    _require_room(4 * pairs.ends.size * sum(map(model.width, sites)))
+    last_tokens = pairs.ends.clip(min=0)[..., None].tolist()
+    passages = [Encoded(ids, 0, 0, own, own) for ids, own in zip(pairs.texts, last_tokens, strict=True)]
+    states = {site: torch.empty(*pairs.ends.shape, model.width(site)) for site in sites}
+    runner = plain_runner(model, engine.batch_tokens)
+    for sides, pooled in pooled_in_parts(
+        runner, passages, "last", sites, "Reading the pairs", engine.batch_tokens
+    ):
+        for site, found in pooled.items():
+            states[site][sides] = found.unflatten(0, (-1, pairs.ends.shape[1]))
+    for found in states.values():
+        found[1::2][same] = found[0::2][same]
+    return {
+        site: found.unflatten(-1, (len(model.layout.sites_at(site.layer, site.component)), -1))
+        for site, found in states.items()
+    }
 
 
 def swap_effects(
@@ -103,7 +123,7 @@ def _changes(
     if len(swap):
         new = own[row, region, head] + shifts[moved]
         scores = passes.scores(site, Replacements(sides[row], ends[row, region], head, new))
-        require_finite(scores, engine)
+        _require_finite(scores, engine)
         changes[moved] = log_odds(passes.unedited)[row] - log_odds(scores)
     return changes
 
@@ -132,33 +152,17 @@ def portions(
         waiting = waiting[count:]
 
 
-def region_states(engine: Engine, pairs: EncodedPairs, sites: Sequence[Site]) -> dict[Site, Tensor]:
-    """Float32 [sides, regions, heads, width] on the CPU. A site without heads counts as one head.
-
-    Where a pair has nothing to exchange, its two sides get exactly the same state.
-    """
-    model = engine.model
-    _require_room(4 * pairs.ends.size * sum(map(model.width, sites)))
-    states = {site: torch.empty(*pairs.ends.shape, model.width(site)) for site in sites}
-    with progress("Reading the pairs", len(pairs.texts)) as advance:
-        for batch, captured in plain_runner(model, engine.batch_tokens).states(pairs.texts, sites):
-            places = np.stack(
-                [at[pairs.ends[side]] for side, at in zip(batch.members, batch.places, strict=True)]
-            )
-            for site in sites:
-                states[site][batch.members] = captured[site][places].float().cpu()
-            advance(len(batch.members))
-    same = torch.from_numpy(~pairs.differing)
-    for found in states.values():
-        require_finite(found, engine)
-        found[1::2][same] = found[0::2][same]
-    return {
-        site: found.unflatten(-1, (len(model.layout.sites_at(site.layer, site.component)), -1))
-        for site, found in states.items()
-    }
+def random_directions(shape: tuple[int, ...], *identity: str | int) -> Tensor:
+    """Unit vectors along the last axis."""
+    return normalize(torch.from_numpy(generator(*identity).standard_normal(shape, dtype=np.float32)), dim=-1)
 
 
-def require_finite(values: Tensor, engine: Engine) -> None:
+def along(directions: Tensor, differences: Tensor) -> Tensor:
+    """The part of each difference that lies along its unit direction."""
+    return directions * (directions * differences).sum(-1, keepdim=True)
+
+
+def _require_finite(values: Tensor, engine: Engine) -> None:
     if not values.isfinite().all():
         model = engine.model
         remedy = "Check its weights." if model.dtype == "float32" else "Try `--dtype float32`."
@@ -171,43 +175,3 @@ def _require_room(needed: int) -> None:
             f"The states of these pairs would take {needed / 1e9:.1f} GB, over half of the free memory. "
             "Ask for less with `--limit`, `--layers` or `--positions`."
         )
-
-
-def mean_difference(bases: Tensor, sources: Tensor) -> Tensor:
-    return (sources - bases).mean(0)
-
-
-def probe_weights(bases: Tensor, sources: Tensor) -> Tensor:
-    """All features share one scale. Standardising each would turn the direction toward the quietest."""
-    rows = torch.cat([bases, sources]).double()
-    rows -= rows.mean(0)
-    rows /= rows.square().mean().sqrt()
-    probe = LogisticRegression(C=1 / (PROBE_L2 * len(rows)), max_iter=1000)
-    return torch.from_numpy(probe.fit(rows.numpy(), np.repeat([0, 1], len(bases))).coef_[0]).float()
-
-
-FITS: dict[str, Fit] = {"mean": mean_difference, "probe": probe_weights}
-
-
-def fitted_directions(fit: Fit, states: Tensor, present: np.ndarray, training: np.ndarray) -> Tensor:
-    """Unit vectors [rounds, regions, heads, width], or zero where no training pair shows a difference.
-
-    `present` is [pairs, regions], and `training` [rounds, pairs].
-    """
-    directions = torch.zeros(len(training), *states.shape[1:])
-    for round_, region, head in np.ndindex(*directions.shape[:3]):
-        used = torch.from_numpy(training[round_] & present[:, region])
-        bases, sources = states[0::2, region, head][used], states[1::2, region, head][used]
-        if not torch.equal(bases, sources):
-            directions[round_, region, head] = fit(bases, sources)
-    return normalize(directions, dim=-1)
-
-
-def random_directions(shape: tuple[int, ...], *identity: str | int) -> Tensor:
-    """Unit vectors along the last axis."""
-    return normalize(torch.from_numpy(generator(*identity).standard_normal(shape, dtype=np.float32)), dim=-1)
-
-
-def along(directions: Tensor, differences: Tensor) -> Tensor:
-    """The part of each difference that lies along its unit direction."""
-    return directions * (directions * differences).sum(-1, keepdim=True)

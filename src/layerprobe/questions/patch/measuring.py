@@ -1,4 +1,4 @@
-"""Finding the pairs' two classes, fitting each method's directions, and running its swaps beside their controls.
+"""Running each method's swaps beside their controls, fold by fold, once the pairs are turned the same way.
 
 A round holds out two folds and fits directions on all the others. Each of the two is the other's dev set.
 """
@@ -10,11 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from layerprobe.data.counterfactuals import Counterfactual
-from layerprobe.questions.patch.das import das_directions
+from layerprobe.questions.patch.directions import das_directions, fitted_directions
 from layerprobe.questions.patch.effects import (
-    FITS,
     Interchange,
-    fitted_directions,
     random_directions,
     swap_effects,
     unedited_odds,
@@ -31,57 +29,6 @@ _LEAST_TRANSFER = 0.6
 _CLEAR_LEAN = 0.25  # of the usual one; pairs that lean the other way by less stay as they were written
 
 _MOST_ROUNDS = 3
-
-
-def pairs_to_turn(
-    engine: Engine, pairs: EncodedPairs, written: Sequence[Counterfactual]
-) -> np.ndarray | None:
-    """[pairs] those whose base is of the sources' class, or None if the pairs are not two classes.
-
-    Pairs with the same two continuations are of one kind, and are set alike by those. Two kinds are of the same
-    classes if the texts of one also move the unedited odds of the other's continuations: “dog” to “dogs” does so
-    for any verb, and “France” to “Italy” for no other two capitals. No swap is looked at.
-    """
-    continuations = [(pair.base.continuation, pair.source.continuation) for pair in written]
-    kinds = np.unique([repr(sorted(two)) for two in continuations], return_inverse=True)[1]
-    turn = np.array([base > source for base, source in continuations])
-    if kinds.any():
-        turn ^= (np.bincount(kinds, turn) > np.bincount(kinds) / 2)[
-            kinds
-        ]  # each kind as it is mostly written
-        opposed = _opposed_kinds(engine, pairs.turned(turn), kinds)
-        if opposed is None:
-            return None
-        turn ^= opposed[kinds]
-    return ~turn if (turn.mean(), turn[0]) > (0.5, False) else turn
-
-
-def _opposed_kinds(engine: Engine, pairs: EncodedPairs, kinds: np.ndarray) -> np.ndarray | None:
-    """[kinds] those that run against the rest, given each pair's kind [pairs]."""
-    references, weights = _references(engine, pairs, kinds)
-    asked = (pairs.asked(*pairs.continuations(reference)).questions for reference in references)
-    gaps = np.stack([unedited_odds(engine, questions).reshape(-1, 2).sum(1) for questions in asked], 1)
-    sizes = np.bincount(kinds)
-    by_kind = np.stack([np.bincount(kinds, gap) / sizes for gap in gaps.T], 1)  # [kinds, references]
-    leans = by_kind @ np.linalg.svd(by_kind[kinds], full_matrices=False).Vh[0]
-    leans *= 1 if sizes @ np.sign(leans) >= 0 else -1
-    opposed = leans < -_CLEAR_LEAN * np.abs(leans[kinds]).mean()
-    signs, own = np.where(opposed, -1, 1), kinds[references]
-    transferred = weights @ (signs[own] * (signs[kinds] @ gaps) / len(kinds))
-    at_home = weights @ by_kind[own, np.arange(len(own))]
-    return opposed if transferred * at_home > _LEAST_TRANSFER * at_home**2 else None
-
-
-def _references(engine: Engine, pairs: EncodedPairs, kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A pair of each of a few kinds, whose continuations fit after every text, and how much each stands for."""
-    room = (engine.model.max_tokens or np.inf) + 1 - max(map(len, pairs.texts))
-    lengths = np.array([max(map(len, pairs.continuations(pair))) for pair in range(len(kinds))])
-    usable = np.array(
-        [pair for pair in np.argsort(kinds, kind="stable") if lengths[pair] <= max(room, lengths.min())]
-    )
-    spread = usable[(np.arange(1, 2 * _MOST_REFERENCES, 2) * len(usable)) // (2 * _MOST_REFERENCES)]
-    _, firsts, counts = np.unique(kinds[spread], return_index=True, return_counts=True)
-    return spread[firsts], counts
 
 
 @dataclass(frozen=True, repr=False)
@@ -199,7 +146,7 @@ class SwapMeasurer:
             )
         else:
             directions = {
-                site: fitted_directions(FITS[method], found, task.present, training)
+                site: fitted_directions(method, found, task.present, training)
                 for site, found in self.states.items()
             }
         return Interchange(directions, self.folds.rounds.repeat(2))
@@ -225,3 +172,53 @@ class SwapMeasurer:
             draws,
             {method: Effects(**kinds) for method, kinds in by_method.items()},
         )
+
+
+def pairs_to_turn(
+    engine: Engine, pairs: EncodedPairs, written: Sequence[Counterfactual]
+) -> np.ndarray | None:
+    """[pairs] those whose base is of the sources' class, or None if the pairs are not two classes.
+
+    Pairs with the same two continuations are of one kind, and are set alike by those. Two kinds are of the same
+    classes if the texts of one also move the unedited odds of the other's continuations: “dog” to “dogs” does so
+    for any verb, and “France” to “Italy” for no other two capitals. No swap is looked at.
+    """
+    continuations = [(pair.base.continuation, pair.source.continuation) for pair in written]
+    kinds = np.unique([repr(sorted(two)) for two in continuations], return_inverse=True)[1]
+    turn = np.array([base > source for base, source in continuations])
+    if kinds.any():
+        is_mostly_turned = np.bincount(kinds, turn) > np.bincount(kinds) / 2
+        turn ^= is_mostly_turned[kinds]  # so each kind stays as it is mostly written
+        opposed = _opposed_kinds(engine, pairs.turned(turn), kinds)
+        if opposed is None:
+            return None
+        turn ^= opposed[kinds]
+    return ~turn if (turn.mean(), turn[0]) > (0.5, False) else turn
+
+
+def _opposed_kinds(engine: Engine, pairs: EncodedPairs, kinds: np.ndarray) -> np.ndarray | None:
+    """[kinds] those that run against the rest, given each pair's kind [pairs]."""
+    references, weights = _references(engine, pairs, kinds)
+    asked = (pairs.asked(*pairs.continuations(reference)).questions for reference in references)
+    gaps = np.stack([unedited_odds(engine, questions).reshape(-1, 2).sum(1) for questions in asked], 1)
+    sizes = np.bincount(kinds)
+    by_kind = np.stack([np.bincount(kinds, gap) / sizes for gap in gaps.T], 1)  # [kinds, references]
+    leans = by_kind @ np.linalg.svd(by_kind[kinds], full_matrices=False).Vh[0]
+    leans *= 1 if sizes @ np.sign(leans) >= 0 else -1
+    opposed = leans < -_CLEAR_LEAN * np.abs(leans[kinds]).mean()
+    signs, own = np.where(opposed, -1, 1), kinds[references]
+    transferred = weights @ (signs[own] * (signs[kinds] @ gaps) / len(kinds))
+    at_home = weights @ by_kind[own, np.arange(len(own))]
+    return opposed if transferred * at_home > _LEAST_TRANSFER * at_home**2 else None
+
+
+def _references(engine: Engine, pairs: EncodedPairs, kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A pair of each of a few kinds, whose continuations fit after every text, and how much each stands for."""
+    room = (engine.model.max_tokens or np.inf) + 1 - max(map(len, pairs.texts))
+    lengths = np.array([max(map(len, pairs.continuations(pair))) for pair in range(len(kinds))])
+    usable = np.array(
+        [pair for pair in np.argsort(kinds, kind="stable") if lengths[pair] <= max(room, lengths.min())]
+    )
+    spread = usable[(np.arange(1, 2 * _MOST_REFERENCES, 2) * len(usable)) // (2 * _MOST_REFERENCES)]
+    _, firsts, counts = np.unique(kinds[spread], return_index=True, return_counts=True)
+    return spread[firsts], counts

@@ -1,4 +1,4 @@
-"""The function that patches."""
+"""Interchange interventions: where between two texts the model carries what decides the next word."""
 
 import json
 from dataclasses import replace
@@ -20,7 +20,7 @@ from layerprobe.network.loading.text import load_model
 from layerprobe.network.runner import default_batch_tokens
 from layerprobe.network.text.model import TextModel
 from layerprobe.progress import log
-from layerprobe.questions.patch.das import control_tokens
+from layerprobe.questions.patch.directions import control_tokens
 from layerprobe.questions.patch.effects import region_states, unedited_odds
 from layerprobe.questions.patch.encoding import EncodedPairs, encode_pairs
 from layerprobe.questions.patch.judging import LEAST_PAIRS, Judge, judged_method, route
@@ -29,9 +29,8 @@ from layerprobe.questions.patch.pairs import read_counterfactuals
 from layerprobe.questions.patch.passes import Engine, proved_shortcuts
 from layerprobe.questions.patch.settings import PatchSettings
 from layerprobe.results.patching import PatchExample, PatchSummary
-from layerprobe.results.provenance import Counts, DataRecord, Method
-from layerprobe.results.record import site_fields
-from layerprobe.results.result import Outcome, Peak, Peaks, Result, Sheet, Verdict
+from layerprobe.results.provenance import Counts, DataRecord
+from layerprobe.results.result import Outcome, Result, Sheet
 from layerprobe.run.run import Run
 from layerprobe.settings.base import IntegersLike, ModelSource, NamesLike
 from layerprobe.settings.describing import entry_point
@@ -64,11 +63,7 @@ def patch(
     settings = PatchSettings.of_call(
         options, layers=layers, site=site, method=method, limit=limit, seed=seed, device=device
     )
-    return Run(patch_outcome(model, pairs, settings))
-
-
-def patch_outcome(source: Any, given: Any, settings: PatchSettings) -> Outcome:
-    data = read_counterfactuals(given, settings)
+    data = read_counterfactuals(pairs, settings)
     positions = _positions(data, settings)
     folds = Folds.of([pair.group for pair in data.pairs], settings.seed)
     methods, too_few = _methods_that_can_run(data, folds, settings)
@@ -76,27 +71,28 @@ def patch_outcome(source: Any, given: Any, settings: PatchSettings) -> Outcome:
         log.info("%s", note)
     warnings = _announced([*data.warnings, *too_few])
 
-    model = _causal_model(source, settings)
-    sites = list(dict.fromkeys(map(whole_of, model.choose_sites(settings.layers, settings.site))))
-    pairs = encode_pairs(model, data.pairs, positions, settings.bos)
-    _require_something_to_swap(pairs, data)
-    trainer = Engine(model, proved_shortcuts(model), settings.batch_tokens or default_batch_tokens(model))
-    engine = replace(trainer, model=with_fast_kernels(model))
+    loaded = _causal_model(model, settings)
+    sites = list(dict.fromkeys(map(whole_of, loaded.choose_sites(settings.layers, settings.site))))
+    encoded = encode_pairs(loaded, data.pairs, positions, settings.bos)
+    _require_something_to_swap(encoded, data)
+    trainer = Engine(loaded, proved_shortcuts(loaded), settings.batch_tokens or default_batch_tokens(loaded))
+    engine = replace(trainer, model=with_fast_kernels(loaded))
 
-    odds = unedited_odds(engine, pairs.questions)
+    odds = unedited_odds(engine, encoded.questions)
     judge = Judge(folds, odds, positions, settings.seed)
-    warnings += _announced([] if judge.does_task else [_cannot_do_task(model, judge)])
+    warnings += _announced([] if judge.does_task else [_cannot_do_task(loaded, judge)])
 
-    turn = pairs_to_turn(engine, pairs, data.pairs)
-    pairs = pairs if turn is None else pairs.turned(turn)
-    control = control_tokens(model, pairs, settings.seed) if "das" in methods else []
-    measurer = SwapMeasurer(engine, trainer, pairs, region_states(engine, pairs, sites), folds, settings)
+    turn = pairs_to_turn(engine, encoded, data.pairs)
+    encoded = encoded if turn is None else encoded.turned(turn)
+    control = control_tokens(loaded, encoded, settings.seed) if "das" in methods else []
+    measurer = SwapMeasurer(engine, trainer, encoded, region_states(engine, encoded, sites), folds, settings)
     measured = measurer.measure(methods, control)
-    cells = {method: judge.cells(measured, method) for method in measured.effects}
-    chosen = [judge.chosen(measured, method) for method in cells]
+
+    cells = [cell for name in measured.effects for cell in judge.cells(measured, name)]
+    chosen = [judge.chosen(measured, name) for name in measured.effects]
     summary = PatchSummary(
         pairs=len(data.pairs),
-        example=example(data),
+        example=_example(data),
         accuracy=judge.accuracy,
         gap=judge.gap,
         does_task=judge.does_task,
@@ -104,26 +100,19 @@ def patch_outcome(source: Any, given: Any, settings: PatchSettings) -> Outcome:
         turned=0 if turn is None else int(turn.sum()),
         chosen=chosen,
         judged=judged_method(chosen, judge.gap, two_classes=turn is not None),
-        route=route(cells["whole"]),
-        control_continuations=[model.tokenizer.decode([token]) for token in control],
+        route=route([cell for cell in cells if cell.method == "whole"]),
+        control_continuations=[loaded.tokenizer.decode([token]) for token in control],
     )
-    verdict = _verdict(summary)
-    result = Result(
-        metric="log_odds",
-        model=model.record(),
-        method=method_record(model.name, given, data, folds, settings, pairs.has_bos),
-        data=data_record(data, folds),
-        baselines={},
-        best_baseline="",
-        layers=[],
-        peaks=Peaks(score=Peak(**site_fields(verdict.place), ties=[]), selectivity=None),
-        verdict=verdict,
-        patching=[cell for own in cells.values() for cell in own],
-        patch_summary=summary,
+    result = Result.of_patching(
+        cells,
+        summary,
+        model=loaded.record(),
+        method=_method_record(loaded.name, pairs, data, folds, settings, encoded.has_bos),
+        data=_data_record(data, folds),
         notes=list(data.notes),
         warnings=warnings,
     )
-    return Outcome(result, predictions(data, folds, odds))
+    return Run(Outcome(result, _predictions(data, folds, odds)))
 
 
 def _positions(data: Counterfactuals, settings: PatchSettings) -> list[int]:
@@ -197,42 +186,26 @@ def _announced(warnings: list[str]) -> list[str]:
     return warnings
 
 
-def _verdict(summary: PatchSummary) -> Verdict:
-    chosen = summary.judged_patch
-    causal = "used" if chosen.reliable else "no_effect_found"
-    if not summary.does_task or chosen.effect.low is None:
-        causal = "untested"
-    return Verdict(**site_fields(chosen.place), level="untested", contextual=None, causal=causal)
-
-
-def method_record(
+def _method_record(
     model_name: str, given: Any, data: Counterfactuals, folds: Folds, settings: PatchSettings, bos: bool
-) -> Method:
+) -> dict[str, Any]:
     arguments = ["patch", model_name, str(given) if isinstance(given, str | PathLike) else "PAIRS"]
-    return Method(
-        study="patch",
-        label=PurePath(data.name.removesuffix(".gz")).stem if data.source else "Base against source",
-        unit="text_pair",
-        probe="none",
-        probe_saved=False,
-        folds=folds.count,
-        l2=None,
-        steps=settings.das_steps if "das" in settings.method else 0,
-        rule="last",
-        bos=bos,
-        seed=settings.seed,
-        control_seeds=[],
-        control_key=None,
-        resamples=RESAMPLES,
-        resample_unit=data.group_unit,
-        resample_count=folds.group_count,
-        settings=settings.model_dump(mode="json", include=set(settings.options())),
-        versions=library_versions(),
-        command=shell_command(arguments, settings.model_dump(exclude_defaults=True), settings),
-    )
+    return {
+        "label": PurePath(data.name.removesuffix(".gz")).stem if data.source else "Base against source",
+        "folds": folds.count,
+        "steps": settings.das_steps if "das" in settings.method else 0,
+        "bos": bos,
+        "seed": settings.seed,
+        "resamples": RESAMPLES,
+        "resample_unit": data.group_unit,
+        "resample_count": folds.group_count,
+        "settings": settings.model_dump(mode="json", include=set(settings.options())),
+        "versions": library_versions(),
+        "command": shell_command(arguments, settings.model_dump(exclude_defaults=True), settings),
+    }
 
 
-def data_record(data: Counterfactuals, folds: Folds) -> DataRecord:
+def _data_record(data: Counterfactuals, folds: Folds) -> DataRecord:
     """Its counts are the pairs of the first fold's split."""
     content = [
         [(s.text, s.regions, s.continuation) for s in pair.sides] + [pair.group] for pair in data.pairs
@@ -257,7 +230,7 @@ def data_record(data: Counterfactuals, folds: Folds) -> DataRecord:
     )
 
 
-def example(data: Counterfactuals) -> PatchExample:
+def _example(data: Counterfactuals) -> PatchExample:
     """The first of the pairs that fill most regions."""
     pair = min(data.pairs, key=lambda pair: sum(side.regions.count(None) for side in pair.sides))
     return PatchExample(
@@ -268,7 +241,7 @@ def example(data: Counterfactuals) -> PatchExample:
     )
 
 
-def predictions(data: Counterfactuals, folds: Folds, odds: np.ndarray) -> Sheet:
+def _predictions(data: Counterfactuals, folds: Folds, odds: np.ndarray) -> Sheet:
     """What the unedited model makes of each side."""
     header = ["pair", "side", "fold", "group", "sentence", "own_next", "other_next", "log_odds"]
     rows = []

@@ -1,7 +1,8 @@
-"""Distributed alignment search: the direction whose swap best gives the other side's continuation.
+"""Finding the direction to swap: the difference of means, a probe's weights, or distributed alignment search.
 
-It follows CausalGym (Arora, Jurafsky and Potts, 2024), as does its control task: the same search for two
-continuations that have nothing to do with the pairs.
+DAS looks for the direction whose swap best gives the other side's continuation. It follows CausalGym (Arora,
+Jurafsky and Potts, 2024), as does its control task: the same search for two continuations that have nothing to
+do with the pairs.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -21,22 +23,37 @@ from layerprobe.questions.patch.passes import Engine, Passes, Replacements
 from layerprobe.seeds import generator
 from layerprobe.site import Site
 
-LEARNING_RATE = 5e-3
-BATCH = 4
+_PROBE_L2 = 0.01
+
+_LEARNING_RATE = 5e-3
+_BATCH = 4
 _WARM_UP = 0.1
 _CONTROL_WORDS = (" dog", " give")
 
 
-def control_tokens(model: TextModel, pairs: EncodedPairs, seed: int) -> list[int]:
-    """For bases and for sources. Other tokens stand in where the usual words are split, or are the task's own."""
-    taken = {token for question in pairs.questions for answer in question.answers for token in answer}
-    taken |= set(model.tokenizer.all_special_ids)
-    usual = [continuation_ids(model, pairs.texts[0], word) for word in _CONTROL_WORDS]
-    if all(len(ids) == 1 and ids[0] not in taken for ids in usual):
-        return [ids[0] for ids in usual]
-    vocabulary = min(len(model.tokenizer), len(model.trunk.get_input_embeddings().weight))
-    shuffled = generator(seed, "control tokens").permutation(vocabulary).tolist()
-    return sorted(shuffled, key=taken.__contains__)[:2]
+def fitted_directions(method: str, states: Tensor, present: np.ndarray, training: np.ndarray) -> Tensor:
+    """Unit vectors [rounds, regions, heads, width], or zero where no training pair shows a difference.
+
+    `present` is [pairs, regions], and `training` [rounds, pairs].
+    """
+    directions = torch.zeros(len(training), *states.shape[1:])
+    for round_, region, head in np.ndindex(*directions.shape[:3]):
+        used = torch.from_numpy(training[round_] & present[:, region])
+        bases, sources = states[0::2, region, head][used], states[1::2, region, head][used]
+        if not torch.equal(bases, sources):
+            directions[round_, region, head] = (
+                (sources - bases).mean(0) if method == "mean" else _probe_weights(bases, sources)
+            )
+    return normalize(directions, dim=-1)
+
+
+def _probe_weights(bases: Tensor, sources: Tensor) -> Tensor:
+    """All features share one scale. Standardising each would turn the direction toward the quietest."""
+    rows = torch.cat([bases, sources]).double()
+    rows -= rows.mean(0)
+    rows /= rows.square().mean().sqrt()
+    probe = LogisticRegression(C=1 / (_PROBE_L2 * len(rows)), max_iter=1000)
+    return torch.from_numpy(probe.fit(rows.numpy(), np.repeat([0, 1], len(bases))).coef_[0]).float()
 
 
 def das_directions(
@@ -103,13 +120,13 @@ class _Search:
         identity = (seed, "das", self._site.key, self._head)
         rounds, regions = np.array(list(self._trainers)).T
         vectors = random_directions(self._shape, *identity)[rounds, regions].requires_grad_()
-        optimiser = torch.optim.Adam([vectors], LEARNING_RATE)
+        optimiser = torch.optim.Adam([vectors], _LEARNING_RATE)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, partial(_rate_share, steps))
         source = generator(*identity, "batches")
         for _ in range(steps):
-            sides = np.concatenate([source.choice(some, BATCH) for some in self._trainers.values()])
-            directions = normalize(vectors, dim=-1).repeat_interleave(BATCH, 0)
-            loss = self._loss(passes_for(sides), sides, regions.repeat(BATCH), directions)
+            sides = np.concatenate([source.choice(some, _BATCH) for some in self._trainers.values()])
+            directions = normalize(vectors, dim=-1).repeat_interleave(_BATCH, 0)
+            loss = self._loss(passes_for(sides), sides, regions.repeat(_BATCH), directions)
             (vectors.grad,) = torch.autograd.grad(loss, vectors)  # `backward` would fill the model's too
             optimiser.step()
             schedule.step()
@@ -119,9 +136,21 @@ class _Search:
     def _loss(self, passes: Passes, sides: np.ndarray, regions: np.ndarray, directions: Tensor) -> Tensor:
         new = self._states[sides, regions] + along(directions, self._differences[sides, regions])
         replacements = Replacements(sides, self._ends[sides, regions], np.full_like(sides, self._head), new)
-        return -passes.scores(self._site, replacements)[:, OTHER].sum() / BATCH
+        return -passes.scores(self._site, replacements)[:, OTHER].sum() / _BATCH
 
 
 def _rate_share(steps: int, step: int) -> float:
     """Up in a straight line, and then down to zero."""
     return min((step + 1) / (_WARM_UP * steps), (steps - step) / ((1 - _WARM_UP) * steps), 1.0)
+
+
+def control_tokens(model: TextModel, pairs: EncodedPairs, seed: int) -> list[int]:
+    """For bases and for sources. Other tokens stand in where the usual words are split, or are the task's own."""
+    taken = {token for question in pairs.questions for answer in question.answers for token in answer}
+    taken |= set(model.tokenizer.all_special_ids)
+    usual = [continuation_ids(model, pairs.texts[0], word) for word in _CONTROL_WORDS]
+    if all(len(ids) == 1 and ids[0] not in taken for ids in usual):
+        return [ids[0] for ids in usual]
+    vocabulary = min(len(model.tokenizer), len(model.trunk.get_input_embeddings().weight))
+    shuffled = generator(seed, "control tokens").permutation(vocabulary).tolist()
+    return sorted(shuffled, key=taken.__contains__)[:2]
