@@ -67,7 +67,8 @@ class Corpus:
     def per_word(self, column: str) -> list[str | None]:
         """A value for each word, in the order of `extract`'s rows.
 
-        `column` is a word column such as "upos" or "form", or else "document", "split" or a text column.
+        Args:
+            column: A word column such as "upos" or "form", or else "document", "split" or a text column.
         """
         word_names = {name for text in self.texts for name in text.word_columns}
         is_of_texts = column in _ATTRIBUTES or any(column in text.columns for text in self.texts)
@@ -78,9 +79,10 @@ class Corpus:
         ]
 
     def per_text(self, column: str) -> list[str | None]:
-        """A value for each text: from one of its columns, or its "text", "document" or "split".
+        """A value for each text.
 
-        Columns go by name in any case.
+        Args:
+            column: One of its columns, by name in any case, or "text", "document" or "split".
         """
         names = {name for text in self.texts for name in text.columns}
         if column in _ATTRIBUTES and column not in names:

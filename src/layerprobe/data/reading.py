@@ -28,7 +28,11 @@ _ORDER: tuple[Split | None, ...] = (None, "train", *HELD_OUT)
 
 @entry_point(ReadSettings)
 def read(data: Any, *, limit: int | None = None, **options: Unpack[ReadOptions]) -> Corpus:
-    """Read a file, a folder, `ud:NAME`, a data frame, a `datasets` object or a list."""
+    """Read texts with their columns, as every other function would.
+
+    Args:
+        data: A file, a folder, `ud:NAME`, a data frame, a `datasets` object or a list.
+    """
     return read_corpus(data, ReadSettings.of_call(options, limit=limit))
 
 

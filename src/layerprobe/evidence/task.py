@@ -125,7 +125,11 @@ def control_labels(
 ) -> np.ndarray:
     """A control label for each key: a pure function of the seed, the key and the distribution of `labels`.
 
-    Pass the training labels, and the same ones for every split.
+    Args:
+        keys: What a probe could memorise, such as each row's word.
+        labels: The training labels. Pass the same ones for every split.
+        seed: Each gives another control task.
+        uniform: Draw every class equally often, and not as often as `labels` has it.
     """
     if not len(labels) or any(label is None for label in labels):
         raise LayerprobeError("control_labels needs training labels to draw from, with none missing.")

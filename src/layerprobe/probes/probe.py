@@ -30,10 +30,18 @@ class FittedProbe(ABC):
 
     @abstractmethod
     def on_standardised(self, rows: Tensor) -> Tensor:
-        """Standardised [rows, width] to logits [rows, classes], or to values [rows, outputs]."""
+        """Logits [rows, classes], or values [rows, outputs].
+
+        Args:
+            rows: [rows, width], already standardised.
+        """
 
     def __call__(self, states: Tensor) -> Tensor:
-        """The same for raw states."""
+        """Logits [rows, classes], or values [rows, outputs].
+
+        Args:
+            states: [rows, width] as the model gave them.
+        """
         return self.on_standardised(self.scaling(states))
 
     @classmethod
@@ -76,7 +84,11 @@ class ProbeKind(ABC):
 
     @abstractmethod
     def fit(self, training: Training) -> Sequence[FittedProbe]:
-        """One probe for each labelling, all under the same settings."""
+        """One probe for each labelling, all under the same settings.
+
+        Args:
+            training: The standardised rows and their labellings.
+        """
 
     @abstractmethod
     def description(self) -> str:
@@ -122,7 +134,13 @@ class AffineProbe(FittedProbe):
     def on(
         cls, design: Design, *maps: tuple[Tensor, Tensor], steps: int = 0, converged: bool = True
     ) -> "AffineProbe":
-        """Maps that act on the design's standardised rows. Float64 ones stay so, as a label's offset needs."""
+        """A probe made of linear maps. Float64 ones stay so, as a label's offset needs.
+
+        Args:
+            design: The rows that it was fitted on, whose standardising it keeps.
+            maps: The weights and bias of each map, in order.
+            steps, converged: How long the solver ran, and whether it finished.
+        """
         plain = tuple((_own_copy(weights), _own_copy(bias).to(weights.dtype)) for weights, bias in maps)
         return cls(design.scaling, plain, steps, converged)
 

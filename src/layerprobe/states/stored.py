@@ -172,6 +172,9 @@ class States(Mapping[Any, np.ndarray]):
         """Write a tensor for each site, such as layer_0 or layer_1.mlp, as safetensors.
 
         The metadata lists any skipped rows.
+
+        Args:
+            path: The .safetensors file to write.
         """
         rows = self.span_rows[self.kept]
         dtype = getattr(torch, self.shards.dtype)
