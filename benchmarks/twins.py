@@ -7,7 +7,7 @@ import transformers
 
 import layerprobe as lp
 from benchmarks.timing import DATA, require
-from layerprobe.report.prose.numbers import interval
+from layerprobe.report.kit.wording import interval
 
 LAYERS = [0, 1, 2, 4, 6]
 

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import layerprobe as lp
 from layerprobe.network.runner import Runner
-from layerprobe.report.spreadsheet import read_csv
+from layerprobe.report.kit.spreadsheet import read_csv
 from tests import planted
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"

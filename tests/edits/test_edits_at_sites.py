@@ -11,7 +11,7 @@ from layerprobe.edits.sites import chosen_sites
 from layerprobe.network.loading.text import load_model
 from layerprobe.network.passes import visiting
 from layerprobe.questions.erase.settings import EraseSettings
-from layerprobe.report.figures import available
+from layerprobe.report.page import figures
 from layerprobe.settings.model import LoadSettings
 from layerprobe.site import Site
 from tests import tiny, wired
@@ -61,7 +61,7 @@ def test_a_named_head_is_edited_alone_and_its_eraser_knows_its_site(tmp_path):
         torch.testing.assert_close(network(ids).logits, expected)
     with pytest.raises(lp.LayerprobeError, match=r"head 2 of layer 1.*heads 0 to 1"):
         eraser.applied(wired.network()[0])
-    assert all("Head 2 of layer 1" in panel.ticks.values() for panel in available(run.result)["erasure"])
+    assert all("Head 2 of layer 1" in panel.ticks.values() for panel in figures(run.result)["erasure"])
 
 
 def test_a_property_that_fills_its_site_cannot_be_tested():

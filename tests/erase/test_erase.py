@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import layerprobe as lp
+from layerprobe.report import erasure as erasure_findings
 from layerprobe.report.page import write_report
-from layerprobe.report.prose import erasure as erasure_findings
 from tests import tiny, wired
 
 

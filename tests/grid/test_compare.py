@@ -9,7 +9,7 @@ import layerprobe as lp
 from layerprobe.questions.grid.comparing import comparison_warnings
 from layerprobe.questions.grid.execution import has_stale_steps, missing_steps
 from layerprobe.questions.grid.study_file import Cell
-from layerprobe.report import tables
+from layerprobe.report.comparison import peaks
 from layerprobe.results.comparison import Compared
 from layerprobe.results.result import Outcome
 from tests import planted
@@ -91,7 +91,7 @@ def test_peaks_are_shown_with_their_ties(tmp_path, cli, quick_reports):
     arrays = {"flat": [words.noise, *[words.context] * 3], "sharp": [words.noise, words.context, words.noise]}
     for name, layers in arrays.items():
         lp.sweep_arrays(dict(enumerate(layers)), words.labels, l2=0.1).save(tmp_path / name)
-    flat, sharp = tables.peaks(lp.compare([tmp_path / name for name in arrays]))
+    flat, sharp = peaks(lp.compare([tmp_path / name for name in arrays]))
     assert (flat["Layer"], flat["Tied with"], sharp["Tied with"]) == (1, "layers 2-3", None)
     printed = cli("compare", tmp_path / "flat", tmp_path / "sharp", "--out", tmp_path / "out")[1]
     assert "at layer 1; the test set cannot tell it from layers 2-3" in " ".join(printed.split())

@@ -14,7 +14,7 @@ from layerprobe.network.runner import Runner
 from layerprobe.questions.grid import cluster as cluster_module
 from layerprobe.questions.grid import execution
 from layerprobe.questions.grid.study_file import check_cells, full_settings, read_study
-from layerprobe.report.spreadsheet import read_csv
+from layerprobe.report.kit.spreadsheet import read_csv
 from layerprobe.states import extraction
 from tests import planted, tiny, wired
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import layerprobe as lp
 from layerprobe.inputs.saved_run import reopen
-from layerprobe.report.methods import methods_paragraph
+from layerprobe.report.page import methods_paragraph
 from layerprobe.report.picker import picker_data
 from layerprobe.settings.reuse import ReopenSettings
 from tests.media import files, networks

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
-from layerprobe.report.methods import methods_paragraph
+from layerprobe.report.page import methods_paragraph
 from tests import tiny, wired
 
 

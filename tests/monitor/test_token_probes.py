@@ -12,8 +12,7 @@ from layerprobe.probes.design import ArrayFeatures, Design, Scaling
 from layerprobe.probes.sequence import probe as token_features
 from layerprobe.probes.sequence.fitting import Attention, AttentionProbe, Rolling, RollingProbe
 from layerprobe.probes.sequence.probe import SequenceProbe, TokenFeatures
-from layerprobe.report.methods import methods_paragraph
-from layerprobe.report.page import render_report
+from layerprobe.report.page import methods_paragraph, render_report
 from tests import tiny
 from tests.monitor.texts import QUICK, marked_texts, pair, question_run, questions
 

@@ -1,12 +1,29 @@
 """Made-up results of every kind, with numbers near those of GPT-2."""
 
+import html
+import re
+
 import numpy as np
 
+import layerprobe as lp
 from layerprobe.results.comparison import Compared, Comparison, Difference
-from layerprobe.results.result import Result
+from layerprobe.results.result import Outcome, Result
 
 HOSTILE = "<img src=x onerror=window.ran=1></script>$\\frac{$ [/bold] \x1b[31m 名词 {{7*7}}"
 TAGS = ["NOUN", "VERB", "DET", "ADJ", "PUNCT"]
+
+
+def run(result):
+    return lp.Run(Outcome(result, (["text"], [])))
+
+
+def plot(result, name="overview", statistic=None):
+    return run(result).plot(name, statistic=statistic)
+
+
+def page(result):
+    """The report, as a notebook gets it."""
+    return html.unescape(re.search(r'srcdoc="([^"]*)"', run(result)._repr_html_())[1])
 
 
 def estimate(value, spread=0.008):

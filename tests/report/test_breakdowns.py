@@ -2,11 +2,21 @@
 
 import pytest
 
-from layerprobe.report import tables, terminal
-from layerprobe.report.figures import available, draw
-from layerprobe.report.layer_rows import cross_validation_rows, layer_rows, slice_rows, sparse_rows
-from layerprobe.report.methods import methods_paragraph
-from layerprobe.report.page import REPORT_FILES, render_report, write_report
+from layerprobe.report.breakdowns import (
+    cross_validation_rows,
+    fold_table,
+    slice_rows,
+    sparse_rows,
+    sparse_table,
+)
+from layerprobe.report.evaluation import evaluation_view
+from layerprobe.report.page import (
+    REPORT_FILES,
+    figures,
+    methods_paragraph,
+    summary,
+)
+from layerprobe.report.sweep import further_measures, layer_rows, leads
 from tests.report import synthetic, synthetic_sites
 from tests.report.test_figures import plotted
 from tests.report.test_terminal import cells, printed
@@ -20,7 +30,7 @@ def count_tables(output):
 
 def test_the_terminal_prints_the_finding_and_one_table_unless_asked():
     result = synthetic.revised(synthetic.everything(), lambda entry: {"slices": []})
-    short, full = (printed(terminal.summary(result, full=full)) for full in (False, True))
+    short, full = (printed(summary(result, full=full)) for full in (False, True))
     assert count_tables(short) == 1
     assert short.index("encodes upos") < short.index("──")
     assert "A sentence on untrained." in short
@@ -31,11 +41,11 @@ def test_the_terminal_prints_the_finding_and_one_table_unless_asked():
 
 def test_with_folds_the_verdicts_numbers_are_the_cross_validated_ones():
     result = synthetic_sites.folds()
-    assert cells(printed(terminal.summary(result)), "By fold *")[3] == "0.777"
+    assert cells(printed(summary(result)), "By fold *")[3] == "0.777"
     assert cross_validation_rows(result)[0]["value"] == 0.777
-    assert tables.leads(result)[0]["Difference"].value == 0.613
-    assert [(row["Fold"], row["Layer"]) for row in tables.folds(result) if row["Probe"]] == [("3", "6")]
-    page = render_report(result)
+    assert leads(result)[0]["Difference"].value == 0.613
+    assert [(row["Fold"], row["Layer"]) for row in fold_table(result) if row["Probe"]] == [("3", "6")]
+    page = synthetic.page(result)
     for phrase in (
         "Together the folds score 0.777",
         "those of fold 3",
@@ -48,12 +58,12 @@ def test_with_folds_the_verdicts_numbers_are_the_cross_validated_ones():
 
 def test_a_slice_below_chance_is_pointed_out_however_many_there_are():
     result = synthetic_sites.sliced([f"genre {at}" for at in range(50)])
-    output = printed(terminal.summary(result))
+    output = printed(summary(result))
     assert cells(output, "genre 49")[2:4] == ["40", "0.050"]
     assert cells(output, "genre 49")[-2:] == ["below", "chance"]
     assert "20 of 50 values" in output
-    assert render_report(result).count("<bdi>below chance</bdi>") == 1
-    (panel,) = available(result)["slices"]
+    assert synthetic.page(result).count("<bdi>below chance</bdi>") == 1
+    (panel,) = figures(result)["slices"]
     ((row, score),) = next(line.points for line in panel.curves if "below chance" in line.label)
     assert (panel.ticks[row], score.value) == ("genre 49 (n = 40)", 0.05)
     flagged = [row for row in slice_rows(result) if row["below_chance"]]
@@ -62,29 +72,32 @@ def test_a_slice_below_chance_is_pointed_out_however_many_there_are():
 
 def test_sparse_probes_stand_beside_the_dense_probe_and_both_controls():
     result = synthetic_sites.sparse()
-    against_k, sparsest, _, other_sets = map(plotted, draw(result, "sparse").axes)
+    against_k, sparsest, _, other_sets = map(plotted, synthetic.plot(result, "sparse").axes)
     assert against_k["Best k neurons"] == pytest.approx([0.45, 0.63, 0.81])
     assert against_k["k random neurons"] == pytest.approx([0.2, 0.28, 0.36])
     assert against_k["Control task, its own best k"] == pytest.approx([0.15, 0.21, 0.27])
     assert against_k["Dense probe"] == [0.9, 0.9]
     assert sparsest["Dense probe"] == [0.95, 0.95]  # the last layer, whose single neuron is best on dev
     assert other_sets["tweets"] == pytest.approx([0.32, 0.38, 0.62])
-    assert [row["k"] for row in tables.sparse(result, result.judged)] == ["1", "4", "16", "All (dense)"]
+    assert [row["k"] for row in sparse_table(result, result.judged)] == ["1", "4", "16", "All (dense)"]
     (row,) = (row for row in sparse_rows(result) if (row["layer"], row["k"]) == (4, 4))
     assert (row["features"], row["dense"], row["site"]) == ("700 701 702 703", 0.9, "neurons")
-    assert "k = 16" in printed(terminal.evaluation_table(result, result.evaluations[0]))
+    assert "k = 16" in printed(evaluation_view(result, result.evaluations[0]))
 
 
 def test_a_neurons_examples_are_marked_and_stay_text():
-    page = render_report(synthetic_sites.sparse())
+    page = synthetic.page(synthetic_sites.sparse())
     assert page.index("At the neurons of layer 4</summary>") < page.index("Neuron 700")
     assert "The <mark>&lt;b&gt;seals</mark> bark." in page
 
 
 def test_tables_that_no_longer_apply_are_removed(tmp_path):
+    run = synthetic.run(synthetic.revised(synthetic.tiny(), erasure=[synthetic.erasure([3])]))
+    run.save(tmp_path)
+    of_the_run = {"results.json", "predictions.csv"}
     (tmp_path / "sparse.csv").touch()
-    write_report(synthetic.revised(synthetic.tiny(), erasure=[synthetic.erasure([3])]), tmp_path)
-    written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.*")}
+    run.save(tmp_path)
+    written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("[!.]*.*")} - of_the_run
     assert {name for name in written if name.endswith(".csv")} == {"layers.csv", "slices.csv", "erasure.csv"}
     assert written <= set(REPORT_FILES)
 
@@ -92,7 +105,7 @@ def test_tables_that_no_longer_apply_are_removed(tmp_path):
 def test_a_measure_that_the_report_has_never_heard_of_is_shown():
     measures = {"ranking": synthetic.estimate(0.875), "brier_skill": synthetic.estimate(0.125)}
     result = synthetic.revised(synthetic.sweep(), lambda entry: {"measures": measures})
-    (rows,) = tables.further_measures(result)
+    (rows,) = further_measures(result)
     assert (rows[0]["Mean AUROC"].value, rows[0]["Brier skill"].value) == (0.875, 0.125)
     assert layer_rows(result)[0]["brier_skill_high"] == 0.133
 
@@ -102,8 +115,8 @@ def test_a_measure_taken_only_where_the_verdict_reads_gets_a_row_and_no_empty_co
     result = synthetic.revised(
         synthetic.sweep(), lambda entry: {"measures": measures if entry["layer"] == 6 else {}}
     )
-    assert list(tables.further_measures(result)[0][0]) == ["Layer", "Macro-F1", "Seen", "Unseen"]
-    output = printed(terminal.summary(result, full=True))
+    assert list(further_measures(result)[0][0]) == ["Layer", "Macro-F1", "Seen", "Unseen"]
+    output = printed(summary(result, full=True))
     assert cells(output, "Ranking within words")[3] == "0.625"
     assert cells(output, "Accuracy over spelling and frequency")[5] == "0.250"
 
@@ -115,7 +128,7 @@ def test_a_probe_describes_itself_and_an_unsaved_one_is_said_to_be_so():
     assert "We grew a forest." in paragraph
     assert "penalty" not in paragraph
     assert "longest fit" not in paragraph
-    for text in (paragraph, printed(terminal.summary(result))):
+    for text in (paragraph, printed(summary(result))):
         assert "scores but not the probe" in text
     assert "not the probe" not in methods_paragraph(synthetic.sweep())
 
@@ -123,7 +136,7 @@ def test_a_probe_describes_itself_and_an_unsaved_one_is_said_to_be_so():
 def test_a_control_at_its_ceiling_is_not_called_a_failed_test():
     verdict = {"level": "decodable", "obstacle": "held_out_types", "control_at_ceiling": True}
     result = synthetic.revised(synthetic.sweep(), verdict=verdict)
-    assert "Selective? cannot be tested" in printed(terminal.summary(result))
+    assert "Selective? cannot be tested" in printed(summary(result))
 
 
 def test_the_methods_paragraph_says_when_the_word_was_masked():

@@ -4,7 +4,6 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from layerprobe.report.page import render_report
 from tests.report import synthetic, synthetic_sites
 
 QUIET = ["--disable-background-networking", "--disable-component-update"]
@@ -15,7 +14,7 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 def test_the_report_works_offline_in_a_browser(tmp_path):
     path = tmp_path / "report.html"
     result = synthetic.revised(synthetic.hostile(), trees=synthetic.structure().trees)
-    path.write_text(render_report(result), encoding="utf-8")
+    path.write_text(synthetic.page(result), encoding="utf-8")
     requests, problems = [], []
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page()
@@ -51,7 +50,7 @@ def test_the_report_works_offline_in_a_browser(tmp_path):
 @pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
 def test_the_reader_picks_a_statistic_and_a_head(tmp_path):
     path = tmp_path / "report.html"
-    path.write_text(render_report(synthetic_sites.heads()), encoding="utf-8")
+    path.write_text(synthetic.page(synthetic_sites.heads()), encoding="utf-8")
     problems = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)

@@ -5,7 +5,7 @@ import matplotlib
 import pytest
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.report.figures import available, draw
+from layerprobe.report.page import figures
 from tests.report import synthetic
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -19,7 +19,7 @@ def plotted(axes):
 
 def test_the_overview_plots_the_results_own_numbers():
     result = synthetic.sweep()
-    scores, selectivity = map(plotted, draw(result).axes)
+    scores, selectivity = map(plotted, synthetic.plot(result).axes)
     assert scores["Task"] == [entry.score.value for entry in result.layers]
     assert scores["Control task"] == [entry.control.value for entry in result.layers]
     assert scores["Control ceiling"] == [0.84, 0.84]
@@ -29,7 +29,7 @@ def test_the_overview_plots_the_results_own_numbers():
 
 def test_the_band_spans_the_intervals():
     result = synthetic.sweep()
-    outline = draw(result, "selectivity").axes[0].collections[0].get_paths()[0].vertices
+    outline = synthetic.plot(result, "selectivity").axes[0].collections[0].get_paths()[0].vertices
     assert set(outline[outline[:, 0] == 6, 1]) == {
         result.at(6).selectivity.low,
         result.at(6).selectivity.high,
@@ -39,11 +39,11 @@ def test_the_band_spans_the_intervals():
 def test_the_margin_stands_in_for_a_null_selectivity():
     result = synthetic.sentences()
     margins = [entry.margin.value for entry in result.layers]
-    assert plotted(draw(result).axes[1])["Margin over bag of words"] == margins
+    assert plotted(synthetic.plot(result).axes[1])["Margin over bag of words"] == margins
 
 
 def test_damage_lies_under_selectivity_and_mixes_no_methods():
-    _, selectivity, _, damage = draw(synthetic.everything()).axes
+    _, selectivity, _, damage = synthetic.plot(synthetic.everything()).axes
     assert damage.get_position().x0 == selectivity.get_position().x0
     assert damage.get_xlim() == selectivity.get_xlim()
     assert plotted(damage)["LEACE"] == pytest.approx([0.38, 0.34, 0.30])
@@ -54,23 +54,25 @@ def test_damage_lies_under_selectivity_and_mixes_no_methods():
 def test_erasures_measured_differently_get_separate_curves():
     other = synthetic.erasure([6]) | {"settings": {"seed": 1}}
     result = synthetic.revised(synthetic.sweep(), erasure=[synthetic.erasure([2]), other])
-    assert [len(panel.curves[0].points) for panel in available(result)["erasure"]] == [1, 1, 1, 1]
+    assert [len(panel.curves[0].points) for panel in figures(result)["erasure"]] == [1, 1, 1, 1]
 
 
 def test_steering_at_several_layers_is_summarised_at_dose_one():
     entries = [synthetic.steering([at], kind) for at in (2, 6, 10) for kind in ("probe", "mean_difference")]
-    summary = plotted(draw(synthetic.revised(synthetic.sweep(), steering=entries), "steering").axes[0])
+    summary = plotted(
+        synthetic.plot(synthetic.revised(synthetic.sweep(), steering=entries), "steering").axes[0]
+    )
     assert (summary["Probe"], summary["Mean difference"]) == ([4] * 3, [8] * 3)
 
 
 def test_steering_on_other_prompts_gets_its_own_chart():
     entries = [synthetic.steering([2], "probe"), synthetic.steering([2], "probe") | {"base": -1.0}]
-    panels = available(synthetic.revised(synthetic.sweep(), steering=entries))["steering"]
+    panels = figures(synthetic.revised(synthetic.sweep(), steering=entries))["steering"]
     assert [len(panel.curves[0].points) for panel in panels] == [4, 4, 4, 4]
 
 
 def test_every_evaluation_set_is_on_one_chart():
-    lines = plotted(draw(synthetic.sentences(), "evaluations").axes[0])
+    lines = plotted(synthetic.plot(synthetic.sentences(), "evaluations").axes[0])
     assert list(lines) == [
         "Original test set",
         "neg_cities",
@@ -85,13 +87,13 @@ def test_every_evaluation_set_is_on_one_chart():
 )
 def test_a_wrong_name_lists_the_figures_available(name, cause):
     with pytest.raises(LayerprobeError, match=cause) as caught:
-        draw(synthetic.sweep(), name)
+        synthetic.plot(synthetic.sweep(), name)
     assert "overview, selectivity, scores, slices." in str(caught.value)
 
 
 def test_a_figure_saved_by_the_user_keeps_text_and_fonts_and_changes_no_setting():
     before = matplotlib.rcParams.copy()
-    figure = draw(synthetic.sentences(classes=("$\\frac{$ 名词 \x1b", "فعل")), "detection")
+    figure = synthetic.plot(synthetic.sentences(classes=("$\\frac{$ 名词 \x1b", "فعل")), "detection")
     saved = {kind: io.BytesIO() for kind in ("svg", "pdf", "png")}
     for kind, buffer in saved.items():
         figure.savefig(buffer, format=kind, bbox_inches="tight")
@@ -108,4 +110,4 @@ def test_two_of_a_users_metrics_with_one_name_stay_apart():
         for at in (2, 6)
     ]
     result = synthetic.revised(synthetic.sweep(), erasure=entries)
-    assert [len(panel.curves[0].points) for panel in available(result)["erasure"]] == [2, 2, 2, 2]
+    assert [len(panel.curves[0].points) for panel in figures(result)["erasure"]] == [2, 2, 2, 2]

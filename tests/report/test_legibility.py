@@ -6,10 +6,10 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
-from layerprobe.report import wording
-from layerprobe.report.figures import available, draw
-from layerprobe.report.figures.drawing import compose
-from layerprobe.report.figures.panels import Panel, curve
+from layerprobe.report.kit import wording
+from layerprobe.report.kit.drawing import compose
+from layerprobe.report.kit.panels import Panel, curve
+from layerprobe.report.page import figures
 from tests.report import synthetic, synthetic_sites
 from tests.report.test_figures import plotted
 
@@ -64,7 +64,7 @@ CROWDED = {
 
 @pytest.mark.parametrize(("kind", "name"), CROWDED.values(), ids=CROWDED)
 def test_no_text_is_overprinted_or_cut_off(kind, name, monkeypatch):
-    assert_legible(draw(kind(), name), monkeypatch)
+    assert_legible(synthetic.plot(kind(), name), monkeypatch)
 
 
 @pytest.mark.parametrize("size", [1e-17, 3e-6, 4e-4, 6e-3, 2e7])
@@ -76,7 +76,9 @@ def test_values_of_any_size_keep_clear_of_the_titles(size, monkeypatch):
 def test_baselines_that_coincide_are_one_line_with_every_name():
     scores = {"majority": 0.5, "length": 0.5, "spelling": 0.502, "bag_of_words": 0.812}
     baselines = {key: {"score": synthetic.estimate(score)} for key, score in scores.items()}
-    lines = plotted(draw(synthetic.revised(synthetic.sentences(), baselines=baselines), "scores").axes[0])
+    lines = plotted(
+        synthetic.plot(synthetic.revised(synthetic.sentences(), baselines=baselines), "scores").axes[0]
+    )
     assert lines["Majority class = Length ≈ Spelling and frequency"] == [0.5, 0.5]
     assert lines["Bag of words"] == [0.812, 0.812]
 
@@ -84,7 +86,7 @@ def test_baselines_that_coincide_are_one_line_with_every_name():
 def test_the_cost_of_steering_passes_through_nothing_at_dose_zero():
     entry = synthetic.steering([2], "probe")
     entry["doses"][1]["loss_increase"] = None
-    _, cost = available(synthetic.revised(synthetic.sweep(), steering=[entry]))["steering"]
+    _, cost = figures(synthetic.revised(synthetic.sweep(), steering=[entry]))["steering"]
     assert {dose: y.value for dose, y in cost.curves[0].points} == {-1: 0.05, 0: 0, 1: 0.05, 2: 0.2}
 
 

@@ -4,15 +4,13 @@ import re
 
 import pytest
 
-from layerprobe.report import tables, wording
-from layerprobe.report.comparison import write_comparison
-from layerprobe.report.figures.comparison import comparison_figures
-from layerprobe.report.layer_rows import layer_rows
-from layerprobe.report.methods import methods_paragraph
-from layerprobe.report.page import notebook_html, render_report, write_report
+from layerprobe.report.comparison import comparison_figures, write_comparison
+from layerprobe.report.kit import wording
+from layerprobe.report.page import methods_paragraph
 from layerprobe.report.picker import picker_data
-from layerprobe.report.prose import worded
-from layerprobe.report.tokens import render_token_scores
+from layerprobe.report.sweep import baselines, layer_rows
+from layerprobe.report.texts import render_token_scores
+from layerprobe.report.verdict import answers
 from layerprobe.results.comparison import Compared, Comparison
 from tests.report import synthetic
 
@@ -25,11 +23,13 @@ def records(path):
 
 
 def test_a_report_folder_holds_the_page_the_table_and_only_current_figures(tmp_path):
-    (tmp_path / "figures").mkdir()
+    result = synthetic.sweep()
+    run = synthetic.run(result)
+    run.save(tmp_path)
     for name in ("erasure.png", "my-own.png"):
         (tmp_path / "figures" / name).touch()
-    result = synthetic.sweep()
-    assert write_report(result, tmp_path).read_text(encoding="utf-8") == render_report(result)
+    run.save(tmp_path)
+    assert (tmp_path / "report.html").read_text(encoding="utf-8") == synthetic.page(result)
     expected = {
         f"{name}.{kind}"
         for name in ("overview", "selectivity", "scores", "slices")
@@ -56,7 +56,7 @@ def test_a_report_folder_holds_the_page_the_table_and_only_current_figures(tmp_p
     ],
 )
 def test_each_kind_of_run_gets_its_own_sections(kind, sections, phrase):
-    page = render_report(kind())
+    page = synthetic.page(kind())
     assert re.findall(r'<section id="(\w+)"', page) == ["layers", *sections.split(), "data", "methods"]
     assert phrase in page
     assert not re.search(r"\bNone\b", page)
@@ -74,7 +74,7 @@ def test_each_kind_of_run_gets_its_own_sections(kind, sections, phrase):
 )
 def test_no_answer_is_stronger_than_the_verdict(kind, level, causal, expected):
     result = synthetic.revised(kind(), verdict={"level": level, "causal": causal})
-    assert [answer.answer for answer in wording.answers(result)] == expected
+    assert [answer.answer for answer in answers(result)] == expected
 
 
 def test_a_small_effect_is_not_rounded_to_nothing():
@@ -106,7 +106,7 @@ def test_overlapping_rows_repeat_no_text():
 
 
 def test_a_notebook_gets_one_sandboxed_frame():
-    frame = notebook_html(synthetic.tiny())
+    frame = synthetic.run(synthetic.tiny())._repr_html_()
     assert re.findall(r"<(/?\w+)", frame) == ["iframe", "/iframe"]
     assert 'sandbox="allow-scripts"' in frame
     assert html.unescape(re.search(r'srcdoc="([^"]*)"', frame)[1]).startswith("<!doctype html>")
@@ -163,7 +163,7 @@ def test_a_threshold_has_no_interval_and_is_not_compared(tmp_path):
 
 
 def test_the_ceiling_is_a_score_on_the_control():
-    (row,) = (row for row in tables.baselines(synthetic.sweep()) if row["Baseline"] == "Control ceiling")
+    (row,) = (row for row in baselines(synthetic.sweep()) if row["Baseline"] == "Control ceiling")
     assert (row["Accuracy"], row["Control"].value) == (None, 0.84)
 
 
@@ -180,6 +180,6 @@ def test_a_page_on_files_speaks_of_files(medium):
         no_selectivity_reason=None,
         erasure=[erasure],
     )
-    page = re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", render_report(worded(result)), flags=re.DOTALL)
+    page = re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", synthetic.page(result), flags=re.DOTALL)
     assert f"Swapping it between {medium}s at layer 6" in page
     assert re.findall(r".{20}\b(?:token|text|word|piece)s?\b", page, re.IGNORECASE) == []

@@ -5,14 +5,18 @@ import re
 import pytest
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.report import heat_maps, latex, tables, terminal, wording
-from layerprobe.report.comparison import write_comparison
-from layerprobe.report.figures import available, draw
-from layerprobe.report.figures.comparison import comparison_figures
-from layerprobe.report.layer_rows import layer_rows
-from layerprobe.report.methods import methods_paragraph
-from layerprobe.report.page import render_report, write_maps
+from layerprobe.report.comparison import (
+    comparison_figures,
+    comparison_statistic,
+    peaks,
+    run_maps,
+    write_comparison,
+)
+from layerprobe.report.kit.tables import latex_table
+from layerprobe.report.page import figures, methods_paragraph, summary, write_maps
 from layerprobe.report.picker import picker_data
+from layerprobe.report.sweep import head_maps, layer_rows, position_maps, site_table
+from layerprobe.report.verdict import peak_lines
 from tests.report import synthetic, synthetic_sites
 from tests.report.test_figures import plotted
 from tests.report.test_pages import records
@@ -28,15 +32,15 @@ def squares(figure):
 @pytest.mark.parametrize("kind", synthetic_sites.KINDS)
 def test_every_kind_fits_the_terminal_and_names_its_property_in_each_panel(kind):
     result = kind()
-    assert "…" not in printed(terminal.summary(result, full=True))
-    subjects = {panel.subject for panels in available(result).values() for panel in panels}
+    assert "…" not in printed(summary(result, full=True))
+    subjects = {panel.subject for panels in figures(result).values() for panel in panels}
     assert subjects == {f"upos in {result.model.name}"}
 
 
 def test_the_head_map_puts_each_head_in_its_own_square():
     result = synthetic_sites.heads(5, 3)
     for statistic in (None, "selectivity"):
-        drawn = squares(draw(result, "heads", statistic))
+        drawn = squares(synthetic.plot(result, "heads", statistic))
         assert drawn.shape == (3, 5)
         for entry in result.layers:
             assert drawn[entry.index, entry.layer - 1] == getattr(entry, statistic or "score").value
@@ -44,12 +48,12 @@ def test_the_head_map_puts_each_head_in_its_own_square():
 
 def test_heads_are_ranked_on_dev_and_do_not_flood_the_terminal():
     result = synthetic_sites.heads()
-    rows = tables.layers(result)
+    rows = site_table(result)
     assert [row["Dev"] for row in rows] == sorted((entry.dev_score for entry in result.layers), reverse=True)[
         :10
     ]
     assert rows[0]["Layer"] == "3, head 2"
-    output = printed(terminal.summary(result))
+    output = printed(summary(result))
     assert len(output.splitlines()) < 25
     assert "0.950" not in output  # the best on test, which is poor on dev
     assert "Reliably higher on test: head 11 of layer 12." in output
@@ -57,7 +61,7 @@ def test_heads_are_ranked_on_dev_and_do_not_flood_the_terminal():
 
 def test_a_curve_over_heads_passes_through_each_layers_best_on_dev():
     result = synthetic_sites.heads(4, 3)
-    axes = draw(result, "scores").axes[0]
+    axes = synthetic.plot(result, "scores").axes[0]
     by_layer = [result.layers[start : start + 3] for start in range(0, 12, 3)]
     assert plotted(axes)["Task"] == [max(heads, key=lambda e: e.dev_score).score.value for heads in by_layer]
     assert axes.get_xlabel() == "Layer (best head on dev)"
@@ -73,8 +77,8 @@ def test_the_picker_keeps_predictions_with_their_heads_when_it_leaves_some_out()
 def test_positions_get_a_map_and_a_table_of_the_same_numbers():
     result = synthetic_sites.positions()
     expected = [result.at(6, offset=offset).score.value for offset in range(-3, 2)]
-    assert list(squares(draw(result, "positions"))[:, 6]) == expected
-    row = cells(printed(terminal.summary(result)), "6 ")
+    assert list(squares(synthetic.plot(result, "positions"))[:, 6]) == expected
+    row = cells(printed(summary(result)), "6 ")
     assert row[3:5] == ["*", "0.900"]
     assert [cell for cell in row[1:] if cell != "*"] == [f"{score:.3f}" for score in expected]
     assert "offsets -3, -2, -1, 0, +1" in methods_paragraph(result)
@@ -82,18 +86,18 @@ def test_positions_get_a_map_and_a_table_of_the_same_numbers():
 
 def test_heads_at_several_positions_get_both_maps():
     result = synthetic_sites.heads_and_positions()
-    (heads,), (positions,) = heat_maps.heads(result, "score"), heat_maps.positions(result, "score")
+    (heads,), (positions,) = head_maps(result, "score"), position_maps(result, "score")
     assert "at the word before" in heads.title
     assert heads.values["1", "4"] == result.at(4, head=1, offset=-1).score
     candidates = [result.at(4, head=head, offset=1) for head in range(4)]
     assert positions.values["+1", "4"] == max(candidates, key=lambda entry: entry.dev_score).score
-    assert re.findall(r'<section id="(\w+)"', render_report(result))[:3] == ["heads", "positions", "layers"]
+    assert re.findall(r'<section id="(\w+)"', synthetic.page(result))[:3] == ["heads", "positions", "layers"]
 
 
 def test_a_part_of_the_block_is_named_wherever_its_curve_is():
     result = synthetic_sites.mlp()
-    assert available(result)["scores"][0].x_label == "Layer (MLP output)"
-    assert "12 MLP outputs" in printed(terminal.summary(result))
+    assert figures(result)["scores"][0].x_label == "Layer (MLP output)"
+    assert "12 MLP outputs" in printed(summary(result))
     paragraph = methods_paragraph(result)
     assert "the MLP output in layers 1-12" in paragraph
     assert "Layer 0" not in paragraph
@@ -103,7 +107,7 @@ def test_a_part_of_the_block_is_named_wherever_its_curve_is():
     "result", [synthetic_sites.named(), synthetic_sites.heads(1, 5)], ids=["arrays", "heads"]
 )
 def test_no_line_joins_sites_that_have_no_order(result):
-    axes = draw(result, "scores").axes[0]
+    axes = synthetic.plot(result, "scores").axes[0]
     task = axes.lines[0]
     assert task.get_linestyle() == "None"
     assert list(task.get_xdata()) == [entry.score.value for entry in result.layers]
@@ -112,8 +116,8 @@ def test_no_line_joins_sites_that_have_no_order(result):
 
 def test_named_arrays_are_never_called_layers():
     result = synthetic_sites.named()
-    page = re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", render_report(result), flags=re.DOTALL)
-    for text in (page, printed(terminal.summary(result, full=True))):
+    page = re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", synthetic.page(result), flags=re.DOTALL)
+    for text in (page, printed(summary(result, full=True))):
         assert not re.search(r"\blayer \d", text, re.IGNORECASE)
 
 
@@ -127,14 +131,14 @@ def test_the_csv_keeps_its_first_columns_and_tells_sites_apart():
 def test_a_site_that_is_higher_on_test_is_not_called_a_tie():
     peak = {"layer": 6, "ties": [1, 4, 5], "tied_sites": ["layer_4", "layer_5"], "higher_sites": ["layer_1"]}
     result = synthetic.sweep(peaks={"score": peak, "selectivity": None})
-    assert wording.peak_lines(result) == [
+    assert peak_lines(result) == [
         "Accuracy peaks on dev at layer 6; the test set cannot tell it from layers 4-5. "
         "On the test set it is reliably higher at layer 1."
     ]
 
 
 def test_the_one_sided_ties_of_an_older_run_are_not_called_indistinguishable():
-    line = wording.peak_lines(synthetic.sweep(migrated_from=1))[0]
+    line = peak_lines(synthetic.sweep(migrated_from=1))[0]
     assert line.endswith("the test set cannot show it to be higher than layers 5, 7.")
 
 
@@ -149,7 +153,7 @@ def test_the_one_sided_ties_of_an_older_run_are_not_called_indistinguishable():
 )
 def test_a_statistic_that_cannot_be_shown_is_refused(kind, name, statistic, message):
     with pytest.raises(LayerprobeError, match=message):
-        draw(kind(), name, statistic)
+        synthetic.plot(kind(), name, statistic)
 
 
 def test_saved_maps_can_be_drawn_with_another_statistic(tmp_path):
@@ -160,11 +164,11 @@ def test_saved_maps_can_be_drawn_with_another_statistic(tmp_path):
 def test_a_comparison_never_mixes_statistics_or_metrics_on_one_scale():
     runs = {"words": synthetic.sweep(), "truth": synthetic.sentences(), "latitude": synthetic.regression()}
     comparison = synthetic_sites.compared(**runs)
-    assert heat_maps.comparison_statistic(comparison) == "margin"
-    accuracy, r2 = heat_maps.runs(comparison, "margin")
+    assert comparison_statistic(comparison) == "margin"
+    accuracy, r2 = run_maps(comparison, "margin")
     assert (accuracy.rows, r2.rows) == (["words", "truth"], ["latitude"])
     assert accuracy.values["words", "6"] == runs["words"].at(6).margin
-    (selectivity,) = heat_maps.runs(comparison, "selectivity")
+    (selectivity,) = run_maps(comparison, "selectivity")
     assert {row for row, _ in selectivity.values} == {"words"}
 
 
@@ -189,6 +193,6 @@ def test_a_comparison_names_sites_in_its_tables(tmp_path):
         ("heads", "3", "2"),
         ("folds", "6", ""),
     }
-    tex = latex.tabular(tables.peaks(comparison))
+    tex = latex_table(peaks(comparison))
     assert "heads & head 2 of layer 3 & $0.900$" in tex
     assert "folds & each fold's own layer & $0.777$" in tex

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.report.spreadsheet import read_csv, write_csv
+from layerprobe.report.kit.spreadsheet import read_csv, write_csv
 
 CELLS = st.text(alphabet="'=+-@\t\r\n\",1.a名 ", max_size=5)
 

@@ -17,7 +17,7 @@ def list_entries(as_json: AsJson = False) -> None:
     """List the entries, least recently used first."""
     from rich.table import Table
 
-    from layerprobe.report.terminal import plain
+    from layerprobe.report.kit.terminal import plain
     from layerprobe.states import store
 
     entries = store.list_entries()

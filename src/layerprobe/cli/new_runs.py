@@ -142,7 +142,7 @@ def patch(
 @flags_of(AlignSettings)
 def align(model: ModelArgument, data: DataArgument, as_json: AsJson = False, **options: Any) -> None:
     """Show words beside their pieces, and count the odd cases."""
-    from layerprobe.report.terminal import alignment_view
+    from layerprobe.report.texts import alignment_view
 
     alignment = lp.align(model, data, **options)
     if as_json:

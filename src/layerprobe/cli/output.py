@@ -51,7 +51,7 @@ class StderrHandler(logging.Handler):
 
 
 def say(message: str, style: str = "") -> None:
-    from layerprobe.report.terminal import plain
+    from layerprobe.report.kit.terminal import plain
 
     _console(stderr=True, soft_wrap=True).print(plain(message, style))
 
@@ -67,7 +67,7 @@ def show(*parts: "RenderableType") -> None:
 
 
 def show_line(line: str) -> None:
-    from layerprobe.report.terminal import plain
+    from layerprobe.report.kit.terminal import plain
 
     _console(soft_wrap=True).print(plain(line))
 
@@ -80,7 +80,7 @@ def show_json(value: Any) -> None:
 
 def show_run(run: "Run", as_json: bool, *views: "RenderableType") -> None:
     """The whole result as JSON; or the given views, by default the summary, and where the report is."""
-    from layerprobe.report.terminal import summary
+    from layerprobe.report.page import summary
 
     if as_json:
         show_json(run.result)

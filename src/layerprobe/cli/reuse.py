@@ -45,12 +45,13 @@ def erase(
     run: RunArgument, model: SameModel = None, data: SameData = None, as_json: AsJson = False, **options: Any
 ) -> None:
     """Swap and erase the property, and measure the damage against controls."""
-    from layerprobe.report.terminal import erasure_table, plain
+    from layerprobe.report.erasure import erasure_view
+    from layerprobe.report.kit.terminal import plain
 
     erased = lp.erase(run, model=model, data=data, **options)
     entries = erased.result.erasure
     newest = [entry for entry in entries if entry.settings == entries[-1].settings]
-    show_run(erased, as_json, erasure_table(newest), plain(erased.result.findings["erasure"]))
+    show_run(erased, as_json, erasure_view(newest), plain(erased.result.findings["erasure"]))
 
 
 @flags_of(SteerSettings)
@@ -65,11 +66,11 @@ def steer(
     **options: Any,
 ) -> None:
     """Push the model from one class toward another, against random directions."""
-    from layerprobe.report.terminal import steering_table
+    from layerprobe.report.steering import steering_view
 
     steered = lp.steer(run, prompts=prompts, model=model, data=data, **options)
     entries = steered.result.steering
-    show_run(steered, as_json, steering_table([e for e in entries if e.settings == entries[-1].settings]))
+    show_run(steered, as_json, steering_view([e for e in entries if e.settings == entries[-1].settings]))
 
 
 @flags_of(EvaluateSettings)
@@ -88,12 +89,12 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Score the run's probes on another labelled set, without refitting."""
-    from layerprobe.report.terminal import evaluation_table
+    from layerprobe.report.evaluation import evaluation_view
 
     evaluated = lp.evaluate(
         run, data, model=model, allow_other_model=allow_other_model, table=table, **options
     )
-    scores = evaluation_table(evaluated.result, evaluated.result.evaluations[-1])
+    scores = evaluation_view(evaluated.result, evaluated.result.evaluations[-1])
     if evaluated.folder or as_json:
         show_run(evaluated, as_json, scores)
     else:
@@ -130,9 +131,8 @@ def predict(
     **options: Any,
 ) -> None:
     """Label new text with the run's probe."""
-    from layerprobe.report.terminal import prediction_table
-    from layerprobe.report.tokens import render_token_scores
-    from layerprobe.report.wording import title
+    from layerprobe.report.kit.wording import title
+    from layerprobe.report.texts import prediction_view, render_token_scores
 
     if (out or colour_by) and not html:
         raise LayerprobeError("`--out` and `--class` shape the page that `--html` writes. Add `--html`.")
@@ -154,7 +154,7 @@ def predict(
     if as_json:
         show_json(predictions)
     else:
-        show(prediction_table(predictions))
+        show(prediction_view(predictions))
 
 
 def _probe(
@@ -191,9 +191,7 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Print a run's summary, and draw its report and figures again."""
-    from layerprobe.report.figures import check_statistic
-    from layerprobe.report.page import write_maps
-    from layerprobe.report.terminal import summary
+    from layerprobe.report.page import check_statistic, summary, write_maps
 
     opened = lp.load(run)
     if statistic:
@@ -291,7 +289,7 @@ def export(
 
 
 def _described(alarm: "lp.Alarm") -> str:
-    from layerprobe.report.wording import with_interval
+    from layerprobe.report.kit.wording import with_interval
 
     moment = "at any token where" if alarm.at == "token" else "at the end of a text, if"
     sentences = [

@@ -58,11 +58,11 @@ def _show_plans(plans: list["lp.CellPlan"], as_json: bool) -> None:
 
 
 def _show(comparison: "lp.Comparison", out: Path, as_json: bool) -> None:
-    from layerprobe.report.terminal import comparison_table
+    from layerprobe.report.comparison import comparison_view
 
     warn(comparison.warnings)
     if as_json:
         show_json(comparison)
     else:
-        show(comparison_table(comparison))
+        show(comparison_view(comparison))
         show_line(f"\nIndex: {out / 'index.html'}")

@@ -1,1 +1,1 @@
-"""Pages, figures and tables, rendered from results alone."""
+"""Pages, figures, tables and sentences, made from results alone: a module for each question, over `kit`."""

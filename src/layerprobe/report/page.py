@@ -1,65 +1,110 @@
-"""The report of one run: its page, its figures and its CSV tables."""
+"""The report of one run, put together from its sections: sentences, page, figures, CSV tables and summary.
+
+A question has a module here, whose `sections()` says what it adds, and a template of the same name.
+"""
 
 import html
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from layerprobe.report import heat_maps, markup, slices, wording
-from layerprobe.report.erasure_rows import erasure_rows
-from layerprobe.report.feature_examples import feature_examples
-from layerprobe.report.figures import FIGURES, available, available_maps, check_statistic, files
-from layerprobe.report.figures.interventions import erasure_groups, steering_groups
-from layerprobe.report.layer_rows import cross_validation_rows, layer_rows, slice_rows, sparse_rows
-from layerprobe.report.methods import methods_paragraph
-from layerprobe.report.patch_page import PATCHING_FILES, patching_page, write_patching_report
-from layerprobe.report.picker import picker_data
-from layerprobe.report.spreadsheet import write_records
-from layerprobe.report.tokens import shade
+from rich.console import RenderableType
+
+from layerprobe.errors import LayerprobeError, listing, suggestion
+from layerprobe.report import (
+    breakdowns,
+    erasure,
+    evaluation,
+    measures,
+    methods,
+    patching,
+    picker,
+    steering,
+    sweep,
+    texts,
+    verdict,
+)
+from layerprobe.report.kit import wording
+from layerprobe.report.kit.heat_maps import require_measured
+from layerprobe.report.kit.markup import Picture, render, write_text
+from layerprobe.report.kit.panels import FORMATS, Panel
+from layerprobe.report.kit.sections import Drawing, Section
+from layerprobe.report.kit.spreadsheet import write_csv
+from layerprobe.report.kit.terminal import lines, spaced, table
 from layerprobe.results.result import Result
 
-_CSV_FILES = {
-    "layers.csv": layer_rows,
-    "slices.csv": slice_rows,
-    "sparse.csv": sparse_rows,
-    "cross_validation.csv": cross_validation_rows,
-    "erasure.csv": erasure_rows,
-}
-_FIGURE_NAMES = (*FIGURES, *heat_maps.MAPS)
+if TYPE_CHECKING:  # matplotlib is slow to load, so only what draws imports it
+    from matplotlib.figure import Figure
+
+# In the order of the page.
+_OF_A_SWEEP = (
+    sweep,
+    breakdowns,
+    picker,
+    measures,
+    evaluation,
+    erasure,
+    steering,
+    texts,
+    methods,
+)
+_OF_PATCHING = (patching, methods)
+_DOUBTS = ("slices", "untrained")  # findings that can undercut the verdict, and so come first
+
+_EVERY_SECTION = [section for question in (*_OF_A_SWEEP, *_OF_PATCHING) for section in question.sections()]
+_FIGURE_NAMES = sorted({name for section in _EVERY_SECTION for name in (*section.figures, *section.maps)})
 # Whatever `write_report` may write, by its path within the folder.
 REPORT_FILES = (
     "report.html",
-    *_CSV_FILES,
-    *PATCHING_FILES,
-    *(f"figures/{name}" for name in files.file_names(_FIGURE_NAMES)),
+    *(name for section in _EVERY_SECTION for name in section.csv),
+    *(f"figures/{name}.{extension}" for name in _FIGURE_NAMES for extension in FORMATS),
 )
 
 
+def _questions(result: Result) -> tuple[ModuleType, ...]:
+    return _OF_PATCHING if result.patching else _OF_A_SWEEP
+
+
+def _sections(result: Result) -> list[Section]:
+    return [section for question in _questions(result) for section in question.sections()]
+
+
+def worded(result: Result) -> Result:
+    """The result with every missing sentence filled in. Those that it already has are kept."""
+    sections = _sections(result)
+    if not result.verdict.text:  # which is what marks a result as new
+        ordered = sorted(sections, key=lambda section: section.anchor not in _DOUBTS)
+        findings = {section.anchor: text for section in ordered if (text := section.finding(result))}
+        result = result.model_copy(update={"findings": findings | result.findings})
+    for section in sections:
+        result = section.worded(result)
+    if result.verdict.text:
+        return result
+    text = patching.verdict_text(result) if result.patching else verdict.verdict_text(result)
+    return result.model_copy(update={"verdict": result.verdict.model_copy(update={"text": text})})
+
+
 def write_report(result: Result, folder: Path) -> Path:
-    """Write report.html, the CSV tables and figures/ into `folder`, and return the page's path."""
-    if result.patching:
-        return write_patching_report(result, folder)
-    drawn, maps = files.pictures(available(result), folder / "figures"), available_maps(result)
-    files.save_maps(maps, folder / "figures")
-    files.remove(set(_FIGURE_NAMES) - {*drawn, *maps}, folder / "figures")
-    for name, flatten in _CSV_FILES.items():
-        write_records(folder / name, flatten(result))
-    return markup.write_text(folder / "report.html", _page(result, drawn))
+    """Write report.html, the CSV tables and figures/ into an empty `folder`, and return the page's path."""
+    from layerprobe.report.kit.drawing import pictures
 
-
-def write_maps(result: Result, folder: Path, statistic: str) -> None:
-    """Draw the heat maps in the run's figures/ again, showing another statistic."""
-    check_statistic(result, statistic)
-    files.save_maps(available_maps(result, statistic), folder / "figures")
+    drawn = pictures(figures(result), folder / "figures")
+    for section in _sections(result):
+        for name, flatten in section.csv.items():
+            if rows := flatten(result):
+                write_csv(folder / name, list(rows[0]), (list(row.values()) for row in rows))
+    return write_text(folder / "report.html", _page(result, drawn))
 
 
 def render_report(result: Result) -> str:
     """The page alone: one file that needs no network."""
-    if result.patching:
-        return patching_page(result)
-    figures = available(result)
-    del figures["overview"]  # the page shows its panels one by one
-    return _page(result, files.pictures(figures))
+    from layerprobe.report.kit.drawing import pictures
+
+    return _page(
+        result, pictures({name: parts for name, parts in figures(result).items() if name != "overview"})
+    )
 
 
 def notebook_html(result: Result) -> str:
@@ -71,19 +116,119 @@ def notebook_html(result: Result) -> str:
     )
 
 
-def _page(result: Result, drawn: Mapping[str, markup.Picture]) -> str:
-    return markup.render(
+def _page(result: Result, drawn: Mapping[str, Picture]) -> str:
+    questions = {question.__name__.rpartition(".")[2]: question for question in _questions(result)}
+    shown = [
+        (
+            section.anchor,
+            section.heading if isinstance(section.heading, str) else section.heading(result),
+            name,
+        )
+        for name, question in questions.items()
+        for section in question.sections()
+        if section.is_shown(result)
+    ]
+    return render(
         "report.html",
         result=result,
+        sections=shown,
+        answers=patching.answers(result) if result.patching else verdict.answers(result),
         pictures={name: picture for name, picture in drawn.items() if name != "overview"},
-        maps={
-            name: heat_maps.choices(partial(make, result), "score") for name, make in heat_maps.MAPS.items()
-        },
-        slices=slices.by_column(result),
-        feature_examples=feature_examples(result),
-        shade=shade,
-        picker=picker_data(result),
-        methods=methods_paragraph(result),
-        erasure_groups=erasure_groups(result),
-        steering_groups=steering_groups(result),
+        paragraph=methods_paragraph(result),
+        verdict=verdict,
+        **questions,
     )
+
+
+def methods_paragraph(result: Result) -> str:
+    opening = [] if result.patching else methods.of_sweep(result)
+    further = (sentence for section in _sections(result) for sentence in section.methods(result))
+    return wording.joined(*opening, *further)
+
+
+def summary(result: Result, *, full: bool = False) -> RenderableType:
+    """For the terminal: the finding and one table, with the rows of --by. `full` adds every other table."""
+    if result.patching:
+        return patching.summary_view(result, full)
+    by_position = sweep.position_view(result)
+    parts = [
+        verdict.finding_view(result),
+        by_position or sweep.site_view(result),
+        *breakdowns.slice_views(result, full),
+    ]
+    if full:
+        parts += [
+            sweep.site_view(result) if by_position else None,
+            *sweep.detail_views(result),
+            table(breakdowns.fold_table(result)),
+            *breakdowns.sparse_views(result),
+            table(measures.capacity_table(result), {"Selectivity"}),
+            lines([*verdict.peak_lines(result), result.no_selectivity_reason]),
+        ]
+    return spaced(*parts)
+
+
+def figures(result: Result, statistic: str | None = None) -> dict[str, Drawing]:
+    """The figures that this run has the measurements for, by name."""
+    makers: dict[str, Callable[[Result], Drawing]] = {"overview": _overview}
+    for section in _sections(result):
+        makers |= section.figures
+    return _titled(result, {name: make(result) for name, make in makers.items()}) | _maps(result, statistic)
+
+
+def _overview(result: Result) -> list[Panel]:
+    """Scores and selectivity; beneath them the fullest erasure, so that damage lies under selectivity."""
+    return sweep.score_panels(result) + sweep.selectivity_panels(result) + erasure.overview_panels(result)
+
+
+def _maps(result: Result, statistic: str | None = None) -> dict[str, Drawing]:
+    """The heat maps that can show any statistic. They show the score unless told otherwise."""
+    makers = {name: make for section in _sections(result) for name, make in section.maps.items()}
+    return _titled(result, {name: make(result, statistic or "score") for name, make in makers.items()})
+
+
+def _titled(result: Result, drawings: Mapping[str, Drawing]) -> dict[str, Any]:
+    subject = wording.title(result)
+    return {
+        name: [replace(part, subject=subject) for part in parts] for name, parts in drawings.items() if parts
+    }
+
+
+def draw(result: Result, name: str = "overview", statistic: str | None = None) -> "Figure":
+    """One figure, which belongs to no pyplot window and changes no global setting."""
+    from layerprobe.report.kit.drawing import compose
+
+    if statistic is not None:
+        check_statistic(result, statistic)
+    known = figures(result, statistic)
+    if name not in known:
+        choose = f"Choose from: {listing(known)}."
+        if name in _FIGURE_NAMES:
+            raise LayerprobeError(f"This run has nothing to draw for {name!r}. {choose}")
+        raise LayerprobeError(f"No figure is named {name!r}. {choose}{suggestion(name, known)}")
+    if statistic is not None and name not in (maps := _maps(result, statistic)):
+        raise LayerprobeError(
+            f"`--statistic` chooses what a heat map shows, and {name!r} is not one. Choose from: {listing(maps)}."
+        )
+    return compose(known[name])
+
+
+def write_maps(result: Result, folder: Path, statistic: str) -> None:
+    """Draw the heat maps in the run's figures/ again, showing a statistic that `check_statistic` allows."""
+    from layerprobe.report.kit.drawing import pictures
+
+    pictures(_maps(result, statistic), folder / "figures")
+
+
+def check_statistic(result: Result, statistic: str) -> None:
+    """Refuse a statistic that none of this run's heat maps could show."""
+    if result.patching:
+        raise LayerprobeError(
+            "`--statistic` does not apply to a patching run, whose maps all show the effect."
+        )
+    if not _maps(result):
+        raise LayerprobeError(
+            "`--statistic` chooses what a heat map shows, and this run has none. "
+            "A sweep with --site heads or --offsets has."
+        )
+    require_measured([result], statistic)

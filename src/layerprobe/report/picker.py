@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from layerprobe.report import sites, wording
+from layerprobe.report.kit import sites, wording
+from layerprobe.report.kit.sections import Section
 from layerprobe.results.layers import Example, LayerResult, Slice
 from layerprobe.results.result import Result
 
@@ -12,12 +13,17 @@ _LISTED_CONFUSIONS = 200
 _MOST_SITES = 200  # a large model has thousands of heads
 
 
-def picker_data(result: Result) -> dict[str, Any] | None:
-    """None when no site has more to show than its row of the table."""
-    if not (
+def sections() -> list[Section]:
+    return [Section("picker", lambda result: f"Inside one {sites.noun(result)}", _has_more_than_the_table)]
+
+
+def _has_more_than_the_table(result: Result) -> bool:
+    return bool(
         result.examples or result.trees or any(entry.per_class or entry.slices for entry in result.layers)
-    ):
-        return None
+    )
+
+
+def picker_data(result: Result) -> dict[str, Any]:
     offered = sites.at_most(result, _MOST_SITES)
     numbers = {entry.place: number for number, entry in enumerate(result.layers)}
     kept = [numbers[entry.place] for entry in offered]
@@ -85,7 +91,7 @@ def _slice(part: Slice) -> dict[str, Any]:
         "value": part.value,
         "rows": part.rows,
         "score": wording.number(part.score.value),
-        "interval": wording.interval(part.score),
+        "interval": wording.bounds(part.score),
         "control": wording.number(part.control.value) if part.control else None,
         "baseline": None if part.baseline is None else wording.number(part.baseline),
         "belowChance": part.below_chance,

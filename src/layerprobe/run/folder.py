@@ -15,9 +15,8 @@ import xxhash
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import file_name, rescue_folder, try_writing, user_path, writing_to
 from layerprobe.progress import log
-from layerprobe.report.page import write_report
-from layerprobe.report.prose import worded
-from layerprobe.report.spreadsheet import read_csv, write_csv
+from layerprobe.report.kit.spreadsheet import read_csv, write_csv
+from layerprobe.report.page import worded, write_report
 from layerprobe.results.result import Addition, Outcome, Result, read_result
 from layerprobe.run import replacing
 from layerprobe.run.ownership import SAVED_OBJECT, is_run, owned_files, report_files

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import user_path
-from layerprobe.report.figures import draw
-from layerprobe.report.page import notebook_html
+from layerprobe.report.page import draw, notebook_html
 from layerprobe.results.result import Addition, Outcome, Result
 from layerprobe.results.saved_edits import saved_edit
 from layerprobe.run.folder import (

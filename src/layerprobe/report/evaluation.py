@@ -1,0 +1,154 @@
+"""How a run's probes did on other sets: sentences, table and charts."""
+
+from rich.console import RenderableType
+
+from layerprobe.report.kit import sites, wording
+from layerprobe.report.kit.panels import (
+    GREY,
+    Level,
+    Panel,
+    Style,
+    by_site,
+    legible,
+    nth_style,
+    site_curve,
+    site_panel,
+)
+from layerprobe.report.kit.sections import Section, with_texts
+from layerprobe.report.kit.tables import Row, filled
+from layerprobe.report.kit.terminal import keyed, only, plain, spaced, table
+from layerprobe.report.kit.wording import interval
+from layerprobe.results.layers import EvaluatedLayer, Evaluation
+from layerprobe.results.result import Result
+
+_MOST_COLUMNS = 7
+
+
+def sections() -> list[Section]:
+    return [Section("evaluations", "Other test sets", worded=_worded, figures={"evaluations": _panels})]
+
+
+def _worded(result: Result) -> Result:
+    entries = with_texts(result.evaluations, lambda entry: _text(entry, result))
+    return result.model_copy(update={"evaluations": entries})
+
+
+def _text(evaluation: Evaluation, result: Result) -> str:
+    at = next(
+        (entry for entry in evaluation.layers if entry.place == result.verdict.place), evaluation.layers[0]
+    )
+    site = at.place.label + (" (chosen on the original dev set)" if at.place == result.verdict.place else "")
+    rows = f"the {evaluation.split} split of {evaluation.name}" if evaluation.split else evaluation.name
+    scores = f"{wording.metric_phrase(result.metric)} {interval(at.score)}"
+    if at.auroc:
+        scores += f" and AUROC {interval(at.auroc)}"
+    if evaluation.constant_score is not None:
+        scores += f"; always guessing this set's commonest class scores {evaluation.constant_score:.3f}"
+    elif evaluation.majority_score is not None:
+        scores += f"; the training majority scores {evaluation.majority_score:.3f}"
+    sentences = [f"On {rows}, {site} has {scores}."]
+    if at.score.low is None:
+        sentences.append("The set has too few independent groups for an interval.")
+    if at.inverted:
+        sentences.append("The probe is inverted here: it is reliably below chance.")
+    return " ".join(
+        [*sentences, *_on_alarm(evaluation, at), *_on_overlap(evaluation, result), *evaluation.warnings]
+    )
+
+
+def _on_alarm(evaluation: Evaluation, at: EvaluatedLayer) -> list[str]:
+    if not (found := at.detection) or not (found.recall_at_1_fpr or found.false_positive_rate):
+        return []
+    rates = {"a recall": found.recall_at_1_fpr, "a false-positive rate": found.false_positive_rate}
+    has = " and ".join(f"{name} of {interval(rate)}" for name, rate in rates.items() if rate)
+    if alarm := evaluation.alarm:
+        moment = "at any token" if alarm.at == "token" else "at the end"
+        return [f"The alarm on {alarm.on}, raised {moment} above {alarm.threshold:.6g}, has {has}."]
+    return [f"The sweep's threshold for {found.positive} has {has}."]
+
+
+def _on_overlap(evaluation: Evaluation, result: Result) -> list[str]:
+    sentences = []
+    if evaluation.shared_texts:
+        noun = "row" if result.method.unit == "array" else wording.input_noun(result)
+        sentences.append(f"{evaluation.shared_texts:,} of its {noun}s are also in train.")
+    if evaluation.shared_groups:
+        group = result.method.settings.get("group")
+        sentences.append(f"It shares {evaluation.shared_groups:,} values of {group} with train.")
+    if sentences:
+        # An evaluation that does not know the option dates from when they always were.
+        were_kept = evaluation.settings.get("keep_training_rows", True)
+        sentences.append(
+            "Those rows are scored too, which flatters the probe."
+            if were_kept
+            else f"The scores leave those out, and rest on the other {wording.counted(evaluation.rows, 'row')}."
+        )
+    return sentences
+
+
+def site_table(result: Result, other: Evaluation) -> list[Row]:
+    by_place = {entry.place: entry for entry in other.layers}
+    entries = [by_place[entry.place] for entry in sites.listed(result) if entry.place in by_place]
+    recall = f"Recall at {100 * (other.alarm.false_alarms if other.alarm else 0.01):g}% FPR"
+    sparse_sizes = sorted({k for entry in entries for k in entry.sparse})
+    return filled(
+        {
+            sites.heading(result): sites.name(result, entry.place),
+            wording.METRICS[result.metric]: entry.score,
+            **({"Balanced accuracy": entry.balanced_accuracy} if result.metric == "accuracy" else {}),
+            "AUROC": entry.auroc,
+            recall: entry.detection.recall_at_1_fpr if entry.detection else None,
+            "Actual FPR": entry.detection.false_positive_rate if entry.detection else None,
+            **{f"k = {k}": entry.sparse.get(k) for k in sparse_sizes},
+            "Note": "inverted" if entry.inverted else None,
+        }
+        for entry in entries
+    )
+
+
+def evaluation_view(result: Result, evaluation: Evaluation) -> RenderableType:
+    """The run's probes on another set, by site."""
+    rows, chosen = site_table(result, evaluation), sites.name(result, result.verdict.place)
+    name, *measures = rows[0]
+    sparse = [heading for heading in measures if heading.startswith("k = ")]
+    dense = [heading for heading in measures if heading not in sparse]
+    key = f"* Chosen on the original dev set. 95% intervals. {sites.shortlist_note(result)}"
+    return spaced(
+        plain(f"{evaluation.name}: {wording.counted(evaluation.rows, 'row')}", "bold"),
+        keyed(table(only(rows, [name, *dense]), {wording.METRICS[result.metric]}, chosen), key),
+        *(
+            table(only(rows, [name, *sparse[start : start + _MOST_COLUMNS]]), chosen=chosen)
+            for start in range(0, len(sparse), _MOST_COLUMNS)
+        ),
+        plain(evaluation.text),
+    )
+
+
+def _panels(result: Result) -> list[Panel]:
+    if not result.evaluations:
+        return []
+    scored = [by_site(result, "score", "Original test set")]
+    ranked = [by_site(result, "auroc", "Original test set")]
+    guesses: dict[float, list[int]] = {}
+    for index, other in enumerate(result.evaluations):
+        style = nth_style(index + 1)
+        scored.append(
+            site_curve(result, other.name, ((entry.place, entry.score) for entry in other.layers), style)
+        )
+        ranked.append(
+            site_curve(result, other.name, ((entry.place, entry.auroc) for entry in other.layers), style)
+        )
+        if other.majority_score is not None:
+            guesses.setdefault(round(other.majority_score, 2), []).append(index)
+    levels = []
+    for first, *rest in guesses.values():
+        names = ", ".join(result.evaluations[index].name for index in (first, *rest))
+        label = "Training majority" if len(guesses) == 1 else f"Training majority: {names}"
+        colour = GREY if rest or len(guesses) == 1 else nth_style(first + 1).colour
+        levels.append(
+            Level(label, result.evaluations[first].majority_score or 0, Style(colour, dashes=(1, 1.5)))
+        )
+    metric, chance = wording.METRICS[result.metric], Level("Chance", 0.5, Style(GREY, dashes=(1, 1.5)))
+    return site_panel(result, f"{metric} on every set", metric, legible(scored), levels) + site_panel(
+        result, "AUROC on every set", "AUROC", legible(ranked), [chance]
+    )

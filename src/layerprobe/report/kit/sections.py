@@ -1,0 +1,68 @@
+"""What a question adds to the report of a run."""
+
+import json
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from layerprobe.report.kit.heat_maps import HeatMap
+from layerprobe.report.kit.panels import Panel
+from layerprobe.report.kit.spreadsheet import FlatRow
+from layerprobe.report.kit.tables import grouped
+from layerprobe.results.interventions import Erasure, Steering
+from layerprobe.results.layers import Evaluation
+from layerprobe.results.result import Result
+
+Described = TypeVar("Described", bound=Erasure | Steering | Evaluation)
+Edit = TypeVar("Edit", bound=Erasure | Steering)
+Drawing = Sequence[Panel] | Sequence[HeatMap]  # what one figure shows
+# Commands that differ only in these belong on one chart.
+_PLACEMENT_OPTIONS = {"layers", "band", "site", "head", "heads", "device"}
+
+
+@dataclass(frozen=True)
+class Section:
+    """A part of the page, with its sentences and files. Each function gives nothing if the run lacks it."""
+
+    anchor: str  # also the key of its finding, and how its question's template tells it from the others
+    heading: str | Callable[[Result], str]
+    applies: Callable[[Result], object] | None = (
+        None  # by default, unless it has figures and none can be drawn
+    )
+    finding: Callable[[Result], str] = lambda _: ""  # written once, when the run is new
+    worded: Callable[[Result], Result] = lambda result: (
+        result
+    )  # fills in missing sentences, whenever they are
+    methods: Callable[[Result], list[str]] = lambda _: []  # for the methods paragraph
+    figures: Mapping[str, Callable[[Result], Drawing]] = field(default_factory=dict)
+    maps: Mapping[str, Callable[[Result, str], list[HeatMap]]] = field(
+        default_factory=dict
+    )  # of any statistic
+    csv: Mapping[str, Callable[[Result], list[FlatRow]]] = field(default_factory=dict)
+
+    def is_shown(self, result: Result) -> bool:
+        if self.applies:
+            return bool(self.applies(result))
+        drawings = [make(result) for make in self.figures.values()]
+        drawings += [make(result, "score") for make in self.maps.values()]
+        return not drawings or any(drawings)
+
+
+class Answer(NamedTuple):
+    question: str
+    answer: str
+    meaning: str
+
+
+def with_texts(entries: Iterable[Described], write: Callable[[Described], str]) -> list[Any]:
+    return [entry if entry.text else entry.model_copy(update={"text": write(entry)}) for entry in entries]
+
+
+def measured_alike(entries: Iterable[Edit], key: Callable[[Edit], Hashable]) -> list[list[Edit]]:
+    """Entries that agree in `key` and were measured the same way, in order of first appearance."""
+
+    def identity(entry: Edit) -> Hashable:
+        options = {name: value for name, value in entry.settings.items() if name not in _PLACEMENT_OPTIONS}
+        return json.dumps(options, sort_keys=True, default=str), key(entry)
+
+    return list(grouped(entries, identity).values())

@@ -1,0 +1,221 @@
+"""What a run's steering shows: sentences, tables and charts."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from operator import attrgetter
+
+from rich.console import Group, RenderableType
+
+from layerprobe.report.kit import wording
+from layerprobe.report.kit.panels import CONTROL, GREY, TASK, THIRD, Curve, Panel, Style, curve, layer_panel
+from layerprobe.report.kit.sections import Section, measured_alike, with_texts
+from layerprobe.report.kit.tables import Row, filled, grouped
+from layerprobe.report.kit.terminal import plain, spaced, table
+from layerprobe.report.kit.wording import interval
+from layerprobe.results.interventions import LEAST_PROMPTS, Dose, Steering
+from layerprobe.results.record import Estimate
+from layerprobe.results.result import Result
+
+_DIRECTIONS = {"probe": "probe", "mean_difference": "mean difference"}
+_CAUTION = "A push can move the output whatever the model does unaided, so this is no proof of use."
+_MOST_SITES_WITH_COST = 4  # beyond this only the tables give it, or the figure would be endless
+_COST = "Increase in loss (nats)"
+
+
+def sections() -> list[Section]:
+    return [
+        Section(
+            "steering",
+            "Steering",
+            attrgetter("steering"),
+            worded=_worded,
+            methods=_methods,
+            figures={"steering": _panels},
+        )
+    ]
+
+
+def _worded(result: Result) -> Result:
+    if not result.steering:
+        return result
+    entries = with_texts(result.steering, _text)
+    findings = result.findings | {"steering": result.findings.get("steering") or _finding(entries)}
+    return result.model_copy(update={"steering": entries, "findings": findings})
+
+
+def _text(entry: Steering) -> str:
+    dose = _nearest_to_one(entry)
+    at_heads = (
+        f" and {dose.random_heads_effect.value:+.2f} at random heads" if dose.random_heads_effect else ""
+    )
+    return (
+        f"At {wording.sites_phrase(entry.places)}, dose {dose.dose:g} of the "
+        f"{_DIRECTIONS[entry.direction]} direction from {entry.source} to {entry.target} moves "
+        f"{entry.measure} by {interval(dose.effect, '+.2f')}, against {dose.random_effect.value:+.2f} for random "
+        f"ones{at_heads}; {dose.wrong_way:.0%} of prompts move the wrong way. "
+        f"The trend over doses {_conclusion(entry)}."
+    )
+
+
+def _conclusion(entry: Steering) -> str:
+    if entry.uncorrected_p is None:
+        return f"cannot be judged on under {LEAST_PROMPTS} prompts, or on copies of a few"
+    outcomes = {"random directions": entry.beats_random, "random heads": entry.beats_random_heads}
+    return ", and ".join(
+        f"{'beats' if beats else 'does not reliably beat'} {control}"
+        for control, beats in outcomes.items()
+        if beats is not None
+    )
+
+
+def _finding(entries: list[Steering]) -> str:
+    """The strongest of those that the last command made."""
+    last = entries[-1]
+    newest = [entry for entry in entries if (entry.settings, entry.base) == (last.settings, last.base)]
+    top = max(newest, key=_strength)
+    return f"{top.text} {_CAUTION}" if top.beats_random else top.text
+
+
+def _strength(entry: Steering) -> tuple[bool, float]:
+    dose = _nearest_to_one(entry)
+    return entry.beats_random, dose.effect.value * dose.dose
+
+
+def _nearest_to_one(entry: Steering) -> Dose:
+    return min((dose for dose in entry.doses if dose.dose), key=lambda dose: abs(dose.dose - 1))
+
+
+def _methods(result: Result) -> list[str]:
+    if not result.steering:
+        return []
+    directions = " and ".join(dict.fromkeys(_DIRECTIONS[entry.direction] for entry in result.steering))
+    has_heads = any(dose.random_heads_effect for entry in result.steering for dose in entry.doses)
+    heads = ", and against as many random heads, each pushed along its own direction" if has_heads else ""
+    return [
+        f"We steered along the {directions} direction, in doses of the gap between the class means, "
+        f"against random directions of the same norm{heads}."
+    ]
+
+
+def steering_name(entry: Steering) -> str:
+    where = wording.sites_phrase(entry.places)
+    return f"{entry.source} → {entry.target} at {where}, {_DIRECTIONS[entry.direction]} direction"
+
+
+def outcome(entry: Steering) -> str:
+    if all(dose.effect.low is None for dose in entry.doses):
+        return "too few prompts to judge"
+    if entry.beats_random and entry.beats_random_heads is not None:
+        return f"beats random directions {'and' if entry.beats_random_heads else 'but not'} random heads"
+    return "beats random directions" if entry.beats_random else "no effect found"
+
+
+def groups(result: Result) -> list[list[Steering]]:
+    """The directions tried for each class pair and site."""
+    return measured_alike(result.steering, lambda entry: (_trial(entry), *entry.places))
+
+
+def _trial(entry: Steering) -> Hashable:
+    """Prompts are not among the settings, but other prompts give another value at dose 0."""
+    return entry.source, entry.target, entry.measure, entry.prompts, entry.base, entry.site
+
+
+def dose_table(entry: Steering) -> list[Row]:
+    return filled(
+        {
+            "Dose": f"{dose.dose:g}",
+            "Effect": dose.effect,
+            "Random": dose.random_effect,
+            "Random heads": dose.random_heads_effect,
+            "Wrong way": f"{dose.wrong_way:.0%}" if dose.dose else None,
+            "Loss cost": dose.loss_increase,
+        }
+        for dose in sorted(entry.doses, key=lambda dose: dose.dose)
+    )
+
+
+def steering_view(entries: Sequence[Steering]) -> RenderableType:
+    """The dose-response of each direction."""
+    return spaced(*map(_entry_view, entries))
+
+
+def _entry_view(entry: Steering) -> RenderableType:
+    tokens = {"Rising": entry.rising, "Falling": entry.falling}
+    return Group(
+        plain(steering_name(entry), "bold"),
+        plain(f"Effect: change in {entry.measure}, from {wording.number(entry.base)} at dose 0", "dim"),
+        table(dose_table(entry), {"Effect"}),
+        *(
+            plain(f"{name}: " + ", ".join(f"{token!r} {change:+.2f}" for token, change in moved))
+            for name, moved in tokens.items()
+            if moved
+        ),
+        plain(entry.text),
+    )
+
+
+def _panels(result: Result) -> list[Panel]:
+    """The effect across layers where several were tried; then each site's dose-response and its cost."""
+    single = [entry for entry in result.steering if len(entry.layers) == 1 and not entry.heads]
+    pairs = measured_alike(single, _trial)
+    panels = [panel for entries in pairs for panel in _across_layers(result, entries)]
+    sites, x_label = groups(result), "Dose (gaps between the class means)"
+    for group in sites:
+        effects, costs = _responses((entry, dose.dose, dose) for entry in group for dose in entry.doses)
+        first, where = group[0], _short_place(group[0])
+        title = f"{first.source} → {first.target} at {where}"
+        ticks = {dose.dose: f"{dose.dose:g}" for dose in first.doses}
+        panels.append(Panel(title, x_label, f"Change in {first.measure}", effects, ticks=ticks, zero=True))
+        if costs and len(sites) <= _MOST_SITES_WITH_COST:
+            costs = list(map(_through_the_origin, costs))
+            panels.append(Panel(f"Cost at {where}", x_label, _COST, costs, ticks=ticks, zero=True))
+    return panels
+
+
+def _through_the_origin(cost: Curve) -> Curve:
+    """Dose 0 is no edit, so it costs nothing. A line straight from -1 to 1 would say otherwise."""
+    points = {0.0: Estimate(value=0, low=0, high=0)} | dict(cost.points)
+    return curve(cost.label, points.items(), cost.style)
+
+
+def _short_place(entry: Steering) -> str:
+    return f"{len(entry.heads)} heads" if len(entry.heads) > 1 else wording.sites_phrase(entry.places)
+
+
+def _across_layers(result: Result, entries: list[Steering]) -> list[Panel]:
+    first = entries[0]
+    pushes = [dose.dose for dose in first.doses if dose.dose]
+    if not pushes or len({entry.layers[0] for entry in entries}) < 3:
+        return []
+    size = min(pushes, key=lambda dose: abs(dose - 1))
+    effects, costs = _responses(
+        (entry, entry.layers[0], dose) for entry in entries for dose in entry.doses if dose.dose == size
+    )
+    title = f"{first.source} → {first.target} at dose {size:g}"
+    return [
+        *layer_panel(result, title, first.site, f"Change in {first.measure}", effects, zero=True),
+        *layer_panel(result, f"Cost at dose {size:g}", first.site, _COST, costs, zero=True),
+    ]
+
+
+def _responses(points: Iterable[tuple[Steering, float, Dose]]) -> tuple[list[Curve], list[Curve]]:
+    """For each kind of direction: its effect beside that of random ones, and its cost if measured."""
+    effects, costs = [], []
+    for direction, alike in grouped(points, lambda point: point[0].direction).items():
+        doses = [(x, dose) for _, x, dose in alike]
+        name = _DIRECTIONS[direction].capitalize()
+        style, marker = (CONTROL, "x") if direction == "probe" else (TASK, "+")
+        effects += [
+            curve(name, ((x, dose.effect) for x, dose in doses), style),
+            curve(
+                f"Random, sized like {name.lower()}",
+                ((x, dose.random_effect) for x, dose in doses),
+                Style(GREY, marker, style.dashes),
+            ),
+        ]
+        at_heads = [(x, dose.random_heads_effect) for x, dose in doses if dose.random_heads_effect]
+        if at_heads:
+            effects.append(
+                curve(f"Random heads, {name.lower()}", at_heads, Style(THIRD.colour, marker, style.dashes))
+            )
+        costs.append(curve(name, ((x, dose.loss_increase) for x, dose in doses), style))
+    return effects, [line for line in costs if line.points]

@@ -1,0 +1,330 @@
+"""The verdict in words: what matters most comes first, and no claim is stronger than its evidence."""
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from layerprobe.report.kit import sites, wording
+from layerprobe.report.kit.sections import Answer
+from layerprobe.report.kit.terminal import lines, plain, run_heading, spaced
+from layerprobe.report.kit.wording import interval
+from layerprobe.results.provenance import LEAKED, WHOLE_INPUTS
+from layerprobe.results.result import Peak, Result
+
+_RARE = 0.5  # of the rows that the commonest class has
+
+
+def verdict_text(result: Result) -> str:
+    return wording.joined(*_judgement(result), _on_leaks(result), _on_folds(result))
+
+
+def _judgement(result: Result) -> list[str]:
+    if result.verdict.split_parts_relatives:
+        return _relatives_were_parted(result)
+    if result.verdict.level == "inconclusive":
+        return _too_little_to_judge(result)
+    if result.verdict.level == "none":
+        inverted = "The probe is inverted on the test set: it ranks rows reliably below chance."
+        return [_no_evidence(result), inverted if result.verdict.inverted else _on_a_shifted_majority(result)]
+    return [
+        _headline(result),
+        _on_selectivity(result),
+        _on_margin(result),
+        _on_context(result),
+        _on_higher_sites(result),
+        _on_late_peak(result),
+    ]
+
+
+def answers(result: Result) -> list[Answer]:
+    """The three questions, answered from the verdict alone so that none can outrun it."""
+    level = result.verdict.level
+    decodable = {"inconclusive": "inconclusive", "none": "not shown"}.get(level, "yes")
+    selective = {"inconclusive": "inconclusive", "selective": "yes"}.get(level, "not shown")
+    if selective != "yes" and result.judged.selectivity is None:
+        selective = "not tested"
+    if result.verdict.obstacle == "held_out_types":
+        selective = "cannot be tested"
+    causal_test = (
+        f"Does swapping it between {wording.swapped_noun(result)}s hurt more than swapping control labels?"
+    )
+    if any(entry.swap_increase is None for entry in result.erasure):  # as in a run of format 1
+        causal_test = "Does erasing it hurt more than matched edits do?"
+    used = {"untested": "not tested", "no_effect_found": "no effect found", "used": "yes"}
+    return [
+        Answer("Decodable?", decodable, "Can a probe read it better than a guess that ignores the states?"),
+        Answer("Selective?", selective, "Is that more than the probe memorising its inputs?"),
+        Answer("Used?", used[result.verdict.causal], causal_test),
+    ]
+
+
+def peak_lines(result: Result) -> list[str]:
+    """Each peak, with the sites that tie with it and those that beat it on test."""
+    if len(result.layers) == 1:
+        return []
+    peaks = {wording.METRICS[result.metric]: result.peaks.score, "Selectivity": result.peaks.selectivity}
+    return [_peak_line(result, measure, peak) for measure, peak in peaks.items() if peak]
+
+
+def _peak_line(result: Result, measure: str, peak: Peak) -> str:
+    best_first = sorted(result.layers, key=lambda entry: -entry.dev_score)
+    others = [entry.place for entry in best_first if entry.place != peak.place]
+    line = f"{measure} peaks on dev at {peak.place.label}"
+    if tied := [place for place in others if place.key in peak.tied_sites]:
+        # Format 1 tested in one direction only, so its ties may be higher than the peak.
+        doubt = "show it to be higher than" if result.migrated_from == 1 else "tell it from"
+        line += f"; the test set cannot {doubt} {wording.sites_phrase(tied)}"
+    if higher := [place for place in others if place.key in peak.higher_sites]:
+        line += f". On the test set it is reliably higher at {wording.sites_phrase(higher)}"
+    return f"{line}."
+
+
+def finding_view(result: Result) -> RenderableType:
+    counts = result.data.counts
+    rows = f"{counts.train:,} train, {counts.dev:,} dev and {counts.test:,} test rows"
+    size = f"{result.method.folds} folds" if result.method.folds else rows
+    asked = [Text.assemble(f"{question} ", (answer, "bold")) for question, answer, _ in answers(result)]
+    further = [*result.findings.values(), result.capacity.text if result.capacity else None]
+    if not result.method.probe_saved:
+        further.append(wording.PROBE_NOT_SAVED)
+    heading = run_heading(result, f"{size}; {sites.extent(result)}")
+    return spaced(heading, Text("   ").join(asked), plain(result.verdict.text), lines(further))
+
+
+def _guess(result: Result) -> str:
+    """The strongest baseline that ignores the input."""
+    return next(name for name in wording.GUESSES if name in result.baselines)
+
+
+def _scores(result: Result) -> str:
+    name = _guess(result)
+    trivial = result.baselines[name]
+    return (
+        f"{wording.metric_phrase(result.metric)} {interval(result.judged.score)}, "
+        f"against {trivial.score.value:.3f} for {wording.baseline_phrase(name, result)}"
+    )
+
+
+def _ranking(result: Result) -> str:
+    name = "rank correlation" if result.metric == "r2" else "AUROC"
+    return f"{name} {interval(result.judged.measures.get('ranking'))}"
+
+
+def _too_little_to_judge(result: Result) -> list[str]:
+    method = result.method
+    size = wording.counted(method.resample_count, "independent group") + f" ({method.resample_unit})"
+    if method.resample_unit in ("row", *WHOLE_INPUTS):
+        size = wording.counted(method.resample_count, method.resample_unit)
+    cause = "too few for an interval"
+    if result.judged.score.low is not None:
+        cause = "and so few of them differ in their label that not even a perfect probe could be sure to pass"
+    remedy = (
+        "Add more data."
+        if method.folds or method.study != "sweep"
+        else "Test every row with --folds 5, or add more."
+    )
+    if method.resample_unit not in ("row", *WHOLE_INPUTS):
+        remedy += " If smaller units are independent, name them with --group."
+    return [
+        f"The test set is too small to judge {wording.property_phrase(result)}: it has {size}, {cause}.",
+        remedy,
+        f"At {result.verdict.place.label}, the best on dev: {_scores(result)}.",
+    ]
+
+
+def _relatives_were_parted(result: Result) -> list[str]:
+    return [
+        f"This split cannot judge {wording.property_phrase(result)}: at {result.verdict.place.label}, the best on "
+        f"dev, the probe ranks rows reliably below chance, with {_ranking(result)}.",
+        "On a random split, that is a sign of nearly identical rows with opposite labels on both sides, as with "
+        "minimal pairs. Keep such rows together with --group.",
+    ]
+
+
+def _no_evidence(result: Result) -> str:
+    ranking = f", and {_ranking(result)}" if "ranking" in result.judged.measures else ""
+    return (
+        f"No evidence that this probe can read {wording.property_phrase(result)}: "
+        f"at {result.verdict.place.label}, the best on dev, {_scores(result)}{ranking}."
+    )
+
+
+def _on_a_shifted_majority(result: Result) -> str:
+    lead = result.judged.measures.get(f"over_{_guess(result)}", result.judged.over_majority)
+    if lead is None or not lead.above_zero:
+        return ""
+    return "That lead may come from the test labels differing from train's: it is not reliably above chance."
+
+
+def _headline(result: Result) -> str:
+    best, label, site = result.judged, wording.property_phrase(result), result.verdict.place
+    where = site.label if site.name else wording.capitalised(site.label)
+    encodes, lets = ("encode", "let") if site.component == "neurons" else ("encodes", "lets")
+    if result.verdict.obstacle == "only_ranks":
+        return (
+            f"{where} {lets} a probe rank rows by {label} ({_ranking(result)}), but not reliably out-score "
+            f"guessing: {_scores(result)}.{_why_it_only_ranks(result)}"
+        )
+    claim = (
+        f"{encodes} {label} selectively"
+        if result.verdict.level == "selective"
+        else f"{lets} a probe read {label}"
+    )
+    if not best.margin.below_zero:
+        return f"{where} {claim}: {_scores(result)}."
+    rival = wording.baseline_phrase(result.best_baseline, result)
+    return (
+        f"{where} {claim}, but reliably worse than {rival} ({result.baselines[result.best_baseline].score.value:.3f}), "
+        f"by a margin of {interval(best.margin)}: {_scores(result)}."
+    )
+
+
+def _why_it_only_ranks(result: Result) -> str:
+    if _guess(result) in ("test_majority", "test_mean"):
+        return " The labels are distributed otherwise in test than in train."
+    sizes = [one.support for one in result.judged.per_class if one.support]
+    if result.metric == "accuracy" and min(sizes) < _RARE * max(sizes):
+        return " With a rare class, --balance may turn that into a better score."
+    return ""
+
+
+def _on_selectivity(result: Result) -> str:
+    best, verdict = result.judged, result.verdict
+    if verdict.obstacle == "only_ranks":
+        return ""
+    if best.selectivity is None or best.control is None:
+        return "There is no control task here, so this does not show that the model encodes it."
+    numbers = (
+        f"The control task reaches {best.control.value:.3f}, a selectivity of {interval(best.selectivity)}"
+    )
+    if verdict.obstacle == "memorising":
+        return f"{numbers}, so the score could be the probe memorising."
+    if verdict.obstacle == "unconverged":
+        return f"{numbers}, but the fits did not converge, and a control that is cut short inflates that."
+    leads = [best.selectivity, best.over_floor, best.measures.get("over_best_control", best.selectivity)]
+    if verdict.control_at_ceiling and not all(lead and lead.above_zero for lead in leads):
+        opening = "The control task is memorised up to its ceiling, so selectivity cannot be tested."
+        return f"{opening} {_on_held_out_types(result)} {_on_untrained(result)}".strip()
+    if verdict.obstacle == "best_control":
+        lead = interval(best.measures["over_best_control"])
+        return f"{numbers}, but the lead is only {lead} once the control also chooses its best head."
+    floor = wording.baseline_phrase("random_vectors", result)
+    if verdict.obstacle == "floor":
+        return f"{numbers}, but that is not reliably above what {floor} get from identity alone."
+    if verdict.obstacle == "spelling":
+        return f"{numbers}, but spelling and frequency alone could explain the score. {_on_held_out_types(result)}"
+    opening = f"{numbers}, which is {interval(best.over_floor)} above that of {floor}."
+    further = [_on_held_out_types(result) if "held_out_types" in best.measures else "", _on_untrained(result)]
+    return wording.joined(opening, *further)
+
+
+def _on_held_out_types(result: Result) -> str:
+    measures, terms = result.judged.measures, wording.key_terms(result)
+    lead = measures.get("held_out_types_over_spelling")
+    if lead is None or lead.low is None:
+        return f"There are too few {terms['types']} to test it on held-out ones."
+    opening = f"On {terms['types']} held out of training it scores {interval(measures['held_out_types'])}"
+    if result.verdict.obstacle in ("held_out_types", "spelling"):
+        return f"{opening}, which does not reliably beat both chance and {terms['spelling']}."
+    rival = terms["spelling"] if result.method.medium else "spelling and frequency"
+    return f"{opening}, a lead of {interval(lead)} over {rival}."
+
+
+def _on_untrained(result: Result) -> str:
+    if result.verdict.obstacle != "untrained":
+        return ""
+    return "But it does not reliably beat the untrained model, so none of this need have been learnt."
+
+
+def _on_margin(result: Result) -> str:
+    best, name = result.judged, result.best_baseline
+    is_said_already = best.margin.below_zero or name in wording.GUESSES
+    if is_said_already or result.verdict.obstacle == "only_ranks":
+        return ""
+    rival = f"the best baseline, {wording.baseline_phrase(name, result)} ({result.baselines[name].score.value:.3f})"
+    if best.margin.above_zero:
+        return "" if result.verdict.level == "selective" else f"It beats {rival}, by {interval(best.margin)}."
+    return f"It does not reliably beat {rival}: the margin is {interval(best.margin)}."
+
+
+def _on_context(result: Result) -> str:
+    lead, verdict = result.judged.over_layer_0, result.verdict
+    if lead is None or not any(entry.layer for entry in result.layers):
+        return ""
+    method, helper = result.method, "depth" if result.method.medium else "context"
+    if not lead.above_zero:
+        opening = (
+            "It does not reliably beat layer 0" if verdict.layer else "No later layer does better on dev"
+        )
+        leaders = [one.place for one in result.layers if one.over_layer_0 and one.over_layer_0.above_zero]
+        if leaders:
+            return f"{opening}, but on test the score is reliably above layer 0's at {wording.sites_phrase(leaders)}."
+        if method.layer_0_sees_one_token:
+            return f"{opening}."
+        others = ", and no other probed layer does" if verdict.layer else ", or reliably better on test"
+        return f"{opening}{others}, so these scores give no sign that {helper} helps."
+    beats = f"It beats layer 0 by {interval(lead)}"
+    if method.layer_0_sees_one_token:
+        return (
+            f"{beats}, but layer 0 is read at the {method.rule} position alone. Whether {helper} helps can be "
+            "tested with --pool mean."
+        )
+    if method.medium or verdict.contextual:
+        return f"{beats}."
+    if verdict.contextual is None:
+        return f"{beats}. Whether context helps cannot be tested, since a word's rows hardly differ in their label."
+    return (
+        f"{beats}, but cannot tell one word's labels apart, so this layer gives no sign that context helps."
+    )
+
+
+def _on_higher_sites(result: Result) -> str:
+    higher = sites.higher_on_test(result)
+    if not higher:
+        return ""
+    return f"Dev chose it, but the test score is reliably higher at {wording.sites_phrase(higher)}."
+
+
+def _on_late_peak(result: Result) -> str:
+    best, selective = result.at(result.verdict.place), result.peaks.selectivity
+    if selective is None or not result.ordered or best.site != "residual":
+        return ""
+    peak = result.at(selective.place)
+    if (
+        best.place.key in (peak.place.key, *selective.tied_sites, *selective.higher_sites)
+        or peak.offset != best.offset
+    ):
+        return ""
+    assert peak.control and best.control
+    word = wording.key_terms(result)["word"]
+    fall, change = best.control.value - peak.control.value, peak.score.value - best.score.value
+    opening = f"Selectivity peaks at {peak.place.label}"
+    if fall <= change:
+        return f"{opening}."
+    text = f"{opening}, but because the control falls by {fall:.3f} while the score changes by {change:+.3f}"
+    if not (peak.conditional_bits and best.conditional_bits):
+        return f"{text}: a sign of {word} identity fading, not of more being known."
+    bits = f"{peak.conditional_bits.value:.2f} bits beyond layer 0, against {best.conditional_bits.value:.2f}"
+    if peak.conditional_bits.is_above(best.conditional_bits.high or 0):
+        return f"{text}. It also holds new information: {bits} at {best.place.label}."
+    return f"{text}. It holds {bits} at {best.place.label}, so the peak is fading {word} identity, not new information."
+
+
+def _on_leaks(result: Result) -> str:
+    if not (leaked := result.data.dropped_reasons.get(LEAKED)):
+        return ""
+    return f"This leaves out {wording.counted(leaked, 'row')} whose input or group another split also has."
+
+
+def _on_folds(result: Result) -> str:
+    if result.cross_validation is None:
+        return ""
+    chosen = [fold.place for fold in result.cross_validation.folds]
+    agreeing = chosen.count(result.verdict.place)
+    saved = f"The saved probes are those of fold {result.cross_validation.saved_fold + 1}."
+    if agreeing == len(chosen):
+        rows = "other row" if LEAKED in result.data.dropped_reasons else "row"
+        return f"Every {rows} was tested once, over {len(chosen)} folds. {saved}"
+    return (
+        f"Each of {len(chosen)} folds was tested at the site that its own dev rows chose, which for {agreeing} "
+        f"was {result.verdict.place.label}. {saved}"
+    )
