@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.readers.word_lists import text_of_words
 from layerprobe.data.rows.selection import tree_targets
-from layerprobe.data.trees import checked_heads
+from layerprobe.data.words import checked_heads
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import TargetSettings
 

@@ -41,19 +41,9 @@ class RidgeProbe(ProbeKind):
         design, values = training.design, training.labels.double()
         centres = values.mean(1)
         variances, basis = design.exact_spectrum()
-        cross = cross_products(design, values - centres[:, None])
+        cross = _cross_products(design, values - centres[:, None])
         weights = cross / design.count @ basis / (variances + self.l2) @ basis.T
         return [[AffineProbe.on(design, affine) for affine in zip(weights, centres, strict=True)]]
-
-
-def cross_products(design: Design, values: Tensor) -> Tensor:
-    """Float64 values [labellings, rows, outputs] times the rows: [labellings, outputs, width], on the CPU."""
-    sizes = values.abs().amax(1, keepdim=True).clamp(min=1e-300)  # float32 could not hold every scale
-    unit = finest(values / sizes, design.device)
-    total = unit.new_zeros(len(values), values.shape[2], design.width)
-    for rows, block in design.blocks():
-        total += unit[:, rows].mT @ finest(block)
-    return total.cpu().double() * sizes.mT
 
 
 @dataclass
@@ -79,7 +69,7 @@ class MeanProbe(ProbeKind):
         design = training.design
         total = design.covariance() if self.covariance else None
         probes = []
-        for gold, sums in zip(training.labels, class_sums(training), strict=True):
+        for gold, sums in zip(training.labels, _class_sums(training), strict=True):
             counts = torch.bincount(gold, minlength=training.classes)
             means = sums / counts.clamp(min=1)[:, None]
             if total is None:
@@ -90,27 +80,6 @@ class MeanProbe(ProbeKind):
             bias = torch.where(counts > 0, -(weights * means).sum(1) / 2, NEVER)
             probes.append(AffineProbe.on(design, (weights.float(), bias)))
         return [probes]
-
-
-def class_sums(training: Training) -> Tensor:
-    """Float64 [labellings, classes, width]: the standardised rows of each class, summed."""
-    design = training.design
-    labels = training.labels.to(design.device)
-    sums = finest(torch.zeros(len(labels), training.classes, design.width), design.device)
-    for rows, block in design.blocks():
-        exact = finest(block)
-        for labelling, gold in enumerate(labels[:, rows]):
-            sums[labelling].index_add_(0, gold, exact)
-    return sums.cpu().double()
-
-
-def _raw_variances(design: Design) -> Tensor:
-    """A common factor changes no prediction, so variances that float32 logits could not hold are rescaled."""
-    inverse_scale = design.scaling.inverse_scale.double()
-    variances = torch.where(inverse_scale > 0, inverse_scale**-2, 0)
-    largest = float(variances.max())
-    is_tame = largest == 0 or 1 / _LARGEST_RAW_VARIANCE < largest < _LARGEST_RAW_VARIANCE
-    return variances if is_tame else variances / largest
 
 
 @dataclass(frozen=True, repr=False)
@@ -139,12 +108,43 @@ def ranked_features(training: Training) -> np.ndarray:
     return explained.argsort(dim=1, descending=True, stable=True).numpy()
 
 
+def _cross_products(design: Design, values: Tensor) -> Tensor:
+    """Float64 values [labellings, rows, outputs] times the rows: [labellings, outputs, width], on the CPU."""
+    sizes = values.abs().amax(1, keepdim=True).clamp(min=1e-300)  # float32 could not hold every scale
+    unit = finest(values / sizes, design.device)
+    total = unit.new_zeros(len(values), values.shape[2], design.width)
+    for rows, block in design.blocks():
+        total += unit[:, rows].mT @ finest(block)
+    return total.cpu().double() * sizes.mT
+
+
+def _class_sums(training: Training) -> Tensor:
+    """Float64 [labellings, classes, width]: the standardised rows of each class, summed."""
+    design = training.design
+    labels = training.labels.to(design.device)
+    sums = finest(torch.zeros(len(labels), training.classes, design.width), design.device)
+    for rows, block in design.blocks():
+        exact = finest(block)
+        for labelling, gold in enumerate(labels[:, rows]):
+            sums[labelling].index_add_(0, gold, exact)
+    return sums.cpu().double()
+
+
+def _raw_variances(design: Design) -> Tensor:
+    """A common factor changes no prediction, so variances that float32 logits could not hold are rescaled."""
+    inverse_scale = design.scaling.inverse_scale.double()
+    variances = torch.where(inverse_scale > 0, inverse_scale**-2, 0)
+    largest = float(variances.max())
+    is_tame = largest == 0 or 1 / _LARGEST_RAW_VARIANCE < largest < _LARGEST_RAW_VARIANCE
+    return variances if is_tame else variances / largest
+
+
 def _between_classes(training: Training) -> Tensor:
     counts = torch.stack([torch.bincount(labels, minlength=training.classes) for labels in training.labels])
-    return (class_sums(training) ** 2 / counts.clamp(min=1)[..., None]).sum(1)
+    return (_class_sums(training) ** 2 / counts.clamp(min=1)[..., None]).sum(1)
 
 
 def _squared_correlations(training: Training) -> Tensor:
     centred = training.labels - training.labels.mean(1, keepdim=True)
     unit = centred / centred.norm(dim=1, keepdim=True).clamp(min=1e-300)
-    return (cross_products(training.design, unit) ** 2).sum(1)
+    return (_cross_products(training.design, unit) ** 2).sum(1)

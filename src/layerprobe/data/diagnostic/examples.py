@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from layerprobe.data.corpus import Text
-from layerprobe.data.trees import checked_heads, dependents
+from layerprobe.data.words import checked_heads, dependents
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from layerprobe.data.diagnostic.examples import Example, Sentence, disjoint
-from layerprobe.data.trees import depths
+from layerprobe.data.words import depths
 
 LENGTHS = ((5, 8), (9, 12), (13, 16), (17, 20), (21, 25), (26, 28))
 DEPTHS = ("3", "4", "5")

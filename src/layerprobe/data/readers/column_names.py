@@ -1,4 +1,8 @@
-"""Column names whose meaning is obvious, as `name_key` spells them."""
+"""The names of columns: those whose meaning is obvious, as `name_key` spells them, and naming one by its position."""
+
+from collections.abc import Sequence
+
+from layerprobe.errors import LayerprobeError
 
 TEXT = ("text", "sentence", "statement", "datatext")  # Label Studio's is `data.text`
 LIKELY_TEXT = (
@@ -30,6 +34,43 @@ MAYBE_SPLIT = ("set", "subset", "dataset", "fold", "part", "usage", "phase", "is
 KNOWN = frozenset((FILE, "istest", "system", "user", "assistant")).union(
     TEXT, LIKELY_TEXT, SHORT_TEXT, WORDS, MESSAGES, LABEL, ID, SPLIT, *TEXT_PAIRS, *MINIMAL_PAIRS[:2]
 )
+
+
+LABEL_TIERS = (
+    ("label",),
+    ("labels", "gold_label", "class", "ner_tags", "tags", "tag"),
+    ("target", "score", "sentiment", "category", "rating", "y"),
+    ("upos",),
+)
+"""Where no option names the label, the first tier that the data has decides; two columns of one tier leave doubt."""
+
+
+def name_key(name: str) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def header_names(cells: list[str], origin: str) -> list[str]:
+    """A header's names, with the position where a name is missing."""
+    names = [" ".join(cell.split()) or str(position) for position, cell in enumerate(cells, 1)]
+    seen = set()
+    for name in names:
+        if name.lower() in seen:
+            raise LayerprobeError(
+                f"{origin}: two columns are named {name!r}. Rename one, or give `--no-header` if this is data."
+            )
+        seen.add(name.lower())
+    return names
+
+
+def positions(count: int) -> list[str]:
+    """The names of a headerless table's columns."""
+    return [str(position) for position in range(1, count + 1)]
+
+
+def at_position(columns: Sequence[str], wanted: str) -> str | None:
+    """The column that a number from 1 names, if any."""
+    return dict(zip(positions(len(columns)), columns, strict=True)).get(wanted.strip())
 
 
 def beside_classes(name: str) -> str:

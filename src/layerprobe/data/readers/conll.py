@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from layerprobe.data.corpus import Text
+from layerprobe.data.readers.column_names import header_names, positions
 from layerprobe.data.readers.conllu import NEWDOC
 from layerprobe.data.readers.grid import given_delimiter, hinted_delimiter
 from layerprobe.data.readers.guess.word_lines import (
@@ -14,14 +15,7 @@ from layerprobe.data.readers.guess.word_lines import (
     read_blocks,
     word_column,
 )
-from layerprobe.data.readers.table import (
-    NumberedCells,
-    ReadingLog,
-    Table,
-    header_names,
-    positions,
-    usual_width,
-)
+from layerprobe.data.readers.table import NumberedCells, ReadingLog, Table, usual_width
 from layerprobe.data.readers.word_lists import text_of_words
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings

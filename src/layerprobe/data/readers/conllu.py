@@ -9,7 +9,8 @@ from sys import intern
 from typing import NamedTuple
 
 from layerprobe.data.corpus import Corpus, Text
-from layerprobe.data.readers.table import ReadingLog, positions
+from layerprobe.data.readers.column_names import positions
+from layerprobe.data.readers.table import ReadingLog
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Span
 
@@ -61,7 +62,7 @@ def read_conllu(content: str, name: str, reading_log: ReadingLog) -> list[Text]:
                 metadata[key] = value
         words, tokens = _words(sentence, name, needs_names)
         forms = tuple([intern(word.fields["FORM"]) for word in words])
-        text, spans = surface_text(tokens, forms)
+        text, spans = _surface_text(tokens, forms)
         stated = metadata.pop("text", text)
         if stated != text and "".join(stated.split()) != "".join(text.split()):
             unlike_comment.append(sentence.lines[0][0])
@@ -95,7 +96,7 @@ def _sentences(content: str, name: str, reading_log: ReadingLog) -> Iterator[_Se
         line = raw.strip()
         if not line:
             if lines:
-                columns = columns or undeclared_columns(content, name, reading_log)
+                columns = columns or _undeclared_columns(content, name, reading_log)
                 yield _Sentence(comments, lines, columns)
                 comments, lines = [], []
         elif line[0] != "#" or _is_word_with_hash(line, columns):
@@ -221,7 +222,7 @@ def _annotations(words: list[_Word], columns: tuple[str, ...]) -> dict[str, tupl
     }
 
 
-def undeclared_columns(content: str, name: str, reading_log: ReadingLog) -> tuple[str, ...]:
+def _undeclared_columns(content: str, name: str, reading_log: ReadingLog) -> tuple[str, ...]:
     """The standard ten, unless the lines agree on another number. Then the rest go by position."""
     lines = map(str.strip, content[:_SAMPLE_CHARACTERS].split("\n"))
     rows = [line.split("\t") for line in lines if line and not line.startswith("#")]
@@ -256,7 +257,7 @@ def _is_blank(text: Text) -> bool:
     return all(_PLACEHOLDER.fullmatch(form or "") for form in text.word_columns["form"])
 
 
-def surface_text(tokens: list[Token], forms: tuple[str, ...]) -> tuple[str, tuple[Span, ...]]:
+def _surface_text(tokens: list[Token], forms: tuple[str, ...]) -> tuple[str, tuple[Span, ...]]:
     """The text, and each word's span. Words that do not spell their token share all of it."""
     pieces = []
     spans: list[Span] = []

@@ -9,7 +9,7 @@ from layerprobe.data.readers.plain_values import is_list_of_dicts
 from layerprobe.errors import LayerprobeError, suggestion
 from layerprobe.passage import Message, ToolCall
 
-MESSAGE_SHAPE = 'Write each message like {"role": "user", "content": "Hello"}.'
+_MESSAGE_SHAPE = 'Write each message like {"role": "user", "content": "Hello"}.'
 _CALL_SHAPE = 'Write tool_calls like [{"function": {"name": "add", "arguments": {"a": 1}}}].'
 _ROLES = ("system", "user", "assistant", "tool")
 _OTHER_ROLE_NAMES = {
@@ -64,15 +64,15 @@ def with_tools(text: Text) -> Text:
 
 def _as_written(cell: Any, origin: str) -> tuple[Message, ...]:
     if cell and not isinstance(cell, list):
-        raise LayerprobeError(f"{origin}: the conversation is not a list of messages. {MESSAGE_SHAPE}")
-    return tuple(read_message(item, f"{origin}, message {number}") for number, item in enumerate(cell, 1))
+        raise LayerprobeError(f"{origin}: the conversation is not a list of messages. {_MESSAGE_SHAPE}")
+    return tuple(_read_message(item, f"{origin}, message {number}") for number, item in enumerate(cell, 1))
 
 
 def _stripped(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     return tuple(replace(message, content=message.content.strip()) for message in messages)
 
 
-def read_message(item: Any, origin: str) -> Message:
+def _read_message(item: Any, origin: str) -> Message:
     """The message, with its content as written."""
     fields = _standard_fields(item)
     role = _role(fields, origin)
@@ -80,7 +80,7 @@ def read_message(item: Any, origin: str) -> Message:
     calls = _tool_calls(fields, origin) if is_assistant else ()
     reasoning = _reasoning(fields, origin) if is_assistant else ""
     if "content" not in fields and not calls and not reasoning:
-        raise LayerprobeError(f"{origin}: a message needs a role and content. {MESSAGE_SHAPE}")
+        raise LayerprobeError(f"{origin}: a message needs a role and content. {_MESSAGE_SHAPE}")
     content = _content(fields.get("content"), origin)
     if role == "tool":
         call_id, name = (str(fields.get(key) or "") for key in ("tool_call_id", "name"))
@@ -100,7 +100,7 @@ def _standard_fields(item: Any) -> dict[str, Any]:
 
 def _role(fields: dict[str, Any], origin: str) -> str:
     if "role" not in fields:
-        raise LayerprobeError(f"{origin}: a message needs a role and content. {MESSAGE_SHAPE}")
+        raise LayerprobeError(f"{origin}: a message needs a role and content. {_MESSAGE_SHAPE}")
     written = str(fields["role"]).strip().lower()
     role = _OTHER_ROLE_NAMES.get(written, written)
     if role not in _ROLES:
@@ -117,7 +117,7 @@ def _content(content: Any, origin: str) -> str:
     if isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content):
         return "".join(str(part.get("text", "")) for part in content)
     if not isinstance(content, str):
-        raise LayerprobeError(f"{origin}: the content is not text. {MESSAGE_SHAPE}")
+        raise LayerprobeError(f"{origin}: the content is not text. {_MESSAGE_SHAPE}")
     return content
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from layerprobe.data.corpus import Split, Text
 from layerprobe.data.readers import column_names
+from layerprobe.data.readers.column_names import LABEL_TIERS, name_key
 from layerprobe.data.readers.guess.file_format import (
     classes_by_name,
     format_by_name,
@@ -14,10 +15,9 @@ from layerprobe.data.readers.guess.file_format import (
     label_files,
     without_shard,
 )
-from layerprobe.data.readers.guess.label_column import LABEL_TIERS
 from layerprobe.data.readers.media import media_sources
 from layerprobe.data.readers.splits import MAYBE_SPLIT, split_of_file
-from layerprobe.data.readers.table import ReadingLog, Row, Table, name_key
+from layerprobe.data.readers.table import ReadingLog, Row, Table
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
 

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 
+from layerprobe.data.readers.column_names import header_names, positions
 from layerprobe.data.readers.decoding import LONGEST_LINE, numbered_lines
 from layerprobe.data.readers.guess.grid import (
     QUOTED,
@@ -17,16 +18,7 @@ from layerprobe.data.readers.guess.grid import (
     written_with_quoting,
 )
 from layerprobe.data.readers.guess.word_lines import refuse_word_rows
-from layerprobe.data.readers.table import (
-    NumberedCells,
-    ReadingLog,
-    Row,
-    Table,
-    header_names,
-    positions,
-    usual_width,
-    without_padding,
-)
+from layerprobe.data.readers.table import NumberedCells, ReadingLog, Row, Table, usual_width, without_padding
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
 
@@ -41,7 +33,7 @@ def read_grid(
     delimiter = _delimiter(content, kind, settings)
     if not delimiter or delimiter == " ":
         return _lines(content, name, delimiter, settings, reading_log)
-    every = split_records(content, name, delimiter)
+    every = _split_records(content, name, delimiter)
     records = [record for record in every if without_padding(record[1])]
     if settings.format is None:
         refuse_swallowed_rows(records, name, delimiter)
@@ -165,7 +157,7 @@ def hinted_delimiter(content: str) -> str | None:
     return hint[1] if (hint := _EXCEL_HINT.match(content)) else None
 
 
-def split_records(content: str, name: str, delimiter: str) -> list[NumberedCells]:
+def _split_records(content: str, name: str, delimiter: str) -> list[NumberedCells]:
     """Every record but the blank lines."""
     if hint := _EXCEL_HINT.match(content):
         content = content[hint.end() - 1 :]

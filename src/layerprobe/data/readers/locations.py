@@ -38,7 +38,7 @@ def locate(given: str | os.PathLike[str]) -> Location:
     if source == SAMPLE:
         return Location(Path(__file__).parents[1] / "sample.conllu", SAMPLE, "sample")
     if source.startswith("ud:"):
-        folder = treebank_folder(source.removeprefix("ud:"))
+        folder = _treebank_folder(source.removeprefix("ud:"))
         return Location(folder, source, f"{folder.name} {UD_RELEASE}")
     if not source.strip():
         raise LayerprobeError("The name of the data is empty. Give a file or a folder.")
@@ -61,7 +61,7 @@ def names_a_file(text: str) -> bool:
     return bool(has_suffix) or os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
 
 
-def treebank_folder(name: str) -> Path:
+def _treebank_folder(name: str) -> Path:
     """The cached folder that holds a treebank's CoNLL-U files."""
     name = name.removeprefix("UD_")
     if not re.fullmatch(r"[A-Za-z_]{1,60}-[A-Za-z0-9_]{1,60}", name):

@@ -9,8 +9,7 @@ from pathlib import Path
 from layerprobe.data.corpus import Corpus, Split, Text
 from layerprobe.data.readers import column_names as names
 from layerprobe.data.readers.guess.file_format import format_by_name, is_paperwork
-from layerprobe.data.readers.guess.label_column import evident_label
-from layerprobe.data.readers.guess.layout import file_names_in, has_text_beside
+from layerprobe.data.readers.guess.layout import evident_label, file_names_in, has_text_beside
 from layerprobe.data.readers.splits import MAYBE_SPLIT, SPLITS, row_splits, split_of_file
 from layerprobe.data.readers.table import ReadingLog, Table
 from layerprobe.errors import LayerprobeError, listing, marked

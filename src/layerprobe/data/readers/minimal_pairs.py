@@ -1,23 +1,31 @@
-"""Minimal pairs to measure a model on: BLiMP's files, rows of prompt, good and bad, or alternating lines."""
+"""Minimal pairs to measure a model on: BLiMP's files, rows of prompt, good and bad, or alternating lines.
+
+Their spaces are checked too. To a model, a stray or a missing space is another token.
+"""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+from unicodedata import east_asian_width
 
+from layerprobe.data.readers.column_names import name_key
 from layerprobe.data.readers.folder import data_files
 from layerprobe.data.readers.formats import read_tables
 from layerprobe.data.readers.locations import locate
 from layerprobe.data.readers.objects import object_tables
-from layerprobe.data.readers.pair_spacing import Joint, spaced
 from layerprobe.data.readers.rows import table_texts
-from layerprobe.data.readers.table import ReadingLog, Row, Table, name_key
+from layerprobe.data.readers.table import ReadingLog, Row, Table
 from layerprobe.errors import LayerprobeError, marked
 from layerprobe.settings.data import MinimalPairSettings, PairSettings, ReadSettings
 
 _OTHER_NAMES = {"good": ("sentencegood", "goodsentence"), "bad": ("sentencebad", "badsentence")}
 _BLIMP_PREFIX = ("oneprefixprefix", "oneprefixwordgood", "oneprefixwordbad")
 _SHAPE = 'Give a BLiMP file, or rows like {"prompt": "The dogs", "good": " are", "bad": " is"}.'
+
+
+_NO_BREAK = "\u00a0"
+_TIDIED = "spaces were tidied, here and wherever else a pair needed it (`--spacing exact` keeps them)."
 
 
 @dataclass(frozen=True)
@@ -127,3 +135,53 @@ def _pair(
     named = text("group").strip()
     group = f"group {named}" if named else f"text {prompt or sentences[0]}"
     return MinimalPair(row.origin, prompt, continued, sentences, group, slices)
+
+
+class Joint(NamedTuple):
+    """One side of a pair. A whole sentence is a continuation with no context."""
+
+    context: str
+    continuation: str
+
+    @property
+    def text(self) -> str:
+        return self.context + self.continuation
+
+    @property
+    def runs_on(self) -> bool:
+        """Whether a word starts with no space before it, in a script that has spaces and not within a number."""
+        end, start = seam = self.context[-1:], self.continuation[:1]
+        if not start.isalnum() or not (end.isalnum() or end in tuple(".,;:!?)")):
+            return False
+        return not "".join(seam).isdigit() and all(east_asian_width(mark) not in "WF" for mark in seam)
+
+    @property
+    def has_spare_spaces(self) -> bool:
+        """At its end, or several before a continuation that does not start a line."""
+        gap = "" if self.context[-1:] in ("", "\n") else self.context[-1] + self.continuation[:2]
+        return "  " in gap or self.text.endswith(" ")
+
+    def tidied(self) -> "Joint":
+        context, continuation = (part.replace(_NO_BREAK, " ").strip(" ") for part in self)
+        if context.endswith("\n"):  # what follows may be indented
+            return Joint(context, self.continuation.rstrip(" "))
+        was_apart = self.context.endswith((" ", _NO_BREAK)) or self.continuation.startswith((" ", _NO_BREAK))
+        return Joint(context, " " * bool(context and (was_apart or self.runs_on)) + continuation)
+
+
+def spaced(
+    one: Joint, other: Joint, origin: str, spacing: str | None, log: ReadingLog
+) -> tuple[Joint, Joint]:
+    """The two sides as the model should read them. Only `spacing` can tell a new word from a word's ending."""
+    runs_on = one.runs_on or other.runs_on
+    if runs_on and spacing is None:
+        first, second = (side.context[-40:] + side.continuation[:40] for side in (one, other))
+        raise LayerprobeError(
+            f"{origin}: a continuation has no leading space, so the model would read {first!r} and {second!r}. "
+            "Give `--spacing tidy` to put one before each new word, or `--spacing exact` if this is meant."
+        )
+    are_unlike = len({(side.text.startswith(" "), _NO_BREAK in side.text) for side in (one, other)}) > 1
+    if spacing == "exact" or not (runs_on or are_unlike or one.has_spare_spaces or other.has_spare_spaces):
+        return one, other
+    log.notes.setdefault(_TIDIED, [origin])
+    return one.tidied(), other.tidied()

@@ -12,12 +12,13 @@ from typing import Any
 
 from layerprobe.data.corpus import Split
 from layerprobe.data.readers import column_names as names
+from layerprobe.data.readers.column_names import header_names, name_key, positions
 from layerprobe.data.readers.decoding import MOST_BYTES, check_line_lengths
 from layerprobe.data.readers.guess.contrast import are_answers
 from layerprobe.data.readers.guess.grid import evident_header
 from layerprobe.data.readers.plain_values import WrittenNumber, is_list_of_dicts, plain_value
 from layerprobe.data.readers.splits import MAYBE_SPLIT, SPLITS, split_of_file
-from layerprobe.data.readers.table import ReadingLog, Row, Table, header_names, is_number, name_key, positions
+from layerprobe.data.readers.table import ReadingLog, Row, Table, is_number
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
 
@@ -49,7 +50,7 @@ def object_tables(
     return tables
 
 
-def records_table(records: Sequence[tuple[str, Any]], name: str, settings: ReadSettings) -> Table:
+def _records_table(records: Sequence[tuple[str, Any]], name: str, settings: ReadSettings) -> Table:
     """Records, each with its origin: all dicts, all strings, or all tuples."""
     values = [(origin, plain_value(record, origin)) for origin, record in records]
     kind: Any = next((type(value) for _, value in values if value != ""), str)
@@ -70,7 +71,7 @@ def _is_collection(value: Any) -> bool:
 
 def _is_by_split(source: Mapping[Any, Any]) -> bool:
     named = [split_of_file(str(key)) and _is_collection(part) for key, part in source.items()]
-    if any(map(is_frame, source.values())):
+    if any(map(_is_frame, source.values())):
         return any(split_of_file(str(key)) for key in source)
     if len(named) > 1 and all(named):
         return True
@@ -79,8 +80,8 @@ def _is_by_split(source: Mapping[Any, Any]) -> bool:
 
 
 def _table(source: Any, name: str, settings: ReadSettings) -> Table:
-    if is_frame(source):
-        source = frame_records(source, name)
+    if _is_frame(source):
+        source = _frame_records(source, name)
     elif isinstance(source, Mapping):
         source = _mapping_records(source, name)
     elif not _is_collection(source) or isinstance(source, set | frozenset):
@@ -91,7 +92,7 @@ def _table(source: Any, name: str, settings: ReadSettings) -> Table:
     elif isinstance(source, tuple) and len(source) == 2 and all(map(_is_column, source)):
         source = _mapping_records({"text": source[0], "label": source[1]}, name)
     records = [(f"{name}, row {number}", row) for number, row in enumerate(source, 1)]
-    return records_table(records, name, settings)
+    return _records_table(records, name, settings)
 
 
 def _is_column(value: Any) -> bool:
@@ -99,7 +100,7 @@ def _is_column(value: Any) -> bool:
 
 
 def _mapping_records(source: Mapping[Any, Any], name: str) -> list[Any]:
-    if any(map(is_frame, source.values())):
+    if any(map(_is_frame, source.values())):
         raise LayerprobeError(
             f"{name} holds whole tables, under {listing(map(repr, source))}. "
             "Give one of them, or a dict of them named train, dev and test."
@@ -235,7 +236,7 @@ def json_tables(
         values = _values(content, name, by_line)
         if len(values) == 1 and not (by_line and isinstance(values[0][1], dict)):
             return object_tables(values[0][1], name, settings, reading_log)
-        return {None: records_table(values, name, settings)}
+        return {None: _records_table(values, name, settings)}
     except RecursionError:
         raise LayerprobeError(f"{name} is nested too deeply. Give a flat record for each text.") from None
 
@@ -282,13 +283,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def is_frame(source: Any) -> bool:
+def _is_frame(source: Any) -> bool:
     """Whether this is a pandas, Polars or Arrow table, or a Dataset."""
     marks = ("itertuples", "to_dicts", "with_format", "num_columns")
     return not isinstance(source, Mapping) and any(hasattr(type(source), mark) for mark in marks)
 
 
-def frame_records(frame: Any, name: str) -> list[Any]:
+def _frame_records(frame: Any, name: str) -> list[Any]:
     """A frame's rows, with class numbers turned into their names."""
     kind = type(frame)
     if hasattr(kind, "itertuples"):
@@ -323,7 +324,7 @@ def parquet_records(content: bytes, name: str) -> list[Any]:
         raise LayerprobeError(
             f"{name} unpacks to more than {MOST_BYTES / 1e9:g} GB. Give a sample of its rows."
         )
-    return frame_records(table, name)
+    return _frame_records(table, name)
 
 
 def _pandas_records(frame: Any, name: str) -> list[Any]:

@@ -128,9 +128,9 @@ def _bare_texts(row: Row, plan: _Plan, system: str) -> list[Text]:
     if layout.kind == "contrast":
         prompts = [row.cells[column] for column in layout.prompts] or [None]
         if prompts[0] == prompts[-1]:
-            return contrasted_texts(prompts[0], cells, row.origin, system, plan.as_chat)
+            return _contrasted_texts(prompts[0], cells, row.origin, system, plan.as_chat)
         sides = zip(prompts, cells, strict=True)
-        made = [contrasted_texts(own, [cell], row.origin, system, plan.as_chat) for own, cell in sides]
+        made = [_contrasted_texts(own, [cell], row.origin, system, plan.as_chat) for own, cell in sides]
         return [text for (text,) in made] if all(made) else []
     return [stripped_text(cells[0], row.origin, cells[1].strip() if cells[1:] else None)]
 
@@ -141,7 +141,7 @@ def _in_class(text: Text, label: str, columns: dict[str, str]) -> Text:
     return replace(text, id=f"-{label}", columns=own, document=text.origin)
 
 
-def contrasted_texts(prompt: Any, answers: list[Any], origin: str, system: str, as_chat: bool) -> list[Text]:
+def _contrasted_texts(prompt: Any, answers: list[Any], origin: str, system: str, as_chat: bool) -> list[Text]:
     """One text for each answer, or none if a part is empty.
 
     The prompt and the answers are cells: strings, or lists of messages. With no prompt column, it is None.

@@ -7,7 +7,8 @@ from pathlib import PurePath
 
 from layerprobe.data.corpus import Split, Text
 from layerprobe.data.readers import column_names as names
-from layerprobe.data.readers.table import ReadingLog, Table, name_key
+from layerprobe.data.readers.column_names import name_key
+from layerprobe.data.readers.table import ReadingLog, Table
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
 
@@ -42,13 +43,13 @@ def split_of_file(name: str) -> Split | None:
     return SPLITS[found[-1]] if found else None
 
 
-def meanings_in(column: str) -> dict[str, Split]:
+def _meanings_in(column: str) -> dict[str, Split]:
     """The split that each value stands for, in lower case, in a column of this name."""
     sides = _BOOLEAN_COLUMNS.get(name_key(column))
     return SPLITS | {word: sides[truth] for word, truth in _BOOLEANS.items()} if sides else SPLITS
 
 
-def mostly_splits(values: list[str]) -> bool:
+def _mostly_splits(values: list[str]) -> bool:
     """Whether these are the values of a split column, allowing for some mistakes."""
     return 2 * sum(value.strip().lower() in SPLITS for value in values) > len(values)
 
@@ -60,7 +61,7 @@ def row_splits(table: Table, option: str | None, reading_log: ReadingLog) -> lis
     column = table.find(option, "`--split`") if option else obvious_split_column(table)
     if column is None:
         return [None] * len(table.rows)
-    meanings = meanings_in(column)
+    meanings = _meanings_in(column)
     expected = "true or false" if "true" in meanings else "train, dev or test"
     splits: list[Split | None] = []
     for row in table.rows:
@@ -79,7 +80,7 @@ def row_splits(table: Table, option: str | None, reading_log: ReadingLog) -> lis
 def refuse_unused_splits(texts: list[Text], name: str) -> None:
     """A random split would undo one that the data's author made on purpose."""
     for column in dict.fromkeys(column for text in texts for column in text.columns):
-        meanings = meanings_in(column)
+        meanings = _meanings_in(column)
         splits = [meanings.get(cell.lower()) for text in texts if (cell := text.columns.get(column))]
         if 2 * splits.count(None) < len(splits) and len(set(splits) - {None}) > 1:
             raise LayerprobeError(
@@ -95,7 +96,7 @@ def obvious_split_column(table: Table) -> str | None:
     for column in table.named(*names.MAYBE_SPLIT) if table.has_header else table.columns:
         if len(table.columns) > 1 and not table.holds_lists(column):
             values = table.sample(column)
-            if values and (name_key(column) == "istrain" or mostly_splits(values)):
+            if values and (name_key(column) == "istrain" or _mostly_splits(values)):
                 return column
     return None
 

@@ -1,11 +1,11 @@
 """The rows and named cells that every kind of table becomes first, and the lines that they are cut from."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from layerprobe.data import numerals
+from layerprobe.data.readers.column_names import at_position, name_key
 from layerprobe.errors import LayerprobeError, listing, suggestion
 
 _SAMPLE_ROWS = 500
@@ -74,34 +74,6 @@ class Table:
 
     def holds_lists(self, column: str) -> bool:
         return any(isinstance(row.cells[column], list) for row in self.rows)
-
-
-def positions(count: int) -> list[str]:
-    """The names of a headerless table's columns."""
-    return [str(position) for position in range(1, count + 1)]
-
-
-def at_position(columns: Sequence[str], wanted: str) -> str | None:
-    """The column that a number from 1 names, if any."""
-    return dict(zip(positions(len(columns)), columns, strict=True)).get(wanted.strip())
-
-
-def header_names(cells: list[str], origin: str) -> list[str]:
-    """A header's names, with the position where a name is missing."""
-    names = [" ".join(cell.split()) or str(position) for position, cell in enumerate(cells, 1)]
-    seen = set()
-    for name in names:
-        if name.lower() in seen:
-            raise LayerprobeError(
-                f"{origin}: two columns are named {name!r}. Rename one, or give `--no-header` if this is data."
-            )
-        seen.add(name.lower())
-    return names
-
-
-def name_key(name: str) -> str:
-    """A column's name without case, spaces or punctuation."""
-    return "".join(filter(str.isalnum, name.lower()))
 
 
 def is_number(cell: str) -> bool:

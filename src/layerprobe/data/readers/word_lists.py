@@ -9,8 +9,9 @@ from typing import Any
 
 from layerprobe.data.corpus import Text
 from layerprobe.data.readers import column_names as names
+from layerprobe.data.readers.column_names import name_key
 from layerprobe.data.readers.plain_values import WrittenNumber, plain_field
-from layerprobe.data.readers.table import Row, Table, is_number, name_key
+from layerprobe.data.readers.table import Row, Table, is_number
 from layerprobe.errors import LayerprobeError
 
 _OPENING = re.compile(r"""\s*\[\s*['"{]""")

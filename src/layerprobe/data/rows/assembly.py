@@ -16,7 +16,7 @@ from layerprobe.data.rows.rows import Rows
 from layerprobe.data.rows.spans import SpanRow, find_spans
 from layerprobe.data.splits.dividing import count_by_side, leak_warnings, shared_with_train
 from layerprobe.data.splits.related_texts import relate_texts
-from layerprobe.data.trees import checked_heads
+from layerprobe.data.words import checked_heads
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Passage, Span
 from layerprobe.settings.data import TargetSettings

@@ -1,4 +1,4 @@
-"""Find the column that an option names."""
+"""The columns of a corpus: finding the one that an option names, and filtering by `--where`."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ import numpy as np
 
 from layerprobe.data.corpus import Text, cells_named, word_cells
 from layerprobe.data.numerals import could_list_classes, without_zero_fraction
-from layerprobe.data.readers.table import at_position
+from layerprobe.data.readers.column_names import at_position
 from layerprobe.errors import LayerprobeError, listing, suggestion
 
 _BAR = re.compile(r"(?<!\\)\|")

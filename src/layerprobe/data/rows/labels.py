@@ -1,4 +1,7 @@
-"""Choose the label, and read it as classes or as numbers."""
+"""Choose the label, and read it as classes or as numbers.
+
+Whatever is in doubt is asked about: spellings of one class, placeholders for no label, lists, and codes.
+"""
 
 import json
 import re
@@ -16,8 +19,8 @@ from layerprobe.data.numerals import (
     respellings,
     without_zero_fraction,
 )
+from layerprobe.data.readers.column_names import LABEL_TIERS
 from layerprobe.data.readers.guess.contrast import contrast_advice
-from layerprobe.data.readers.guess.label_column import LABEL_TIERS
 from layerprobe.data.rows.columns import Column, Columns, strings, where_option
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import TargetSettings
@@ -73,14 +76,6 @@ def obvious_labels(columns: Columns, settings: TargetSettings) -> list[Column]:
     return []
 
 
-def _prefers_words(settings: TargetSettings) -> bool:
-    return settings.unit != "sentence" and not settings.span
-
-
-def _table_columns(columns: Columns) -> list[str]:
-    return list(dict.fromkeys(name for text in columns.texts[:1] for name in text.header))
-
-
 def is_regression(
     name: str, cells: np.ndarray, settings: TargetSettings, origin: Origin, notes: list[str]
 ) -> bool:
@@ -117,17 +112,6 @@ def is_regression(
             f"{name!r} holds {len(numbers):,} different whole numbers, which could be quantities or class numbers."
         )
     return False
-
-
-def _lists_or_decimals(name: str, cells: np.ndarray, origin: Origin) -> LayerprobeError:
-    row = next(row for row, cell in enumerate(cells) if "," in cell)
-    singles = sorted({cell for cell in cells if "," not in cell}, key=lambda cell: (len(cell), cell))
-    filtering = f", or keep the single ones with {where_option(f'{name}=' + '|'.join(singles))}"
-    return LayerprobeError(
-        f"{origin(row)}: {name!r} has {cells[row]!r}, which could be a decimal or a list of classes. "
-        "For decimals, add `--decimal ','`. For classes, make each combination a class with `--no-regression`"
-        f"{filtering if singles else ''}."
-    )
 
 
 def read_numbers(
@@ -178,22 +162,11 @@ def read_classes(
     if name in ("form", "lemma"):  # any word is a class of these
         return cells
     if not known and not per_word and settings.regression is None:  # a treebank's `Acc,Dat` is one value
-        refuse_lists(name, cells)
+        _refuse_lists(name, cells)
     if not known and not settings.keep_placeholders:
-        refuse_placeholders(name, cells, can_filter=can_filter)
-    spellings = merged_spellings(name, cells, settings.merge_labels, known)
+        _refuse_placeholders(name, cells, can_filter=can_filter)
+    spellings = _merged_spellings(name, cells, settings.merge_labels, known)
     return _rewritten(cells, spellings, "differ only in how they are written", notes)
-
-
-def _rewritten(
-    cells: np.ndarray, changes: dict[str, str], cause: str = "", notes: list[str] | None = None
-) -> np.ndarray:
-    if not changes:
-        return cells
-    if notes is not None:
-        pairs = listing((f"{cell!r} as {usual!r}" for cell, usual in changes.items()), 5)
-        notes.append(f"Labels that {cause} are one class: reading {pairs}.")
-    return strings(changes.get(cell, cell) for cell in map(str, cells))
 
 
 def refuse_unknown(labels: np.ndarray, classes: Sequence[str], origin: Origin) -> None:
@@ -208,7 +181,37 @@ def refuse_unknown(labels: np.ndarray, classes: Sequence[str], origin: Origin) -
             )
 
 
-def bare_spelling(label: str) -> str:
+def _prefers_words(settings: TargetSettings) -> bool:
+    return settings.unit != "sentence" and not settings.span
+
+
+def _table_columns(columns: Columns) -> list[str]:
+    return list(dict.fromkeys(name for text in columns.texts[:1] for name in text.header))
+
+
+def _lists_or_decimals(name: str, cells: np.ndarray, origin: Origin) -> LayerprobeError:
+    row = next(row for row, cell in enumerate(cells) if "," in cell)
+    singles = sorted({cell for cell in cells if "," not in cell}, key=lambda cell: (len(cell), cell))
+    filtering = f", or keep the single ones with {where_option(f'{name}=' + '|'.join(singles))}"
+    return LayerprobeError(
+        f"{origin(row)}: {name!r} has {cells[row]!r}, which could be a decimal or a list of classes. "
+        "For decimals, add `--decimal ','`. For classes, make each combination a class with `--no-regression`"
+        f"{filtering if singles else ''}."
+    )
+
+
+def _rewritten(
+    cells: np.ndarray, changes: dict[str, str], cause: str = "", notes: list[str] | None = None
+) -> np.ndarray:
+    if not changes:
+        return cells
+    if notes is not None:
+        pairs = listing((f"{cell!r} as {usual!r}" for cell, usual in changes.items()), 5)
+        notes.append(f"Labels that {cause} are one class: reading {pairs}.")
+    return strings(changes.get(cell, cell) for cell in map(str, cells))
+
+
+def _bare_spelling(label: str) -> str:
     """Without case, spacing, invisible characters, or the marks that people add and leave out at will."""
     folded = unicodedata.normalize("NFKC", label).casefold().replace("−", "-")
     bare = "".join(c for c in folded if not c.isspace() and unicodedata.category(c) != "Cf")
@@ -217,7 +220,7 @@ def bare_spelling(label: str) -> str:
     return _IDLE_MARKS.sub("", bare)
 
 
-def merged_spellings(
+def _merged_spellings(
     name: str, labels: Iterable[str], merge: bool | None, known: Sequence[str] = ()
 ) -> dict[str, str]:
     """The labels to rewrite so that each class has one spelling: the known one, or else the commonest."""
@@ -240,7 +243,7 @@ def merged_spellings(
 
 
 def _alike(labels: Sequence[str]) -> Iterable[list[str]]:
-    bare = {label: bare_spelling(label) for label in labels}
+    bare = {label: _bare_spelling(label) for label in labels}
     synonyms = _TRUTH_VALUES if set(bare.values()) <= {*_TRUTH_VALUES, *_TRUTH_VALUES.values()} else {}
     spellings = defaultdict(list)
     for label in labels:
@@ -248,7 +251,7 @@ def _alike(labels: Sequence[str]) -> Iterable[list[str]]:
     return spellings.values()
 
 
-def refuse_placeholders(name: str, labels: Iterable[str], *, can_filter: bool) -> None:
+def _refuse_placeholders(name: str, labels: Iterable[str], *, can_filter: bool) -> None:
     """Ask about a class that may stand for no label at all, such as SNLI's `-`."""
     counts = Counter(labels)
     found = _placeholders(set(counts))
@@ -292,7 +295,7 @@ def _placeholders(classes: set[str]) -> set[str]:
     return found
 
 
-def refuse_lists(name: str, labels: Iterable[str]) -> None:
+def _refuse_lists(name: str, labels: Iterable[str]) -> None:
     """Ask about labels that list several things, or none."""
     counts = Counter(labels)
 

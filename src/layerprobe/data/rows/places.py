@@ -9,7 +9,7 @@ import numpy as np
 from layerprobe.data.corpus import Text
 from layerprobe.data.rows.columns import Column, Columns, Condition, strings, where_option
 from layerprobe.data.rows.spans import tagged_spans
-from layerprobe.data.trees import checked_heads
+from layerprobe.data.words import checked_heads
 from layerprobe.errors import LayerprobeError
 from layerprobe.results.provenance import Unit
 

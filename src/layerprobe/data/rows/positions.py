@@ -12,7 +12,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Passage, Span
 from layerprobe.results.provenance import MEDIA
 
-NO_NEIGHBOUR = "too near its text's edge to have a word at every offset"
+_NO_NEIGHBOUR = "too near its text's edge to have a word at every offset"
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def with_positions(rows: SomeRows, corpus: Corpus, offsets: Sequence[int], mask:
     found = find_positions(rows, corpus, offsets, mask)
     neighbours = {offset: spans for offset, spans in found.spans.items() if offset}
     placed = replace(rows, passages=found.passages, spans=found.spans[0][:, None], neighbours=neighbours)
-    return placed.without(np.min(list(found.spans.values()), axis=0) < 0, NO_NEIGHBOUR)
+    return placed.without(np.min(list(found.spans.values()), axis=0) < 0, _NO_NEIGHBOUR)
 
 
 def find_positions(rows: Rows, corpus: Corpus, offsets: Sequence[int], mask: bool) -> OffsetSpans:

@@ -23,8 +23,7 @@ from layerprobe.data.rows.labels import (
 from layerprobe.data.rows.places import Places, pair_rows, tagged_rows, text_rows, word_rows
 from layerprobe.data.rows.rows import Rows, Targets
 from layerprobe.data.splits.related_texts import normalised
-from layerprobe.data.trees import checked_heads
-from layerprobe.data.words import split_words
+from layerprobe.data.words import checked_heads, split_words
 from layerprobe.errors import LayerprobeError, listing, marked
 from layerprobe.results.provenance import MEDIA, WHOLE_INPUTS
 from layerprobe.settings.data import TargetSettings

@@ -23,10 +23,8 @@ from layerprobe.probes.sequence.probe import Running, SequenceProbe, TokenFeatur
 _SAMPLE_TOKENS_PER_FEATURE = 8
 _SPREAD = 0.005  # a typical p (1 - p) of a fitted probe, times the share of variance that pooling leaves
 _STEPS = 60
-_TOKENS_PER_OUTPUT = (
-    8  # from here, without oneDNN, a product for each text beats one long, narrow one for all
-)
-
+# From here, without oneDNN, a product for each text beats one long, narrow one for all.
+_TOKENS_PER_OUTPUT = 8
 _LEAST_LOGIT = -60  # below the largest; anything smaller only makes denormals, which are slow
 
 _SOFTNESS = 0.1  # in logits
@@ -65,7 +63,7 @@ class SequenceKind(ProbeKind):
         )
 
     def fit(self, training: Training) -> list[SequenceProbe]:
-        texts = TrainingTexts(training.design)
+        texts = _TrainingTexts(training.design)
         objective = _Objective(texts, training, self.l2, self.pooling)
         points, steps = objective.starts(), np.zeros(len(training.labels), dtype=int)
         for stage in self.stages():
@@ -88,7 +86,120 @@ class SequenceKind(ProbeKind):
         ]
 
 
-class TrainingTexts:
+@dataclass
+class AttentionProbe(SequenceKind):
+    name = "attention"
+
+    @property
+    def pooling(self) -> TokenPooling:
+        return Attention()
+
+    def form(self) -> str:
+        return "an attention probe with one head, started from mean pooling"
+
+
+@dataclass
+class RollingProbe(SequenceKind):
+    window: int = 16
+
+    name = "rolling"
+
+    @property
+    def pooling(self) -> TokenPooling:
+        return Rolling(self.window)
+
+    def stages(self) -> list[Stage]:
+        """At the start every window ties, and a maximum has no slope to follow. So a soft one goes first."""
+        return [Stage(Rolling(self.window, _SOFTNESS), _SOFT_STEPS), Stage(self.pooling, _HARD_STEPS)]
+
+    def form(self) -> str:
+        return (
+            f"a linear probe that takes each class's largest mean logit over {self.window} consecutive tokens"
+        )
+
+
+@dataclass(frozen=True)
+class Attention(TokenPooling):
+    """The last projection is the query's. Where it is zero, this is the mean."""
+
+    further_projections = 1
+
+    def __call__(self, projected: Tensor, mask: Tensor) -> Tensor:
+        return (self.shares(projected, mask) * projected[..., :-1, :]).sum(-1)
+
+    def shares(self, projected: Tensor, mask: Tensor) -> Tensor:
+        logits = projected[..., -1, :].masked_fill(~mask, -torch.inf)
+        weights = (logits - logits.detach().amax(-1, keepdim=True)).clamp(min=_LEAST_LOGIT).exp() * mask
+        shares = weights / weights.sum(-1, keepdim=True)
+        return shares.unsqueeze(-2).expand_as(projected[..., :-1, :])
+
+    def running(self) -> Running:
+        return _RunningAttention()
+
+
+class _RunningAttention:
+    def __init__(self) -> None:
+        self._log_total = torch.tensor(-torch.inf, dtype=torch.float64)
+        self._mean = torch.tensor(0.0, dtype=torch.float64)
+
+    def __call__(self, projected: Tensor, joins: Tensor) -> Tensor:
+        values, logit, joins = projected[:, :-1].double(), projected[:, -1:].double(), joins[:, None]
+        self._log_total = torch.where(joins, torch.logaddexp(self._log_total, logit), self._log_total)
+        moved = self._mean + (logit - self._log_total).exp() * (values - self._mean)
+        self._mean = torch.where(joins, moved, self._mean)
+        return self._mean.float()
+
+
+@dataclass(frozen=True)
+class Rolling(TokenPooling):
+    """A text shorter than the window is one window."""
+
+    window: int
+    softness: float = 0.0  # above 0, windows are averaged under a softmax of this temperature
+
+    def __call__(self, projected: Tensor, mask: Tensor) -> Tensor:
+        means, is_window = self._window_means(projected, mask)
+        candidates = means.masked_fill(~is_window, -torch.inf)
+        if not self.softness:
+            return candidates.amax(-1)
+        return self.softness * ((candidates / self.softness).logsumexp(-1) - is_window.sum(-1).log())
+
+    def shares(self, projected: Tensor, mask: Tensor) -> Tensor:
+        means, is_window = self._window_means(projected, mask)
+        first = means.masked_fill(~is_window, -torch.inf).argmax(-1, keepdim=True)
+        into_window = torch.arange(mask.shape[1], device=mask.device) - first
+        inside = (into_window >= 0) & (into_window < self.window) & mask[:, None]
+        return inside / inside.sum(-1, keepdim=True)
+
+    def running(self) -> Running:
+        return _RunningWindow(self.window)
+
+    def _window_means(self, projected: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean from each start [..., texts, classes, starts], and which starts fit [texts, 1, starts]."""
+        window, lengths = min(self.window, mask.shape[1]), mask.sum(1)[:, None, None]
+        sizes = lengths.clamp(max=window)
+        sums = projected.masked_fill(~mask[:, None], 0).unfold(-1, window, 1).sum(-1)
+        return sums / sizes, torch.arange(sums.shape[-1], device=mask.device) <= lengths - sizes
+
+
+class _RunningWindow:
+    def __init__(self, window: int) -> None:
+        self._window = window
+        self._counts, self._best = torch.tensor(0), torch.tensor(0.0)
+        self._recent: Tensor | None = None  # [texts, classes, tokens], up to a window of them
+
+    def __call__(self, projected: Tensor, joins: Tensor) -> Tensor:
+        if self._recent is None:
+            self._recent = projected.new_zeros(*projected.shape, self._window)
+        moved_on = torch.cat([self._recent[..., 1:], projected[..., None]], dim=-1)
+        self._recent = torch.where(joins[:, None, None], moved_on, self._recent)
+        self._counts = self._counts + joins[:, None]
+        mean = self._recent.sum(-1) / self._counts.clamp(1, self._window)
+        self._best = torch.where(self._counts <= self._window, mean, torch.maximum(self._best, mean))
+        return self._best
+
+
+class _TrainingTexts:
     """The training texts' standardised tokens, in padded batches.
 
     As many batches as fit in the design's budget stay on the device, and the rest are read again for each
@@ -139,7 +250,7 @@ class TrainingTexts:
 class _Objective:
     """A problem is one labelling, and one pass over the tokens serves them all."""
 
-    def __init__(self, texts: TrainingTexts, training: Training, l2: float, pooling: TokenPooling) -> None:
+    def __init__(self, texts: _TrainingTexts, training: Training, l2: float, pooling: TokenPooling) -> None:
         self.texts, self.l2, self.pooling, self.classes = texts, l2, pooling, training.classes
         self.labels = training.labels.to(texts.device)
         labels = training.labels
@@ -198,116 +309,3 @@ class _Objective:
         loss = (nats * row_weights.clone()).sum(1)
         of_projected, of_bias = torch.autograd.grad(loss.sum(), (projected, bias))
         return loss.detach(), of_projected, of_bias
-
-
-@dataclass(frozen=True)
-class Attention(TokenPooling):
-    """The last projection is the query's. Where it is zero, this is the mean."""
-
-    further_projections = 1
-
-    def __call__(self, projected: Tensor, mask: Tensor) -> Tensor:
-        return (self.shares(projected, mask) * projected[..., :-1, :]).sum(-1)
-
-    def shares(self, projected: Tensor, mask: Tensor) -> Tensor:
-        logits = projected[..., -1, :].masked_fill(~mask, -torch.inf)
-        weights = (logits - logits.detach().amax(-1, keepdim=True)).clamp(min=_LEAST_LOGIT).exp() * mask
-        shares = weights / weights.sum(-1, keepdim=True)
-        return shares.unsqueeze(-2).expand_as(projected[..., :-1, :])
-
-    def running(self) -> Running:
-        return _RunningAttention()
-
-
-class _RunningAttention:
-    def __init__(self) -> None:
-        self._log_total = torch.tensor(-torch.inf, dtype=torch.float64)
-        self._mean = torch.tensor(0.0, dtype=torch.float64)
-
-    def __call__(self, projected: Tensor, joins: Tensor) -> Tensor:
-        values, logit, joins = projected[:, :-1].double(), projected[:, -1:].double(), joins[:, None]
-        self._log_total = torch.where(joins, torch.logaddexp(self._log_total, logit), self._log_total)
-        moved = self._mean + (logit - self._log_total).exp() * (values - self._mean)
-        self._mean = torch.where(joins, moved, self._mean)
-        return self._mean.float()
-
-
-@dataclass
-class AttentionProbe(SequenceKind):
-    name = "attention"
-
-    @property
-    def pooling(self) -> TokenPooling:
-        return Attention()
-
-    def form(self) -> str:
-        return "an attention probe with one head, started from mean pooling"
-
-
-@dataclass(frozen=True)
-class Rolling(TokenPooling):
-    """A text shorter than the window is one window."""
-
-    window: int
-    softness: float = 0.0  # above 0, windows are averaged under a softmax of this temperature
-
-    def __call__(self, projected: Tensor, mask: Tensor) -> Tensor:
-        means, is_window = self._window_means(projected, mask)
-        candidates = means.masked_fill(~is_window, -torch.inf)
-        if not self.softness:
-            return candidates.amax(-1)
-        return self.softness * ((candidates / self.softness).logsumexp(-1) - is_window.sum(-1).log())
-
-    def shares(self, projected: Tensor, mask: Tensor) -> Tensor:
-        means, is_window = self._window_means(projected, mask)
-        first = means.masked_fill(~is_window, -torch.inf).argmax(-1, keepdim=True)
-        into_window = torch.arange(mask.shape[1], device=mask.device) - first
-        inside = (into_window >= 0) & (into_window < self.window) & mask[:, None]
-        return inside / inside.sum(-1, keepdim=True)
-
-    def running(self) -> Running:
-        return _RunningWindow(self.window)
-
-    def _window_means(self, projected: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean from each start [..., texts, classes, starts], and which starts fit [texts, 1, starts]."""
-        window, lengths = min(self.window, mask.shape[1]), mask.sum(1)[:, None, None]
-        sizes = lengths.clamp(max=window)
-        sums = projected.masked_fill(~mask[:, None], 0).unfold(-1, window, 1).sum(-1)
-        return sums / sizes, torch.arange(sums.shape[-1], device=mask.device) <= lengths - sizes
-
-
-class _RunningWindow:
-    def __init__(self, window: int) -> None:
-        self._window = window
-        self._counts, self._best = torch.tensor(0), torch.tensor(0.0)
-        self._recent: Tensor | None = None  # [texts, classes, tokens], up to a window of them
-
-    def __call__(self, projected: Tensor, joins: Tensor) -> Tensor:
-        if self._recent is None:
-            self._recent = projected.new_zeros(*projected.shape, self._window)
-        moved_on = torch.cat([self._recent[..., 1:], projected[..., None]], dim=-1)
-        self._recent = torch.where(joins[:, None, None], moved_on, self._recent)
-        self._counts = self._counts + joins[:, None]
-        mean = self._recent.sum(-1) / self._counts.clamp(1, self._window)
-        self._best = torch.where(self._counts <= self._window, mean, torch.maximum(self._best, mean))
-        return self._best
-
-
-@dataclass
-class RollingProbe(SequenceKind):
-    window: int = 16
-
-    name = "rolling"
-
-    @property
-    def pooling(self) -> TokenPooling:
-        return Rolling(self.window)
-
-    def stages(self) -> list[Stage]:
-        """At the start every window ties, and a maximum has no slope to follow. So a soft one goes first."""
-        return [Stage(Rolling(self.window, _SOFTNESS), _SOFT_STEPS), Stage(self.pooling, _HARD_STEPS)]
-
-    def form(self) -> str:
-        return (
-            f"a linear probe that takes each class's largest mean logit over {self.window} consecutive tokens"
-        )

@@ -1,4 +1,7 @@
-"""A fitted probe over tokens: a linear map of each token, then a rule that pools the results."""
+"""A fitted probe over tokens: a linear map of each token, then a rule that pools the results.
+
+Also the ragged features that it reads, and the plain pooling rules as they run over a growing text.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -154,7 +157,7 @@ class TokenFeatures:
         return states, torch.from_numpy(positions < lengths)
 
 
-class RunningMean:
+class _RunningMean:
     def __init__(self) -> None:
         self._totals, self._counts = torch.tensor(0.0, dtype=torch.float64), torch.tensor(0)
 
@@ -164,7 +167,7 @@ class RunningMean:
         return (self._totals / self._counts.clamp(min=1)).float()
 
 
-class RunningMaximum:
+class _RunningMaximum:
     def __init__(self) -> None:
         self._largest = torch.tensor(-torch.inf)
 
@@ -173,7 +176,7 @@ class RunningMaximum:
         return self._largest
 
 
-class RunningLast:
+class _RunningLast:
     def __init__(self) -> None:
         self._last = torch.tensor(0.0)
 
@@ -183,7 +186,7 @@ class RunningLast:
 
 
 RUNNING_RULES: dict[str, Callable[[], Running]] = {
-    "mean": RunningMean,
-    "max": RunningMaximum,
-    "last": RunningLast,
+    "mean": _RunningMean,
+    "max": _RunningMaximum,
+    "last": _RunningLast,
 }

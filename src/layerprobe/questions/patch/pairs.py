@@ -16,9 +16,8 @@ from layerprobe.data.readers.formats import read_tables
 from layerprobe.data.readers.guess.file_format import format_by_name
 from layerprobe.data.readers.large_files import bytes_that_fit
 from layerprobe.data.readers.locations import locate
-from layerprobe.data.readers.minimal_pairs import column_for, table_settings
+from layerprobe.data.readers.minimal_pairs import Joint, column_for, spaced, table_settings
 from layerprobe.data.readers.objects import object_tables
-from layerprobe.data.readers.pair_spacing import Joint, spaced
 from layerprobe.data.readers.table import ReadingLog, Table
 from layerprobe.data.readers.word_lists import read_lists, refuse_unread_lists
 from layerprobe.errors import LayerprobeError, listing, marked

@@ -11,7 +11,7 @@ import torch
 
 from layerprobe.data.corpus import Corpus, Text, cells_named
 from layerprobe.data.readers.conversations import as_conversation
-from layerprobe.data.readers.pair_spacing import Joint, spaced
+from layerprobe.data.readers.minimal_pairs import Joint, spaced
 from layerprobe.data.readers.table import ReadingLog
 from layerprobe.data.reading import read_corpus
 from layerprobe.data.rows.assembly import whole_passage

@@ -7,7 +7,8 @@ from itertools import permutations
 from typing import Any
 
 from layerprobe.data.readers import column_names as names
-from layerprobe.data.readers.table import Table, is_number, name_key
+from layerprobe.data.readers.column_names import name_key
+from layerprobe.data.readers.table import Table, is_number
 from layerprobe.errors import LayerprobeError, listing
 
 _OPPOSITES = {

@@ -9,16 +9,9 @@ from statistics import median
 from typing import Any
 
 from layerprobe.data.corpus import Split
-from layerprobe.data.readers.column_names import KNOWN
+from layerprobe.data.readers.column_names import KNOWN, name_key
 from layerprobe.data.readers.splits import SPLITS
-from layerprobe.data.readers.table import (
-    NumberedCells,
-    ReadingLog,
-    is_number,
-    name_key,
-    usual_width,
-    without_padding,
-)
+from layerprobe.data.readers.table import NumberedCells, ReadingLog, is_number, usual_width, without_padding
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import ReadSettings
 

@@ -8,12 +8,12 @@ from statistics import fmean
 from typing import Literal
 
 from layerprobe.data.readers import column_names as names
+from layerprobe.data.readers.column_names import name_key
 from layerprobe.data.readers.guess.contrast import contrast_advice, shared_prompt
-from layerprobe.data.readers.guess.label_column import evident_label
 from layerprobe.data.readers.locations import names_a_file
 from layerprobe.data.readers.plain_values import NotText
 from layerprobe.data.readers.splits import obvious_split_column
-from layerprobe.data.readers.table import ReadingLog, Table, is_number, name_key
+from layerprobe.data.readers.table import ReadingLog, Table, is_number
 from layerprobe.data.readers.word_lists import per_word_columns, refuse_unread_lists
 from layerprobe.data.words import UNSPACED
 from layerprobe.errors import LayerprobeError, listing
@@ -56,7 +56,7 @@ def choose_layout(table: Table, settings: ReadSettings, reading_log: ReadingLog)
         return _contrast_layout(table, settings.contrast, free, settings, reading_log)
     option, given = _text_option(settings)
     named = tuple(table.find(name, option) for name in given)
-    readings = [named] if named else text_readings(table, free)
+    readings = [named] if named else _text_readings(table, free)
     if len(readings) != 1:
         preferences = tuple(table.named(*names.PREFERENCES))
         if len(preferences) != 2 or settings.assistant:
@@ -170,7 +170,7 @@ def _kind(table: Table, columns: tuple[str, ...]) -> Literal["text", "minimal pa
     return "minimal pair" if minimal else "text"
 
 
-def text_readings(table: Table, free: list[str]) -> list[Reading]:
+def _text_readings(table: Table, free: list[str]) -> list[Reading]:
     """Each way to find the text among the columns `free`. Only a sole one can be used without asking."""
     if table.text_column:
         return [(table.text_column,)]
@@ -185,7 +185,7 @@ def text_readings(table: Table, free: list[str]) -> list[Reading]:
 
 def has_text_beside(table: Table, files: list[str]) -> bool:
     """Whether a table with these columns of file names also has an evident text, such as a transcript."""
-    readings = text_readings(table, [column for column in table.columns if column not in files])
+    readings = _text_readings(table, [column for column in table.columns if column not in files])
     if len(readings) != 1 or (column := readings[0][0]) in files:
         return False
     cells = list(map(str, table.sample(column)))
@@ -258,3 +258,18 @@ def _prose(samples: dict[str, list[str]]) -> list[str]:
     lengths = {column: fmean(map(words, cells)) for column, cells in samples.items()}
     prose = [column for column, length in lengths.items() if length >= max(2, min(3, max(lengths.values())))]
     return [column for column in prose if len(set(samples[column])) * 10 > len(samples[column])] or prose
+
+
+def evident_label(table: Table, others: list[str]) -> str | None:
+    """The label of a table with no header, among the columns that are neither text nor split."""
+    if "2" in others and obvious_split_column(table) == "1":
+        return "2"  # SentEval
+    if len(others) > 1:
+        others = [column for column in others if not _identifies_rows(table.sample(column))]
+    return others[0] if len(others) == 1 else None
+
+
+def _identifies_rows(cells: list[object]) -> bool:
+    values = [str(cell) for cell in cells]
+    measured = all(map(is_number, values)) and not all(map(str.isdigit, values))
+    return len(set(values)) == len(values) and not measured

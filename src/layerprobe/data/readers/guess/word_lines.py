@@ -6,8 +6,9 @@ from itertools import groupby
 from statistics import fmean, median
 
 from layerprobe.data.readers import column_names as names
+from layerprobe.data.readers.column_names import name_key
 from layerprobe.data.readers.guess.grid import known_names
-from layerprobe.data.readers.table import NumberedCells, Table, name_key, usual_width
+from layerprobe.data.readers.table import NumberedCells, Table, usual_width
 from layerprobe.errors import LayerprobeError
 from layerprobe.settings.data import ReadSettings
 
@@ -50,7 +51,7 @@ def read_blocks(content: str, delimiter: str | None) -> tuple[list[Block], int |
     if delimiter is None and 2 * sum(tabbed) > len(tabbed):
         delimiter = "\t"
     sample = content[:_SAMPLE_CHARACTERS].split("\n")
-    counter = counting_column([_cells(line, delimiter, is_told) for line in sample if line[:1] != "#"])
+    counter = _counting_column([_cells(line, delimiter, is_told) for line in sample if line[:1] != "#"])
     blocks = []
     block = Block({}, [])
     for number, line in enumerate([*lines, ""], 1):
@@ -107,7 +108,7 @@ def _comment(line: str, delimiter: str | None) -> dict[str, str] | None:
     return {} if is_remark or head == "#end document" else None
 
 
-def counting_column(rows: list[list[str]]) -> int | None:
+def _counting_column(rows: list[list[str]]) -> int | None:
     """The index of the column that numbers each sentence's words. An empty line has no cells in `rows`."""
     sentences = [list(lines) for is_filled, lines in groupby(rows, key=bool) if is_filled]
     for column in range(_MOST_COLUMNS_BEFORE + 1):
