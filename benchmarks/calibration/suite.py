@@ -6,7 +6,17 @@ from collections.abc import Iterable
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks.calibration import causal, folds, many_classes, models, regression, two_classes, words
+from benchmarks.calibration import (
+    causal,
+    confounds,
+    folds,
+    many_classes,
+    models,
+    regression,
+    two_classes,
+    unasked,
+    words,
+)
 from benchmarks.calibration.world import Study
 
 WORLDS = {
@@ -18,6 +28,8 @@ WORLDS = {
         *folds.WORLDS,
         *words.WORLDS,
         *models.WORLDS,
+        *confounds.WORLDS,
+        *unasked.WORLDS,
         *causal.WORLDS,
     )
 }

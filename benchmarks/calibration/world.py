@@ -8,6 +8,7 @@ from layerprobe import Run
 
 DECODABLE, SELECTIVE, CONTEXTUAL, INVERTED = "decodable", "selective", "contextual", "inverted"
 TRAINING_ADDS, ADVISES_FOLDS, PLANTED_SITE = "training adds", "advice to use folds", "the planted site"
+BEYOND = "beyond"
 OVER_TRAINING_SETS = "score over training sets"
 
 _ROUNDING = 1e-6
@@ -42,6 +43,11 @@ def whether(claim: str, is_made: Callable[[int], bool]) -> Callable[[int], Study
     return lambda seed: Study(frozenset([claim] if is_made(seed) else []))
 
 
+def with_signal(without: Study, given_one: Study) -> Study:
+    """One study of two sweeps, the second of which had a signal to find."""
+    return replace(without, claims=without.claims | {f"{claim} with a signal" for claim in given_one.claims})
+
+
 def read_study(run: Run, truths: Mapping[str, float] | None = None) -> Study:
     """What a sweep claimed. `truths` holds the true values of fields of `result.judged`."""
     result = run.result
@@ -49,6 +55,7 @@ def read_study(run: Run, truths: Mapping[str, float] | None = None) -> Study:
     made = {
         DECODABLE: verdict.level in ("decodable", "selective"),
         SELECTIVE: verdict.level == "selective",
+        BEYOND: verdict.beyond_confounds == "beyond",
         CONTEXTUAL: verdict.contextual is True,
         INVERTED: "inverted" in verdict.text.lower(),
         TRAINING_ADDS: judged.over_untrained is not None and judged.over_untrained.above_zero,

@@ -78,7 +78,7 @@ def _usable_values(column: Column, targets: Targets, decimal: str | None) -> np.
         raise LayerprobeError(f"No row has a value for {name!r}. Name another column with `--confound`.")
     if (word := next((cell for cell in distinct if not is_number(cell)), None)) is None:
         values = np.full(len(cells), np.nan)
-        mark = column.decimal or decimal
+        mark = decimal or column.decimal
         values[filled] = read_numbers(name, cells[filled], mark, lambda row: targets.origin(filled[row]))
         return values
     if len(distinct) > _NEARLY_UNIQUE * len(cells):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from layerprobe.results.layers import LayerResult
 from layerprobe.results.record import Estimate, site_fields
-from layerprobe.results.result import Level, Metric, Obstacle, Verdict
+from layerprobe.results.result import BeyondConfounds, Level, Metric, Obstacle, Verdict
 
 _LEAST_GROUPS_TO_CALL_INVERTED = 8  # with fewer, a probe that only tells groups apart is too often all wrong
 _TO_99_PERCENT = 2.576 / 1.96
@@ -23,6 +23,8 @@ class Circumstances:
     split_is_given: bool
     ranks_across_folds: bool
     tests_context: bool
+    beyond_confounds: BeyondConfounds | None = None
+    confounds_block_selectivity: bool = False
 
 
 def judge(best: LayerResult, metric: Metric, known: Circumstances) -> Verdict:
@@ -46,6 +48,7 @@ def judge(best: LayerResult, metric: Metric, known: Circumstances) -> Verdict:
         **site_fields(best.place),
         level=level,
         contextual=_is_contextual(best, metric, level) if known.tests_context else None,
+        beyond_confounds=_beyond_confounds(level, known.beyond_confounds),
         obstacle=obstacle,
         control_at_ceiling=known.control_at_ceiling and level in ("decodable", "selective"),
         inverted=is_below_chance and known.split_is_given,
@@ -109,7 +112,16 @@ def _obstacle(best: LayerResult, metric: Metric, known: Circumstances) -> Obstac
         best.over_untrained.above_zero and best.measures["over_best_untrained"].above_zero
     ):
         return "untrained"
+    if known.beyond_confounds == "explained" or known.confounds_block_selectivity:
+        return "confounds"
     return None if known.converged else "unconverged"
+
+
+def _beyond_confounds(level: Level, found: BeyondConfounds | None) -> BeyondConfounds | None:
+    """What cannot be read needs no explanation."""
+    if found is None or level == "none":
+        return None
+    return "cannot_tell" if level == "inconclusive" else found
 
 
 def _obstacle_among_controls(best: LayerResult) -> Obstacle | None:

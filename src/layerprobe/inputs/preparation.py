@@ -69,6 +69,20 @@ class Prepared:
         encoding = replace(self.encoding, passages=passages, cut=cut, summary=summary)
         return replace(self, encoding=encoding, token_counts=counts)
 
+    def mean_pooled(self) -> "Prepared":
+        """Whole inputs by the mean of their tokens, however they are read otherwise. Itself, if that is how."""
+        encoding = self.encoding
+        if encoding.rule == "mean" and self.token_counts is None:
+            return self
+        wholes = [[passage.own_pieces] for passage in encoding.passages]
+        passages = [
+            replace(one, pieces=own, pooled=own) for one, own in zip(encoding.passages, wholes, strict=True)
+        ]
+        cut = np.zeros(len(passages), dtype=bool)
+        return replace(
+            self, encoding=replace(encoding, passages=passages, rule="mean", cut=cut), token_counts=None
+        )
+
     def at_every_offset(self, sites: Sequence[Site]) -> list[Site]:
         return [replace(site, offset=offset) for site in sites for offset in self.targets.offsets]
 

@@ -1,6 +1,6 @@
 """What was measured at each site. Scores are fractions, on the test set unless named dev."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from layerprobe.results.alarm import Alarm
 from layerprobe.results.record import AtSite, Estimate, Record
@@ -132,6 +132,19 @@ class LayerResult(AtSite):
     sparse: list[SparseResult] = []
     feature_examples: list[FeatureExamples] = []  # of the sparse probes' features
     measures: dict[str, Estimate] = {}  # by name, so that a new measure needs no new format
+
+
+class Confounding(Record):
+    """What the confounds leave of the label, and of the judged site's reading of it."""
+
+    # A share that is reliably under this is "explained", if at least this many rows are free.
+    LITTLE_LEFT: ClassVar = 0.25
+    LEAST_FREE_ROWS: ClassVar = 40
+
+    free_rows: float  # about how many balanced rows they leave to test on
+    alone: dict[
+        str, Estimate
+    ]  # the share left by each confound alone; the one that explains most comes first
 
 
 class FoldResult(AtSite):

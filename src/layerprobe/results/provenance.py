@@ -8,6 +8,7 @@ from layerprobe.results.record import Record
 Unit = Literal["word", "span", "pair", "sentence", "text_pair", "image", "clip", "input", "position", "array"]
 MEDIA: tuple[Medium, ...] = ("image", "clip", "input")  # the units that are whole files or tensors
 WHOLE_INPUTS = ("sentence", *MEDIA)  # those in which a row is all of one input
+WHOLE_TEXTS = ("sentence", "text_pair")
 
 LEAKED = "a copy, or a group, that another split also has"  # why a dev or test row was left out
 LONG_TEXT_FATES = {"truncate": "truncated", "drop": "left out", "window": "read in overlapping windows"}
@@ -58,6 +59,7 @@ class Method(Record):
     seed: int
     control_seeds: list[int]
     control_key: str | None
+    confounds: list[str] = []  # that were adjusted for: the unasked ones, and the --confound columns
     resamples: int
     resample_unit: str  # what the bootstrap drew: document, sentence, row, or the --group column
     resample_count: int
@@ -104,6 +106,9 @@ class DataRecord(Record):
     outputs: list[str] = []  # the predicted columns of a regression
     unseen_classes: list[str] = []  # in test only: scored as wrong
     seen_share: float | None = None  # test rows whose control key occurs in train
+    goes_with: dict[
+        str, float
+    ] = {}  # columns not adjusted for, with the share of the label that each explains
 
 
 class AlignedText(Record):

@@ -14,6 +14,7 @@ from layerprobe.results.interventions import Erasure, Steering
 from layerprobe.results.layers import (
     Baseline,
     Capacity,
+    Confounding,
     CrossValidation,
     Evaluation,
     Example,
@@ -42,8 +43,10 @@ Obstacle = Literal[
     "spelling",
     "held_out_types",
     "untrained",
+    "confounds",
     "unconverged",
 ]
+BeyondConfounds = Literal["beyond", "explained", "cannot_tell"]
 
 Sheet = tuple[list[str], list[list[Any]]]
 """A header and its rows."""
@@ -65,6 +68,7 @@ class Peaks(Record):
 class Verdict(AtSite):
     level: Level
     contextual: bool | None
+    beyond_confounds: BeyondConfounds | None = None  # None with no confounds, or nothing to explain
     obstacle: Obstacle | None = None  # why a decodable property is not called selective
     control_at_ceiling: bool = False  # so selectivity could not be tested, and held-out word types were
     inverted: bool = False  # reliably below chance
@@ -97,6 +101,7 @@ class Result(Record):
     # One plain sentence on each further question: slices, untrained, sparse, code_length, conditional, detection,
     # erasure, steering.
     findings: dict[str, str] = {}
+    confounding: Confounding | None = None
     capacity: Capacity | None = None
     tokens: TokenEvidence | None = None  # for a probe over tokens
     evaluations: list[Evaluation] = []

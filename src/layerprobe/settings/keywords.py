@@ -99,6 +99,7 @@ class SweepOptions(TypedDict, total=False):
     stream: bool | None
     l2: Literal["auto"] | str | float
     folds: int | None
+    confound: NamesLike
     sparse: IntegersLike
     controls: int
     control_labels: Literal["empirical", "uniform"] | str

@@ -66,6 +66,9 @@ class ProbeSettings(Settings):
         le=100,
         description="Cross-validate with this many folds, so that every row is tested once.",
     )
+    confound: Names = Field(
+        (), description="Columns, like source or template, that the label must be found beyond."
+    )
     sparse: Annotated[Integers, AfterValidator(_rising)] = Field(
         (), description="Also fit probes that may use only this many features, like 1,4,16."
     )

@@ -50,6 +50,7 @@ def sweep_arrays(
     groups: Any = None,
     keys: Any = None,
     split: Any = None,
+    confound: Any = None,
     table: PathArgument | None = None,
     layers: IntegersLike | None = None,
     probe: object = "linear",
@@ -64,27 +65,46 @@ def sweep_arrays(
         groups: Rows with equal values stay on one side of the split, and are resampled together.
         keys: What a probe could memorise, such as the word. Without them there is no control task.
         split: "train", "dev" or "test". By default a split is drawn.
+        confound: {name: column} of what the label must be found beyond. With a file, the names alone.
         table: A CSV or TSV file with a header and one line for each row.
     """
-    settings = ArraySettings.of_call(options, layers=layers, probe=probe, seed=seed, device=device)
+    is_file = isinstance(states, str | PathLike)
+    confounds = {} if is_file else _given_confounds(confound)
+    explicit = {"layers": layers, "probe": probe, "seed": seed, "device": device}
+    settings = ArraySettings.of_call(
+        options, confound=(confound or ()) if is_file else tuple(confounds), **explicit
+    )
     columns = {"labels": labels, "groups": groups, "keys": keys, "split": split}
-    if isinstance(states, str | PathLike):
+    if is_file:
         if labels is None or not all(isinstance(name, str | None) for name in columns.values()):
             raise LayerprobeError(
                 "With a file of states, give the labels, groups, keys and split by the name of an array or a column."
             )
         files = Path(states), Path(table) if table else None
         origin = _from_files(*files, columns, settings)
+        named = {f"confound {name}": name for name in settings.confound}
         states, columns = read_arrays(
-            *files, columns, settings.regression, settings.encoding, settings.decimal
+            *files, columns | named, settings.regression, settings.encoding, settings.decimal
         )
+        confounds = {name: columns.pop(argument) for argument, name in named.items()}
     elif table is None:
         origin = _from_python(columns, settings)
     else:
         raise LayerprobeError(
             "`--table` goes with a file of states. With arrays, pass its columns themselves."
         )
-    return Run(_outcome(states, columns, settings, origin))
+    return Run(_outcome(states, columns | {"columns": confounds}, settings, origin))
+
+
+def _given_confounds(confound: Any) -> dict[str, Any]:
+    """From a mapping, or a table such as pandas'."""
+    if confound is None:
+        return {}
+    if not (isinstance(confound, Mapping) or hasattr(confound, "columns")):
+        raise LayerprobeError(
+            "With arrays, `--confound` takes each column under its name, as in confound={'length': lengths}."
+        )
+    return {str(name): column for name, column in confound.items()}
 
 
 @dataclass(frozen=True)
@@ -106,7 +126,7 @@ class _Origin:
 
 
 def _outcome(states: Any, columns: Mapping[str, Any], settings: ArraySettings, origin: _Origin) -> Outcome:
-    """`columns` holds the labels, and any groups, keys and split."""
+    """`columns` holds the labels, and any groups, keys and split; and under "columns", the confounds."""
     if settings.untrained or settings.twins:
         raise LayerprobeError(
             "`--untrained` needs the model. Capture an untrained copy and sweep it as well."
@@ -249,7 +269,11 @@ def _from_python(columns: Mapping[str, Any], settings: ArraySettings) -> _Origin
     """Labels that are a pandas column bring their name."""
     arguments = [
         *(f"{name}={name}" for name, column in columns.items() if name != "labels" and column is not None),
-        *(f"{name}={value!r}" for name, value in settings.model_dump(exclude_defaults=True).items()),
+        *(["confound=confound"] if settings.confound else []),
+        *(
+            f"{name}={value!r}"
+            for name, value in settings.model_dump(exclude_defaults=True, exclude={"confound"}).items()
+        ),
     ]
     name = getattr(columns["labels"], "name", None)
     command = f"layerprobe.sweep_arrays({', '.join(['states', 'labels', *arguments])})"

@@ -156,31 +156,40 @@ def _with_bins(counts: np.ndarray, task: Task) -> np.ndarray:
 
 def _best_on_dev(features: np.ndarray | sparse.csr_array, task: Task) -> Answers:
     fit = _fit_values if task.is_regression else _fit_classes
-    candidates = [answers_from(task, fit(features, task, inverse)[None]) for inverse in _INVERSE_PENALTIES]
+    candidates = [fit(features, task, inverse) for inverse in _INVERSE_PENALTIES]
     return max(candidates, key=lambda answers: answers.dev_scores[0])
 
 
-def _fit_classes(features: np.ndarray | sparse.csr_array, task: Task, inverse_penalty: float) -> np.ndarray:
+def _fit_classes(features: np.ndarray | sparse.csr_array, task: Task, inverse_penalty: float) -> Answers:
     from sklearn.linear_model import LogisticRegression
 
     gold = task.gold[task.fold.train]
     if len(np.unique(gold)) == 1:  # a fold may have lost a rare class to dev and test
-        return np.full(len(task.gold), gold[0])
+        return answers_from(task, np.full((1, len(task.gold)), gold[0]))
     model = LogisticRegression(
         C=inverse_penalty, class_weight="balanced" if task.balance else None, max_iter=2000
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The number of unique classes")
-        return model.fit(features[task.fold.train], gold).predict(features)
+        model.fit(features[task.fold.train], gold)
+    dev, test = (features[rows] for rows in (task.fold.dev, task.fold.test))
+    chances = np.zeros((1, len(task.fold.test), task.trained_classes))
+    chances[0][:, model.classes_] = model.predict_proba(test)
+    kept = np.log(np.maximum(chances[:, :, task.ranked_classes], np.finfo(np.float32).tiny))
+    return Answers(
+        task,
+        Predictions(model.predict(dev)[None]),
+        Predictions(model.predict(test)[None], log_probabilities=kept),
+    )
 
 
-def _fit_values(features: np.ndarray | sparse.csr_array, task: Task, inverse_penalty: float) -> np.ndarray:
+def _fit_values(features: np.ndarray | sparse.csr_array, task: Task, inverse_penalty: float) -> Answers:
     from sklearn.linear_model import Ridge
 
     model = Ridge(1 / inverse_penalty, max_iter=2000).fit(
         features[task.fold.train], task.gold[task.fold.train]
     )
-    return model.predict(features).reshape(task.gold.shape)
+    return answers_from(task, model.predict(features).reshape(1, *task.gold.shape))
 
 
 class Spelling:

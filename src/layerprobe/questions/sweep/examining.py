@@ -16,6 +16,7 @@ from layerprobe.evidence.task import Task
 from layerprobe.evidence.verdict import chance_ranking, is_at_ceiling
 from layerprobe.probes.design import Features
 from layerprobe.questions.sweep.baselines import Spelling
+from layerprobe.questions.sweep.confounds import ConfoundFindings, ConfoundTest, is_left
 from layerprobe.questions.sweep.experiment import Choice, Examination, along
 from layerprobe.questions.sweep.fitting import Fitter
 from layerprobe.questions.sweep.site_fits import SiteFit
@@ -33,6 +34,7 @@ class Examiner:
     measurer: Measurer
     fitter: Fitter  # of the saved fold
     spelling: Callable[[int], Spelling]  # by offset
+    confounds: ConfoundTest | None
     seed: int
 
     def examine(
@@ -51,10 +53,15 @@ class Examiner:
         for name in ("spelling", "test_majority", "test_mean"):
             if name in baselines:
                 measures[f"over_{name}"] = (scored.score - self._scored(baselines[name]).score).estimate()
+        spelt = [fit.answers for fit in baselines.get("spelling", ())]
+        confounded = self.confounds.examine(answers, spelt) if self.confounds else ConfoundFindings()
+        measures |= confounded.measures
         found = Examination(
             measures,
             converged=all(fit.probe_fit.converged for fit in chosen),
             ranks_across_folds=self.measurer.ranks_across_folds,
+            beyond_confounds=confounded.answer,
+            confounding=confounded.record,
         )
         if scored.control is None:
             return found
@@ -64,10 +71,15 @@ class Examiner:
             measures["over_best_control"] = (scored.score - control).estimate()
         at_ceiling = self._is_at_ceiling(max(control.value, scored.control.value), baselines)
         is_in_doubt = at_ceiling or ("over_spelling" in measures and not measures["over_spelling"].above_zero)
-        if is_in_doubt and measures["ranking"].is_above(chance_ranking(task.metric)):
-            features = states.features(choice.site)
-            measures |= _held_out_types(features, task, self.fitter, self.spelling(task.offset), self.seed)
-        return replace(found, measures=measures, control_at_ceiling=at_ceiling)
+        may_be_cleared = confounded.doubts_selectivity and confounded.answer == "beyond"
+        if (is_in_doubt or may_be_cleared) and measures["ranking"].is_above(chance_ranking(task.metric)):
+            confounds = self.confounds if may_be_cleared else None
+            features, spelling = states.features(choice.site), self.spelling(task.offset)
+            measures |= _held_out_types(features, task, self.fitter, spelling, confounds, self.seed)
+        is_blocked = confounded.doubts_selectivity and not is_left(measures.get("held_out_types_share_left"))
+        return replace(
+            found, measures=measures, control_at_ceiling=at_ceiling, confounds_block_selectivity=is_blocked
+        )
 
     def _scored(self, fits: Sequence[SiteFit]) -> Scored:
         return self.measurer.scored([fit.answers for fit in fits])
@@ -90,7 +102,12 @@ class Examiner:
 
 
 def _held_out_types(
-    features: Features, task: Task, fitter: Fitter, spelling: Spelling, seed: int
+    features: Features,
+    task: Task,
+    fitter: Fitter,
+    spelling: Spelling,
+    confounds: ConfoundTest | None,
+    seed: int,
 ) -> dict[str, Estimate]:
     """Fit again without each fifth of the types, and score on that fifth's test rows. Types are resampled."""
     types = numbered(np.asarray(task.keys))
@@ -98,8 +115,8 @@ def _held_out_types(
     rows = np.concatenate([one.fold.test for one in tasks] or [np.arange(0)])
     if len(np.unique(types[rows])) < LEAST_GROUPS:
         return {}
-    said = joined([fitter.fit([features], one)[0].test for one in tasks])
-    spelt = joined([spelling.answers(one).test for one in tasks])
+    fits, guesses = [fitter.fit([features], one)[0] for one in tasks], list(map(spelling.answers, tasks))
+    said, spelt = (joined([one.test for one in answers]) for answers in (fits, guesses))
     parts = np.repeat(np.arange(len(tasks)), [len(one.fold.test) for one in tasks])
     scorer, gold = Scorer(task.metric, Resampler(types[rows], seed)), task.gold[rows]
     score = scorer.score(gold, said.predicted[0])
@@ -108,6 +125,7 @@ def _held_out_types(
         "held_out_types": estimate(score),
         "held_out_types_ranking": ranking.estimate(types[rows], across_folds=True),
         "held_out_types_over_spelling": estimate(score - scorer.score(gold, spelt.predicted[0])),
+        "held_out_types_share_left": confounds and confounds.share_left_anew(fits, guesses, types[rows]),
     }
     return {name: value for name, value in measures.items() if value is not None}
 

@@ -12,9 +12,10 @@ from layerprobe.data.splits.folds import Fold
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.comparisons import Scored
 from layerprobe.questions.sweep.journal import Journal
+from layerprobe.results.layers import Confounding
 from layerprobe.results.provenance import Alignment, ModelRecord
 from layerprobe.results.record import Estimate
-from layerprobe.results.result import Metric, Sheet
+from layerprobe.results.result import BeyondConfounds, Metric, Sheet
 from layerprobe.site import Site
 from layerprobe.states.sources import StateSource
 
@@ -33,6 +34,7 @@ class Subject:
     data_name: str
     twin: Callable[[int], StateSource] | None = None  # the untrained model with this number, from 0
     layer_0: StateSource | None = None  # what --conditional compares each site with
+    embeddings: Callable[[], StateSource] | None = None  # the mean of layer 0, if that is none of the sites
     ordered: bool = True
     corpus: Corpus | None = None
     alignment: Alignment | None = None
@@ -64,6 +66,9 @@ class Examination:
     control_at_ceiling: bool = False
     converged: bool = True  # the probe and its controls
     ranks_across_folds: bool = False  # some folds tested one label each, so their rows were ranked together
+    beyond_confounds: BeyondConfounds | None = None
+    confounding: Confounding | None = None
+    confounds_block_selectivity: bool = False
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,10 +12,12 @@ from layerprobe.data.rows.rows import Targets
 from layerprobe.data.splits.folds import make_folds, split_as, without_leaks
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.comparisons import Scored
+from layerprobe.evidence.confounds import named_confounds, other_columns
 from layerprobe.evidence.measures import Answers, Measurer
 from layerprobe.evidence.scores import best_constant, plain_score
 from layerprobe.evidence.task import make_tasks
 from layerprobe.inputs.saved_probes import probe_files
+from layerprobe.network.text.alignment import Encoding
 from layerprobe.probes.probe import ProbeKind
 from layerprobe.probes.registry import probe_kind
 from layerprobe.questions.sweep.baselines import (
@@ -36,6 +38,7 @@ from layerprobe.questions.sweep.cautions import (
     unseen_classes,
 )
 from layerprobe.questions.sweep.choosing import GRID, best_on_dev, way_of_choosing
+from layerprobe.questions.sweep.confounds import ConfoundTest, needs_embeddings, unasked_confounds
 from layerprobe.questions.sweep.examining import Examiner
 from layerprobe.questions.sweep.examples import examples, prediction_sheet
 from layerprobe.questions.sweep.experiment import (
@@ -67,6 +70,9 @@ from layerprobe.site import Site
 from layerprobe.states.sources import GivenFeatures, StateSource
 
 _CLEARLY_BETTER = 0.1  # a lead in score that matters even where too few rows make it reliable
+_EMBEDDINGS_L2 = (
+    0.1  # where the sweep's own probe reads tokens, and its penalty says nothing of a pooled one's
+)
 
 Fits = Mapping[Site, Sequence[SiteFit]]
 
@@ -80,6 +86,7 @@ class LabelExperiment(Experiment[SiteFit]):
         settings: ProbeSettings,
         widths: Mapping[Site, int],
         *,
+        encoding: Encoding | None = None,
         pieces: Pieces | None = None,
         word_is_hidden: bool = False,
         executor: Executor | None = None,
@@ -108,6 +115,11 @@ class LabelExperiment(Experiment[SiteFit]):
             lambda offset: Spelling(np.asarray(tasks[0][offset].keys), pieces or {}, outputs)
         )
         self._warnings: list[str] = []
+        gold, decimal = self.task.gold, getattr(settings, "decimal", None)
+        self._confounds = unasked_confounds(targets, encoding, gold) if encoding else []
+        self._named = named_confounds(targets, settings.confound, gold, decimal)
+        self._embeddings: list[Answers] = []
+        self._confound_test: ConfoundTest | None = None
 
     def question(self) -> list[Any]:
         labellings = [(task.labellings, task.keys) for task in self.folds[0].tasks.values()]
@@ -119,7 +131,13 @@ class LabelExperiment(Experiment[SiteFit]):
         passes = Passes(subject.states, subject.layer_0, self.folds, self.targets, self.settings)
         if self.settings.l2 == "auto" and self.kind.wants_penalty_search:
             passes.settle_penalties()
-        return _by_candidate(passes.fit(subject.states.sites, in_full=True))
+        fits = _by_candidate(passes.fit(subject.states.sites, in_full=True))
+        if subject.embeddings:
+            subject.states.rest()
+            self._embeddings = self._fit_embeddings(subject.embeddings())
+        elif needs_embeddings(self.targets):
+            self._embeddings = [fit.answers for fit in fits[Site(0)]]
+        return fits
 
     def fit_untrained(self, states: StateSource, number: int) -> Fits:
         return self._fit_rival("Fitting the untrained model", f"twin {number}", "untrained {}", states)
@@ -145,6 +163,12 @@ class LabelExperiment(Experiment[SiteFit]):
         if "bag_of_words_prompt" in found:
             prompt, trivial = found["bag_of_words_prompt"][0], next(iter(found.values()))[0]
             self._warnings += on_prompts(self.scored(prompt), self.scored(trivial))
+        if confounds := [*self._confounds, *self._named]:
+            answers = {name: [fit.answers for fit in at[0]] for name, at in found.items()}
+            tasks, groups = [fold.tasks[0] for fold in self.folds], self.measurer.groups
+            self._confound_test = ConfoundTest(
+                confounds, tasks, groups, answers, self._embeddings, self.settings.seed
+            )
         return found
 
     def choose(self, candidates: Mapping[Candidate, Sequence[SiteFit]]) -> list[Candidate]:
@@ -158,6 +182,8 @@ class LabelExperiment(Experiment[SiteFit]):
         fields = self.measurer.details([fit.answers for fit in fits], choice.saved_fold)
         if len(self.measurer.rows) < sum(len(split.test) for split in self._splits):
             fields["without_overlap"] = self.scored(fits).score.estimate()
+        if self._confound_test and (share := self._confound_test.share_left([fit.answers for fit in fits])):
+            fields["measures"]["share_left"] = share
         fields["converged"] = all(fit.converged for fit in fits)
         fields["steps"] = max(fit.probe_fit.steps for fit in fits)
         if saved.code:
@@ -177,7 +203,9 @@ class LabelExperiment(Experiment[SiteFit]):
         self, states: StateSource, fits: Fits, baselines: Mapping[str, Sequence[SiteFit]], choice: Choice
     ) -> Examination:
         saved = self.folds[choice.saved_fold]
-        examiner = Examiner(self.measurer, saved.fitter, self._spelling, self.settings.seed)
+        examiner = Examiner(
+            self.measurer, saved.fitter, self._spelling, self._confound_test, self.settings.seed
+        )
         return examiner.examine(states, fits, baselines, choice)
 
     def fold_details(self, fit: SiteFit) -> dict[str, Any]:
@@ -211,6 +239,7 @@ class LabelExperiment(Experiment[SiteFit]):
                 "majority": None if task.is_regression else task.classes[task.majority[0]],
                 "unseen_classes": unseen_classes(task, task.fold.test),
                 "seen_share": None if task.seen is None else task.seen.mean(),
+                "goes_with": other_columns(self.targets, task.gold, [one.name for one in self._named]),
             },
             result=result,
             warnings=self._all_warnings(fold, fits),
@@ -255,6 +284,18 @@ class LabelExperiment(Experiment[SiteFit]):
                         fold.unconverged.append(name.format(site.label))
         return found
 
+    def _fit_embeddings(self, states: StateSource) -> list[Answers]:
+        """As layer 0 would be fitted if it were one of the sites."""
+        found: list[Answers] = []
+        for fold in self.folds:
+            kind = fold.fitter.kind
+            if self.settings.reads_tokens:
+                linear = ProbeSettings(l2=_EMBEDDINGS_L2)
+                kind = probe_kind(linear, for_numbers=self.task.is_regression)
+            found += fold.fit_others("Fitting the embeddings", states, Site(0), {"embeddings": kind}).values()
+        states.rest()
+        return found
+
     def _capacity(self, states: StateSource, fits: Fits, best: Site) -> Capacity:
         site = best
         if self.settings.capacity_layer is not None:
@@ -279,6 +320,7 @@ class LabelExperiment(Experiment[SiteFit]):
             "probe_description": f"At each {_place_noun(choice.site)} we fitted {self.kind.description()}.",
             "l2": fold.fitter.kind.l2 or None,
             "steps": max(fit.probe_fit.steps for folds in fits.values() for fit in folds),
+            "confounds": self._confound_test.names if self._confound_test else [],
             "control_seeds": list(self.task.control_seeds),
             "folds": self.settings.folds,
             "chosen_by": way_of_choosing(_on_fold(fits, choice.saved_fold)),

@@ -62,6 +62,8 @@ def run_sweep(
         split_is_given=data.split_unit == "given",
         ranks_across_folds=examination.ranks_across_folds,
         tests_context=_tests_context(method, list(entries.values()), judged),
+        beyond_confounds=examination.beyond_confounds,
+        confounds_block_selectivity=examination.confounds_block_selectivity,
     )
     result = Result(
         metric=experiment.metric,
@@ -75,6 +77,7 @@ def run_sweep(
         cross_validation=cross_validation,
         peaks=find_peaks({site: standings.scored(path) for site, path in paths.items()}, choice.site),
         verdict=judge(judged, experiment.metric, circumstances),
+        confounding=examination.confounding,
         alignment=subject.alignment,
         notes=[*targets.notes, *subject.notes],
         warnings=[*targets.warnings, *warnings],

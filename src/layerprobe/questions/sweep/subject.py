@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -38,10 +38,22 @@ class Wanted:
     sites: Sequence[Site]
     with_twin: bool
     with_layer_0: bool = False  # of the model itself, whether or not it is one of `sites`
+    with_embeddings: bool = False  # the mean of layer 0, however the sites are pooled
+
+    @cached_property
+    def pooled_anew(self) -> Prepared | None:
+        """The rows of the embeddings, if they cannot be read along with the sites."""
+        pooled = self.prepared.mean_pooled() if self.with_embeddings else self.prepared
+        return None if pooled is self.prepared else pooled
+
+    @property
+    def lacks_embeddings(self) -> bool:
+        return self.with_embeddings and (self.pooled_anew is not None or Site(0) not in self.sites)
 
     @property
     def own_sites(self) -> Sequence[Site]:
-        return sorted({Site(0), *self.sites}) if self.with_layer_0 else self.sites
+        with_layer_0 = self.with_layer_0 or (self.lacks_embeddings and not self.pooled_anew)
+        return sorted({Site(0), *self.sites}) if with_layer_0 else self.sites
 
     def twin_seed(self, number: int) -> int:
         return stable_hash(self.settings.seed, "twin", number) % 10**9 if number else self.settings.seed
@@ -81,6 +93,7 @@ def model_subject(
             data_name=prepared.corpus.name,
             twin=partial(states.twin, sites) if wanted.with_twin else None,
             layer_0=states.source(prepared.at_every_offset([Site(0)])) if wanted.with_layer_0 else None,
+            embeddings=states.embeddings if wanted.lacks_embeddings else None,
             corpus=prepared.corpus,
             alignment=prepared.encoding.summary,
             bos=prepared.encoding.has_bos,
@@ -98,6 +111,10 @@ class _ModelStates(ABC):
     @abstractmethod
     def twin(self, sites: Sequence[Site], number: int) -> StateSource:
         """Of the untrained model with this number, from 0. The one before it is no longer needed."""
+
+    @abstractmethod
+    def embeddings(self) -> StateSource:
+        """The mean of layer 0."""
 
     def close(self) -> None:  # noqa: B027 - the store keeps its states
         pass
@@ -118,6 +135,12 @@ class _StoredStates(_ModelStates):
         (further,) = run_extractions([self._wanted.twin_extraction(number)], self._executor)
         return self._wanted.prepared.source(further, sites)
 
+    def embeddings(self) -> StateSource:
+        if (pooled := self._wanted.pooled_anew) is None:
+            return self.source([Site(0)])
+        wanted = Wanted(pooled, self._wanted.settings, [Site(0)], with_twin=False)
+        return _StoredStates(wanted, self._executor).source(wanted.sites)
+
 
 class _StreamedStates(_ModelStates):
     def __init__(self, wanted: Wanted) -> None:
@@ -131,6 +154,7 @@ class _StreamedStates(_ModelStates):
         self.key = self._plan.key
         self._own = self._stream(model, wanted.own_sites)
         self._twin: Stream | None = None
+        self._embeddings: _StreamedStates | None = None
         if wanted.with_layer_0:
             self._own.always.add(0)
 
@@ -144,7 +168,15 @@ class _StreamedStates(_ModelStates):
         self._twin = self._stream(twin, wanted.sites)
         return StreamedSource(self._twin, wanted.prepared.source(self._twin.states, sites))
 
+    def embeddings(self) -> StateSource:
+        if (pooled := self._wanted.pooled_anew) is None:
+            return self.source([Site(0)])
+        self._embeddings = _StreamedStates(Wanted(pooled, self._wanted.settings, [Site(0)], with_twin=False))
+        return self._embeddings.source([Site(0)])
+
     def close(self) -> None:
+        if self._embeddings is not None:
+            self._embeddings.close()
         self._close_twin()
         self._own.close()
 

@@ -9,6 +9,7 @@ from layerprobe.inputs.preparation import Prepared, choose_rows, prepare_rows, r
 from layerprobe.inputs.saved_probes import HASHES_PATH, training_hashes
 from layerprobe.network.loading.sources import load_network
 from layerprobe.probes.registry import probe_kind
+from layerprobe.questions.sweep.confounds import needs_embeddings
 from layerprobe.questions.sweep.examples import with_token_evidence
 from layerprobe.questions.sweep.journal import keeping_fits
 from layerprobe.questions.sweep.labels import LabelExperiment
@@ -123,6 +124,7 @@ def sweep_outcome(
         targets,
         settings,
         widths,
+        encoding=prepared.encoding,
         pieces=prepared.word_pieces(),
         word_is_hidden=settings.mask,
         executor=executor,
@@ -150,7 +152,8 @@ def sweep_extractions(prepared: Prepared, settings: SweepSettings) -> list[Extra
 
 def _wanted(prepared: Prepared, settings: SweepSettings) -> Wanted:
     sites = prepared.model.choose_sites(settings.layers, settings.site)
-    return Wanted(prepared, settings, sites, _wants_twin(prepared.targets, settings), settings.conditional)
+    with_twin, with_embeddings = _wants_twin(prepared.targets, settings), needs_embeddings(prepared.targets)
+    return Wanted(prepared, settings, sites, with_twin, settings.conditional, with_embeddings)
 
 
 def _wants_twin(targets: Targets, settings: SweepSettings) -> bool:

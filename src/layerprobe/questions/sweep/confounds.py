@@ -1,0 +1,326 @@
+"""The question "is it more than a cheaper explanation?": which confounds some rows have, and what they leave."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import ceil
+
+import numpy as np
+from scipy import special
+
+from layerprobe.data.rows.columns import numbered
+from layerprobe.data.rows.rows import Targets
+from layerprobe.evidence.confounds import (
+    Adjustment,
+    Confound,
+    PartialCovariance,
+    merged,
+    read_confound,
+    standardised,
+)
+from layerprobe.evidence.measures import Answers
+from layerprobe.evidence.task import Task
+from layerprobe.media.file import raw_features
+from layerprobe.network.text.alignment import Encoding
+from layerprobe.results.layers import Confounding
+from layerprobe.results.provenance import MEDIA, WHOLE_TEXTS
+from layerprobe.results.record import Estimate
+from layerprobe.results.result import BeyondConfounds
+from layerprobe.seeds import stable_hash
+
+# The baselines whose scores measure a confound, and that confound's name.
+_MEASURED_BY = {
+    "bag_of_words": "wording",
+    "bag_of_words_conversation": "wording",
+    "pixels": "pixels",
+    "log_mel": "spectrum",
+}
+_ALSO_IN_EMBEDDINGS = ("wording", "pixels")
+_POSITION, _TEXT_LENGTH = "position", "text length"
+
+_MOST_CLASSES = 30
+_ROWS_FOR_A_CLASS = 20  # each costs columns of the design
+_MOST_CURVES = 4  # splines for one reading; its further columns get a line each
+_COMPONENTS = 12
+
+_TREES = 16
+_ROWS_TO_LEARN_FROM = 3000
+_ROWS_IN_A_LEAF = 5
+_MOST_VALUES_TO_SPLIT = 100  # of a category
+
+_ROUNDING = 1e-3  # a smaller share is the solver's tolerance, however steady
+
+
+def unasked_confounds(targets: Targets, encoding: Encoding, gold: np.ndarray) -> list[Confound]:
+    """What can be measured in each row's input with no fit. Wording comes later, from the baselines."""
+    if targets.unit in WHOLE_TEXTS:
+        return _of_texts(targets, encoding, gold)
+    if targets.unit in MEDIA:
+        return _of_files(targets, gold)
+    return _of_words(targets, encoding, gold) if targets.unit in ("word", "span", "pair") else []
+
+
+def _of_texts(targets: Targets, encoding: Encoding, gold: np.ndarray) -> list[Confound]:
+    owners = targets.span_owners()[targets.spans, 0].T  # [1 or 2 texts, rows]
+    texts = [passage.text for passage in targets.passages]
+    tokens = [[one.ids[piece] for piece in one.own_pieces] or [0] for one in encoding.passages]
+    lengths = np.array([list(map(len, each)) for each in (tokens, map(str.split, texts), texts)])
+    first, last = (np.array([own[end] for own in tokens]) for end in (0, -1))
+    return [
+        read_confound("length", np.vstack(lengths[:, owners]), gold, targets.groups),
+        Confound("first token", categories=tuple(first[owners])),
+        Confound("last token", categories=tuple(last[owners])),
+    ]
+
+
+def _of_words(targets: Targets, encoding: Encoding, gold: np.ndarray) -> list[Confound]:
+    """Counted in words and in tokens. A pair has both its words' places, and the distance between them."""
+    owners, places = targets.span_owners()[targets.spans].T  # each [1 or 2 words, rows]
+    starts = np.array([own[0] if own else 0 for one in encoding.passages for own in one.pieces])
+    tokens = np.array([len(one.ids) for one in encoding.passages])[owners[0]]
+    words = np.array([len(one.spans) for one in targets.passages])[owners[0]]
+    positions = [*places, *np.diff(places, axis=0), words - places[0], starts[targets.spans[:, 0]]]
+    return [
+        read_confound(_POSITION, positions, gold, targets.groups),
+        read_confound(_TEXT_LENGTH, [words, tokens], gold, targets.groups),
+    ]
+
+
+def _of_files(targets: Targets, gold: np.ndarray) -> list[Confound]:
+    """The main ways in which the raw files differ, such as brightness, which a baseline's fit knows only roughly."""
+    from sklearn.decomposition import PCA  # slow to import
+
+    files = [file for span in targets.spans[:, 0] if (file := targets.passages[span].file)]
+    raw = raw_features(files)
+    some = raw[:: ceil(len(raw) / _ROWS_TO_LEARN_FROM)]
+    with np.errstate(invalid="ignore"):  # files may all be alike
+        components = (
+            PCA(min(_COMPONENTS, *some.shape), random_state=0).fit(some).transform(raw).T.astype(float)
+        )
+    curved, straight = tuple(components[:_MOST_CURVES]), tuple(components[_MOST_CURVES:])
+    if targets.unit == "image":
+        return [Confound("pixels", curved, lines=straight)]
+    seconds = np.array([file.seconds for file in files])
+    return [
+        Confound("spectrum", curved, lines=straight),
+        read_confound("duration", [seconds], gold, targets.groups),
+    ]
+
+
+def needs_embeddings(targets: Targets) -> bool:
+    """A bag of words is one reading of the wording among many, and the mean of layer 0 is the model's own.
+
+    Without that, a layer that holds only the words would seem to add to them.
+    """
+    return targets.unit in (*WHOLE_TEXTS, "image")
+
+
+@dataclass(frozen=True)
+class ConfoundFindings:
+    """Of the site that dev chose."""
+
+    answer: BeyondConfounds | None = None  # None where there are no confounds
+    record: Confounding | None = None
+    measures: dict[str, Estimate] = field(default_factory=dict)
+    # The confounds may be all that lifts the site above a lookup of the word. Held-out word types can still clear it.
+    doubts_selectivity: bool = False
+
+
+class ConfoundTest:
+    """The confounds of the tested rows, which every site is adjusted for. Answers come one for each fold."""
+
+    def __init__(
+        self,
+        confounds: Sequence[Confound],
+        tasks: Sequence[Task],
+        groups: np.ndarray,
+        baselines: Mapping[str, Sequence[Answers]],
+        embeddings: Sequence[Answers] | None,
+        seed: int,
+    ) -> None:
+        """`confounds` cover every row, and `groups` the tested ones, fold after fold."""
+        self._given, self._tasks, self._groups, self._seed = confounds, tasks, groups, seed
+        self._outputs = _tested_outputs(tasks[0], len(groups))
+        rows = _tested_rows(tasks)
+        self._label = self._label_at(rows)
+        self._each = merged([*(one.at(rows) for one in confounds), *self._measured(baselines, embeddings)])
+        self._guess = self._guess_from_confounds(tasks)
+        self._plain, self._adjusted = self._given_these([]), self._given_these([*self._each, self._guess])
+
+    @property
+    def names(self) -> list[str]:
+        return [confound.name for confound in self._each]
+
+    def share_left(
+        self, answers: Sequence[Answers], given: PartialCovariance | None = None
+    ) -> Estimate | None:
+        """Of the covariance of the label and the probe's scores. None where there is not reliably any to share."""
+        return _share(self._scores(answers), given or self._adjusted, self._plain)
+
+    def examine(self, answers: Sequence[Answers], spelling: Sequence[Answers]) -> ConfoundFindings:
+        """`spelling` is that baseline's answers, and is empty where the rows have none."""
+        share = self.share_left(answers)
+        answer = _answer(share, self._adjusted.free_rows)
+        alone = {
+            one.name: self.share_left(answers, self._given_these([one])) if len(self._each) > 1 else share
+            for one in self._each
+        }
+        left = {name: one for name, one in alone.items() if one}
+        record = Confounding(
+            free_rows=self._adjusted.free_rows, alone=dict(sorted(left.items(), key=lambda n: n[1].value))
+        )
+        found = ConfoundFindings(answer, record)
+        if self._tasks[0].keys is None or not (answer == "explained" or self._may_matter()):
+            return found
+        with_words = self._given_these([*self._each, self._guess, _words(answers, spelling)])
+        within = self.share_left(answers, with_words)
+        return replace(
+            found,
+            measures={"share_left_within_words": within} if within else {},
+            doubts_selectivity=answer != "beyond" or not is_left(within),
+        )
+
+    def share_left_anew(
+        self, answers: Sequence[Answers], spelling: Sequence[Answers], groups: np.ndarray
+    ) -> Estimate | None:
+        """For probes that were fitted anew, such as without some word types. `groups` are of their test rows."""
+        rows = _tested_rows([one.task for one in answers])
+        confounds = [*(one.at(rows) for one in self._given), _words(answers, spelling)]
+        plain, adjusted = (
+            PartialCovariance(self._label_at(rows), Adjustment(some, groups), across_folds=True)
+            for some in ([], confounds)
+        )
+        return _share(self._scores(answers), adjusted, plain)
+
+    def _may_matter(self) -> bool:
+        """A word's place in its text stands in selectivity's way only where it is seen to go with the label."""
+        if not set(self.names) <= {_POSITION, _TEXT_LENGTH} or not self._guess.lines:
+            return True
+        return self._plain.estimate(np.stack(self._guess.lines, axis=1)).above_zero
+
+    def _given_these(self, confounds: Sequence[Confound]) -> PartialCovariance:
+        adjustment = Adjustment(confounds, self._groups)
+        return PartialCovariance(self._label, adjustment, across_folds=len(self._tasks) > 1)
+
+    def _label_at(self, rows: np.ndarray) -> np.ndarray:
+        """[rows, outputs]. Of two classes, the second says it all."""
+        task = self._tasks[0]
+        if task.is_regression:
+            return standardised(task.gold[rows]) / np.sqrt(task.gold.shape[1])
+        is_of_class = task.gold[rows, None] == task.ranked_classes[self._outputs]
+        return 2.0 * is_of_class[:, 1:] if task.trained_classes == 2 else np.sqrt(2) * is_of_class
+
+    def _scores(self, answers: Sequence[Answers]) -> np.ndarray:
+        """[tested rows, outputs] logits or predicted values. Each fold's probe has a scale of its own."""
+        folds = [self._logits(one) for one in answers]
+        return np.concatenate([fold / (np.sqrt(fold.var(0).mean()) or 1) for fold in folds])
+
+    def _logits(self, answers: Answers) -> np.ndarray:
+        task = answers.task
+        if answers.test.ranking_scores is None:  # a baseline whose fold trained on one class
+            return np.zeros((len(task.fold.test), self._label.shape[1]))
+        scores = answers.test.ranking_scores.astype(float)
+        if task.is_regression:
+            return (scores - task.gold.mean(0)) / task.gold.std(0)
+        logits = np.nan_to_num(scores[:, self._outputs], neginf=np.log(np.finfo(np.float32).tiny))
+        return np.diff(logits) if task.trained_classes == 2 else logits - logits.mean(1, keepdims=True)
+
+    def _measured(
+        self, baselines: Mapping[str, Sequence[Answers]], embeddings: Sequence[Answers] | None
+    ) -> list[Confound]:
+        readings = [
+            (name, baselines[baseline]) for baseline, name in _MEASURED_BY.items() if baseline in baselines
+        ]
+        if embeddings:
+            readings += [(name, embeddings) for name in _ALSO_IN_EMBEDDINGS if name in dict(readings)]
+        return [self._from_scores(name, answers) for name, answers in readings]
+
+    def _from_scores(self, name: str, answers: Sequence[Answers]) -> Confound:
+        scores = self._scores(answers)
+        is_curved = scores.shape[1] <= _MOST_CURVES
+        found = (
+            Confound(name, quantities=tuple(scores.T)) if is_curved else Confound(name, lines=tuple(scores.T))
+        )
+        if self._tasks[0].trained_classes <= 2:
+            return found
+        # A class's chance depends on the other classes' logits too.
+        chances = special.softmax(np.concatenate([self._logits(one) for one in answers]), axis=1)
+        return replace(found, lines=(*found.lines, *chances.T))
+
+    def _guess_from_confounds(self, tasks: Sequence[Task]) -> Confound:
+        """Trees find in train what splines on the tested rows would miss: a sharp step, or two confounds together."""
+        from sklearn.tree import ExtraTreeRegressor  # slow to import
+
+        measures = [
+            np.nan_to_num(values, nan=np.nanmin(values)) for one in self._given for values in one.quantities
+        ]
+        measures += [
+            levels
+            for one in self._given
+            for levels in one.categories
+            if len(np.unique(levels)) <= _MOST_VALUES_TO_SPLIT
+        ]
+        if not measures:
+            return Confound("")
+        ranks = np.stack(
+            [np.unique(values, return_inverse=True)[1] for values in measures], 1, dtype=np.float32
+        )
+        label, guesses = self._label_at(np.arange(len(ranks))), []
+        for task in tasks:
+            train, tested = np.union1d(task.fold.train, task.fold.dev), ranks[task.fold.test]
+            total = np.zeros((len(tested), label.shape[1]))
+            for number in range(_TREES):
+                seed = stable_hash(self._seed, "confounds", number) % 2**32
+                rows = np.random.default_rng(seed).permutation(train)[:_ROWS_TO_LEARN_FROM]
+                tree = ExtraTreeRegressor(min_samples_leaf=_ROWS_IN_A_LEAF, random_state=seed)
+                tree.fit(ranks[rows], label[rows], check_input=False)
+                total += tree.predict(tested, check_input=False).reshape(total.shape)
+            guesses.append(total)
+        return Confound("", lines=tuple(np.concatenate(guesses).T))
+
+
+def is_left(share: Estimate | None) -> bool:
+    return share is not None and share.above_zero and share.value > _ROUNDING
+
+
+def _answer(share: Estimate | None, free_rows: float) -> BeyondConfounds:
+    if is_left(share):
+        return "beyond"
+    is_little = share is not None and share.high is not None and share.high < Confounding.LITTLE_LEFT
+    return "explained" if is_little and free_rows >= Confounding.LEAST_FREE_ROWS else "cannot_tell"
+
+
+def _share(scores: np.ndarray, adjusted: PartialCovariance, plain: PartialCovariance) -> Estimate | None:
+    whole = plain.estimate(scores)
+    if not whole.above_zero:
+        return None
+    left = adjusted.estimate(scores).model_dump(exclude_none=True)
+    return Estimate(**{name: value / whole.value for name, value in left.items()})
+
+
+def _tested_rows(tasks: Sequence[Task]) -> np.ndarray:
+    return np.concatenate([task.fold.test for task in tasks])
+
+
+def _tested_outputs(task: Task, rows: int) -> np.ndarray:
+    """The commonest classes, as places among those whose scores are kept."""
+    if task.is_regression:
+        return np.arange(task.gold.shape[1])
+    counts = np.bincount(task.gold)[task.ranked_classes]
+    most = np.clip(rows // _ROWS_FOR_A_CLASS, 3, _MOST_CLASSES)
+    return np.sort(np.argsort(-counts, kind="stable")[:most])
+
+
+def _words(answers: Sequence[Answers], spelling: Sequence[Answers]) -> Confound:
+    """What a probe can know of a tested row's word: which it is, if its fold trained on it, or else its spelling."""
+    words: list[tuple] = []
+    values = []
+    for fold, one in enumerate(answers):
+        task = one.task
+        keys, seen = np.asarray(task.keys)[task.fold.test], np.asarray(task.seen)
+        guesses = spelling[fold].test.predicted[0] if spelling else np.zeros(len(keys), dtype=int)
+        if guesses.ndim > 1:
+            values.append(guesses)
+            guesses = np.zeros(len(keys), dtype=int)
+        words += [(fold, key) for key in np.where(seen, keys, guesses)]
+    lines = tuple(np.concatenate(values).T) if values else ()
+    return Confound("word", categories=(numbered(words),), lines=lines)
