@@ -80,8 +80,8 @@ def _is_by_split(source: Mapping[Any, Any]) -> bool:
 
 
 def _table(source: Any, name: str, settings: ReadSettings) -> Table:
-    if _is_frame(source):
-        source = _frame_records(source, name)
+    if is_frame(source):
+        source = frame_records(source, name)
     elif isinstance(source, Mapping):
         source = _mapping_records(source, name)
     elif not _is_collection(source) or isinstance(source, set | frozenset):
@@ -283,13 +283,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _is_frame(source: Any) -> bool:
+def is_frame(source: Any) -> bool:
     """Whether this is a pandas, Polars or Arrow table, or a Dataset."""
     marks = ("itertuples", "to_dicts", "with_format", "num_columns")
     return not isinstance(source, Mapping) and any(hasattr(type(source), mark) for mark in marks)
 
 
-def _frame_records(frame: Any, name: str) -> list[Any]:
+def frame_records(frame: Any, name: str) -> list[Any]:
     """A frame's rows, with class numbers turned into their names."""
     kind = type(frame)
     if hasattr(kind, "itertuples"):
@@ -324,7 +324,7 @@ def parquet_records(content: bytes, name: str) -> list[Any]:
         raise LayerprobeError(
             f"{name} unpacks to more than {MOST_BYTES / 1e9:g} GB. Give a sample of its rows."
         )
-    return _frame_records(table, name)
+    return frame_records(table, name)
 
 
 def _pandas_records(frame: Any, name: str) -> list[Any]:
