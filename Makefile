@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-all lint options bench bench-all lock
+.PHONY: install demo test test-all lint options bench bench-all bench-gpu lock
 
 install: .venv/installed
 
@@ -36,6 +36,11 @@ bench: install
 
 bench-all: bench
 	for name in released heads wide scale methods precision patching monitor streaming calibration twins; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# It installs nothing: .venv may hold a torch for the CPU alone, and a GPU's machine may have no network.
+GPU_PYTHON ?= $(PYTHON)
+bench-gpu:
+	PYTHONPATH="src:$$PYTHONPATH" HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 $(GPU_PYTHON) -m benchmarks.gpu $(OPTIONS)
 
 lock:
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

@@ -1,4 +1,6 @@
-"""The same work as a competent user would write it with transformers and scikit-learn."""
+"""The same work as a competent user would write it with transformers, scikit-learn and torch."""
+
+import time
 
 import numpy as np
 import torch
@@ -29,22 +31,67 @@ def _pooled(hidden_states, row, pieces):
     return weights @ torch.stack([layer[row] for layer in hidden_states])
 
 
+def _sorted(sequences, batch_tokens):
+    """Batches of the longest first: the numbers of their members, and the network's inputs."""
+    waiting = sorted(range(len(sequences)), key=lambda i: -len(sequences[i]))
+    while waiting:
+        size = max(1, batch_tokens // len(sequences[waiting[0]]))
+        batch, waiting = waiting[:size], waiting[size:]
+        rows = [torch.tensor(sequences[i]) for i in batch]
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+        yield batch, {"input_ids": ids, "attention_mask": mask}
+
+
 @torch.inference_mode()
 def sorted_batches(network, tokenizer, texts, causal):
     """[layers, words, width] from length-sorted batches, with no head and no cache."""
-    encoded = [_encode(tokenizer, text, causal) for text in texts]
-    waiting, states = sorted(range(len(texts)), key=lambda i: -len(encoded[i][0])), {}
-    while waiting:
-        size = max(1, BATCH_TOKENS // len(encoded[waiting[0]][0]))
-        batch, waiting = waiting[:size], waiting[size:]
-        rows = [torch.tensor(encoded[i][0]) for i in batch]
-        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-        mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        hidden = network(
-            input_ids=ids, attention_mask=mask, output_hidden_states=True, use_cache=False
-        ).hidden_states
+    encoded, states = [_encode(tokenizer, text, causal) for text in texts], {}
+    for batch, inputs in _sorted([ids for ids, _ in encoded], BATCH_TOKENS):
+        hidden = network(**inputs, output_hidden_states=True, use_cache=False).hidden_states
         states |= {i: _pooled(hidden, row, encoded[i][1]) for row, i in enumerate(batch)}
     return torch.cat([states[i] for i in range(len(texts))], dim=1).numpy()
+
+
+@torch.inference_mode()
+def bare_pass(network, tokenizer, texts, batch_tokens):
+    """The seconds of a causal model's pass alone: the batches are ready on its device, and no state is kept."""
+    sequences = [[tokenizer.bos_token_id, *ids] for ids in tokenizer([text.text for text in texts]).input_ids]
+    batches = [_on(network.device, inputs) for _, inputs in _sorted(sequences, batch_tokens)]
+    started = time.perf_counter()
+    for inputs in batches:
+        last = network(**inputs, use_cache=False).last_hidden_state
+    last[0, 0, 0].item()  # which waits for the device
+    return time.perf_counter() - started
+
+
+@torch.inference_mode()
+def states_on_host(network, tokenizer, texts, batch_tokens, kept):
+    """[words, width] for each kept layer, in the model's precision, from the last piece of each word.
+
+    Every layer is copied, through pinned memory. Keeping only some lets the benchmark fit a small host.
+    """
+    encoded, device = [_encode(tokenizer, text, causal=True) for text in texts], network.device
+    firsts, width = np.cumsum([0, *(len(pieces) for _, pieces in encoded)]), network.config.hidden_size
+    states = {layer: torch.empty(firsts[-1], width, dtype=network.dtype) for layer in kept}
+    layers = network.config.num_hidden_layers + 1
+    landing = torch.empty(
+        layers * batch_tokens * width, dtype=network.dtype, pin_memory=device.type == "cuda"
+    )
+    for batch, inputs in _sorted([ids for ids, _ in encoded], batch_tokens):
+        places = [(row, own[0]) for row, i in enumerate(batch) for own in encoded[i][1]]
+        rows, columns = torch.tensor(places, device=device).T
+        hidden = network(**_on(device, inputs), output_hidden_states=True, use_cache=False).hidden_states
+        picked = torch.stack([layer[rows, columns] for layer in hidden])
+        copied = landing[: picked.numel()].view_as(picked).copy_(picked)
+        words = torch.cat([torch.arange(firsts[i], firsts[i + 1]) for i in batch])
+        for layer in kept:
+            states[layer][words] = copied[layer]
+    return states
+
+
+def _on(device, inputs):
+    return {name: tensor.to(device) for name, tensor in inputs.items()}
 
 
 @torch.no_grad()
@@ -76,6 +123,47 @@ def _logistic_regression(train, test, labels, l2):
         fit = LogisticRegression(C=1 / (l2 * len(train)), max_iter=1000).fit(train, labels)
         loss = -fit.predict_log_proba(train)[np.arange(len(labels)), np.searchsorted(fit.classes_, labels)]
         return loss.mean() + l2 / 2 * (fit.coef_**2).sum(), fit.predict(scaler.transform(test))
+
+
+def lbfgs(states, labellings, is_train, l2, device):
+    """[labellings, rows] predictions. The probes share each product, in TF32, and stop where scikit-learn would."""
+    states, is_train = states.to(device).float(), is_train.to(device)
+    spread, centre = torch.std_mean(states[is_train], 0, correction=0)
+    states = (states - centre) / spread.clamp(min=1e-8)
+    train, labels = states[is_train], labellings.to(device)[:, is_train].T
+    shape = (int(labellings.max()) + 1, len(labellings))
+    probes = torch.nn.Linear(states.shape[1], shape[0] * shape[1], device=device)
+    for weights in probes.parameters():
+        torch.nn.init.zeros_(weights)
+    optimiser = torch.optim.LBFGS(
+        probes.parameters(),
+        max_iter=1000,
+        tolerance_grad=1e-4,
+        history_size=10,
+        line_search_fn="strong_wolfe",
+    )
+
+    def objective():
+        optimiser.zero_grad()
+        mean = torch.nn.functional.cross_entropy(probes(train).unflatten(1, shape), labels)
+        loss = len(labellings) * mean + l2 / 2 * probes.weight.square().sum()
+        loss.backward()
+        return loss
+
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else precision)
+    try:
+        optimiser.step(objective)
+    finally:
+        torch.set_float32_matmul_precision(precision)
+    return probes(states).unflatten(1, shape).argmax(1).T.cpu()
+
+
+def new_test_rows(corpus):
+    """[words] True in each test sentence that is not also in train. Only those are scored."""
+    trained = {text.text for text in corpus.texts if text.split == "train"}
+    is_new = [text.split == "test" and text.text not in trained for text in corpus.texts]
+    return np.repeat(is_new, [len(text.words) for text in corpus.texts])
 
 
 def adam(train, labellings, test):

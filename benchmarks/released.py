@@ -1,13 +1,14 @@
 """The default sweep of small EWT with gpt2, beside the same command at an earlier commit."""
 
 import argparse
+import compileall
 import subprocess
 import tempfile
 from pathlib import Path
 
 from benchmarks.timing import print_processor, print_ratio, require, small_sweep
 
-RELEASE = "ea7383b"
+RELEASE = "ffcc689"  # 0.2.0
 
 
 def source_at(commit, folder):
@@ -26,7 +27,9 @@ def sweep_in(folder, source):
 
 def compare(work, rounds):
     print_ratio(work, *([pair[side][0] for pair in rounds] for side in (0, 1)))
-    (_, ours), (_, theirs) = rounds[-1]
+
+
+def require_same_answers(ours, theirs):
     gap = max(
         abs(getattr(own, name).value - getattr(other, name).value)
         for own, other in zip(ours.layers, theirs.layers, strict=True)
@@ -38,7 +41,7 @@ def compare(work, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="repeats on a warm store")
+    parser.add_argument("--rounds", type=int, default=3, help="repeats on a warm store, at least 1")
     parser.add_argument("--cold-rounds", type=int, default=1, help="repeats on an empty one, at least 1")
     parser.add_argument("--commit", default=RELEASE, help="the peer")
     options = parser.parse_args()
@@ -51,11 +54,14 @@ def main():
                 (scratch / "ours", Path(__file__).parents[1] / "src"),
                 (scratch / "theirs", source_at(options.commit, scratch)),
             ]
+            for _, source in sides:
+                compileall.compile_dir(source, quiet=1)  # as installing would
             cold.append([sweep_in(*side) for side in sides])
             if number == options.cold_rounds:
                 compare(f"A cold sweep, against {options.commit}", cold)
                 warm = [[sweep_in(*side) for side in sides] for _ in range(options.rounds)]
                 compare(f"A warm sweep, against {options.commit}", warm)
+    require_same_answers(*(result for _, result in cold[-1]))
 
 
 if __name__ == "__main__":

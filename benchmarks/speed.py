@@ -11,6 +11,7 @@ import transformers
 import layerprobe as lp
 from benchmarks import peers
 from benchmarks.timing import (
+    GPT2,
     L2,
     SMALL_TEST,
     SMALL_TRAIN,
@@ -58,7 +59,7 @@ def peak_gflops():
 
 def extraction_pair(name, corpus):
     """Seconds for us and for the peer, and the peer's states."""
-    pair, causal = loaded(name), name == "gpt2"
+    pair, causal = loaded(name), name == GPT2
     with cold_store():
         ours, found = timed(lp.extract, pair, corpus, device="cpu")
         peak = peak_gflops()
@@ -98,7 +99,7 @@ def our_fits(states, task):
     return fits
 
 
-def fitting(states, task, stride):
+def fitting(states, task, stride, is_scored):
     """Every layer by us, and every `stride`th by scikit-learn: its seconds for all, and accuracy by layer."""
     size, chosen = len(task.fold.train), range(stride // 2, len(states), stride)
     ours, fits = timed(our_fits, states, task)
@@ -112,7 +113,7 @@ def fitting(states, task, stride):
         probe, train = fits[layer].probe, torch.from_numpy(states[layer][:size])
         loss = torch.nn.functional.cross_entropy(probe(train), torch.from_numpy(task.gold[:size]))
         gaps.append(float(loss + L2 / 2 * probe.maps[0][0].square().sum()) / expected - 1)
-        accuracies[layer] = (predicted == task.gold[size:]).mean()
+        accuracies[layer] = (predicted == task.gold[size:])[is_scored[size:]].mean()
     require(
         np.abs(gaps).max() < 1e-3,
         f"our objectives for the task differ from theirs by {min(gaps):+.3%} to {max(gaps):+.3%}",
@@ -123,7 +124,7 @@ def fitting(states, task, stride):
 def tutorial(corpus, states, task, share):
     """Its seconds. They are linear in sentences and in layers, so a `share` (a slice) of each will do."""
     texts, size = corpus.texts[share], len(task.fold.train)
-    extracting, _ = timed(peers.one_at_a_time, *loaded("gpt2", transformers.AutoModelForCausalLM), texts)
+    extracting, _ = timed(peers.one_at_a_time, *loaded(GPT2, transformers.AutoModelForCausalLM), texts)
     fits = [
         timed(peers.adam, layer[:size], task.labellings[:, :size], layer[size:]) for layer in states[share]
     ]
@@ -156,9 +157,9 @@ def one_round(number, corpus, task, options):
     """Seconds by name, the peer's states, and the result of our whole command."""
     seconds = {}
     if "extraction" in options.extras:
-        seconds["extraction"], seconds["sorted batches"], states = extraction_pair("gpt2", corpus)
+        seconds["extraction"], seconds["sorted batches"], states = extraction_pair(GPT2, corpus)
     else:
-        seconds["sorted batches"], states = timed(peers.sorted_batches, *loaded("gpt2"), corpus.texts, True)
+        seconds["sorted batches"], states = timed(peers.sorted_batches, *loaded(GPT2), corpus.texts, True)
     with cold_store() as scratch:
         seconds["sweep"], _, result = small_sweep(scratch, "--label", "upos", "--l2", L2)
         if "penalty" in options.extras:
@@ -199,7 +200,12 @@ def main():
     for number in range(options.rounds):
         seconds, states, result = one_round(number, corpus, task, options)
         rounds.append(seconds)
-    peer_fitting, accuracies = fitting(states, task, options.fitting_stride)
+        print(
+            f"Round {number + 1}:",
+            ", ".join(f"{name} {took:.1f} s" for name, took in seconds.items()),
+            flush=True,
+        )
+    peer_fitting, accuracies = fitting(states, task, options.fitting_stride, peers.new_test_rows(corpus))
     for seconds in rounds:
         seconds["joined"] = seconds["sorted batches"] + peer_fitting
     for work, pair in COMPARISONS.items():

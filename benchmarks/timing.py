@@ -19,6 +19,7 @@ import layerprobe as lp
 DATA = Path(os.environ.get("LAYERPROBE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 EWT = DATA / "ud-english-ewt"
 SMALL_TRAIN, SMALL_TEST = EWT / "en_ewt-ud-dev.conllu", EWT / "en_ewt-ud-test.conllu"
+GPT2 = os.environ.get("LAYERPROBE_BENCH_MODEL", "gpt2")  # a smaller one tries a benchmark out quickly
 L2 = 0.01
 DEV_SENTENCES = 100
 
@@ -75,7 +76,7 @@ def small_corpus(scratch):
 def small_sweep(scratch, *flags, environment=None):
     """The seconds, stderr and result of the whole command."""
     data, run = (SMALL_TRAIN, "--dev", small_dev(scratch), "--test", SMALL_TEST), scratch / "run"
-    arguments = ("sweep", "gpt2", *data, "--device", "cpu", "--out", run, "--overwrite", *flags)
+    arguments = ("sweep", GPT2, *data, "--device", "cpu", "--out", run, "--overwrite", *flags)
     return *command(*arguments, environment=environment), lp.load(run).result
 
 

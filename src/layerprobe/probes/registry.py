@@ -42,6 +42,11 @@ def register_probe(name: str, make: Maker) -> None:
     _MAKERS[name] = make
 
 
+def is_registered(name: object) -> bool:
+    """Whether `register_probe` gave this name its meaning, which only this process then knows."""
+    return isinstance(name, str) and name in _MAKERS.keys() - _BUILT_IN
+
+
 def probe_kind(settings: ProbeSettings, *, for_numbers: bool = False) -> ProbeKind:
     """The probe that the settings ask for, with their penalty if they give one."""
     kind = RidgeProbe() if for_numbers and settings.probe == "linear" else _chosen(settings)

@@ -7,7 +7,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -19,10 +19,11 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.folders import output_file, user_path, writing_to
 from layerprobe.inputs.preparation import prepare
 from layerprobe.inputs.records import data_fingerprint, library_versions
+from layerprobe.probes.registry import is_registered
 from layerprobe.progress import log
 from layerprobe.questions.erase.erase import erasures
 from layerprobe.questions.erase.settings import EraseSettings
-from layerprobe.questions.grid.cluster import executor_at
+from layerprobe.questions.grid.cluster import executor_at, on_each_gpu, visible_gpus
 from layerprobe.questions.grid.comparing import claim_index_folder, comparison_of, write_index
 from layerprobe.questions.grid.study_file import (
     STUDY_KEYS,
@@ -246,7 +247,13 @@ def run_study(
     check_cells(cells)
     with executor_at(cluster) as executor:
         claim_index_folder(out)
-        errors = {cell.name: _attempt(cell, _folder(cell, out), executor) for cell in chosen}
+        shared = {} if executor else _attempt_on_gpus(chosen, out)
+        errors = {
+            cell.name: shared[cell.name]
+            if cell.name in shared
+            else _attempt(cell, _folder(cell, out), executor)
+            for cell in chosen
+        }
     with changing(out):
         done, failures = {}, {}
         for cell in cells:
@@ -298,6 +305,35 @@ def _missing_files(cell: Cell, settings: SweepSettings | StructureSettings) -> d
     return {file: size for extraction in extractions for file, size in extraction.missing_files.items()}
 
 
+def _attempt_on_gpus(cells: list[Cell], out: Path) -> dict[str, str | None]:
+    """Where this machine has several, share out the cells that any could run. Returns why each failed, if it did."""
+    if len(visible_gpus()) < 2:
+        return {}
+    jobs = [(cell, _folder(cell, out), None) for cell in cells if _suits_any_gpu(cell)]
+    jobs = [job for job in jobs if _has_work(*job[:2])]
+    errors = {}
+    with closing(on_each_gpu(_attempt, jobs)) as reports:
+        for report in reports:
+            cell, folder, _ = jobs[report.job]
+            for level, message in report.said:
+                log.log(level, "%s", message)
+            if report.crash:
+                _note_ending(cell, folder, report.crash)
+            errors[cell.name] = report.crash or report.answer
+    return errors
+
+
+def _suits_any_gpu(cell: Cell) -> bool:
+    return not is_registered(cell.options.get("probe")) and all(
+        options.get("device", "auto") in ("auto", "cuda") and not options.get("device_map")
+        for options in (cell.options, *cell.erase, *cell.steer)
+    )
+
+
+def _has_work(cell: Cell, folder: CellFolder) -> bool:
+    return bool(_why_unfinished(cell, folder)) or len(folder.note.steps) < len(cell.erase) + len(cell.steer)
+
+
 def _attempt(cell: Cell, folder: CellFolder, executor: Executor | None) -> str | None:
     """Finish the cell, or return why it failed."""
     log.info("Cell %d: %s", cell.number, cell.name)
@@ -306,10 +342,15 @@ def _attempt(cell: Cell, folder: CellFolder, executor: Executor | None) -> str |
         _finish(cell, folder, executor)
     except Exception as error:  # whatever it was, the other cells go on
         cause = _cause(error)
-        log.warning("Cell %d failed: %s", cell.number, cause)
-    with suppress(LayerprobeError):  # the disk may be why it failed
-        folder.write_note(folder.note.model_copy(update={"error": cause}))
+    _note_ending(cell, folder, cause)
     return cause
+
+
+def _note_ending(cell: Cell, folder: CellFolder, failure: str | None) -> None:
+    if failure:
+        log.warning("Cell %d failed: %s", cell.number, failure)
+    with suppress(LayerprobeError):  # the disk may be why it failed
+        folder.write_note(folder.note.model_copy(update={"error": failure}))
 
 
 def _finish(cell: Cell, folder: CellFolder, executor: Executor | None) -> None:
