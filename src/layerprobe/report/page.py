@@ -39,17 +39,7 @@ if TYPE_CHECKING:  # matplotlib is slow to load, so only what draws imports it
     from matplotlib.figure import Figure
 
 # In the order of the page.
-_OF_A_SWEEP = (
-    sweep,
-    breakdowns,
-    picker,
-    measures,
-    evaluation,
-    erasure,
-    steering,
-    texts,
-    methods,
-)
+_OF_A_SWEEP = (sweep, breakdowns, picker, measures, evaluation, erasure, steering, texts, methods)
 _OF_PATCHING = (patching, methods)
 _DOUBTS = ("slices", "untrained")  # findings that can undercut the verdict, and so come first
 
@@ -102,9 +92,8 @@ def render_report(result: Result) -> str:
     """The page alone: one file that needs no network."""
     from layerprobe.report.kit.drawing import pictures
 
-    return _page(
-        result, pictures({name: parts for name, parts in figures(result).items() if name != "overview"})
-    )
+    shown = {name: parts for name, parts in figures(result).items() if name != "overview"}
+    return _page(result, pictures(shown))
 
 
 def notebook_html(result: Result) -> str:
@@ -119,11 +108,7 @@ def notebook_html(result: Result) -> str:
 def _page(result: Result, drawn: Mapping[str, Picture]) -> str:
     questions = {question.__name__.rpartition(".")[2]: question for question in _questions(result)}
     shown = [
-        (
-            section.anchor,
-            section.heading if isinstance(section.heading, str) else section.heading(result),
-            name,
-        )
+        (section.anchor, section.title(result), name)
         for name, question in questions.items()
         for section in question.sections()
         if section.is_shown(result)
@@ -151,7 +136,7 @@ def summary(result: Result, *, full: bool = False) -> RenderableType:
     if result.patching:
         return patching.summary_view(result, full)
     by_position = sweep.position_view(result)
-    parts = [
+    parts: list[RenderableType | None] = [
         verdict.finding_view(result),
         by_position or sweep.site_view(result),
         *breakdowns.slice_views(result, full),

@@ -49,16 +49,12 @@ _LONGEST_REGION = 40
 
 
 def sections() -> list[Section]:
-    maps = {"overview": partial(sentence_maps, with_controls=False), "patching": sentence_maps}
+    maps = {
+        name: partial(sentence_maps, with_controls=name == "patching") for name in ("overview", "patching")
+    }
+    csv = {"patching.csv": _csv_rows}
     return [
-        Section(
-            "patching",
-            "The map",
-            worded=_worded,
-            methods=_methods,
-            figures=maps,
-            csv={"patching.csv": _csv_rows},
-        ),
+        Section("patching", "The map", worded=_worded, methods=_methods, figures=maps, csv=csv),
         Section("heads", "Every head", _has_heads, figures={"heads": head_maps}),
         Section("chosen", "Best on dev"),
         Section("data", "Data"),

@@ -63,9 +63,8 @@ class HeatMap:
         palette, low, high = self.scale
         red, green, blue, _ = _palette(palette)((value - low) / (high - low))
         brightness = 0.299 * red + 0.587 * green + 0.114 * blue
-        return "#" + bytes(
-            round(255 * channel) for channel in (red, green, blue)
-        ).hex(), "#fff" if brightness < _DARK else "#000"
+        paper = bytes(round(255 * channel) for channel in (red, green, blue))
+        return f"#{paper.hex()}", "#fff" if brightness < _DARK else "#000"
 
 
 @cache

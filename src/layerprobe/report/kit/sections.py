@@ -22,23 +22,24 @@ _PLACEMENT_OPTIONS = {"layers", "band", "site", "head", "heads", "device"}
 
 @dataclass(frozen=True)
 class Section:
-    """A part of the page, with its sentences and files. Each function gives nothing if the run lacks it."""
+    """A part of the page, with its sentences and files. Each function gives nothing if the run lacks it.
+
+    Unless `applies` decides, the page leaves out a section that has figures or maps and can draw none.
+    """
 
     anchor: str  # also the key of its finding, and how its question's template tells it from the others
     heading: str | Callable[[Result], str]
-    applies: Callable[[Result], object] | None = (
-        None  # by default, unless it has figures and none can be drawn
-    )
+    applies: Callable[[Result], object] | None = None
     finding: Callable[[Result], str] = lambda _: ""  # written once, when the run is new
-    worded: Callable[[Result], Result] = lambda result: (
-        result
-    )  # fills in missing sentences, whenever they are
+    worded: Callable[[Result], Result] = lambda result: result  # fills in any missing sentences
     methods: Callable[[Result], list[str]] = lambda _: []  # for the methods paragraph
     figures: Mapping[str, Callable[[Result], Drawing]] = field(default_factory=dict)
-    maps: Mapping[str, Callable[[Result, str], list[HeatMap]]] = field(
-        default_factory=dict
-    )  # of any statistic
+    # These also take the statistic to show, which the user may choose.
+    maps: Mapping[str, Callable[[Result, str], list[HeatMap]]] = field(default_factory=dict)
     csv: Mapping[str, Callable[[Result], list[FlatRow]]] = field(default_factory=dict)
+
+    def title(self, result: Result) -> str:
+        return self.heading if isinstance(self.heading, str) else self.heading(result)
 
     def is_shown(self, result: Result) -> bool:
         if self.applies:
