@@ -154,11 +154,19 @@ def test_sweep_arrays_from_an_npz(cli, tmp_path):
     assert (result.verdict.level, result.at(result.verdict.layer).name) == ("selective", "top")
 
 
-def test_help_and_opening_a_run_need_no_torch():
-    script = (
-        "import sys, layerprobe.cli\nassert not {'torch', 'matplotlib', 'numpy'} & set(sys.modules)\n"
-        f"import layerprobe; layerprobe.load({str(FORMAT_1 / 'run')!r}).plot()\nassert 'torch' not in sys.modules"
-    )
+def test_help_and_opening_a_run_need_no_torch_and_only_drawing_needs_matplotlib():
+    script = f"""
+import sys, layerprobe.cli
+assert not {{'torch', 'matplotlib', 'numpy'}} & set(sys.modules)
+run = layerprobe.load({str(FORMAT_1 / "run")!r})
+try:
+    layerprobe.cli.main(["report", "no such run"])
+except SystemExit as stopped:
+    assert stopped.code
+assert 'matplotlib' not in sys.modules
+run.plot()
+assert 'torch' not in sys.modules
+"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

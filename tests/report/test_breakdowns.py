@@ -3,20 +3,15 @@
 import pytest
 
 from layerprobe.report.breakdowns import (
-    cross_validation_rows,
     fold_table,
-    slice_rows,
-    sparse_rows,
     sparse_table,
 )
 from layerprobe.report.evaluation import evaluation_view
 from layerprobe.report.page import (
     REPORT_FILES,
     figures,
-    methods_paragraph,
-    summary,
 )
-from layerprobe.report.sweep import further_measures, layer_rows, leads
+from layerprobe.report.sweep import further_measures, leads
 from tests.report import synthetic, synthetic_sites
 from tests.report.test_figures import plotted
 from tests.report.test_terminal import cells, printed
@@ -28,9 +23,9 @@ def count_tables(output):
     return sum(line.startswith("──") for line in output.splitlines())
 
 
-def test_the_terminal_prints_the_finding_and_one_table_unless_asked():
+def test_the_terminal_prints_the_finding_and_one_table_unless_asked(report):
     result = synthetic.revised(synthetic.everything(), lambda entry: {"slices": []})
-    short, full = (printed(summary(result, full=full)) for full in (False, True))
+    short, full = report(result).printed(), report(result).printed("--full")
     assert count_tables(short) == 1
     assert short.index("encodes upos") < short.index("──")
     assert "A sentence on untrained." in short
@@ -39,13 +34,13 @@ def test_the_terminal_prints_the_finding_and_one_table_unless_asked():
         assert detail not in short
 
 
-def test_with_folds_the_verdicts_numbers_are_the_cross_validated_ones():
+def test_with_folds_the_verdicts_numbers_are_the_cross_validated_ones(report):
     result = synthetic_sites.folds()
-    assert cells(printed(summary(result)), "By fold *")[3] == "0.777"
-    assert cross_validation_rows(result)[0]["value"] == 0.777
+    assert cells(report(result).printed(), "By fold *")[3] == "0.777"
+    assert report(result).table("cross_validation")[0]["value"] == "0.777"
     assert leads(result)[0]["Difference"].value == 0.613
     assert [(row["Fold"], row["Layer"]) for row in fold_table(result) if row["Probe"]] == [("3", "6")]
-    page = synthetic.page(result)
+    page = report(result).page
     for phrase in (
         "Together the folds score 0.777",
         "those of fold 3",
@@ -56,21 +51,23 @@ def test_with_folds_the_verdicts_numbers_are_the_cross_validated_ones():
     assert "conditional on the training set" not in page
 
 
-def test_a_slice_below_chance_is_pointed_out_however_many_there_are():
+def test_a_slice_below_chance_is_pointed_out_however_many_there_are(report):
     result = synthetic_sites.sliced([f"genre {at}" for at in range(50)])
-    output = printed(summary(result))
+    output = report(result).printed()
     assert cells(output, "genre 49")[2:4] == ["40", "0.050"]
     assert cells(output, "genre 49")[-2:] == ["below", "chance"]
     assert "20 of 50 values" in output
-    assert synthetic.page(result).count("<bdi>below chance</bdi>") == 1
+    assert report(result).page.count("<bdi>below chance</bdi>") == 1
     (panel,) = figures(result)["slices"]
     ((row, score),) = next(line.points for line in panel.curves if "below chance" in line.label)
     assert (panel.ticks[row], score.value) == ("genre 49 (n = 40)", 0.05)
-    flagged = [row for row in slice_rows(result) if row["below_chance"]]
-    assert [(row["layer"], row["value"]) for row in flagged] == [(layer, "genre 49") for layer in range(13)]
+    flagged = [row for row in report(result).table("slices") if row["below_chance"] == "True"]
+    assert [(int(row["layer"]), row["value"]) for row in flagged] == [
+        (layer, "genre 49") for layer in range(13)
+    ]
 
 
-def test_sparse_probes_stand_beside_the_dense_probe_and_both_controls():
+def test_sparse_probes_stand_beside_the_dense_probe_and_both_controls(report):
     result = synthetic_sites.sparse()
     against_k, sparsest, _, other_sets = map(plotted, synthetic.plot(result, "sparse").axes)
     assert against_k["Best k neurons"] == pytest.approx([0.45, 0.63, 0.81])
@@ -80,8 +77,8 @@ def test_sparse_probes_stand_beside_the_dense_probe_and_both_controls():
     assert sparsest["Dense probe"] == [0.95, 0.95]  # the last layer, whose single neuron is best on dev
     assert other_sets["tweets"] == pytest.approx([0.32, 0.38, 0.62])
     assert [row["k"] for row in sparse_table(result, result.judged)] == ["1", "4", "16", "All (dense)"]
-    (row,) = (row for row in sparse_rows(result) if (row["layer"], row["k"]) == (4, 4))
-    assert (row["features"], row["dense"], row["site"]) == ("700 701 702 703", 0.9, "neurons")
+    (row,) = (row for row in report(result).table("sparse") if (row["layer"], row["k"]) == ("4", "4"))
+    assert (row["features"], row["dense"], row["site"]) == ("700 701 702 703", "0.9", "neurons")
     assert "k = 16" in printed(evaluation_view(result, result.evaluations[0]))
 
 
@@ -102,44 +99,44 @@ def test_tables_that_no_longer_apply_are_removed(tmp_path):
     assert written <= set(REPORT_FILES)
 
 
-def test_a_measure_that_the_report_has_never_heard_of_is_shown():
+def test_a_measure_that_the_report_has_never_heard_of_is_shown(report):
     measures = {"ranking": synthetic.estimate(0.875), "brier_skill": synthetic.estimate(0.125)}
     result = synthetic.revised(synthetic.sweep(), lambda entry: {"measures": measures})
     (rows,) = further_measures(result)
     assert (rows[0]["Mean AUROC"].value, rows[0]["Brier skill"].value) == (0.875, 0.125)
-    assert layer_rows(result)[0]["brier_skill_high"] == 0.133
+    assert report(result).table("layers")[0]["brier_skill_high"] == "0.133"
 
 
-def test_a_measure_taken_only_where_the_verdict_reads_gets_a_row_and_no_empty_column():
+def test_a_measure_taken_only_where_the_verdict_reads_gets_a_row_and_no_empty_column(report):
     measures = {"within_words": synthetic.estimate(0.625), "over_spelling": synthetic.estimate(0.25)}
     result = synthetic.revised(
         synthetic.sweep(), lambda entry: {"measures": measures if entry["layer"] == 6 else {}}
     )
     assert list(further_measures(result)[0][0]) == ["Layer", "Macro-F1", "Seen", "Unseen"]
-    output = printed(summary(result, full=True))
+    output = report(result).printed("--full")
     assert cells(output, "Ranking within words")[3] == "0.625"
     assert cells(output, "Accuracy over spelling and frequency")[5] == "0.250"
 
 
-def test_a_probe_describes_itself_and_an_unsaved_one_is_said_to_be_so():
+def test_a_probe_describes_itself_and_an_unsaved_one_is_said_to_be_so(report):
     method = {"probe": "Forest", "probe_description": "We grew a forest.", "probe_saved": False}
     result = synthetic.revised(synthetic.sweep(), method=method | {"l2": None, "steps": 0})
-    paragraph = methods_paragraph(result)
+    paragraph = report(result).methods
     assert "We grew a forest." in paragraph
     assert "penalty" not in paragraph
     assert "longest fit" not in paragraph
-    for text in (paragraph, printed(summary(result))):
+    for text in (paragraph, report(result).printed()):
         assert "scores but not the probe" in text
-    assert "not the probe" not in methods_paragraph(synthetic.sweep())
+    assert "not the probe" not in report(synthetic.sweep()).methods
 
 
-def test_a_control_at_its_ceiling_is_not_called_a_failed_test():
+def test_a_control_at_its_ceiling_is_not_called_a_failed_test(report):
     verdict = {"level": "decodable", "obstacle": "held_out_types", "control_at_ceiling": True}
     result = synthetic.revised(synthetic.sweep(), verdict=verdict)
-    assert "Selective? cannot be tested" in printed(summary(result))
+    assert "Selective? cannot be tested" in report(result).printed()
 
 
-def test_the_methods_paragraph_says_when_the_word_was_masked():
+def test_the_methods_paragraph_says_when_the_word_was_masked(report):
     masked = synthetic.revised(synthetic.sweep(), method={"settings": {"mask": True}})
-    assert "mask token" in methods_paragraph(masked)
-    assert "mask token" not in methods_paragraph(synthetic.sweep())
+    assert "mask token" in report(masked).methods
+    assert "mask token" not in report(synthetic.sweep()).methods

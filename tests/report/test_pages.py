@@ -6,11 +6,8 @@ import pytest
 
 from layerprobe.report.comparison import comparison_figures, write_comparison
 from layerprobe.report.kit import wording
-from layerprobe.report.page import methods_paragraph
-from layerprobe.report.picker import picker_data
-from layerprobe.report.sweep import baselines, layer_rows
+from layerprobe.report.sweep import baselines
 from layerprobe.report.texts import render_token_scores
-from layerprobe.report.verdict import answers
 from layerprobe.results.comparison import Compared, Comparison
 from tests.report import synthetic
 
@@ -55,8 +52,8 @@ def test_a_report_folder_holds_the_page_the_table_and_only_current_figures(tmp_p
         (synthetic.tiny, "slices picker alignment", "too small for intervals"),
     ],
 )
-def test_each_kind_of_run_gets_its_own_sections(kind, sections, phrase):
-    page = synthetic.page(kind())
+def test_each_kind_of_run_gets_its_own_sections(kind, sections, phrase, report):
+    page = report(kind()).page
     assert re.findall(r'<section id="(\w+)"', page) == ["layers", *sections.split(), "data", "methods"]
     assert phrase in page
     assert not re.search(r"\bNone\b", page)
@@ -72,35 +69,35 @@ def test_each_kind_of_run_gets_its_own_sections(kind, sections, phrase):
         (synthetic.sentences, "decodable", "untested", ["yes", "not tested", "not tested"]),
     ],
 )
-def test_no_answer_is_stronger_than_the_verdict(kind, level, causal, expected):
+def test_no_answer_is_stronger_than_the_verdict(kind, level, causal, expected, report):
     result = synthetic.revised(kind(), verdict={"level": level, "causal": causal})
-    assert [answer.answer for answer in answers(result)] == expected
+    assert report(result).texts(r'<dd class="answer">(.*?)</dd>') == expected
 
 
 def test_a_small_effect_is_not_rounded_to_nothing():
     assert [wording.number(value) for value in (0.0002, -0.00002, -1e-12)] == ["0.0002", "-2e-05", "0.000"]
 
 
-def test_the_methods_paragraph_states_what_ran():
-    paragraph = methods_paragraph(synthetic.sweep())
+def test_the_methods_paragraph_states_what_ran(report):
+    paragraph = report(synthetic.sweep()).methods
     facts = ["layers 0-12 of gpt2", "penalty of 0.01", "41 iterations", "last piece", "BOS token prepended"]
     facts += ["own splits", "(7, 8, 9)", "by document", "conditional on the training set", "torch 2.13.0"]
     assert [fact for fact in facts if fact not in paragraph] == []
-    assert "control task" not in methods_paragraph(synthetic.sentences())
-    assert "piece" not in methods_paragraph(synthetic.arrays())
+    assert "control task" not in report(synthetic.sentences()).methods
+    assert "piece" not in report(synthetic.arrays()).methods
 
 
-def test_a_thousand_classes_keep_a_small_matrix_and_every_class_score():
-    layer = picker_data(synthetic.sweep(layers=[0], classes=[f"c{at}" for at in range(1000)]))["layers"][0]
+def test_a_thousand_classes_keep_a_small_matrix_and_every_class_score(report):
+    layer = report(synthetic.sweep(layers=[0], classes=[f"c{at}" for at in range(1000)])).picker["layers"][0]
     assert (len(layer["matrix"]), len(layer["scores"]), layer["mistakeKinds"]) == (20, 1000, 1000)
     assert layer["matrix"][3][3:6] == [90, 10, 0]
 
 
-def test_overlapping_rows_repeat_no_text():
+def test_overlapping_rows_repeat_no_text(report):
     spans = [(2, 5), (2, 5), (6, 10)]
     rows = [{"start": start, "end": end, "gold": "DET", "predicted": ["DET"]} for start, end in spans]
     result = synthetic.sweep(layers=[0], examples=[{"text": "😀 zum Haus.", "rows": rows}])
-    segments = picker_data(result)["examples"][0]["segments"]
+    segments = report(result).picker["examples"][0]["segments"]
     expected = [("😀 ", 0), ("zum", 2), (" ", 0), ("Haus", 1), (".", 0)]
     assert [(segment["text"], len(segment["rows"])) for segment in segments] == expected
 
@@ -153,11 +150,11 @@ def test_arrays_have_no_relative_depth(tmp_path):
     assert {row["relative_depth"] for row in records(tmp_path / "comparison.csv")} == {""}
 
 
-def test_a_threshold_has_no_interval_and_is_not_compared(tmp_path):
+def test_a_threshold_has_no_interval_and_is_not_compared(tmp_path, report):
     result = synthetic.revised(
         synthetic.sentences(), lambda entry: {"detection": entry["detection"] | {"threshold": 1.5}}
     )
-    assert [name for name in layer_rows(result)[0] if "threshold" in name] == ["threshold"]
+    assert [name for name in report(result).table("layers")[0] if "threshold" in name] == ["threshold"]
     write_comparison(Comparison(runs=[Compared(name="a", result=result)]), tmp_path)
     assert "threshold" not in {row["measure"] for row in records(tmp_path / "comparison.csv")}
 

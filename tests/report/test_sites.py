@@ -13,16 +13,16 @@ from layerprobe.report.comparison import (
     write_comparison,
 )
 from layerprobe.report.kit.tables import latex_table
-from layerprobe.report.page import figures, methods_paragraph, summary, write_maps
-from layerprobe.report.picker import picker_data
-from layerprobe.report.sweep import head_maps, layer_rows, position_maps, site_table
-from layerprobe.report.verdict import peak_lines
+from layerprobe.report.page import figures, write_maps
+from layerprobe.report.sweep import head_maps, position_maps, site_table
 from tests.report import synthetic, synthetic_sites
 from tests.report.test_figures import plotted
 from tests.report.test_pages import records
-from tests.report.test_terminal import cells, printed
+from tests.report.test_terminal import cells
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+PEAK_LINE = r"<li>(\w+ peaks on dev.*?)</li>"
 
 
 def squares(figure):
@@ -30,9 +30,9 @@ def squares(figure):
 
 
 @pytest.mark.parametrize("kind", synthetic_sites.KINDS)
-def test_every_kind_fits_the_terminal_and_names_its_property_in_each_panel(kind):
+def test_every_kind_fits_the_terminal_and_names_its_property_in_each_panel(kind, report):
     result = kind()
-    assert "…" not in printed(summary(result, full=True))
+    assert "…" not in report(result).printed("--full")
     subjects = {panel.subject for panels in figures(result).values() for panel in panels}
     assert subjects == {f"upos in {result.model.name}"}
 
@@ -46,14 +46,14 @@ def test_the_head_map_puts_each_head_in_its_own_square():
             assert drawn[entry.index, entry.layer - 1] == getattr(entry, statistic or "score").value
 
 
-def test_heads_are_ranked_on_dev_and_do_not_flood_the_terminal():
+def test_heads_are_ranked_on_dev_and_do_not_flood_the_terminal(report):
     result = synthetic_sites.heads()
     rows = site_table(result)
     assert [row["Dev"] for row in rows] == sorted((entry.dev_score for entry in result.layers), reverse=True)[
         :10
     ]
     assert rows[0]["Layer"] == "3, head 2"
-    output = printed(summary(result))
+    output = report(result).printed()
     assert len(output.splitlines()) < 25
     assert "0.950" not in output  # the best on test, which is poor on dev
     assert "Reliably higher on test: head 11 of layer 12." in output
@@ -67,21 +67,21 @@ def test_a_curve_over_heads_passes_through_each_layers_best_on_dev():
     assert axes.get_xlabel() == "Layer (best head on dev)"
 
 
-def test_the_picker_keeps_predictions_with_their_heads_when_it_leaves_some_out():
-    data = picker_data(synthetic_sites.heads(16, 16))
+def test_the_picker_keeps_predictions_with_their_heads_when_it_leaves_some_out(report):
+    data = report(synthetic_sites.heads(16, 16)).picker
     predicted = data["examples"][0]["segments"][0]["rows"][0]["predicted"]
     assert len(data["names"]) == len(data["layers"]) == len(predicted) == 200
     assert data["names"][predicted.index("NOUN")] == data["names"][data["best"]] == "3, head 2"
 
 
-def test_positions_get_a_map_and_a_table_of_the_same_numbers():
+def test_positions_get_a_map_and_a_table_of_the_same_numbers(report):
     result = synthetic_sites.positions()
     expected = [result.at(6, offset=offset).score.value for offset in range(-3, 2)]
     assert list(squares(synthetic.plot(result, "positions"))[:, 6]) == expected
-    row = cells(printed(summary(result)), "6 ")
+    row = cells(report(result).printed(), "6 ")
     assert row[3:5] == ["*", "0.900"]
     assert [cell for cell in row[1:] if cell != "*"] == [f"{score:.3f}" for score in expected]
-    assert "offsets -3, -2, -1, 0, +1" in methods_paragraph(result)
+    assert "offsets -3, -2, -1, 0, +1" in report(result).methods
 
 
 def test_heads_at_several_positions_get_both_maps():
@@ -94,11 +94,11 @@ def test_heads_at_several_positions_get_both_maps():
     assert re.findall(r'<section id="(\w+)"', synthetic.page(result))[:3] == ["heads", "positions", "layers"]
 
 
-def test_a_part_of_the_block_is_named_wherever_its_curve_is():
+def test_a_part_of_the_block_is_named_wherever_its_curve_is(report):
     result = synthetic_sites.mlp()
     assert figures(result)["scores"][0].x_label == "Layer (MLP output)"
-    assert "12 MLP outputs" in printed(summary(result))
-    paragraph = methods_paragraph(result)
+    assert "12 MLP outputs" in report(result).printed()
+    paragraph = report(result).methods
     assert "the MLP output in layers 1-12" in paragraph
     assert "Layer 0" not in paragraph
 
@@ -114,31 +114,31 @@ def test_no_line_joins_sites_that_have_no_order(result):
     assert len(axes.get_yticklabels()) == 5
 
 
-def test_named_arrays_are_never_called_layers():
+def test_named_arrays_are_never_called_layers(report):
     result = synthetic_sites.named()
-    page = re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", synthetic.page(result), flags=re.DOTALL)
-    for text in (page, printed(summary(result, full=True))):
+    page = re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", report(result).page, flags=re.DOTALL)
+    for text in (page, report(result).printed("--full")):
         assert not re.search(r"\blayer \d", text, re.IGNORECASE)
 
 
-def test_the_csv_keeps_its_first_columns_and_tells_sites_apart():
-    rows = layer_rows(synthetic_sites.heads_and_positions())
+def test_the_csv_keeps_its_first_columns_and_tells_sites_apart(report):
+    rows = report(synthetic_sites.heads_and_positions()).table("layers")
     assert list(rows[0])[:4] == ["layer", "score", "score_low", "score_high"]
     assert list(rows[0])[-5:] == ["converged", "steps", "site", "index", "offset"]
     assert len({(row["layer"], row["index"], row["offset"]) for row in rows}) == len(rows) == 48
 
 
-def test_a_site_that_is_higher_on_test_is_not_called_a_tie():
+def test_a_site_that_is_higher_on_test_is_not_called_a_tie(report):
     peak = {"layer": 6, "ties": [1, 4, 5], "tied_sites": ["layer_4", "layer_5"], "higher_sites": ["layer_1"]}
     result = synthetic.sweep(peaks={"score": peak, "selectivity": None})
-    assert peak_lines(result) == [
+    assert report(result).texts(PEAK_LINE) == [
         "Accuracy peaks on dev at layer 6; the test set cannot tell it from layers 4-5. "
         "On the test set it is reliably higher at layer 1."
     ]
 
 
-def test_the_one_sided_ties_of_an_older_run_are_not_called_indistinguishable():
-    line = peak_lines(synthetic.sweep(migrated_from=1))[0]
+def test_the_one_sided_ties_of_an_older_run_are_not_called_indistinguishable(report):
+    line = report(synthetic.sweep(migrated_from=1)).texts(PEAK_LINE)[0]
     assert line.endswith("the test set cannot show it to be higher than layers 5, 7.")
 
 

@@ -7,7 +7,6 @@ from layerprobe.report.comparison import comparison_view
 from layerprobe.report.erasure import erasure_view
 from layerprobe.report.evaluation import evaluation_view
 from layerprobe.report.kit.terminal import plain
-from layerprobe.report.page import summary
 from layerprobe.report.steering import steering_view
 from layerprobe.report.texts import alignment_view, prediction_view
 from layerprobe.results.provenance import Alignment
@@ -25,9 +24,9 @@ def cells(output, start):
 
 
 @pytest.mark.parametrize("kind", synthetic.KINDS)
-def test_a_summary_fits_80_columns_with_no_number_cut(kind):
+def test_a_summary_fits_80_columns_with_no_number_cut(kind, report):
     result = kind()
-    output = printed(summary(result, full=True))
+    output = report(result).printed("--full")
     assert "…" not in output
     assert "\x1b" not in output
     for entry in result.layers:
@@ -35,8 +34,8 @@ def test_a_summary_fits_80_columns_with_no_number_cut(kind):
         assert f"{entry.margin.value:.3f}" in output
 
 
-def test_the_chosen_layer_is_starred_beside_its_intervals():
-    row = " ".join(cells(printed(summary(synthetic.sweep())), "6 *"))
+def test_the_chosen_layer_is_starred_beside_its_intervals(report):
+    row = " ".join(cells(report(synthetic.sweep()).printed(), "6 *"))
     assert row == "6 * 0.936 [0.928, 0.944] 0.621 0.315 [0.297, 0.333] 0.124"
 
 
