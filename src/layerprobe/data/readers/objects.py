@@ -71,7 +71,7 @@ def _is_collection(value: Any) -> bool:
 
 def _is_by_split(source: Mapping[Any, Any]) -> bool:
     named = [split_of_file(str(key)) and _is_collection(part) for key, part in source.items()]
-    if any(map(_is_frame, source.values())):
+    if any(map(is_frame, source.values())):
         return any(split_of_file(str(key)) for key in source)
     if len(named) > 1 and all(named):
         return True
@@ -100,7 +100,7 @@ def _is_column(value: Any) -> bool:
 
 
 def _mapping_records(source: Mapping[Any, Any], name: str) -> list[Any]:
-    if any(map(_is_frame, source.values())):
+    if any(map(is_frame, source.values())):
         raise LayerprobeError(
             f"{name} holds whole tables, under {listing(map(repr, source))}. "
             "Give one of them, or a dict of them named train, dev and test."
