@@ -12,6 +12,7 @@ from layerprobe.monitor.probe import Probe as Probe
 from layerprobe.monitor.watch import Watch as Watch
 from layerprobe.monitor.watch import WatchedToken as WatchedToken
 from layerprobe.network.capture import capture as capture
+from layerprobe.network.network import Network as Network
 from layerprobe.probes.probe import AffineProbe as AffineProbe
 from layerprobe.probes.probe import FittedProbe as FittedProbe
 from layerprobe.probes.probe import ProbeKind as ProbeKind

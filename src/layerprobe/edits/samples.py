@@ -13,8 +13,9 @@ from torch import Tensor
 from layerprobe.data.rows.rows import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.network.batches import Batch
+from layerprobe.network.heads import Head
+from layerprobe.network.network import Network
 from layerprobe.network.passes import ChosenTokens, Edit, Visitor
-from layerprobe.network.pretrained import Pretrained
 from layerprobe.network.runner import Climber, default_batch_tokens
 from layerprobe.network.text.alignment import Encoded, Encoding
 from layerprobe.passage import Passage
@@ -26,6 +27,7 @@ _MASKED_SHARE = 0.15
 # What an image or a clip counts as. Its positions would spend either budget on a handful of files.
 _WORDS_IN_A_FILE = 50
 _TOKENS_IN_A_FILE = 10
+_POSITIONS_IN_A_WORD = 16
 
 _OUTLIER_FACTOR = 5
 _USUAL_SHARE_IN_A_PART = 0.99
@@ -51,10 +53,9 @@ class LabelledText:
         """Any one of its rows: they share a group and a split."""
         return self.pieces[0].row
 
-    @property
-    def measured_tokens(self) -> int:
+    def measured_tokens(self, head: Head) -> int:
         """What it counts as toward --measure-tokens."""
-        return _TOKENS_IN_A_FILE if self.is_file else len(self.hidden or self.own)
+        return _TOKENS_IN_A_FILE if self.is_file and head == "task" else len(self.hidden or self.own)
 
 
 def unseen_rows(targets: Targets, split: str) -> np.ndarray:
@@ -64,7 +65,7 @@ def unseen_rows(targets: Targets, split: str) -> np.ndarray:
 
 
 def labelled_texts(
-    model: Pretrained, targets: Targets, encoding: Encoding, rows: np.ndarray, source: np.random.Generator
+    model: Network, targets: Targets, encoding: Encoding, rows: np.ndarray, source: np.random.Generator
 ) -> Iterator[LabelledText]:
     """The texts that hold these rows, in a random order. Those read through windows are left out."""
     places = targets.span_owners()[targets.spans[rows, 0]].tolist()
@@ -86,18 +87,22 @@ def labelled_texts(
         own = (
             encoded.own_pieces if passage.messages else range(encoded.lead, len(encoded.ids) - encoded.trail)
         )
-        words, is_file = _words_in(passage, targets.unit), passage.file is not None
+        words, is_file = _words_in(passage, targets.unit, len(pieces)), passage.file is not None
         yield LabelledText(encoded.ids, range(own[0], own[-1] + 1), words, pieces, is_file=is_file)
 
 
-def _words_in(passage: Passage, unit: str) -> int:
+def _words_in(passage: Passage, unit: str, pieces: int) -> int:
+    if unit == "position":
+        return pieces
+    if unit == "input":  # of any size, from one vector to a large feature map
+        return max(min(pieces, _WORDS_IN_A_FILE), pieces // _POSITIONS_IN_A_WORD)
     if passage.file:
         return _WORDS_IN_A_FILE
     return len(passage.spans) if unit == "word" else len(passage.text.split())
 
 
-def reads_cls(model: Pretrained, targets: Targets) -> bool:
-    return targets.unit in WHOLE_INPUTS and not model.sites.causal
+def reads_cls(model: Network, targets: Targets) -> bool:
+    return targets.unit in WHOLE_INPUTS and not model.layout.causal
 
 
 def masked(text: LabelledText, mask_id: int, source: np.random.Generator) -> LabelledText:
@@ -145,24 +150,22 @@ class Walk:
     `sites` are of one component, and are quickest when asked for from the input upward.
     """
 
-    def __init__(self, model: Pretrained, texts: Sequence[LabelledText], sites: Sequence[Site]) -> None:
+    def __init__(self, model: Network, texts: Sequence[LabelledText], sites: Sequence[Site]) -> None:
         self.sites = tuple(sites)
         places, self.rows, pooled = np.array([piece for text in texts for piece in text.pieces]).T
-        self.is_sink = (places == 0) & model.sites.causal
-        self._pooled = pooled.astype(bool)
+        self.is_sink = (places == 0) & model.layout.causal
+        self._pooled, self._has_sinks = pooled.astype(bool), model.has_sinks
         positions = [[piece.position for piece in text.pieces] for text in texts]
         singles = ([[position] for position in own] for own in positions)
         self._passages = [Encoded(text.ids, 0, 0, own, own) for text, own in zip(texts, singles, strict=True)]
         self._edits: list[Edit] = []
         self._read: dict[Site, Tensor] = {}
         # The climber is handed the lists and not this object, which a cycle would keep alive with its states.
-        editors = partial(_editors, self._edits, positions, model.sites.causal)
+        editors = partial(_editors, self._edits, positions, model.layout.causal)
         self._climber = Climber(model, default_batch_tokens(model), carries=model.can_resume, edits=editors)
 
     @classmethod
-    def over(
-        cls, model: Pretrained, texts: Iterator[LabelledText], words: int, sites: Sequence[Site]
-    ) -> Self:
+    def over(cls, model: Network, texts: Iterator[LabelledText], words: int, sites: Sequence[Site]) -> Self:
         """The first texts that fit a budget of words."""
         return cls(model, within(words, ((text, text.words) for text in texts)), sites)
 
@@ -186,6 +189,8 @@ class Walk:
         return PieceStates(states[usual], self.rows[usual], self._pooled[usual], limit, int((~usual).sum()))
 
     def _norm_limit(self, site: Site, norms: Tensor) -> float:
+        if not self._has_sinks:  # in a sparse code, the few large states are the ones that matter
+            return torch.finfo(torch.float32).max
         if site.component == "residual" or self.is_sink.all():
             usual = float(norms.median())
         else:  # a head or an MLP may be silent at most tokens, and the others are then the ones that matter

@@ -16,7 +16,8 @@ from layerprobe.folders import output_file
 from layerprobe.network.discovery import find_sites
 from layerprobe.network.live.editing import editing
 from layerprobe.network.live.tracking import Positions
-from layerprobe.network.media.families import READS
+from layerprobe.network.media.families import is_media_network
+from layerprobe.network.network import Network
 from layerprobe.network.passes import Edit, Origins
 from layerprobe.site import Component, Site
 
@@ -87,9 +88,16 @@ class _SavedEdit:
         return states.norm(dim=-1, keepdim=True) <= self.norm_limit
 
     def _live(self, model: Any, width: int, edit: Edit, positions: Positions) -> AbstractContextManager[None]:
+        if isinstance(model, Network):
+            if positions.name != "all":
+                raise LayerprobeError("In a Network, an edit goes to every position. Give positions='all'.")
+            model.layout.check(self.site)
+            return model.afresh().editing([edit], {self.site: width})
         if not hasattr(model, "base_model"):
-            raise LayerprobeError("Give the loaded transformers model itself, without its tokenizer.")
-        if model.config.model_type in READS:
+            raise LayerprobeError(
+                "Give the loaded transformers model itself, without its tokenizer, or a layerprobe.Network."
+            )
+        if is_media_network(model):
             raise LayerprobeError(
                 f"applied() follows the tokens of a text, which {type(model).__name__} does not read. "
                 "Call the eraser on its states, as eraser(states), in a hook of your own."
@@ -144,7 +152,7 @@ class Eraser(_SavedEdit):
         """Erase in every forward pass and `generate` call, within a `with` block.
 
         Args:
-            model: The loaded model to edit.
+            model: The loaded model to edit, or a Network, whose module is then edited at every position.
             positions: "all", "last" (the last prompt token), "prompt" or "generated".
             prompt_length: How many tokens the prompt has, for when you feed it to the model in parts.
         """
@@ -175,7 +183,7 @@ class Direction(_SavedEdit):
         """Steer every forward pass and `generate` call, within a `with` block. A first token is never edited.
 
         Args:
-            model: The loaded model to edit.
+            model: The loaded model to edit, or a Network, whose module is then edited at every position.
             dose: How hard to push, in multiples of the gap between the two class means.
             positions: "last" (the last prompt token), "prompt", "generated" or "all". By default the one that
                 `steer` used, with "prompt" in place of "turn".

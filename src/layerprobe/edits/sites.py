@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.network.pretrained import Pretrained
+from layerprobe.network.network import Network
 from layerprobe.progress import log
 from layerprobe.results.layers import LayerResult
 from layerprobe.results.result import Result
@@ -41,7 +41,7 @@ def probed_layers(result: Result, site: str) -> list[int]:
 
 
 def chosen_sites(
-    model: Pretrained, result: Result, settings: InterventionSettings, layers: Sequence[int] | None
+    model: Network, result: Result, settings: InterventionSettings, layers: Sequence[int] | None
 ) -> Sites:
     """The sites at `layers`, from the input upward; by default at the run's. Of heads, only the best few."""
     site = site_option(result, settings)
@@ -95,10 +95,10 @@ def _warn_of_a_tie(result: Result, chosen: Sequence[Site], others: Sequence[Site
         )
 
 
-def _named_heads(model: Pretrained, named: Sequence[tuple[int, int]]) -> Sites:
+def _named_heads(model: Network, named: Sequence[tuple[int, int]]) -> Sites:
     heads = tuple(Site(layer, "head", index) for layer, index in named)
     for head in heads:
-        model.sites.check(head)
+        model.layout.check(head)
     return heads
 
 

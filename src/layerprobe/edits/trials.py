@@ -1,26 +1,34 @@
 """Running the same texts under many interventions, and what is read from the logits."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from layerprobe.data.rows.rows import Targets
 from layerprobe.devices import total_memory
 from layerprobe.errors import LayerprobeError
 from layerprobe.network.batches import Batch
 from layerprobe.network.heads import head_of
+from layerprobe.network.live.editing import editing
+from layerprobe.network.live.tracking import Positions
+from layerprobe.network.network import Network
+from layerprobe.network.outputs import evaluating
 from layerprobe.network.passes import ChosenTokens, Intervention, Logits, resumed_from
-from layerprobe.network.pretrained import Pretrained
 from layerprobe.network.runner import default_batch_tokens
 from layerprobe.network.text.model import TextModel
 from layerprobe.progress import progress
+from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.site import Site
 
 Key = TypeVar("Key", bound=Hashable)
+Metric = Callable[..., Any]
+"""Takes the module, or the module and its tokenizer."""
 
 _MOST_LOGITS = 1 << 25  # in a batch on the CPU
 _GPU_BYTES_PER_LOGIT = 128  # so that their four float32 copies take an eighth of its memory
@@ -70,7 +78,7 @@ class Measure(ABC):
 
 @torch.inference_mode()
 def run_trials(
-    model: Pretrained,
+    model: Network,
     trials: Sequence[Trial],
     interventions: Mapping[Key, Intervention],
     measure: Measure,
@@ -109,29 +117,29 @@ def run_trials(
     return measured
 
 
-def _places(model: Pretrained, batch: Batch, trials: Sequence[Trial]) -> tuple[ChosenTokens, Logits]:
+def _places(model: Network, batch: Batch, trials: Sequence[Trial]) -> tuple[ChosenTokens, Logits]:
     """The batch's tokens to edit, and the predictions to measure."""
     own = [trials[member] for member in batch.members]
     rows = [m if trial.row is None else trial.row for m, trial in zip(batch.members, own, strict=True)]
-    chosen = ChosenTokens.of(batch, rows, [trial.edited for trial in own], spare_first=model.sites.causal)
+    chosen = ChosenTokens.of(batch, rows, [trial.edited for trial in own], spare_first=model.layout.causal)
     if head_of(model) == "task":
         return chosen, Logits()
     scored = [at[np.array(trial.scored, dtype=int)] for trial, at in zip(own, batch.places, strict=True)]
     return chosen, Logits(torch.from_numpy(np.concatenate(scored)))
 
 
-def _batch_tokens(model: Pretrained) -> int:
+def _batch_tokens(model: Network) -> int:
     if not isinstance(model, TextModel):
         return default_batch_tokens(model)
-    if head_of(model) == "task" and model.sites.causal and model.network.config.pad_token_id is None:
-        return 1  # the classifier could not tell where a padded text ends
+    if head_of(model) == "task" and not model.classifies_padded_texts:
+        return 1
     logits = (
         _MOST_LOGITS if model.device.type == "cpu" else total_memory(model.device) // _GPU_BYTES_PER_LOGIT
     )
-    return min(default_batch_tokens(model), logits // len(model.trunk.get_input_embeddings().weight))
+    return min(default_batch_tokens(model), logits // model.vocabulary)
 
 
-def _require_finite(measured: Measured, model: Pretrained) -> None:
+def _require_finite(measured: Measured, model: Network) -> None:
     wider = "" if model.dtype == "float32" else "Sweep it with --dtype float32."
     if not np.isfinite(measured.base).all():
         raise LayerprobeError(
@@ -165,6 +173,75 @@ class PredictionQuality(Measure):
         at_top = after.ge_(after.amax(1, keepdim=True))
         accuracy = at_top.gather(1, self._truth[:, None])[:, 0] / at_top.sum(1)
         return torch.stack([loss, accuracy, divergence], dim=1)
+
+
+def task_labels(
+    model: Network, targets: Targets, trials: Sequence[Trial], rows: np.ndarray
+) -> np.ndarray | None:
+    """[predictions] the labels of `rows` as columns of the logits, if they are the model's task.
+
+    It must answer once for each such row, name the labels, and mostly get them right.
+    """
+    units = {"task": WHOLE_INPUTS, "each_position": ("position",)}.get(head_of(model), ())
+    if targets.unit not in units or targets.is_regression:
+        return None
+    numbers = model.class_numbers
+    gold = np.array([numbers.get(label.lower(), -1) for label in targets.labels[rows]])
+    if gold.min() < 0:
+        return None
+    accuracy = run_trials(model, trials, {}, PredictionQuality(gold), "Checking the task").base[:, ACCURACY]
+    return gold if accuracy.mean() > (1 + np.bincount(gold).max() / len(gold)) / 2 else None
+
+
+class UsersMetric:
+    """A function that calls the model itself, and returns a number for each of its examples."""
+
+    def __init__(self, model: Network, metric: Metric) -> None:
+        """It is tried at once, so that a mistake shows before any slow work."""
+        self._model, self._metric = model, metric
+        self.name = getattr(metric, "__name__", "metric").strip("<>")
+        both = (model.module, getattr(model, "tokenizer", None))
+        offers = (both, both[:1]) if isinstance(model, TextModel) else (both[:1], both)
+        self._arguments = next((offer for offer in offers if _takes(metric, offer)), offers[0])
+        with model.expecting_a_call():
+            self.base = self._values()
+
+    def under(self, interventions: Mapping[Key, Intervention], positions: Positions) -> Measured[Key]:
+        """[examples] with each intervention live. In a user's own module, every position is edited."""
+        model, edited = self._model, {}
+        with progress("Measuring", len(interventions)) as advance:
+            for key, intervention in interventions.items():
+                with (
+                    editing(model.module, model.layout, intervention, positions)
+                    if isinstance(model, TextModel)
+                    else model.editing(intervention)
+                ):
+                    edited[key] = self._values()
+                if edited[key].shape != self.base.shape:
+                    raise LayerprobeError(
+                        "metric must return the same examples, in the same order, on every call."
+                    )
+                advance(1)
+        return Measured(self.base, edited)
+
+    def _values(self) -> np.ndarray:
+        with evaluating(self._model.module):
+            returned = self._metric(*self._arguments)
+        try:
+            values = torch.as_tensor(returned).detach().cpu().double().reshape(-1).numpy().copy()
+        except (TypeError, ValueError, RuntimeError):
+            values = np.zeros(0)
+        if not len(values) or not np.isfinite(values).all():
+            raise LayerprobeError("metric must return finite numbers: one for each of its examples.")
+        return values
+
+
+def _takes(function: Metric, arguments: tuple) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 class Scoring(NamedTuple):

@@ -9,14 +9,19 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.network.discovery import base_of
 from layerprobe.network.loading.failures import quiet_transformers
 from layerprobe.network.media.families import is_classifier
+from layerprobe.network.network import Network
 from layerprobe.network.pretrained import Pretrained
 from layerprobe.network.text.model import TextModel
 
-Head = Literal["next_token", "masked_token", "task"]
+Head = Literal["next_token", "masked_token", "task", "each_position"]
 
 
-def head_of(model: Pretrained) -> Head:
-    return _text_head(model) if isinstance(model, TextModel) else _classifier_head(model)
+def head_of(model: Network) -> Head:
+    if isinstance(model, TextModel):
+        return _text_head(model)
+    if isinstance(model, Pretrained):
+        return _classifier_head(model)
+    return "each_position" if model.answers_at_each_position else "task"
 
 
 def _classifier_head(model: Pretrained) -> Head:
@@ -42,11 +47,12 @@ def _text_head(model: TextModel) -> Head:
         if network.get_output_embeddings() is not None:
             if model.layout.causal:
                 return "next_token"
-            if model.tokenizer.mask_token_id is not None and "ForMaskedLM" in type(network).__name__:
+            has_mask = getattr(model.tokenizer, "mask_token_id", None) is not None
+            if has_mask and "ForMaskedLM" in type(network).__name__:
                 return "masked_token"
     raise LayerprobeError(
         f"{model.name} ({type(network).__name__}) has no head to measure. Use a causal or masked language model "
-        "or a sequence classifier, loaded with its head; or pass metric= to erase in Python."
+        "or a sequence classifier, loaded with its head and, if it masks, its tokenizer; or pass metric= in Python."
     )
 
 

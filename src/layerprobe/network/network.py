@@ -4,13 +4,14 @@
 model is a subclass whose sites were found for it: see `Pretrained`.
 """
 
+import copy
 import uuid
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, groupby
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ from layerprobe.network.outputs import (
     checked_statement,
     evaluating,
     first_tensor,
+    outputs_for,
     with_first_tensor,
 )
 from layerprobe.network.passes import (
@@ -199,11 +201,18 @@ class Network:
 
     # What it makes of some inputs.
 
-    def afresh(self, module: nn.Module | None = None) -> "Network":
+    def afresh(self) -> "Network":
         """A copy that has seen no inputs, and remembers nothing of weights that may since have been trained."""
-        return Network(
-            self.module if module is None else module, self.layers, axes=self._stated_axes, name=self.name
-        )
+        return Network(self.module, self.layers, axes=self._stated_axes, name=self.name)
+
+    def with_module(self, module: nn.Module, name: str) -> Self:
+        """For a copy of the module with other weights. What was found of its axes holds for that too."""
+        trained = {id(weight) for weight in self.module.parameters()}
+        if trained & outputs_for(module, self.layers, self._finder.pair_input).parameters:
+            raise LayerprobeError("the copy still uses the original's weights, through a closure or a global")
+        twin = copy.copy(self)
+        vars(twin).update(module=module, trunk=module, name=name)
+        return twin
 
     def examine(self, inputs: Sequence[Any]) -> None:
         """Find each layer's axes and width, and its positions for each shape of these arrays."""
@@ -410,6 +419,18 @@ class Network:
                     f"{site.layer}. So no edit there could show. Pass the tensor that it does use, such as a "
                     "recurrent layer's last state, through an nn.Identity, and sweep that."
                 )
+
+    @contextmanager
+    def expecting_a_call(self) -> Iterator[None]:
+        """Around a user's metric, which no edit could move if it never ran the module."""
+        calls: list[None] = []
+        parts = (self.layout.final, *self.layout.blocks)  # some callers run those, and never the whole
+        with at_outputs(self.trunk, dict.fromkeys(parts, lambda _: calls.append(None))):
+            yield
+        if not calls:
+            raise LayerprobeError(
+                "metric never ran the model that it was given, so no edit could change it. Call its first argument."
+            )
 
     @contextmanager
     def editing(self, intervention: Intervention, widths: Mapping[Site, int] | None = None) -> Iterator[None]:

@@ -29,7 +29,6 @@ from layerprobe.network.loading.deferred import DeferredWeight, named_tensors, p
 from layerprobe.network.loading.failures import needing_memory
 from layerprobe.network.network import Network
 from layerprobe.network.passes import Saved, Visitor, resumed_from
-from layerprobe.network.pretrained import Pretrained
 from layerprobe.network.proof import ROUNDING, agree_in_float32, proved
 from layerprobe.network.text.model import TextModel
 from layerprobe.progress import log
@@ -155,17 +154,15 @@ def _empty_off_the_heap(like: Tensor) -> Tensor:
     return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
 
 
-def default_batch_tokens(model: Pretrained) -> int:
+def default_batch_tokens(model: Network) -> int:
     return 1024 if model.device.type == "cpu" else 8192
 
 
-def plain_runner(model: Pretrained, batch_tokens: int | None = None) -> Runner:
+def plain_runner(model: Network, batch_tokens: int | None = None) -> Runner:
     return Runner(model, batch_tokens or default_batch_tokens(model))
 
 
-def fastest_runner(
-    model: Pretrained, sequences: Sequence[list[int]], batch_tokens: int | None = None
-) -> Runner:
+def fastest_runner(model: Network, sequences: Sequence[list[int]], batch_tokens: int | None = None) -> Runner:
     """Try the fast paths where the job is large enough to repay it. A user's hooks get the plain path."""
     if isinstance(model, TextModel) and is_worth_tuning(model, sequences):
         return tuned_runner(model, batch_tokens)

@@ -14,6 +14,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from layerprobe.errors import LayerprobeError
 from layerprobe.network import internals
 from layerprobe.network.batches import Batch
 from layerprobe.network.clone import settled
@@ -21,7 +22,7 @@ from layerprobe.network.discovery import base_of, find_sites, trunk_of
 from layerprobe.network.loading.casting import saved_precisions
 from layerprobe.network.loading.deferred import DeferredWeight, named_tensors, put_tensor
 from layerprobe.network.loading.failures import needing_memory, quiet_transformers
-from layerprobe.network.pretrained import Pretrained
+from layerprobe.network.network import Network
 from layerprobe.network.text.model import TextModel
 from layerprobe.seeds import stable_hash
 
@@ -47,14 +48,49 @@ class Twin(TextModel):
         return self.original.batches(sequences, members, batch_tokens, packs)
 
 
-def twin_name(model: Pretrained, seed: int) -> str:
+def twin_name(model: Network, seed: int) -> str:
     return f"{model.name} (untrained, seed {seed})"
 
 
-def twin_computation(model: Pretrained, seed: int) -> str:
+def twin_computation(model: Network, seed: int) -> str:
     """The store's key for a twin, known without building it."""
     parts = ["untrained", seed, type(model.trunk).__name__, model.architecture, str(torch.__version__)]
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def untrained_copy(model: Network, seed: int) -> Network:
+    """Of a user's own module. Buffers that no `reset_parameters` resets are kept, as masks and sinusoids must be."""
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(stable_hash(seed, "untrained"))
+            module = copy.deepcopy(model.module).cpu()
+            _draw_again(module)
+            return model.with_module(module.to(model.device), twin_name(model, seed))
+    except (LayerprobeError, RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise LayerprobeError(
+            f"Cannot make an untrained copy of {model.name}: {cause}. Add `--no-untrained`."
+        ) from error
+
+
+def _draw_again(module: nn.Module) -> None:
+    """Each part resets its own weights, the innermost first. Any that none resets becomes noise of its own scale."""
+    weights = [weight for weight in module.parameters() if weight.is_floating_point()]
+    scales = [_mean_and_spread(weight.float()) for weight in weights]
+    for weight in weights:
+        weight.fill_(torch.nan)
+    for part in reversed(list(module.modules())):
+        if reset := getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None):
+            reset()
+    for weight, (mean, spread) in zip(weights, scales, strict=True):
+        weight.copy_(torch.where(weight.isnan(), mean + spread * torch.randn(weight.shape), weight))
+
+
+def _mean_and_spread(values: Tensor) -> tuple[float, float]:
+    finite = values[values.isfinite()]
+    if len(finite) < 2:  # the mean of one number would be that very number
+        return 0.0, float(finite.abs().sum())
+    return float(finite.mean()), float(finite.std())
 
 
 def untrained_twin(model: TextModel, seed: int, *, on_demand: bool = False) -> Twin:

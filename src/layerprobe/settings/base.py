@@ -15,8 +15,8 @@ from layerprobe.errors import LayerprobeError, marked, suggestion
 _MOST_LAYERS = 10_000
 
 PathArgument = str | PathLike[str]
-ModelSource = PathArgument | tuple[Any, Any]
-"""A Hugging Face name, a folder, or a loaded (model, tokenizer) pair."""
+ModelSource = PathArgument | tuple[Any, Any] | Any
+"""A Hugging Face name, a folder, a loaded (model, tokenizer) pair or a Network. Token ids need no tokenizer."""
 NameLike = str | int | PathLike[str]
 """A path, a class, or a column by name or position."""
 NamesLike = str | int | Iterable[NameLike]

@@ -101,9 +101,10 @@ class TargetSettings(Settings):
     task: str | None = Field(
         None, description="Build one of ten ready-made sentence tasks from a treebank, like tense."
     )
-    unit: Literal["word", "span", "pair", "sentence"] | None = Field(
+    unit: Literal["word", "span", "pair", "sentence", "input", "position"] | None = Field(
         None,
-        description="What each label belongs to: a word, a span, a word and its syntactic head, or a text.",
+        description="What each label belongs to: a word, a span, a word and its syntactic head, or a text. "
+        "For tensors or token ids: a whole input, or a position.",
     )
     span: Names = Field(
         (),

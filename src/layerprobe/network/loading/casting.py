@@ -32,7 +32,7 @@ def checked_pair(source: Any, medium: Medium | None) -> tuple[Any, Any]:
         )
         raise LayerprobeError(
             f"{model} must be a Hugging Face name, a folder, or a loaded (model, {partner}) pair. "
-            "For any other torch module, use layerprobe.capture."
+            "Wrap any other torch module in layerprobe.Network, and give it tensors."
         )
     if medium or is_media_network(pair[0]):
         require_input(name_of(pair[0]), pair[0].config, medium)

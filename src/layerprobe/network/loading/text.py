@@ -3,6 +3,7 @@
 import copy
 import json
 from base64 import b64decode, b64encode
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -10,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import tokenizers
+import torch
 import transformers
 
 from layerprobe.devices import choose_device
@@ -38,21 +40,37 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "mask_token", "cls
 
 
 def load_model(
-    source: Any, settings: LoadSettings, *, with_head: HeadWanted = False, on_demand: bool | None = None
+    source: Any,
+    settings: LoadSettings,
+    *,
+    with_head: HeadWanted = False,
+    on_demand: bool | None = None,
+    reads_ids: bool = False,
 ) -> TextModel:
     """Load a checkpoint, or wrap a (model, tokenizer) pair without changing either.
 
     `on_demand` leaves a checkpoint's weights on disk until each is used. By default, a model that would not fit does.
+    With `reads_ids`, it needs no tokenizer.
     """
     if isinstance(source, TextModel):
         return source
     with quiet_transformers():
         if isinstance(source, str | PathLike):
-            model = _load_checkpoint(checked_name(source), settings, with_head, on_demand)
+            model = _load_checkpoint(checked_name(source), settings, with_head, on_demand, reads_ids)
         else:
-            model = _wrap_objects(source, settings)
-        _check_tokenizer(model)
-    return replace(model, **settings.model_dump(include={"chat_date", "special_tokens", "line_breaks"}))
+            model = _wrap_objects(as_pair(source) if reads_ids else source, settings)
+        if not reads_ids:
+            _check_tokenizer(model)
+    return replace(
+        model,
+        reads_ids=reads_ids,
+        **settings.model_dump(include={"chat_date", "special_tokens", "line_breaks"}),
+    )
+
+
+def as_pair(source: Any) -> Any:
+    """A loaded model that came alone, with None for its tokenizer."""
+    return (source, None) if isinstance(source, torch.nn.Module) else source
 
 
 def measure_model(source: Any, settings: LoadSettings) -> Placement:
@@ -66,12 +84,16 @@ def measure_model(source: Any, settings: LoadSettings) -> Placement:
 
 
 def _load_checkpoint(
-    name: str, settings: LoadSettings, with_head: HeadWanted, on_demand: bool | None
+    name: str, settings: LoadSettings, with_head: HeadWanted, on_demand: bool | None, reads_ids: bool
 ) -> TextModel:
     choose_device(settings.device)
     config = read_config(name, settings)
     with explaining_failure(name, config, settings):
-        tokenizer = checkpoint_tokenizer(name, settings)
+        tokenizer = None
+        with (
+            suppress(Exception) if reads_ids else nullcontext()
+        ):  # of token ids, only masking and a metric may want one
+            tokenizer = checkpoint_tokenizer(name, settings)
         loader = _loader_with_head(config) if with_head else headless_loader(config)
         network, missing = read_network(name, loader, config, settings, on_demand)
         if _lacks_tied_embeddings(network, missing):
@@ -87,6 +109,8 @@ def _load_checkpoint(
             )
         network = base_of(network)
     revision = commit_of(name, settings.revision)
+    if reads_ids and tokenizer is not None and not _has_vocabulary(tokenizer):
+        tokenizer = None  # transformers makes up an empty one for a folder that has none
     return TextModel(name, sites, network, tokenizer, revision=revision, reloadable=True)
 
 
@@ -133,6 +157,10 @@ def _wrap_objects(source: Any, settings: LoadSettings) -> TextModel:
     return TextModel(name, find_sites(network), network, copy.deepcopy(tokenizer))
 
 
+def _has_vocabulary(tokenizer: Any) -> bool:
+    return len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1
+
+
 def _check_tokenizer(model: TextModel) -> None:
     tokenizer = model.tokenizer
     is_fast = getattr(tokenizer, "is_fast", False)
@@ -141,7 +169,7 @@ def _check_tokenizer(model: TextModel) -> None:
             f"The tokenizer of {model.name} gives neither character offsets nor tokens to match to a text. "
             "Use a fast tokenizer (one with a tokenizer.json)."
         )
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+    if not _has_vocabulary(tokenizer):
         raise LayerprobeError(f"{model.name} has no vocabulary. Save the tokenizer beside the model.")
     if not is_fast:  # its tokens are matched to each text
         return

@@ -13,6 +13,8 @@ import xxhash
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from layerprobe.errors import listing
+from layerprobe.media.file import Medium
 from layerprobe.network.batches import (
     PACKED_ROW,
     Batch,
@@ -46,10 +48,24 @@ _PADDING_TOLERANCE = 1e-3  # in float32, a batch's shape alone moves the states 
 class TextModel(Pretrained):
     """The backbone for text."""
 
-    tokenizer: Any
+    tokenizer: Any  # with `reads_ids` it may be None, and is no part of the model's identity
     chat_date: date = CHAT_DATE  # what its chat template takes for today
     special_tokens: SpecialTokens = "auto"  # how those written in a text are read
     line_breaks: LineBreaks = "auto"  # and those at the end of a plain text
+    reads_ids: bool = False  # the data is already token ids
+
+    @property
+    def medium(self) -> Medium | None:  # type: ignore[override]
+        return "input" if self.reads_ids else None
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.trunk.get_input_embeddings().weight)
+
+    @property
+    def classifies_padded_texts(self) -> bool:
+        """False where a classifier could not tell where a padded text ends."""
+        return not self.layout.causal or self.module.config.pad_token_id is not None
 
     @cached_property
     def trunk(self) -> Any:
@@ -65,7 +81,7 @@ class TextModel(Pretrained):
         config = self.trunk.config.get_text_config()
         positions = next(filter(None, (getattr(config, name, None) for name in _LENGTH_LIMITS)), None)
         if not positions or positions < 0:
-            stated = self.tokenizer.model_max_length
+            stated = _PLACEHOLDER_LENGTH if self.reads_ids else self.tokenizer.model_max_length
             return int(stated) if stated < _PLACEHOLDER_LENGTH else None
         for name, module in self.trunk.named_modules():
             if "position" in name and isinstance(module, nn.Embedding) and module.padding_idx is not None:
@@ -75,14 +91,16 @@ class TextModel(Pretrained):
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the weights and vocabulary, whatever head is attached or library version loads them."""
-        vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
+        vocabulary = "" if self.reads_ids else json.dumps(sorted(self.tokenizer.get_vocab().items()))
         return xxhash.xxh3_128_hexdigest("".join([*sorted(self._weight_digests), vocabulary]).encode())
 
     @cached_property
     def signature(self) -> list[float]:
         """Part of one fixed text's last state. It moves with the config or the tokenizer's rules."""
-        vocabulary = len(self.trunk.get_input_embeddings().weight)
-        ids = torch.tensor([self.tokenizer(_SIGNATURE_TEXT)["input_ids"][: self.max_tokens]]) % vocabulary
+        fixed = (
+            list(_SIGNATURE_TEXT.encode()) if self.reads_ids else self.tokenizer(_SIGNATURE_TEXT)["input_ids"]
+        )
+        ids = torch.tensor([fixed[: self.max_tokens]]) % self.vocabulary
         states = self._last_states({"input_ids": ids.to(self.device)})
         return states[0, -1, :SIGNATURE_SIZE].float().nan_to_num().tolist()
 
@@ -94,8 +112,7 @@ class TextModel(Pretrained):
     def pad_id(self) -> int:
         """Padding is masked, but RoBERTa also needs its own id to number positions."""
         chosen = getattr(self.trunk.config, "pad_token_id", None)
-        vocabulary = len(self.trunk.get_input_embeddings().weight)
-        return chosen if isinstance(chosen, int) and 0 <= chosen < vocabulary else 0
+        return chosen if isinstance(chosen, int) and 0 <= chosen < self.vocabulary else 0
 
     def batches(
         self, sequences: Sequence[list[int]], members: list[int], batch_tokens: int, packs: bool
@@ -113,6 +130,8 @@ class TextModel(Pretrained):
         return {**batch.inputs(self.device, self.trunk.dtype), **self.without_cache}
 
     def describe(self, sequence: list[int]) -> str:
+        if self.reads_ids:
+            return f"the ids {listing(sequence)}"
         text = self.tokenizer.decode(sequence, skip_special_tokens=True).strip()
         if len(text) > _QUOTED_CHARACTERS:
             return f"the text that begins {text[:_QUOTED_CHARACTERS]!r}"
@@ -128,7 +147,8 @@ class TextModel(Pretrained):
         return [self.arguments(padded_batch(texts, members, self.pad_id)) for members in ([0, 1], [2])]
 
     def record(self) -> ModelRecord:
-        return super().record().model_copy(update={"chat_template": self.template_checksum})
+        template = None if self.reads_ids else self.template_checksum
+        return super().record().model_copy(update={"chat_template": template})
 
     @cached_property
     def can_resume(self) -> bool:

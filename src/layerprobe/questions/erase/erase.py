@@ -1,10 +1,11 @@
 """Amnesic probing: remove a property from the live model, or swap it between tokens, beside controls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 from layerprobe.edits.samples import unseen_rows
 from layerprobe.edits.sites import Sites, chosen_sites, group_name, require_unmasked, site_groups
+from layerprobe.edits.trials import Metric
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.inputs.preparation import Prepared
@@ -12,7 +13,7 @@ from layerprobe.inputs.saved_run import reopen, reopen_for_passes, require_edita
 from layerprobe.questions.erase.fitting import ErasureFitting, FittedErasure, default_draws
 from layerprobe.questions.erase.judging import Damage, NewErasures, variants
 from layerprobe.questions.erase.settings import EraseSettings
-from layerprobe.questions.erase.yardsticks import Metric, yardstick_for
+from layerprobe.questions.erase.yardsticks import yardstick_for
 from layerprobe.results.interventions import Erasure, fields_for_sites
 from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.results.result import Outcome, Result
@@ -32,7 +33,7 @@ def erase(
     method: str = "leace",
     model: ModelSource | None = None,
     data: Any = None,
-    metric: Callable[[Any, Any], Any] | None = None,
+    metric: Metric | None = None,
     **options: Unpack[EraseOptions],
 ) -> Run:
     """Erase the run's property from the live model and measure the damage. Adds to the run and returns it.
@@ -40,8 +41,8 @@ def erase(
     Args:
         run: A sweep's run, or its folder.
         model, data: The run's own, where it cannot load them again by name.
-        metric: `metric(model, tokenizer)` returns a loss for each of its examples, so higher is worse.
-            It is called with each edit live, in place of the model's own loss.
+        metric: `metric(model)` or `metric(model, tokenizer)` returns a loss for each of its examples, so higher
+            is worse. It is called with each edit live, in place of the model's own loss.
     """
     settings = EraseSettings.of_call(options, layers=layers, method=method)
     run = ready_for_addition(run)
@@ -57,6 +58,7 @@ def erasures(
     _check_request(result, settings, metric)
     prepared = _reopened(result, settings, model, data, needs_head=not metric)
     sites = chosen_sites(prepared.model, result, settings, settings.layers)
+    prepared.model.require_reach(sites)
     groups = site_groups(sites, together=settings.scrub)
     yardstick = yardstick_for(prepared, settings, metric)
 
@@ -101,7 +103,11 @@ def _check_request(result: Result, settings: EraseSettings, metric: Metric | Non
     require_unmasked(result)
     if result.data.outputs and settings.method != "leace":
         raise LayerprobeError(f"{result.method.label} is a number, and only `--method leace` erases numbers.")
-    if result.method.medium and (metric or settings.on is not None):
+    if result.method.medium == "input" and settings.on is not None:
+        raise LayerprobeError(
+            "`--on` reads pairs of texts, and this run is on numbers. Measure with metric=."
+        )
+    if result.method.medium in ("image", "clip") and (metric or settings.on is not None):
         raise LayerprobeError(
             f"{'metric=' if metric else '--on'} measures a model of text. On {result.method.unit}s, the damage is "
             "to the classifier's own loss: leave it out."

@@ -1,41 +1,39 @@
 """What an erasure's damage is measured by. Each is set up before the slow work, so that a mistake shows at once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
 from layerprobe.data.readers.minimal_pairs import MinimalPair, read_pairs
 from layerprobe.data.readers.table import ReadingLog
-from layerprobe.data.rows.rows import Targets
 from layerprobe.edits.samples import LabelledText, reads_cls, within
 from layerprobe.edits.trials import (
-    ACCURACY,
     LOSS,
     Contest,
     Measured,
+    Metric,
     PredictionQuality,
     Scoring,
     Trial,
+    UsersMetric,
     continuing,
     margins,
     run_trials,
     shared_length,
+    task_labels,
 )
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.folders import file_name
 from layerprobe.inputs.preparation import Prepared
 from layerprobe.network.heads import Head, head_of
-from layerprobe.network.live.editing import editing
 from layerprobe.network.live.tracking import Positions
 from layerprobe.network.passes import Intervention
-from layerprobe.network.pretrained import Pretrained
 from layerprobe.network.text.model import TextModel
 from layerprobe.network.text.tokens import Tokens, tokenize
 from layerprobe.passage import Passage
-from layerprobe.progress import log, progress
+from layerprobe.progress import log
 from layerprobe.questions.erase.settings import EraseSettings
 from layerprobe.results.interventions import PAIR_METRIC, rounded_base
 from layerprobe.results.provenance import WHOLE_INPUTS
@@ -44,8 +42,6 @@ from layerprobe.seeds import generator, stable_hash
 Interventions = Mapping[Any, Intervention]
 
 _MOST_SLICES = 100
-
-Metric = Callable[[Any, Any], Any]
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +57,7 @@ class Behaviour:
 
 def yardstick_for(prepared: Prepared, settings: EraseSettings, metric: Metric | None) -> "Yardstick":
     if metric:
-        return _UsersMetric(prepared, settings, metric)
+        return _ByMetric(prepared, settings, metric)
     return Yardstick(prepared, settings) if settings.on is None else _PairMargins(prepared, settings)
 
 
@@ -88,33 +84,42 @@ class Yardstick:
 
     def measure(self, interventions: Interventions, test_texts: Iterator[LabelledText]) -> Behaviour:
         model, targets, head = self.prepared.model, self.prepared.targets, head_of(self.prepared.model)
-        sized = ((text, text.measured_tokens) for text in test_texts if _predictions(text, head))
-        trials, text_rows, own_rows = [], [], []
-        next_tokens: list[int] = []
-        for text in within(self.settings.measure_tokens, sized):
-            row_at = {piece.position: piece.row for piece in text.pieces}
-            scored, wanted = zip(*_predictions(text, head), strict=True)
-            edited = row_at.keys() | text.own if self.positions == "all" else row_at.keys()
-            trials.append(Trial(text.ids, sorted(edited), list(scored)))
-            text_rows += [text.row] * len(scored)
-            own_rows += [row_at.get(position, -1) for position in scored]
-            next_tokens += wanted
-        rows = np.array(text_rows)
-        gold = _task_labels(model, targets, trials, rows) if head == "task" else np.array(next_tokens)
-        is_per_text = head == "task" and targets.unit not in WHOLE_INPUTS
-        labelled = np.full(len(rows), -1) if is_per_text else np.array(own_rows)
+        sized = ((text, text.measured_tokens(head)) for text in test_texts if _predictions(text, head))
+        texts = within(self.settings.measure_tokens, sized)
+        trials, rows, labelled, next_tokens = self._trials(texts, head)
+        is_of_tokens = head in ("next_token", "masked_token")
+        gold = next_tokens if is_of_tokens else task_labels(model, targets, trials, labelled)
+        if gold is None and head == "each_position":  # what one position holds may show at any other
+            trials, rows, labelled, _ = self._trials(texts, head, everywhere=True)
+        if head == "task" and targets.unit not in WHOLE_INPUTS:
+            labelled = np.full(len(rows), -1)
 
         def at_predictions(column: np.ndarray) -> np.ndarray:
             return np.where(labelled >= 0, column[labelled], "")
 
         columns = targets.breakdowns if self.settings.by else {}
         return Behaviour(
-            metric="own_answer_loss" if gold is None else f"{head}_loss",
+            metric="own_answer_loss" if gold is None else f"{head}_loss" if is_of_tokens else "task_loss",
             values=run_trials(model, trials, interventions, PredictionQuality(gold), "Measuring"),
             groups=targets.groups[rows],
             classes=None if targets.is_regression else at_predictions(targets.labels),
             slices={name: at_predictions(column) for name, column in columns.items()},
         )
+
+    def _trials(
+        self, texts: Sequence[LabelledText], head: Head, *, everywhere: bool = False
+    ) -> tuple[list[Trial], np.ndarray, np.ndarray, np.ndarray]:
+        """With, for each prediction: a row of its text, its own row or else -1, and the token that it should give."""
+        trials, predictions = [], []
+        for text in texts:
+            row_at = {piece.position: piece.row for piece in text.pieces}
+            wanted = [(position, -1) for position in text.own] if everywhere else _predictions(text, head)
+            edited = row_at.keys() | text.own if self.positions == "all" else row_at.keys()
+            trials.append(Trial(text.ids, sorted(edited), [position for position, _ in wanted]))
+            own = text.row if head == "task" else -1
+            predictions += [(text.row, row_at.get(position, own), token) for position, token in wanted]
+        text_rows, own_rows, tokens = np.array(predictions).T
+        return trials, text_rows, own_rows, tokens
 
     def id_suffix(self, measured: Behaviour) -> str:
         """Keeps its entries from replacing those of another yardstick."""
@@ -125,24 +130,9 @@ def _predictions(text: LabelledText, head: Head) -> list[tuple[int, int]]:
     """Each position that predicts, with the id that it should give."""
     if head == "next_token":
         return [(position - 1, text.ids[position]) for position in text.own if position]
+    if head == "each_position":
+        return [(piece.position, -1) for piece in text.pieces]
     return list(text.hidden) if head == "masked_token" else [(text.own[0], -1)]
-
-
-def _task_labels(
-    model: Pretrained, targets: Targets, trials: list[Trial], rows: np.ndarray
-) -> np.ndarray | None:
-    """The run's labels, if they are this classifier's task: it must name them and mostly get them right."""
-    names = model.network.config.id2label
-    # A class's name outranks another's number, since classes may be called 1 to 5.
-    numbers = {str(number): number for number in names}
-    numbers |= {str(name).lower(): number for number, name in names.items()}
-    if targets.unit not in WHOLE_INPUTS or targets.is_regression:
-        return None
-    gold = np.array([numbers.get(label.lower(), -1) for label in targets.labels[rows]])
-    if gold.min() < 0:
-        return None
-    accuracy = run_trials(model, trials, {}, PredictionQuality(gold), "Checking the task").base[:, ACCURACY]
-    return gold if accuracy.mean() > (1 + np.bincount(gold).max() / len(gold)) / 2 else None
 
 
 class _PairMargins(Yardstick):
@@ -268,7 +258,7 @@ def _prompt_length(pair: MinimalPair, tokens: Tokens, shared: int) -> int:
     return sum(start < len(pair.prompt) and end <= len(pair.prompt) for start, end in tokens.offsets[:shared])
 
 
-class _UsersMetric(Yardstick):
+class _ByMetric(Yardstick):
     """A function that calls the model itself. Its texts have no labels that we know of."""
 
     offered_positions = ("all", "prompt", "last")
@@ -276,42 +266,22 @@ class _UsersMetric(Yardstick):
 
     def __init__(self, prepared: Prepared, settings: EraseSettings, metric: Metric) -> None:
         super().__init__(prepared, settings)
-        self.metric = metric
-        self._losses()
+        if self.positions != "all" and not isinstance(prepared.model, TextModel):
+            raise LayerprobeError(
+                "A metric sees an edit at every position of a Network. Leave out `--positions`."
+            )
+        self.metric = UsersMetric(prepared.model, metric)
 
     @property
     def needs_masks(self) -> bool:
         return False
 
     def measure(self, interventions: Interventions, test_texts: Iterator[LabelledText]) -> Behaviour:
-        model = self.prepared.text_model
-        positions = Positions(self.positions, spares_first=not reads_cls(model, self.prepared.targets))
-        base, edited = self._losses(), {}
-        with progress("Measuring", len(interventions)) as advance:
-            for key, intervention in interventions.items():
-                with editing(model.network, model.sites, intervention, positions):
-                    edited[key] = self._losses()
-                if edited[key].shape != base.shape:
-                    raise LayerprobeError(
-                        "metric must return the same examples, in the same order, on every call."
-                    )
-                advance(1)
-        name = getattr(self.metric, "__name__", "metric").strip("<>")
-        return Behaviour(name, Measured(base, edited), np.arange(len(base)))
+        spares_first = not reads_cls(self.prepared.model, self.prepared.targets)
+        measured = self.metric.under(interventions, Positions(self.positions, spares_first=spares_first))
+        examples = np.arange(len(measured.base))
+        return Behaviour(self.metric.name, measured.mapped(lambda losses: losses[:, None]), examples)
 
     def id_suffix(self, measured: Behaviour) -> str:
         base = stable_hash(rounded_base(measured.values.base[:, LOSS].mean())) % 16**4  # names may repeat
         return f"-{file_name(measured.metric)}-{base:04x}{super().id_suffix(measured)}"
-
-    def _losses(self) -> np.ndarray:
-        """[examples, 1] under whatever edit is live."""
-        model = self.prepared.text_model
-        with torch.no_grad():
-            returned = self.metric(model.network, model.tokenizer)
-        try:
-            values = torch.as_tensor(returned).detach().cpu().double().reshape(-1, 1).numpy()
-        except (TypeError, ValueError, RuntimeError):
-            values = np.zeros((0, 1))
-        if not len(values) or not np.isfinite(values).all():
-            raise LayerprobeError("metric must return finite numbers: one loss for each of its examples.")
-        return values

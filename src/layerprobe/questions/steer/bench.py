@@ -1,12 +1,14 @@
-"""The prompts that pushes are tried on, and everything that is measured under them."""
+"""The prompts or inputs that pushes are tried on, and everything that is measured under them."""
 
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from layerprobe.data.corpus import Corpus
+from layerprobe.data.rows.columns import numbered
 from layerprobe.edits.samples import LabelledText, labelled_texts, unseen_rows, within
 from layerprobe.edits.trials import (
     LOSS,
@@ -14,45 +16,194 @@ from layerprobe.edits.trials import (
     Key,
     Measure,
     Measured,
+    Metric,
     PredictionQuality,
     Trial,
+    UsersMetric,
     continuing,
     margins,
     run_trials,
+    task_labels,
 )
-from layerprobe.errors import LayerprobeError
+from layerprobe.errors import LayerprobeError, listing
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.inputs.preparation import Prepared
 from layerprobe.inputs.saved_run import settings_of
-from layerprobe.network.heads import continue_greedily
+from layerprobe.network.heads import continue_greedily, head_of
 from layerprobe.network.live.editing import editing
 from layerprobe.network.live.following import Habits
 from layerprobe.network.live.tracking import Positions
+from layerprobe.network.network import Network
 from layerprobe.network.passes import Intervention
 from layerprobe.network.text.model import TextModel
 from layerprobe.progress import progress
 from layerprobe.questions.steer.prompts import Prompt, encode_prompts, example_prompts, with_readout
 from layerprobe.questions.steer.settings import SteerSettings
-from layerprobe.results.interventions import LEAST_PROMPTS
+from layerprobe.results.interventions import LEAST_PROMPTS, rounded_base
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
 from layerprobe.seeds import generator, stable_hash
 
 _EXAMPLE_PROMPTS = 30
 _CONTRAST_PROMPTS = 100
+_EXAMPLE_INPUTS = 100
 _LOSS_TOKENS = 500
 
 _PLAUSIBLE = 2e-3  # rarer tokens swing wildly in log probability and mean nothing
 _TOKENS_SHOWN = 8
 _GENERATION_BATCH = 16
 
+Moved = list[tuple[str, float]]
+"""Tokens, with their change of log probability."""
 
-class Bench:
+
+class Bench(ABC):
+    """Only a bench of texts has a cost in language-model loss, tokens that move, and generations."""
+
+    positions: str
+    measure: str  # what `gaps` gives, in words
+    groups: np.ndarray  # [prompts] what is resampled
+
+    def __init__(self, prepared: Prepared, settings: SteerSettings) -> None:
+        self.prepared, self.settings = prepared, settings
+
+    @property
+    @abstractmethod
+    def checksum(self) -> str:
+        """Tells entries on other prompts apart."""
+
+    @abstractmethod
+    def gaps(self, interventions: Mapping[Key, Intervention]) -> Measured[Key]:
+        """[prompts] how far each leans toward the target class."""
+
+    def texts(self, split: str, *classes: str) -> Iterator[LabelledText]:
+        """Those of a split that hold these classes, or any, in a seeded order."""
+        targets = self.prepared.targets
+        rows = unseen_rows(targets, split)
+        rows = rows[np.isin(targets.labels[rows], classes)] if classes else rows
+        source = generator(self.settings.seed, "steer", split)
+        return labelled_texts(self.prepared.model, targets, self.prepared.encoding, rows, source)
+
+    def costs(self, interventions: Mapping[Key, Intervention]) -> dict[Key, Estimate]:
+        return {}
+
+    def moved_tokens(self, intervention: Intervention) -> tuple[Moved, Moved]:
+        return [], []
+
+    def generations(self, interventions: Mapping[Key, Intervention]) -> dict[Key, list[tuple[str, str]]]:
+        """Under each intervention, the first prompts with their continuations."""
+        return {key: [] for key in interventions}
+
+
+class MetricBench(Bench):
+    """The user's function, which calls the model itself and is higher toward the target class."""
+
+    def __init__(self, prepared: Prepared, settings: SteerSettings, metric: Metric) -> None:
+        super().__init__(prepared, settings)
+        self.positions = settings.positions or "all"
+        offered = (
+            ("all", "last", "prompt", "generated") if isinstance(prepared.model, TextModel) else ("all",)
+        )
+        if self.positions not in offered:
+            raise LayerprobeError(f"With metric=, `--positions` can only be {listing(offered)} here.")
+        self._metric = UsersMetric(prepared.model, metric)
+        self.measure, self.groups = self._metric.name, np.arange(len(self._metric.base))
+
+    @property
+    def checksum(self) -> str:
+        base = rounded_base(self._metric.base.mean())  # names may repeat
+        return f"{stable_hash(self.settings.seed, self.positions, self.measure, base) % 16**6:06x}"
+
+    def gaps(self, interventions: Mapping[Key, Intervention]) -> Measured[Key]:
+        return self._metric.under(interventions, Positions(self.positions))
+
+
+class InputBench(Bench):
+    """Test inputs of the source class, which are numbers and not text, measured on the model's output logits."""
+
+    def __init__(self, prepared: Prepared, settings: SteerSettings) -> None:
+        super().__init__(prepared, settings)
+        if settings.positions not in (None, "all"):
+            raise LayerprobeError(
+                "Inputs are pushed where the probe read them, or everywhere with `--positions all`."
+            )
+        self.positions, self._head = settings.positions or "labelled", head_of(prepared.model)
+        self._trials, rows = self._examples("test", settings.source)
+        self.groups = prepared.targets.groups[rows]
+        self._weights, self.measure = self._readout()
+
+    @property
+    def checksum(self) -> str:
+        return f"{stable_hash(self.settings.seed, self.positions, repr(self._trials)) % 16**6:06x}"
+
+    def gaps(self, interventions: Mapping[Key, Intervention]) -> Measured[Key]:
+        trials = self._trials
+        gaps = run_trials(
+            self.prepared.model, trials, interventions, _WeightedChances(self._weights), "Steering"
+        )
+        counts = np.array([len(trial.scored) for trial in trials])
+        owners = np.repeat(np.arange(len(trials)), counts)
+        return gaps.mapped(lambda values: np.bincount(owners, values[:, 0]) / counts)
+
+    def _examples(self, split: str, name: str) -> tuple[list[Trial], np.ndarray]:
+        """One row of the class from each of some inputs."""
+        trials, rows, source = [], [], generator(self.settings.seed, "rows", split)
+        for text in self.texts(split, name):
+            # A causal transformers model's first token is never edited.
+            pieces = [
+                piece for piece in text.pieces if piece.position or not self.prepared.model.layout.causal
+            ]
+            if pieces:
+                rows.append(pieces[source.integers(len(pieces))].row)
+                read = [piece.position for piece in pieces if piece.row == rows[-1]]
+                scored = read if self._head == "each_position" else read[-1:]
+                trials.append(Trial(text.ids, list(text.own) if self.positions == "all" else read, scored))
+            if len(trials) == _EXAMPLE_INPUTS:
+                break
+        if not trials:
+            raise LayerprobeError(
+                f"The {split} set has no example of {name!r} to steer. Measure with metric=."
+            )
+        return trials, np.array(rows)
+
+    def _readout(self) -> tuple[Tensor, str]:
+        """Weights [classes] for the log probabilities, and their sum in words."""
+        model, source, target = self.prepared.model, self.settings.source, self.settings.target
+        (of_source, source_rows), (of_target, target_rows) = (
+            self._examples("train", name) for name in (source, target)
+        )
+        usual = [_usual_chances(model, trials) for trials in (of_source, of_target)]
+        rows = np.concatenate([source_rows, target_rows])
+        columns = task_labels(model, self.prepared.targets, of_source + of_target, rows)
+        if columns is None:
+            return usual[1] - usual[
+                0
+            ], f"log p(answers that go with {target}) - log p(those that go with {source})"
+        weights = torch.zeros_like(usual[0])
+        weights[columns[0]], weights[columns[-1]] = -1, 1
+        return weights, f"log p({target}) - log p({source})"
+
+
+def _usual_chances(model: Network, trials: Sequence[Trial]) -> Tensor:
+    """[classes] the mean probability of each answer."""
+    sums = _VocabularySums()
+    run_trials(model, trials, {}, sums, "Reading answers")
+    return torch.stack([batch[0][0] for batch in sums.batches]).sum(0) / sum(
+        len(trial.scored) for trial in trials
+    )
+
+
+class TextBench(Bench):
     def __init__(
         self, prepared: Prepared, result: Result, settings: SteerSettings, given: Corpus | None
     ) -> None:
         """`given` holds the prompts, or is None for test examples of the source class."""
-        self.prepared, self.model, self.settings = prepared, prepared.text_model, settings
+        super().__init__(prepared, settings)
+        self.model = prepared.text_model
+        if head_of(self.model) != "next_token":
+            raise LayerprobeError(
+                f"Steering measures the next token, which {self.model.name} does not predict. Use erase."
+            )
         self.positions = settings.positions or _default_positions(result)
         if given:
             trained = settings_of(result, settings)
@@ -65,10 +216,11 @@ class Bench:
             raise LayerprobeError(
                 "A prompt has just one token, and a first token is never edited. Make it longer."
             )
+        self.measure = self._measure()
+        # A prompt that is given again is no new evidence.
+        self.groups = numbered(tuple(prompt.ids) for prompt in self.prompts)
 
-    @property
-    def measure(self) -> str:
-        """What `gaps` gives, in words."""
+    def _measure(self) -> str:
         settings = self.settings
         if not self.prompts[0].readout:
             return f"log p(what follows {settings.target}) - log p(what follows {settings.source})"
@@ -77,26 +229,10 @@ class Bench:
 
     @property
     def checksum(self) -> str:
-        """Tells entries on other prompts apart."""
         prompts = repr([(prompt.ids, prompt.readout) for prompt in self.prompts])
         return f"{stable_hash(self.settings.seed, self.positions, prompts) % 16**6:06x}"
 
-    @property
-    def groups(self) -> np.ndarray:
-        """[prompts] what is resampled. A prompt that is given again is no new evidence."""
-        numbers: dict[tuple[int, ...], int] = {}
-        return np.array([numbers.setdefault(tuple(prompt.ids), len(numbers)) for prompt in self.prompts])
-
-    def texts(self, split: str, *classes: str) -> Iterator[LabelledText]:
-        """Those of a split that hold these classes, or any, in a seeded order."""
-        targets = self.prepared.targets
-        rows = unseen_rows(targets, split)
-        rows = rows[np.isin(targets.labels[rows], classes)] if classes else rows
-        source = generator(self.settings.seed, "steer", split)
-        return labelled_texts(self.model, targets, self.prepared.encoding, rows, source)
-
     def gaps(self, interventions: Mapping[Key, Intervention]) -> Measured[Key]:
-        """[prompts] how far each leans toward the target class."""
         if self.prompts[0].readout:
             return margins(self.model, list(map(self._contest, self.prompts)), interventions, "Steering")
         trials, measure = _next_token_trials(self.prompts, self.positions), _WeightedChances(self._contrast())
@@ -139,9 +275,7 @@ class Bench:
             for key, values in losses.edited.items()
         }
 
-    def moved_tokens(
-        self, intervention: Intervention
-    ) -> tuple[list[tuple[str, float]], list[tuple[str, float]]]:
+    def moved_tokens(self, intervention: Intervention) -> tuple[Moved, Moved]:
         """The tokens that rise most and fall most, among those that are plausible before or after."""
         summary = self._next_tokens(self.prompts, self.positions, intervention)
         likeliest = summary[:, 0].amax(0)
@@ -155,6 +289,12 @@ class Bench:
         rising = [(token, change) for token, change in ranked if change > 0]
         falling = [(token, change) for token, change in reversed(ranked) if change < 0]
         return rising[:_TOKENS_SHOWN], falling[:_TOKENS_SHOWN]
+
+    def generations(self, interventions: Mapping[Key, Intervention]) -> dict[Key, list[tuple[str, str]]]:
+        prompts = self.prompts[: self.settings.generations]
+        found = generations(self.model, prompts, self.positions, interventions, self.settings.new_tokens)
+        shown = [prompt.text for prompt in prompts]
+        return {key: list(zip(shown, texts, strict=True)) for key, texts in found.items()}
 
     def _next_tokens(self, prompts: list[Prompt], positions: str, intervention: Intervention = ()) -> Tensor:
         """[1 or 2, 2, vocabulary]: the mean probability and mean log probability, unedited and then edited."""
@@ -198,7 +338,7 @@ def generations(
             for batch in batches:
                 turns = [prompt.turn for prompt in batch]
                 chosen = Positions("prompt", only=turns) if positions == "turn" else Positions(positions)
-                with editing(model.network, model.sites, intervention, chosen):
+                with editing(model.module, model.layout, intervention, chosen):
                     texts[key] += continue_greedily(model, [prompt.ids for prompt in batch], new_tokens)
             advance(1)
     return texts
@@ -206,7 +346,7 @@ def generations(
 
 def _generation_batch(model: TextModel) -> int:
     """One at a time if a longer neighbour could change a prompt, by its padding or by LongRoPE's frequencies."""
-    habits = Habits.of(model.network)
+    habits = Habits.of(model.module)
     return _GENERATION_BATCH if habits.ignores_left_padding and not habits.frequency_switches else 1
 
 

@@ -82,7 +82,7 @@ def find_directions(
                     source=settings.source,
                     target=settings.target,
                     vector=vector,
-                    positions="prompt" if positions == "turn" else positions,
+                    positions={"turn": "prompt", "labelled": "all"}.get(positions, positions),
                 )
             advance(1)
     return Directions(found, outliers)

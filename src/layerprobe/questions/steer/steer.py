@@ -17,7 +17,7 @@ from layerprobe.edits.sites import (
     site_groups,
     site_option,
 )
-from layerprobe.edits.trials import Measured, Overflow
+from layerprobe.edits.trials import Measured, Metric, Overflow
 from layerprobe.errors import LayerprobeError, listing, suggestion
 from layerprobe.evidence.bootstrap import (
     Resampler,
@@ -29,11 +29,16 @@ from layerprobe.evidence.bootstrap import (
 )
 from layerprobe.folders import file_name
 from layerprobe.inputs.saved_probes import trained_classes
-from layerprobe.inputs.saved_run import announce_inputs, reopen_for_passes, require_editable, settings_of
-from layerprobe.network.heads import head_of
+from layerprobe.inputs.saved_run import (
+    announce_inputs,
+    reopen,
+    reopen_for_passes,
+    require_editable,
+    settings_of,
+)
+from layerprobe.network.network import Network
 from layerprobe.network.passes import Intervention
-from layerprobe.network.text.model import TextModel
-from layerprobe.questions.steer.bench import Bench, generations
+from layerprobe.questions.steer.bench import Bench, InputBench, MetricBench, TextBench
 from layerprobe.questions.steer.directions import Aim, Directions, find_directions
 from layerprobe.questions.steer.prompts import read_prompts
 from layerprobe.questions.steer.settings import SteerSettings
@@ -62,6 +67,7 @@ def steer(
     prompts: Any = None,
     model: ModelSource | None = None,
     data: Any = None,
+    metric: Metric | None = None,
     **options: Unpack[SteerOptions],
 ) -> Run:
     """Push the model from the class `source` toward `target`. Adds to the run and returns it.
@@ -70,28 +76,33 @@ def steer(
         run: A sweep's run, or its folder.
         prompts: A file, or a list of texts or conversations. By default, test examples of the source class.
         model, data: The run's own, where it cannot load them again by name.
+        metric: `metric(model)` or `metric(model, tokenizer)` returns a number for each of its examples, which is
+            higher toward `target`. It is called with each push live, in place of the model's own logits.
     """
     settings = SteerSettings.of_call(options, source=source, target=target, layers=layers)
     run = ready_for_addition(run)
-    run.add(steering(run.outcome, settings, prompts, *run.inputs(model, data)))
+    run.add(steering(run.outcome, settings, prompts, *run.inputs(model, data), metric))
     return run
 
 
-def steering(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any, data: Any) -> "NewSteering":
+def steering(
+    outcome: Outcome,
+    settings: SteerSettings,
+    prompts: Any,
+    model: Any,
+    data: Any,
+    metric: Metric | None = None,
+) -> "NewSteering":
     """The work of `steer`, which touches no folder, so that a study can send it to a worker."""
     result = outcome.result
     _check_request(outcome, settings)
-    given = None if prompts is None else announce_inputs(read_prompts(prompts, settings))
-    prepared = reopen_for_passes(result, model, data, settings)
-    if head_of(prepared.model) != "next_token":
-        raise LayerprobeError(
-            f"Steering measures the next token, which {prepared.model.name} does not predict. Use erase."
-        )
-    groups = _site_groups(prepared.text_model, result, settings)
-    rivals = _random_heads(prepared.text_model, result, settings, groups[0])
-    bench = Bench(prepared, result, settings, given)
+    bench = _bench(result, settings, prompts, model, data, metric)
+    prepared = bench.prepared
+    groups = _site_groups(prepared.model, result, settings)
+    rivals = _random_heads(prepared.model, result, settings, groups[0])
 
     sites = sorted({site for group in groups + rivals for site in group})
+    prepared.model.require_reach(sites)
     texts = bench.texts("train", settings.source, settings.target)
     walk = Walk.over(prepared.model, texts, settings.fit_words, sites)
     directions = find_directions(walk, prepared, outcome, settings, bench.positions)
@@ -113,8 +124,25 @@ def steering(outcome: Outcome, settings: SteerSettings, prompts: Any, model: Any
     return NewSteering(entries, files)
 
 
+def _bench(
+    result: Result, settings: SteerSettings, prompts: Any, model: Any, data: Any, metric: Metric | None
+) -> Bench:
+    if (metric or result.method.medium) and (prompts is not None or settings.readout):
+        cause = "metric= brings its own examples" if metric else "this run is on numbers"
+        raise LayerprobeError(f"`--prompts` and `--readout` are texts, and {cause}. Leave them out.")
+    if metric:
+        return MetricBench(reopen(result, model, data, settings, with_head="if_saved"), settings, metric)
+    given = None if prompts is None else announce_inputs(read_prompts(prompts, settings))
+    prepared = reopen_for_passes(result, model, data, settings)
+    return (
+        InputBench(prepared, settings)
+        if result.method.medium
+        else TextBench(prepared, result, settings, given)
+    )
+
+
 def _check_request(outcome: Outcome, settings: SteerSettings) -> None:
-    if outcome.result.method.medium:
+    if outcome.result.method.medium in ("image", "clip"):
         raise LayerprobeError(
             f"Steering measures the next token, and this run is on {outcome.result.method.unit}s. Use erase."
         )
@@ -131,7 +159,7 @@ def _check_request(outcome: Outcome, settings: SteerSettings) -> None:
             )
 
 
-def _site_groups(model: TextModel, result: Result, settings: SteerSettings) -> list[Sites]:
+def _site_groups(model: Network, result: Result, settings: SteerSettings) -> list[Sites]:
     """Heads are always pushed together."""
     layers, site = settings.band or settings.layers, site_option(result, settings)
     if not layers and site != "heads":
@@ -140,7 +168,7 @@ def _site_groups(model: TextModel, result: Result, settings: SteerSettings) -> l
     return site_groups(sites, together=bool(settings.band) or site == "heads")
 
 
-def _random_heads(model: TextModel, result: Result, settings: SteerSettings, chosen: Sites) -> list[Sites]:
+def _random_heads(model: Network, result: Result, settings: SteerSettings, chosen: Sites) -> list[Sites]:
     """For each draw, as many other heads as were chosen. None where too few are left to draw from."""
     if chosen[0].component != "head":
         return []
@@ -175,8 +203,7 @@ def _respond(bench: Bench, directions: Directions, aims: list[Aim], rivals: list
     gaps = bench.gaps({**real, **controls})
     resampler = Resampler(bench.groups, settings.seed)
     costs = bench.costs(real)
-    prompts = bench.prompts[: settings.generations]
-    texts = generations(bench.model, prompts, bench.positions, {None: [], **real}, settings.new_tokens)
+    texts = bench.generations({None: [], **real})
     return _Responses(bench, directions, doses, gaps, resampler, costs, texts)
 
 
@@ -190,13 +217,13 @@ class _Responses:
     gaps: Measured[_Try]
     resampler: Resampler
     costs: dict[_Try, Estimate]
-    texts: dict[_Try | None, list[str]]
+    texts: dict[_Try | None, list[tuple[str, str]]]  # each prompt with its continuation
 
     def entry(self, aim: Aim) -> Steering:
         """Judged as if it were the run's only steering."""
         bench, settings = self.bench, self.bench.settings
         rising, falling = bench.moved_tokens(self.directions.pushes(aim, 1.0))
-        shown = {prompt.text for prompt in bench.prompts[:_GENERATIONS_SHOWN]}
+        shown = {prompt for prompt, _ in self.texts[None][:_GENERATIONS_SHOWN]}
         directions_p, heads_p = self._p_value(aim, "random_direction"), self._p_value(aim, "random_heads")
         classes = f"{file_name(settings.source)}-to-{file_name(settings.target)}"
         return Steering(
@@ -209,7 +236,7 @@ class _Responses:
             positions=bench.positions,
             measure=bench.measure,
             base=self.gaps.base.mean(),
-            prompts=len(bench.prompts),
+            prompts=len(self.gaps.base),
             uncorrected_p=directions_p,
             beats_random=is_significant(directions_p),
             random_heads_p=heads_p,
@@ -223,11 +250,9 @@ class _Responses:
 
     def generated(self, aim: Aim) -> list[Generation]:
         return [
-            Generation(prompt=prompt.text, dose=dose, text=text)
+            Generation(prompt=prompt, dose=dose, text=text)
             for dose in self.doses
-            for prompt, text in zip(
-                self.bench.prompts, self.texts[_Try(aim, dose) if dose else None], strict=False
-            )
+            for prompt, text in self.texts[_Try(aim, dose) if dose else None]
         ]
 
     def _dose(self, aim: Aim, dose: float) -> Dose:

@@ -9,10 +9,9 @@ from layerprobe.devices import free_memory
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import size_text
 from layerprobe.media.file import Medium
-from layerprobe.network.loading.media import measure_media_model
 from layerprobe.network.loading.sizing import Placement, Size
-from layerprobe.network.loading.text import load_model, measure_model
-from layerprobe.network.text.model import TextModel
+from layerprobe.network.loading.sources import can_stream, load_network, measure_network
+from layerprobe.network.network import Network
 from layerprobe.progress import log
 from layerprobe.results.provenance import SweepPlan, medium_of_unit
 from layerprobe.settings.model import LoadSettings
@@ -29,7 +28,11 @@ def plan_sweep(
     model: Any, targets: Targets, settings: SweepSettings | StructureSettings, *, with_twin: bool
 ) -> SweepPlan:
     medium = medium_of_unit(targets.unit)
-    placement = _measured(model, medium, settings)
+    if settings.stream and not can_stream(model, medium):
+        raise LayerprobeError(
+            f"`--stream` is for models of text. The states of these {medium or 'text'}s are stored: leave it out."
+        )
+    placement = measure_network(model, medium, settings.part(LoadSettings))
     size, itemsize = placement.size, getattr(torch, placement.dtype).itemsize
     width = size.widest if settings.site == "neurons" else size.width
     reads_tokens = isinstance(settings, SweepSettings) and settings.reads_tokens
@@ -37,7 +40,8 @@ def plan_sweep(
     layer = rows * width * getattr(torch, settings.store_dtype).itemsize
     layers = len(settings.layers) if settings.layers else size.depth + (settings.site == "residual")
     states = layer * layers * (2 if with_twin else 1)
-    reason = _why_stream(placement, states, with_twin) if settings.stream is None and not medium else None
+    may_choose = settings.stream is None and can_stream(model, medium)
+    reason = _why_stream(placement, states, with_twin) if may_choose else None
     streams = bool(settings.stream or reason)
 
     memory = _LIBRARIES + _fitting_bytes(rows, width)
@@ -63,21 +67,15 @@ def plan_sweep(
     )
 
 
-def load_as_planned(model: Any, settings: SweepSettings | StructureSettings, plan: SweepPlan) -> TextModel:
+def load_as_planned(
+    model: Any, settings: SweepSettings | StructureSettings, plan: SweepPlan, medium: Medium | None = None
+) -> Network:
     for note in plan.notes:
         log.info("%s", note)
-    options = settings.part(LoadSettings).model_copy(update={"dtype": plan.dtype})
-    return load_model(model, options, on_demand=plan.path == "streamed")
-
-
-def _measured(model: Any, medium: Medium | None, settings: SweepSettings | StructureSettings) -> Placement:
-    if medium is None:
-        return measure_model(model, settings.part(LoadSettings))
-    if settings.stream:
-        raise LayerprobeError(
-            f"`--stream` is for models of text. The states of {medium}s are stored, at one row a file: leave it out."
-        )
-    return measure_media_model(model, medium, settings.part(LoadSettings))
+    options = settings.part(LoadSettings).model_copy(
+        update={"dtype": plan.dtype} if can_stream(model, medium) else {}
+    )
+    return load_network(model, medium, options, on_demand=plan.path == "streamed")
 
 
 def needs_shelves(carried_bytes: float) -> bool:
