@@ -223,7 +223,7 @@ def _digest(values: np.ndarray) -> str:
     return xxhash.xxh3_128_hexdigest(repr(values.shape).encode() + plain.tobytes())
 
 
-def with_positions(corpus: Corpus, counts: Sequence[int]) -> Corpus:
+def with_positions_counted(corpus: Corpus, counts: Sequence[int]) -> Corpus:
     """For inputs that have no column to show how many positions they have."""
     pairs = zip(corpus.texts, counts, strict=True)
     return replace(

@@ -18,7 +18,7 @@ from layerprobe.network.heads import head_of
 from layerprobe.network.live.editing import editing
 from layerprobe.network.live.tracking import Positions
 from layerprobe.network.network import Network
-from layerprobe.network.outputs import evaluating
+from layerprobe.network.outputs import at_outputs, evaluating
 from layerprobe.network.passes import ChosenTokens, Intervention, Logits, resumed_from
 from layerprobe.network.runner import default_batch_tokens
 from layerprobe.network.text.model import TextModel
@@ -203,8 +203,14 @@ class UsersMetric:
         both = (model.module, getattr(model, "tokenizer", None))
         offers = (both, both[:1]) if isinstance(model, TextModel) else (both[:1], both)
         self._arguments = next((offer for offer in offers if _takes(metric, offer)), offers[0])
-        with model.expecting_a_call():
+        calls: list[None] = []
+        parts = (model.layout.final, *model.layout.blocks)  # some callers run those, and never the whole
+        with at_outputs(model.trunk, dict.fromkeys(parts, lambda _: calls.append(None))):
             self.base = self._values()
+        if len(self.base) > 1 and not calls:  # a single number is never judged
+            raise LayerprobeError(
+                "metric never ran the model that it was given, so no edit could change it. Call its first argument."
+            )
 
     def under(self, interventions: Mapping[Key, Intervention], positions: Positions) -> Measured[Key]:
         """[examples] with each intervention live. In a user's own module, every position is edited."""

@@ -169,6 +169,11 @@ def _why_no_control(targets: Targets, keys: np.ndarray | None, folds: Sequence[F
     if keys is None:
         if targets.unit == "array":
             return "No keys were given, so there is nothing for a control task to memorise."
+        if targets.unit == "position":
+            return (
+                "These positions have no token ids for a control task to memorise. Name what could be memorised "
+                "with `--control-key`."
+            )
         noun = targets.unit if targets.unit in MEDIA else "text"
         return (
             f"Whole {noun}s give a control task nothing to memorise, and random labels would score at chance. "

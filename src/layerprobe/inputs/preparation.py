@@ -8,6 +8,7 @@ import numpy as np
 
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.diagnostic.tasks import task_pool
+from layerprobe.data.inputs import with_positions_counted
 from layerprobe.data.reading import read_corpus
 from layerprobe.data.rows.columns import numbered
 from layerprobe.data.rows.positions import with_positions
@@ -15,7 +16,8 @@ from layerprobe.data.rows.rows import Rows, SomeRows, Targets, dropped_text
 from layerprobe.data.rows.selection import build_targets, check_targets
 from layerprobe.data.splits.dividing import linked
 from layerprobe.errors import LayerprobeError
-from layerprobe.network.loading.sources import encode_inputs, load_network, reads_files
+from layerprobe.network.loading.sources import encode_inputs, load_network, reads_files, reads_only_numbers
+from layerprobe.network.media.encoding import position_counts
 from layerprobe.network.pretrained import Pretrained
 from layerprobe.network.text.alignment import Encoding
 from layerprobe.network.text.model import TextModel
@@ -100,12 +102,20 @@ class Prepared:
 
 
 def read_for(model: Any, data: Any, settings: ExtractSettings) -> Corpus:
-    """Of a table that has both texts and the names of files, whichever this model reads."""
+    """Of a table that has both texts and the names of files, or numbers, whichever this model reads."""
     data = list(data) if isinstance(data, Iterator) else data  # it may be read twice
-    corpus = read_corpus(data, settings)
+    corpus = read_corpus(data, settings, as_files=reads_only_numbers(model))
     if corpus.names_files and reads_files(model, settings.part(LoadSettings)):
         return read_corpus(data, settings, as_files=True)
     return corpus
+
+
+def at_each_position(corpus: Corpus, model: Network) -> Corpus:
+    """Inputs that came with no value for each position get the positions that the model gives them."""
+    files = [text.file for text in corpus.texts if text.file]
+    if corpus.medium != "input" or all(text.words for text in corpus.texts):
+        return corpus
+    return with_positions_counted(corpus, position_counts(model, files))
 
 
 def prepare(model: Any, data: Any, settings: SweepSettings) -> Prepared:
@@ -136,7 +146,7 @@ def choose_rows(corpus: Corpus, settings: SweepSettings, *, settled: bool = Fals
     if settings.reads_tokens and targets.unit != "sentence":
         raise LayerprobeError(
             f"`--probe {settings.probe}` reads the tokens of one whole text, and each row here is "
-            f"{'an' if targets.unit == 'image' else 'a'} {targets.unit.replace('_', ' ')}. "
+            f"{'an' if targets.unit in ('image', 'input') else 'a'} {targets.unit.replace('_', ' ')}. "
             "Choose another probe, or data with a label for each text."
         )
     return with_positions(targets, corpus, settings.offsets, settings.mask)

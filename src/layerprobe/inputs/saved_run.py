@@ -22,7 +22,7 @@ from layerprobe.inputs.preparation import Prepared, align_targets, choose_rows
 from layerprobe.inputs.records import data_fingerprint
 from layerprobe.network.heads import head_of
 from layerprobe.network.kernels import with_fast_kernels
-from layerprobe.network.loading.sources import load_network
+from layerprobe.network.loading.sources import is_own, load_network
 from layerprobe.network.loading.text import HeadWanted
 from layerprobe.network.pretrained import Pretrained
 from layerprobe.network.text.chat import special_tokens, uses_date
@@ -140,6 +140,11 @@ def model_of(
     record = result.model
     if record.fingerprint is None:
         raise LayerprobeError("This run was made from arrays, so it has no model to run on text.")
+    if record.layers and not is_own(model):
+        raise LayerprobeError(
+            f"This run was made with a module of your own ({record.name}). Give it again in Python, as "
+            f"model=layerprobe.Network(module, layers={record.layers})."
+        )
     if model is None and not record.reloadable:
         raise LayerprobeError(
             f"This run was made with a loaded model ({record.name}). Give it again with `--model`, "
@@ -162,10 +167,7 @@ def model_of(
         LoadSettings.of(options),
         with_head=with_head,
     )
-    if (
-        loaded.fingerprint != record.fingerprint
-        and loaded.trunk.config.model_type == f"{record.architecture}_text"
-    ):
+    if loaded.fingerprint != record.fingerprint and loaded.trunk_family == f"{record.architecture}_text":
         raise LayerprobeError(
             f"This run probed a whole {record.architecture} model, and {loaded.name} is loaded without its vision "
             "side, so the two cannot be matched. Load it with AutoModelForImageTextToText, or give its name."
@@ -182,7 +184,7 @@ def model_of(
             "This model's chat template prints the date, and the run did not record the one that it saw. "
             "Its probes now get slightly other inputs than they were trained on: sweep again."
         )
-    if isinstance(loaded, TextModel) and _spelt_tokens_out(loaded, result):
+    if isinstance(loaded, TextModel) and not loaded.medium and _spelt_tokens_out(loaded, result):
         log.warning(
             "This run read the special tokens in its texts letter by letter, and so do its probes. Sweep again."
         )
@@ -201,15 +203,15 @@ def _spelt_tokens_out(model: TextModel, result: Result) -> bool:
 def _check_other_model(loaded: Pretrained, result: Result, allow_other: bool | None) -> None:
     record = result.model
     problem = f"{loaded.name} is not the model that this run probed ({record.name})"
-    is_alike = (loaded.layout.depth, max(loaded.layout.widths)) == (record.depth, record.width)
+    width = max(
+        loaded.layout.widths, default=record.width
+    )  # a user's own module shows its widths only in a pass
+    is_alike = (loaded.layout.depth, width) == (record.depth, record.width)
     if allow_other and is_alike:
         log.warning("%s, so the probe's test scores and threshold may not hold for it.", problem)
         return
-    differing = (
-        f"weights, config or {'processor' if loaded.medium else 'tokenizer'}"
-        if is_alike
-        else "depth or width"
-    )
+    partner = {None: "tokenizer", "input": "layers"}.get(loaded.medium, "processor")
+    differing = f"weights, config or {partner}" if is_alike else "depth or width"
     hint = " If it is meant, like a fine-tuned copy, add `--allow-other-model`."
     raise LayerprobeError(
         f"{problem}: its {differing} differ. Give the original with `--model`, or sweep again."
@@ -246,7 +248,12 @@ def read_like_run(data: Any, given: Settings, trained: SweepSettings, result: Re
     own = given.part(ReadSettings).model_dump(exclude_defaults=True)
     medium = result.method.medium
     data = list(data) if isinstance(data, Iterator) else data  # it may be read twice
-    if medium and isinstance(data, list | tuple) and all(isinstance(one, str | os.PathLike) for one in data):
+    is_of_files = medium in ("image", "clip")
+    if (
+        is_of_files
+        and isinstance(data, list | tuple)
+        and all(isinstance(one, str | os.PathLike) for one in data)
+    ):
         data = [{"file_name": os.fspath(path)} for path in data]
     if isinstance(data, Corpus):
         corpus = read_corpus(data, ReadSettings.of(own), as_files=medium is not None)

@@ -31,13 +31,14 @@ from layerprobe.monitor.reading import Reader, outputs_for_states, why_not_runni
 from layerprobe.monitor.scoring import NewTexts, ProbeRunner, ScoredText
 from layerprobe.monitor.watch import Watch, WatchedToken, watched_model, why_not_watchable
 from layerprobe.network.live.following import following, network_of
+from layerprobe.network.loading.sources import is_own
 from layerprobe.network.loading.text import tokenizer_from_json, tokenizer_json, tokenizer_named
 from layerprobe.network.pretrained import Pretrained
 from layerprobe.network.text.model import TextModel
 from layerprobe.passage import Passage, Span
 from layerprobe.progress import log
 from layerprobe.results.alarm import Alarm, Moment
-from layerprobe.results.provenance import MEDIA, WHOLE_INPUTS
+from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.results.result import Outcome, Result
 from layerprobe.settings.base import NameLike
 from layerprobe.settings.describing import entry_point
@@ -170,7 +171,7 @@ class Probe:
             allow_other_model: Accept another of the same shape, such as a fine-tuned copy.
         """
         unit = self.result.method.unit
-        if unit in MEDIA:
+        if self.result.method.medium:
             raise LayerprobeError(
                 f"`--html` colours the tokens of a text, and {unit}s have none. Leave it out."
             )
@@ -398,7 +399,8 @@ class _ProbeModel:
         source = self.source if given is None else given
         model = model_of(self.result, source, trained, allow_other=allow_other or self.allows_other)
         if self.allows_other or not allow_other:
-            self._loaded = model
+            # A user's own module may be trained on between calls, so it is checked anew at each.
+            self.source, self._loaded = (source, None) if is_own(model) else (self.source, model)
         return model
 
     def with_tokenizer(self, model: Any, tokenizer: Any) -> tuple[Any, Any]:

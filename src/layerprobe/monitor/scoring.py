@@ -13,6 +13,7 @@ from layerprobe.data.rows.positions import find_positions
 from layerprobe.data.rows.rows import Rows
 from layerprobe.data.rows.selection import build_rows
 from layerprobe.errors import LayerprobeError
+from layerprobe.inputs.preparation import at_each_position
 from layerprobe.monitor.reading import Reader, TextsSoFar
 from layerprobe.network.loading.sources import encode_inputs
 from layerprobe.network.pretrained import Pretrained
@@ -111,7 +112,9 @@ class NewTexts:
     @classmethod
     def of(cls, probe_runner: ProbeRunner, trained: SweepSettings, unit: Unit, corpus: Corpus) -> "NewTexts":
         choices = trained.model_dump(include={"span", "index_from", "role"})
-        if not corpus.medium:
+        if unit == "position":
+            corpus = at_each_position(corpus, probe_runner.model)
+        if corpus.medium in (None, "input"):
             choices["unit"] = "sentence" if unit == "text_pair" else unit
         if unit == "span" and not trained.span:  # the label's tags mark the spans
             choices["label"] = trained.label

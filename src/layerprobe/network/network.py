@@ -157,6 +157,11 @@ class Network:
     def family(self) -> str:
         return type(self.module).__name__
 
+    @property
+    def trunk_family(self) -> str:
+        """That of the part which holds the sites, such as a multimodal model's text side."""
+        return self.family
+
     def record(self) -> ModelRecord:
         """What a run remembers of it."""
         return ModelRecord(
@@ -419,18 +424,6 @@ class Network:
                     f"{site.layer}. So no edit there could show. Pass the tensor that it does use, such as a "
                     "recurrent layer's last state, through an nn.Identity, and sweep that."
                 )
-
-    @contextmanager
-    def expecting_a_call(self) -> Iterator[None]:
-        """Around a user's metric, which no edit could move if it never ran the module."""
-        calls: list[None] = []
-        parts = (self.layout.final, *self.layout.blocks)  # some callers run those, and never the whole
-        with at_outputs(self.trunk, dict.fromkeys(parts, lambda _: calls.append(None))):
-            yield
-        if not calls:
-            raise LayerprobeError(
-                "metric never ran the model that it was given, so no edit could change it. Call its first argument."
-            )
 
     @contextmanager
     def editing(self, intervention: Intervention, widths: Mapping[Site, int] | None = None) -> Iterator[None]:

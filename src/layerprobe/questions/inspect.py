@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.rows.selection import build_rows
 from layerprobe.errors import LayerprobeError
-from layerprobe.inputs.preparation import read_for
+from layerprobe.inputs.preparation import at_each_position, read_for
 from layerprobe.inputs.saved_run import announce_inputs
 from layerprobe.network.loading.sources import encode_inputs, load_network
 from layerprobe.network.pretrained import Pretrained
@@ -77,8 +77,13 @@ def _encoded(
     model: Any, corpus: Corpus, settings: ExtractSettings, samples: int
 ) -> tuple[Pretrained, Encoding]:
     announce_inputs(corpus, may_skip=True)
-    rows = build_rows(corpus, settings.part(TargetSettings))
-    loaded = load_network(model, corpus.medium, settings.part(LoadSettings))
+    choices, loading = settings.part(TargetSettings), settings.part(LoadSettings)
+    if settings.unit == "position" and corpus.medium:  # only the model knows how many there are
+        loaded = load_network(model, corpus.medium, loading)
+        rows = build_rows(at_each_position(corpus, loaded), choices)
+    else:
+        rows = build_rows(corpus, choices)
+        loaded = load_network(model, corpus.medium, loading)
     encoding = encode_inputs(loaded, rows.passages, rows.unit, settings, samples=samples)
     encoding.warn()
     return loaded, encoding

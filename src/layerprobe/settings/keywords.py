@@ -72,7 +72,7 @@ class SweepOptions(TypedDict, total=False):
     user: NameLike | None
     assistant: NameLike | None
     task: str | None
-    unit: Literal["word", "span", "pair", "sentence"] | str | None
+    unit: Literal["word", "span", "pair", "sentence", "input", "position"] | str | None
     span: NamesLike
     index_from: int | None
     regression: bool | None
@@ -230,7 +230,7 @@ class AlignOptions(TypedDict, total=False):
     user: NameLike | None
     assistant: NameLike | None
     label: NameLike | None
-    unit: Literal["word", "span", "pair", "sentence"] | str | None
+    unit: Literal["word", "span", "pair", "sentence", "input", "position"] | str | None
     span: NamesLike
     index_from: int | None
     role: Literal["system", "user", "assistant", "tool"] | str | None
@@ -281,7 +281,7 @@ class ExtractOptions(TypedDict, total=False):
     user: NameLike | None
     assistant: NameLike | None
     label: NameLike | None
-    unit: Literal["word", "span", "pair", "sentence"] | str | None
+    unit: Literal["word", "span", "pair", "sentence", "input", "position"] | str | None
     span: NamesLike
     index_from: int | None
     role: Literal["system", "user", "assistant", "tool"] | str | None

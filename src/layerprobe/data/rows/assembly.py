@@ -134,7 +134,7 @@ def _place(places: Places, settings: TargetSettings, is_trained: bool) -> _Place
     """Passages for the rows. Word and pair tasks get every word, so that all labels share their states."""
     if places.columns.texts[0].marked_spans:
         return _edges(places, settings)
-    if places.unit in {"word", "pair"}:
+    if places.unit in {"word", "pair", "position"}:
         return _words(places, settings)
     if places.unit == "span":
         return (
@@ -169,16 +169,23 @@ def _words(places: Places, settings: TargetSettings) -> _Placement:
     assert places.words is not None
     texts = places.columns.texts
     passages = tuple(_over_words(text, text.words, settings.role) for text in texts if text.words)
+    if places.unit == "position" and not all(map(_has_token_ids, passages)):
+        return _Placement(passages, places.words)
     form = places.columns.get("form")
     if form and form.per_word and all(form.values):
         forms = form.values
     else:
         forms = strings(passage.text[start:end] for passage in passages for start, end in passage.spans)
-    if places.unit == "word":
-        return _Placement(passages, places.words, forms[places.words[:, 0]], "word type")
+    if places.unit != "pair":
+        key_name = "word type" if places.unit == "word" else "token"
+        return _Placement(passages, places.words, forms[places.words[:, 0]], key_name)
     return _Placement(
         passages, places.words, forms[places.words[:, 0]] + " ← " + forms[places.words[:, 1]], "word pair"
     )
+
+
+def _has_token_ids(passage: Passage) -> bool:
+    return bool(passage.file and passage.file.is_ids and len(passage.file.values) == len(passage.spans))
 
 
 def _tagged_spans(places: Places, settings: TargetSettings) -> _Placement:

@@ -182,7 +182,7 @@ def refuse_unknown(labels: np.ndarray, classes: Sequence[str], origin: Origin) -
 
 
 def _prefers_words(settings: TargetSettings) -> bool:
-    return settings.unit != "sentence" and not settings.span
+    return settings.unit not in ("sentence", "input") and not settings.span
 
 
 def _table_columns(columns: Columns) -> list[str]:

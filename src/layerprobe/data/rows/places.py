@@ -79,7 +79,8 @@ class Places:
         place = self.columns.texts[text].origin
         if self.words is None:
             return place
-        return f"{place}, word {self.words[row, 0] - self.columns.word_starts[text] + 1}"
+        noun = "position" if self.unit == "position" else "word"
+        return f"{place}, {noun} {self.words[row, 0] - self.columns.word_starts[text] + 1}"
 
     def ids(self) -> np.ndarray:
         """Unique names: the text's; for words, then a colon and the word's number."""

@@ -34,7 +34,7 @@ def with_positions(rows: SomeRows, corpus: Corpus, offsets: Sequence[int], mask:
 def find_positions(rows: Rows, corpus: Corpus, offsets: Sequence[int], mask: bool) -> OffsetSpans:
     """With `mask`, each row gets a passage of its own, whose first span is the one to hide."""
     unit, passages, spans = rows.unit, rows.passages, rows.spans[:, 0]
-    if unit in MEDIA:
+    if unit in (*MEDIA, "position"):
         raise LayerprobeError(
             f"{'`--mask`' if mask else '`--offsets`'} is for words, and {unit}s have none. Leave it out."
         )

@@ -25,7 +25,7 @@ from layerprobe.data.rows.rows import Rows, Targets
 from layerprobe.data.splits.related_texts import normalised
 from layerprobe.data.words import checked_heads, split_words
 from layerprobe.errors import LayerprobeError, listing, marked
-from layerprobe.results.provenance import MEDIA, WHOLE_INPUTS
+from layerprobe.results.provenance import WHOLE_INPUTS, medium_of_unit
 from layerprobe.settings.data import TargetSettings
 
 _FEWEST_TRAINING_ROWS = 10
@@ -163,6 +163,17 @@ def _without_questions(settings: TargetSettings) -> TargetSettings:
 
 def _refuse_text_options(corpus: Corpus, settings: TargetSettings) -> None:
     given = [marked(name) for name in ("task", "unit", "span", "role") if getattr(settings, name)]
+    is_for_inputs = settings.unit in ("input", "position")
+    if corpus.medium == "input" and is_for_inputs:
+        given.remove(marked("unit"))
+    if corpus.medium == "input" and given:
+        raise LayerprobeError(
+            f"These inputs are numbers, and a row is a whole input or a position. Leave out {listing(given)}."
+        )
+    if is_for_inputs and not corpus.medium:
+        raise LayerprobeError(
+            f"`--unit {settings.unit}` is for tensors and token ids, and this data holds texts."
+        )
     if corpus.medium and given:
         raise LayerprobeError(f"Each row here is a whole {corpus.medium}. Leave out {listing(given)}.")
 
@@ -185,7 +196,11 @@ def _places(columns: Columns, settings: TargetSettings, labels: list[Column]) ->
     if settings.index_from is not None and not settings.span:
         raise LayerprobeError("`--index-from` needs `--span`, with a word's index or with character offsets.")
     if file := columns.texts[0].file:
-        return text_rows(columns, file.medium)
+        return (
+            _input_rows(columns, settings, labels)
+            if file.medium == "input"
+            else text_rows(columns, file.medium)
+        )
     if marked := columns.texts[0].marked_spans:
         return text_rows(columns, "pair" if len(marked) == 2 else "span")
     of_words = [label for label in labels if label.per_word]
@@ -218,6 +233,23 @@ def _places(columns: Columns, settings: TargetSettings, labels: list[Column]) ->
             f"or leave out {'--span' if settings.span else '--unit'}."
         )
     return text_rows(columns, "text_pair" if is_paired else unit)
+
+
+def _input_rows(columns: Columns, settings: TargetSettings, labels: list[Column]) -> Places:
+    of_positions = [label for label in labels if label.per_word]
+    has_positions = bool(of_positions) if labels else all(text.words for text in columns.texts)
+    if (settings.unit or ("position" if has_positions else "input")) == "position":
+        if not any(text.words for text in columns.texts):
+            raise LayerprobeError(
+                "No column has a value for each position. Give the label the shape [rows, positions], or leave "
+                "out `--unit`."
+            )
+        return replace(word_rows(columns), unit="position")
+    if of_positions:
+        raise LayerprobeError(
+            f"{of_positions[0].name!r} has a value for each position. Choose another `--label`, or leave out `--unit`."
+        )
+    return text_rows(columns, "input")
 
 
 def _read_labels(
@@ -271,7 +303,8 @@ def _labelled(
     targets = rows.predicting(label, values, outputs)
     if not outputs:
         targets = replace(targets, warnings=(*targets.warnings, *_contradictions(places, targets)))
-    noun = "file" if places.unit in MEDIA else "text"
+    noun = medium_of_unit(places.unit) or "text"
+    noun = "file" if noun in ("image", "clip") else noun
     return targets.without(targets.split == "", f"a copy of a {noun} in another split's group")
 
 
@@ -299,7 +332,7 @@ def _contradictions(places: Places, targets: Targets) -> list[str]:
     example = " but ".join(
         f"{label!r} at {places.origin(row)}" for label, row in [*next(iter(clashes.values())).items()][:2]
     )
-    noun = places.unit if places.unit in MEDIA else "text"
+    noun = medium_of_unit(places.unit) or "text"
     count = f"{len(clashes):,} {noun}s occur" if len(clashes) > 1 else f"1 {noun} occurs"
     return [f"{count} more than once with contradictory labels, such as {example}. All their rows are kept."]
 

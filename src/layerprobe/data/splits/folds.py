@@ -120,7 +120,7 @@ def _nothing_left(targets: Rows, fold: Fold, side: str, *, is_one_split: bool) -
 def resampled_together(targets: Rows, rows: np.ndarray) -> np.ndarray:
     """[rows] their groups. Where each row is a whole input, groups that hold the same one become one group."""
     groups = targets.groups[rows]
-    if targets.unit in ("word", "span", "pair"):
+    if targets.unit in ("word", "span", "pair", "position"):
         return groups
     chains = linked(groups, targets.copies[rows])
     if np.bincount(chains).max() > max(_MOST_TIED_IN_TEST * len(rows), np.bincount(groups).max()):

@@ -60,6 +60,14 @@ def encode_tensors(
     return _encoding(encoded, rule, "Inputs", long_inputs, settings.long)
 
 
+def position_counts(model: Network, files: Sequence[MediaFile]) -> list[int]:
+    """How many positions each of these inputs has, at the first layer."""
+    if isinstance(model, TextModel):
+        return [len(_token_ids(model, file)) for file in files]
+    model.examine([file.values for file in files])
+    return [model.positions_by_layer(file.values.shape)[model.layers[0]] for file in files]
+
+
 def _spans(by_position: bool, rule: str, length: int, kept: int) -> tuple[list[list[int]], list[list[int]]]:
     """The positions of each span, and those that the rule uses, of an input that was cut from `length` to `kept`."""
     if by_position:
@@ -105,8 +113,8 @@ def _mismatch(model: Network, passage: Passage, length: int) -> LayerprobeError:
         counts = model.positions_by_layer(passage.file.values.shape)
         found = f"the layers have {listing(f'{count:,} ({name})' for name, count in counts.items())}"
     return LayerprobeError(
-        f"{passage.origin} has values for {len(passage.spans):,} positions, and {found}. Give a value for each "
-        "position that all the layers share, with -100 where there is none, or one for the whole input."
+        f"{passage.origin} has values for {len(passage.spans):,} positions, and {found}. Name layers that "
+        "have the same positions, and give a value for each, with -100 where there is none. Or read whole inputs."
     )
 
 

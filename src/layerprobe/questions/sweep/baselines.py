@@ -26,6 +26,8 @@ Pieces = Mapping[str, Sequence[int]]
 """Each word's token ids."""
 
 _INVERSE_PENALTIES = (0.3, 3.0, 30.0)
+_MOST_RAW_VALUES = 3072  # of one input, as in a colour image of 32 by 32
+_MOST_PIECES = 32
 _LONGEST_AFFIX = 4
 _LONGEST_SPELLING = 40  # of a longer key, only the two ends are read
 _MOST_WEIGHTS = 200_000
@@ -47,7 +49,9 @@ def simple_baselines(targets: Targets, task: Task) -> dict[str, Answers]:
         found["bag_of_words"] = _best_on_dev(_bag_of_words(texts, task), task)
         found["length"] = _best_on_dev(_lengths(texts, task), task)
         found |= _conversation_baselines(columns[0], task)
-    if targets.unit in MEDIA:
+    if targets.unit in ("input", "position"):
+        found["raw_input"] = _best_on_dev(_raw_inputs(targets, task), task)
+    elif targets.unit in MEDIA:
         found |= _file_baselines(targets, task)
     return found
 
@@ -93,6 +97,64 @@ def _file_baselines(targets: Targets, task: Task) -> dict[str, Answers]:
         return {"pixels": raw}
     seconds = np.array([[file.seconds] for file in files])
     return {"log_mel": raw, "duration": _best_on_dev(_with_bins(np.log(seconds), task), task)}
+
+
+def _raw_inputs(targets: Targets, task: Task) -> np.ndarray | sparse.csr_array:
+    """All of a whole input. For a position, the input there and the position's own number."""
+    owners, places = targets.span_owners()[targets.spans[:, 0]].T
+    inputs = [passage.file.values for passage in targets.passages if passage.file]
+    if targets.unit == "input":
+        return _as_features([inputs[owner] for owner in owners], task)
+    counts, where = (
+        [len(passage.spans) for passage in targets.passages],
+        _one_hot(np.arange(len(places)), places),
+    )
+    if (axes := _position_axes(inputs, counts)) is None:
+        return where
+    by_position = [
+        np.moveaxis(one, axes, range(len(axes))).reshape(count, -1)
+        for one, count in zip(inputs, counts, strict=True)
+    ]
+    there = _as_features(
+        [by_position[owner][place] for owner, place in zip(owners, places, strict=True)], task
+    )
+    return sparse.hstack([sparse.csr_array(there), where], format="csr")
+
+
+def _position_axes(inputs: Sequence[np.ndarray], counts: Sequence[int]) -> list[int] | None:
+    """The first axes of the inputs, or else the last, if together they are as long as each has positions."""
+    rank = min(one.ndim for one in inputs)
+    leading = [list(range(end)) for end in range(1, rank + 1)]
+    for axes in [*leading, *(list(range(start, rank)) for start in range(1, rank))]:
+        if all(np.take(one.shape, axes).prod() == count for one, count in zip(inputs, counts, strict=True)):
+            return axes
+    return None
+
+
+def _as_features(inputs: Sequence[np.ndarray], task: Task) -> np.ndarray | sparse.csr_array:
+    """Token ids, and a few integers such as a board's pieces, are categories. Anything else is numbers."""
+    if all(one.dtype.kind in "ib" and (one.ndim < 2 or np.ptp(one * 1) < _MOST_PIECES) for one in inputs):
+        sizes, ids = [one.size for one in inputs], np.concatenate([one.ravel() for one in inputs])
+        rows, places = (
+            np.repeat(np.arange(len(sizes)), sizes),
+            np.concatenate([np.arange(size) for size in sizes]),
+        )
+        tokens, ends = np.unique(ids, return_inverse=True)[1], np.cumsum(sizes) - 1
+        at_places = _one_hot(rows, places * (tokens.max() + 1) + tokens)
+        anywhere = _one_hot(rows, tokens) / np.sqrt(np.mean(sizes))
+        return sparse.hstack([at_places, anywhere, _one_hot(rows[ends], tokens[ends])], format="csr")
+    if len({one.shape for one in inputs}) > 1:  # each is averaged along the axes that vary
+        varying = tuple(np.flatnonzero(np.ptp([one.shape for one in inputs], axis=0)))
+        inputs = [np.append(one.mean(varying), np.log(one.size)) for one in inputs]
+    starts = np.arange(0, inputs[0].size, -(-inputs[0].size // _MOST_RAW_VALUES))  # neighbours are added up
+    features = np.stack([np.add.reduceat(one.ravel().astype(np.float32), starts) for one in inputs])
+    return _of_unit_length(np.nan_to_num(features, posinf=0, neginf=0), task)
+
+
+def _one_hot(rows: np.ndarray, values: np.ndarray) -> sparse.csr_array:
+    """[rows, distinct values] how often each row has each."""
+    columns = np.unique(values, return_inverse=True)[1]
+    return sparse.csr_array((np.ones(len(rows)), (rows.astype(np.int32), columns.astype(np.int32))))
 
 
 def _of_unit_length(features: np.ndarray, task: Task) -> np.ndarray:

@@ -72,7 +72,7 @@ def examples(
     gold = task.gold[tested]
     wrong = (predicted[best] != gold).reshape(len(gold), -1).any(1)
     drawn = generator(seed, "examples").permutation(list(rows_of)).tolist()
-    if targets.unit not in MEDIA:
+    if targets.unit not in (*MEDIA, "position"):
         drawn.sort(key=lambda passage: not 30 <= len(targets.passages[passage].text) <= _LONGEST_EXAMPLE)
     with_errors = [passage for passage in drawn if wrong[rows_of[passage]].any()][: 2 * _EXAMPLES // 3]
 
@@ -89,7 +89,13 @@ def examples(
                 ExampleRow(start=start, end=end, gold=label_name(task, gold[row]), predicted=guesses)
             )
         found.append(
-            Example(text=text, rows=shown, thumbnail=thumbnail(passage.file) if passage.file else None)
+            Example(
+                text=text,
+                rows=shown,
+                thumbnail=thumbnail(passage.file)
+                if passage.file and passage.file.medium != "input"
+                else None,
+            )
         )
     return found
 

@@ -63,7 +63,7 @@ from layerprobe.questions.sweep.further import (
 from layerprobe.questions.sweep.journal import Journal
 from layerprobe.questions.sweep.site_fits import FoldFitting, Passes, SiteFit
 from layerprobe.results.layers import Capacity
-from layerprobe.results.provenance import MEDIA
+from layerprobe.results.provenance import medium_of_unit
 from layerprobe.results.result import Result
 from layerprobe.settings.sweep import ProbeSettings
 from layerprobe.site import Site
@@ -147,7 +147,7 @@ class LabelExperiment(Experiment[SiteFit]):
         for fold in self.folds:
             for offset, task in fold.tasks.items():
                 answers = simple_baselines(self.targets, task)
-                is_spelt = self.targets.unit not in MEDIA and (offset or not self.word_is_hidden)
+                is_spelt = not medium_of_unit(self.targets.unit) and (offset or not self.word_is_hidden)
                 if task.keys is not None and is_spelt:
                     answers["spelling"] = self._spelling(offset).answers(task)
                 for name, answer in answers.items():

@@ -7,7 +7,6 @@ from typing import Any, Literal, Unpack, overload
 from layerprobe.data.rows.rows import Targets, announce
 from layerprobe.inputs.preparation import Prepared, choose_rows, prepare_rows, read_for
 from layerprobe.inputs.saved_probes import HASHES_PATH, training_hashes
-from layerprobe.network.loading.sources import load_network
 from layerprobe.probes.registry import probe_kind
 from layerprobe.questions.sweep.confounds import needs_embeddings
 from layerprobe.questions.sweep.examples import with_token_evidence
@@ -22,7 +21,6 @@ from layerprobe.run.run import Run, new_run
 from layerprobe.settings.base import ConditionsLike, IntegersLike, ModelSource, NameLike
 from layerprobe.settings.describing import entry_point
 from layerprobe.settings.keywords import SweepOptions
-from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import SweepSettings
 from layerprobe.states.extraction import Extraction
 
@@ -81,8 +79,8 @@ def sweep(
     """Probe each layer for `label`, beside controls and baselines.
 
     Args:
-        model: A Hugging Face name, a folder, or a loaded (model, tokenizer) pair.
-        data: Anything that `read` takes.
+        model: A Hugging Face name, a folder, a loaded (model, tokenizer) pair, or a Network.
+        data: Anything that `read` takes. For a Network, a dict such as {"input": x, "y": y}.
         dry_run: Run nothing, and return the memory, disk and path that the sweep would take.
     """
     settings = SweepSettings.of_call(
@@ -111,10 +109,7 @@ def sweep_outcome(
     corpus = read_for(model, data, settings)
     rows = choose_rows(corpus, settings)
     plan = plan_sweep(model, rows, settings, with_twin=_wants_twin(rows, settings))
-    if corpus.medium:
-        loaded = load_network(model, corpus.medium, settings.part(LoadSettings))
-    else:
-        loaded = load_as_planned(model, settings, plan)
+    loaded = load_as_planned(model, settings, plan, corpus.medium)
     prepared = prepare_rows(corpus, rows, loaded, settings)
     wanted = _wanted(prepared, settings)
     targets = prepared.targets
@@ -158,5 +153,7 @@ def _wanted(prepared: Prepared, settings: SweepSettings) -> Wanted:
 
 def _wants_twin(targets: Targets, settings: SweepSettings) -> bool:
     # Without a visible word for the floor to know, only an untrained model shows what comes free.
-    needs_twin = targets.unit in (*WHOLE_INPUTS, "text_pair") or settings.mask or bool(settings.twins)
+    needs_twin = (
+        targets.unit in (*WHOLE_INPUTS, "text_pair", "position") or settings.mask or bool(settings.twins)
+    )
     return needs_twin if settings.untrained is None else settings.untrained
