@@ -18,7 +18,7 @@ from layerprobe.data.splits.dividing import linked
 from layerprobe.errors import LayerprobeError
 from layerprobe.network.loading.sources import encode_inputs, load_network, reads_files, reads_only_numbers
 from layerprobe.network.media.encoding import position_counts
-from layerprobe.network.pretrained import Pretrained
+from layerprobe.network.network import Network
 from layerprobe.network.text.alignment import Encoding
 from layerprobe.network.text.model import TextModel
 from layerprobe.probes.sequence.probe import TokenFeatures
@@ -37,7 +37,7 @@ VANISHED = "no token: the tokenizer removes its characters"
 class Prepared:
     corpus: Corpus
     targets: Targets
-    model: Pretrained
+    model: Network
     encoding: Encoding
     token_counts: np.ndarray | None = None  # [passages], where the encoding has a span for each token
 
@@ -125,7 +125,7 @@ def prepare(model: Any, data: Any, settings: SweepSettings) -> Prepared:
     return prepare_rows(corpus, targets, loaded, settings)
 
 
-def prepare_rows(corpus: Corpus, targets: Targets, loaded: Pretrained, settings: SweepSettings) -> Prepared:
+def prepare_rows(corpus: Corpus, targets: Targets, loaded: Network, settings: SweepSettings) -> Prepared:
     loaded.choose_sites(settings.layers, settings.site)
     prepared = align_targets(corpus, targets, loaded, settings, mask=settings.mask)
     if prepared.targets.dropped:
@@ -166,7 +166,7 @@ def _task_for_folds(corpus: Corpus, settings: TargetSettings) -> Targets:
 
 
 def align_targets(
-    corpus: Corpus, targets: Targets, model: Pretrained, settings: ExtractSettings, *, mask: bool = False
+    corpus: Corpus, targets: Targets, model: Network, settings: ExtractSettings, *, mask: bool = False
 ) -> Prepared:
     encoding = encode_inputs(model, targets.passages, targets.unit, settings.part(ModelSettings), mask=mask)
     return Prepared(corpus, readable_rows(targets, corpus, encoding, settings.by), model, encoding)

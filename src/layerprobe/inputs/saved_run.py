@@ -24,7 +24,7 @@ from layerprobe.network.heads import head_of
 from layerprobe.network.kernels import with_fast_kernels
 from layerprobe.network.loading.sources import is_own, load_network
 from layerprobe.network.loading.text import HeadWanted
-from layerprobe.network.pretrained import Pretrained
+from layerprobe.network.network import Network
 from layerprobe.network.text.chat import special_tokens, uses_date
 from layerprobe.network.text.model import TextModel
 from layerprobe.passage import Passage
@@ -75,7 +75,7 @@ def reopen_for_passes(result: Result, model: Any, data: Any, now: ReopenSettings
     return replace(prepared, model=with_fast_kernels(prepared.model))
 
 
-def _prepared_again(result: Result, corpus: Corpus, model: Pretrained, settings: SweepSettings) -> Prepared:
+def _prepared_again(result: Result, corpus: Corpus, model: Network, settings: SweepSettings) -> Prepared:
     """With the split that the run's saved probes were trained on, so that its test rows are new to them."""
     if not settings.task:  # whether the labels are numbers was settled when the run was made
         settings = settings.model_copy(update={"regression": bool(result.data.outputs)})
@@ -132,7 +132,7 @@ def model_of(
     *,
     with_head: HeadWanted = False,
     allow_other: bool | None = None,
-) -> Pretrained:
+) -> Network:
     """The run's model again, or the one given in its place; refused unless it is the same model.
 
     `allow_other` lets in another of the same shape. It is None for a command that has no such option.
@@ -200,7 +200,7 @@ def _spelt_tokens_out(model: TextModel, result: Result) -> bool:
     return bool(texts) and all(any(name in text for name in names) for text in texts)
 
 
-def _check_other_model(loaded: Pretrained, result: Result, allow_other: bool | None) -> None:
+def _check_other_model(loaded: Network, result: Result, allow_other: bool | None) -> None:
     record = result.model
     problem = f"{loaded.name} is not the model that this run probed ({record.name})"
     width = max(
@@ -219,7 +219,7 @@ def _check_other_model(loaded: Pretrained, result: Result, allow_other: bool | N
     )
 
 
-def _behaves_alike(loaded: Pretrained, result: Result) -> bool:
+def _behaves_alike(loaded: Network, result: Result) -> bool:
     record = result.model
     if result.data.conversations and loaded.record().chat_template != record.chat_template:
         return False
@@ -233,7 +233,7 @@ def settings_for_new_texts(result: Result, given: NewTextSettings) -> SweepSetti
     return settings_of(result, given).model_copy(update=anew)
 
 
-def model_for_new_texts(model: Pretrained, trained: SweepSettings) -> Pretrained:
+def model_for_new_texts(model: Network, trained: SweepSettings) -> Network:
     """One that is already loaded, reading special tokens and line breaks as these settings say."""
     wanted = trained.model_dump(include={"special_tokens", "line_breaks"})
     if not isinstance(model, TextModel) or all(

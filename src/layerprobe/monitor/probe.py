@@ -33,7 +33,7 @@ from layerprobe.monitor.watch import Watch, WatchedToken, watched_model, why_not
 from layerprobe.network.live.following import following, network_of
 from layerprobe.network.loading.sources import is_own
 from layerprobe.network.loading.text import tokenizer_from_json, tokenizer_json, tokenizer_named
-from layerprobe.network.pretrained import Pretrained
+from layerprobe.network.network import Network
 from layerprobe.network.text.model import TextModel
 from layerprobe.passage import Passage, Span
 from layerprobe.progress import log
@@ -138,7 +138,7 @@ class Probe:
 
         Args:
             data: A text, a list of texts, a Corpus or a file. For a probe of images or clips, a file, a list of
-                files, a folder or a table.
+                files, a folder or a table. For one of tensors or token ids, a batch of them.
             model: The probe's own, for when it cannot be loaded by name.
             allow_other_model: Accept another of the same shape, such as a fine-tuned copy.
         """
@@ -389,10 +389,10 @@ class _ProbeModel:
     allows_other: bool = False
     tokenizer_copy: str | None = None  # these two come from a probe's file
     chat_template: str | None = None
-    _loaded: Pretrained | None = None
+    _loaded: Network | None = None
     _tokenizer: Any = None
 
-    def loaded(self, trained: SweepSettings, given: Any = None, allow_other: bool = False) -> Pretrained:
+    def loaded(self, trained: SweepSettings, given: Any = None, allow_other: bool = False) -> Network:
         """One that is given stays for later calls, unless it is let in for this call alone."""
         if given is None and self._loaded is not None:
             return self._loaded

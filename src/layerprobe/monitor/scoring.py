@@ -16,7 +16,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.inputs.preparation import at_each_position
 from layerprobe.monitor.reading import Reader, TextsSoFar
 from layerprobe.network.loading.sources import encode_inputs
-from layerprobe.network.pretrained import Pretrained
+from layerprobe.network.network import Network
 from layerprobe.network.runner import fastest_runner
 from layerprobe.network.text.alignment import Encoded, Encoding
 from layerprobe.network.text.model import TextModel
@@ -43,7 +43,7 @@ ScoredText = list[tuple[str, float | None]]
 class ProbeRunner:
     """A probe on its model. It goes past the store, which new texts would only fill."""
 
-    model: Pretrained
+    model: Network
     site: Site
     reader: Reader
     batch_tokens: int | None = None

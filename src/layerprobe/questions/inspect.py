@@ -8,7 +8,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.inputs.preparation import at_each_position, read_for
 from layerprobe.inputs.saved_run import announce_inputs
 from layerprobe.network.loading.sources import encode_inputs, load_network
-from layerprobe.network.pretrained import Pretrained
+from layerprobe.network.network import Network
 from layerprobe.network.text.alignment import Encoding
 from layerprobe.progress import log
 from layerprobe.results.provenance import Alignment
@@ -73,9 +73,7 @@ def extract(
     return run_extractions([Extraction(loaded, encoding, sites, settings, corpus.name)])[0]
 
 
-def _encoded(
-    model: Any, corpus: Corpus, settings: ExtractSettings, samples: int
-) -> tuple[Pretrained, Encoding]:
+def _encoded(model: Any, corpus: Corpus, settings: ExtractSettings, samples: int) -> tuple[Network, Encoding]:
     announce_inputs(corpus, may_skip=True)
     choices, loading = settings.part(TargetSettings), settings.part(LoadSettings)
     if settings.unit == "position" and corpus.medium:  # only the model knows how many there are
