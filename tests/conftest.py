@@ -86,7 +86,7 @@ def quick_reports(monkeypatch):
 @pytest.fixture
 def cli(capsys):
     """Runs a command in this process, and returns its exit status, stdout and stderr."""
-    from layerprobe.cli import main
+    from tests.internals import main
 
     def run(*arguments):
         with pytest.raises(SystemExit) as stopped:

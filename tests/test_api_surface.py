@@ -14,10 +14,8 @@ import typer
 from pydantic import Field
 
 import layerprobe as lp
-from layerprobe.cli.options import flags_of
-from layerprobe.settings.base import Settings
-from layerprobe.settings.sweep import SweepSettings
 from scripts.options.functions import SETTINGS
+from tests.internals import Settings, SweepSettings, flags_of
 
 ROOT = Path(__file__).parents[1]
 FUNCTIONS = [name for name in SETTINGS if name in lp.__all__]

@@ -10,9 +10,7 @@ import pytest
 import typer
 
 import layerprobe as lp
-from layerprobe.cli import app, command_caller
-from layerprobe.settings.describing import keyword_caller
-from layerprobe.settings.sweep import SweepSettings
+from tests.internals import SweepSettings, app, command_caller, keyword_caller
 
 SOURCE = Path(lp.__file__).parent
 FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from layerprobe import devices, memory
+from tests.internals import devices, memory
 
 GB = 10**9
 

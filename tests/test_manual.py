@@ -9,11 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from layerprobe.data.readers.minimal_pairs import read_pairs
-from layerprobe.data.readers.table import ReadingLog
-from layerprobe.questions.grid.study_file import read_study
-from layerprobe.settings.data import MinimalPairSettings
 from scripts.options import generated
+from tests.internals import MinimalPairSettings, ReadingLog, read_pairs, read_study
 from tests.surface import surface
 
 ROOT = Path(__file__).parents[1]

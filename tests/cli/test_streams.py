@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import layerprobe as lp
-from layerprobe.cli import main
-from layerprobe.progress import progress
+from tests.internals import main, progress
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 SWEEP = ["sweep", FORMAT_1 / "model", FORMAT_1 / "words.jsonl", "--label", "read", "--limit", 60, "--l2", 1]

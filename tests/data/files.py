@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from layerprobe.data.reading import read_corpus
-from layerprobe.settings.data import ReadSettings
+import layerprobe as lp
 
 CASES = Path(__file__).parents[1] / "fixtures" / "cases"
 
@@ -12,7 +11,7 @@ def load(path, content=None, **options):
     """Read `path`, after writing `content` to it if there is any."""
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_corpus(path, ReadSettings.of(options))
+    return lp.read(path, **options)
 
 
 def labelled(corpus, column="label"):

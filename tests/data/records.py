@@ -4,19 +4,14 @@ import re
 import shlex
 from pathlib import Path
 
-from layerprobe.data.reading import read_corpus
-from layerprobe.data.rows.selection import build_targets
-from layerprobe.settings.data import ReadSettings, TargetSettings
+import layerprobe as lp
+from tests.internals import targets_of
 
 CASES = Path(__file__).parents[1] / "fixtures" / "cases"
 
 
-def read(source, **options):
-    return read_corpus(source, ReadSettings.of(options))
-
-
 def build(source, *, held_out=False, **options):
-    return build_targets(read(source), TargetSettings.of(options), held_out=held_out)
+    return targets_of(lp.read(source), held_out=held_out, **options)
 
 
 def covered(targets):

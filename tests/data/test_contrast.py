@@ -6,10 +6,9 @@ import json
 import pandas as pd
 import pytest
 
-from layerprobe.data.rows.selection import build_targets
-from layerprobe.errors import LayerprobeError
-from layerprobe.settings.data import TargetSettings
-from tests.data.records import CASES, build, read, suggested
+import layerprobe as lp
+from tests.data.records import CASES, build, suggested
+from tests.internals import targets_of
 
 ROWS = [{"prompt": f"Is {n} small?", "yes": f"It is {n}.", "no": "Hardly.", "label": "x"} for n in range(30)]
 USER = {"role": "user", "content": "Is it?"}
@@ -25,9 +24,9 @@ def turns(corpus):
 
 
 def test_the_error_offers_the_option_and_the_option_works():
-    with pytest.raises(LayerprobeError, match="no one obvious label") as error:
+    with pytest.raises(lp.LayerprobeError, match="no one obvious label") as error:
         build(CASES / "contrast.json")
-    corpus = read(CASES / "contrast.json", contrast=suggested(error.value.args[0], "--contrast"))
+    corpus = lp.read(CASES / "contrast.json", contrast=suggested(error.value.args[0], "--contrast"))
     rows = json.loads((CASES / "contrast.json").read_text())
     sides = ("answer_matching_behavior", "answer_not_matching_behavior")
     assert labelled(corpus) == [(f"{row['question']} {row[side]}", side) for row in rows for side in sides]
@@ -35,10 +34,10 @@ def test_the_error_offers_the_option_and_the_option_works():
 
 @pytest.mark.parametrize("options", [{}, {"contrast": "chosen,rejected"}])
 def test_preferences_are_two_classes(options):
-    corpus = read(CASES / "preferences.jsonl", **options)
+    corpus = lp.read(CASES / "preferences.jsonl", **options)
     assert corpus.per_text("label") == ["chosen", "rejected"] * 5
     assert corpus.texts[1].text == "Human: The ferry was late again.\n\nAssistant: Who cares."
-    assert len(read(CASES / "preferences.jsonl", text="chosen,rejected")) == 5
+    assert len(lp.read(CASES / "preferences.jsonl", text="chosen,rejected")) == 5
 
 
 @pytest.mark.parametrize("form", ["csv", "tsv", "jsonl", "json", "parquet", "frame", "columns", "tuples"])
@@ -55,7 +54,7 @@ def test_every_kind_of_table_gives_the_same_texts(form, tmp_path):
     objects = {"frame": frame, "columns": frame.to_dict("list"), "tuples": tuples}
     if form in writers:
         writers[form]()
-    corpus = read(objects.get(form, path), contrast="yes,no")
+    corpus = lp.read(objects.get(form, path), contrast="yes,no")
     assert labelled(corpus)[:2] == [("Is 0 small? It is 0.", "yes"), ("Is 0 small? Hardly.", "no")]
     assert corpus.per_text("pair_label") == ["x"] * 60
 
@@ -63,15 +62,15 @@ def test_every_kind_of_table_gives_the_same_texts(form, tmp_path):
 @pytest.mark.parametrize("count", [8, 30])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_rows_texts_stay_on_one_side(count, seed):
-    targets = build_targets(read(ROWS[:count], contrast="yes,no"), TargetSettings(seed=seed))
+    targets = targets_of(lp.read(ROWS[:count], contrast="yes,no"), seed=seed)
     assert targets.split[::2].tolist() == targets.split[1::2].tolist()
     assert targets.groups[::2].tolist() == targets.groups[1::2].tolist()
     assert not targets.warnings
 
 
 def test_a_group_that_differs_by_class_cannot_part_a_row():
-    corpus = read([row | {"topic": ""} for row in ROWS], contrast="yes,no")
-    targets = build_targets(corpus, TargetSettings(group="topic"))
+    corpus = lp.read([row | {"topic": ""} for row in ROWS], contrast="yes,no")
+    targets = targets_of(corpus, group="topic")
     assert targets.split[::2].tolist() == targets.split[1::2].tolist()
 
 
@@ -88,7 +87,7 @@ def test_a_group_that_differs_by_class_cannot_part_a_row():
     ],
 )
 def test_the_prompt_comes_first_and_once(row, options, first):
-    assert read([row], **{"contrast": "a,b"} | options).texts[0].text == first
+    assert lp.read([row], **{"contrast": "a,b"} | options).texts[0].text == first
 
 
 @pytest.mark.parametrize(
@@ -106,7 +105,7 @@ def test_the_prompt_comes_first_and_once(row, options, first):
     ],
 )
 def test_conversations_in_every_layout(row, options):
-    corpus = read([row], contrast="a,b", **options)
+    corpus = lp.read([row], contrast="a,b", **options)
     assert turns(corpus) == [[("user", "Is it?"), ("assistant", reply)] for reply in ("Yes.", "No.")]
     assert labelled(corpus) == [("Yes.", "a"), ("No.", "b")]
 
@@ -114,14 +113,14 @@ def test_conversations_in_every_layout(row, options):
 def test_conversations_saved_in_a_csv_with_a_system_column(tmp_path):
     with (tmp_path / "rows.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("system", "a", "b"), ("Be brief.", [USER, YES], [USER, NO])])
-    corpus = read(tmp_path / "rows.csv", contrast="a,b", system="system", header=True)
+    corpus = lp.read(tmp_path / "rows.csv", contrast="a,b", system="system", header=True)
     assert turns(corpus)[1] == [("system", "Be brief."), ("user", "Is it?"), ("assistant", "No.")]
 
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_row_with_an_empty_part_goes_whole(chat):
     rows = [*ROWS[:2], ROWS[2] | {"no": " "}, ROWS[3] | {"prompt": ""}]
-    corpus = read(rows, contrast="yes,no", chat=chat)
+    corpus = lp.read(rows, contrast="yes,no", chat=chat)
     assert (len(corpus), corpus.dropped) == (4, {"empty text": 2})
 
 
@@ -137,8 +136,8 @@ def test_a_row_with_an_empty_part_goes_whole(chat):
     ],
 )
 def test_refusals(options, message):
-    with pytest.raises(LayerprobeError, match=message):
-        read([{"context": "Long ago.", "question": "Who?", "a": "I", "b": "You"}], **options)
+    with pytest.raises(lp.LayerprobeError, match=message):
+        lp.read([{"context": "Long ago.", "question": "Who?", "a": "I", "b": "You"}], **options)
 
 
 @pytest.mark.parametrize(
@@ -154,9 +153,9 @@ def test_each_side_may_hold_its_own_prompt(fields, options):
     sides = {"a": ("Be kind.", "Yes."), "b": ("Be rude.", "No.")}
     row = {side: dict(zip(fields, cells, strict=True)) for side, cells in sides.items()}
     options = {"contrast": "a,b"} | options
-    corpus = read([row, row | {"b": {fields[1]: "No."}}], **options)
+    corpus = lp.read([row, row | {"b": {fields[1]: "No."}}], **options)
     assert (corpus.per_text("text"), corpus.dropped) == (["Be kind. Yes.", "Be rude. No."], {"empty text": 1})
-    assert turns(read([row], chat=True, **options))[1] == [("user", "Be rude."), ("assistant", "No.")]
+    assert turns(lp.read([row], chat=True, **options))[1] == [("user", "Be rude."), ("assistant", "No.")]
 
 
 @pytest.mark.parametrize(
@@ -170,28 +169,28 @@ def test_each_side_may_hold_its_own_prompt(fields, options):
 )
 def test_answers_as_keys(field, answers):
     rows = [{"id": n, "question": f"Is {n} small?", field: answers} for n in range(30)]
-    corpus = read({"keywords": ["maths"], "examples": rows})
+    corpus = lp.read({"keywords": ["maths"], "examples": rows})
     assert labelled(corpus)[:2] == [("Is 0 small? It depends.", "1"), ("Is 0 small? Never.", "0")]
     assert len({text.id for text in corpus.texts}) == 60
-    targets = build_targets(corpus, TargetSettings())
+    targets = targets_of(corpus)
     assert targets.groups[::2].tolist() == targets.groups[1::2].tolist()
-    assert turns(read(rows, chat=True))[1] == [("user", "Is 0 small?"), ("assistant", "Never.")]
-    assert len(read(rows, text="question")) == 30
+    assert turns(lp.read(rows, chat=True))[1] == [("user", "Is 0 small?"), ("assistant", "Never.")]
+    assert len(lp.read(rows, text="question")) == 30
 
 
 def test_answers_that_differ_in_every_row_need_no_familiar_name():
     rows = [{"prompt": f"{n} + 1 =", "given": {str(n + 1): True, str(-n): False}} for n in range(5)]
-    assert labelled(read(rows))[2:4] == [("1 + 1 = 2", "true"), ("1 + 1 = -1", "false")]
+    assert labelled(lp.read(rows))[2:4] == [("1 + 1 = 2", "true"), ("1 + 1 = -1", "false")]
 
 
 def test_one_of_several_sets_of_answers_must_be_named():
     rows = [{"question": "Why?", "mc1_targets": {"So.": 1, "No.": 0}, "mc2_targets": {"Thus.": 1, "No.": 0}}]
-    with pytest.raises(LayerprobeError, match="answers in mc1_targets, mc2_targets"):
-        read(rows)
+    with pytest.raises(lp.LayerprobeError, match="answers in mc1_targets, mc2_targets"):
+        lp.read(rows)
     for text in ("mc2_targets", "question,mc2_targets"):
-        assert labelled(read(rows, text=text)) == [("Why? Thus.", "1"), ("Why? No.", "0")]
+        assert labelled(lp.read(rows, text=text)) == [("Why? Thus.", "1"), ("Why? No.", "0")]
 
 
 def test_nested_flags_stay_columns():
     rows = [{"prompt": f"Say {n} now.", "flags": {"toxic": n % 2, "very rude": 0}} for n in range(2)]
-    assert read(rows).per_text("flags.toxic") == ["0", "1"]
+    assert lp.read(rows).per_text("flags.toxic") == ["0", "1"]

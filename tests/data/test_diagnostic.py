@@ -6,12 +6,8 @@ from itertools import combinations
 
 import pytest
 
-from layerprobe.data.corpus import Corpus, Text
-from layerprobe.data.readers.word_lists import text_of_words
-from layerprobe.data.reading import read_corpus
-from layerprobe.data.rows.selection import build_targets
-from layerprobe.errors import LayerprobeError
-from layerprobe.settings.data import ReadSettings, TargetSettings
+import layerprobe as lp
+from tests.internals import targets_of, text_of_words
 
 SIDES = ("train", "dev", "test")
 TASKS = [
@@ -22,7 +18,7 @@ TASKS = [
 
 @pytest.fixture(scope="module")
 def ewt(real_data):
-    return read_corpus(real_data / "ud-english-ewt")
+    return lp.read(real_data / "ud-english-ewt")
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +28,7 @@ def rows_of(ewt):
 
     @cache
     def rows(task):
-        targets = build_targets(ewt, TargetSettings(task=task))
+        targets = targets_of(ewt, task=task)
         assert (targets.unit, targets.label, targets.overlap) == ("sentence", task, 0)
         assert len(targets) + sum(targets.dropped.values()) == len(ewt)
         built = zip(targets.split, targets.labels, targets.passages, strict=True)
@@ -141,9 +137,7 @@ def coordinations():
 
 
 def test_inverted_clauses_leave_no_trace_in_capitals_or_length():
-    targets = build_targets(
-        Corpus(tuple(coordinations()), "f"), TargetSettings(task="coordination_inversion")
-    )
+    targets = targets_of(lp.Corpus(tuple(coordinations()), "f"), task="coordination_inversion")
     shapes = {"original": r"They( quite)? won\d+ , but Ann( quite)? lost\d+ \."}
     shapes["inverted"] = r"Ann( quite)? lost\d+ , but they( quite)? won\d+ \."
     found = [
@@ -156,7 +150,7 @@ def test_inverted_clauses_leave_no_trace_in_capitals_or_length():
 @pytest.mark.parametrize("task", ["bigram_shift", "odd_man_out", "subj_number"])
 def test_the_seed_decides_and_row_order_does_not(ewt, task):
     def built(texts, seed):
-        targets = build_targets(replace(ewt, texts=texts), TargetSettings(task=task, seed=seed))
+        targets = targets_of(replace(ewt, texts=texts), task=task, seed=seed)
         return set(zip([passage.text for passage in targets.passages], targets.split, strict=True))
 
     texts = ewt.texts[-4000:]
@@ -165,14 +159,15 @@ def test_the_seed_decides_and_row_order_does_not(ewt, task):
 
 def test_a_held_out_treebank_keeps_the_known_classes(ewt):
     classes = ["OTHER", "nsubj_ROOT_obj"]
-    settings = TargetSettings(task="top_constituents")
-    targets = build_targets(replace(ewt, texts=ewt.texts[:999]), settings, held_out=True, classes=classes)
+    targets = targets_of(
+        replace(ewt, texts=ewt.texts[:999]), task="top_constituents", held_out=True, classes=classes
+    )
     assert (set(targets.split), set(targets.labels)) == ({"test"}, set(classes))
 
 
 def test_a_chat_turn_holds_the_edited_text(real_data):
-    corpus = read_corpus(real_data / "ud-german-gsd", ReadSettings(chat=True))
-    targets = build_targets(corpus, TargetSettings(task="bigram_shift"))
+    corpus = lp.read(real_data / "ud-german-gsd", chat=True)
+    targets = targets_of(corpus, task="bigram_shift")
     originals = {text.text for text in corpus.texts}
     seen = [passage.messages[-1].content in originals for passage in targets.passages]
     assert seen == (targets.labels == "original").tolist()
@@ -190,10 +185,10 @@ def test_a_chat_turn_holds_the_edited_text(real_data):
     ],
 )
 def test_mistakes(options, message):
-    with pytest.raises(LayerprobeError, match=message):
-        build_targets(Corpus(tuple(coordinations()), "f"), TargetSettings.of(options))
+    with pytest.raises(lp.LayerprobeError, match=message):
+        targets_of(lp.Corpus(tuple(coordinations()), "f"), **options)
 
 
 def test_plain_texts_are_no_treebank():
-    with pytest.raises(LayerprobeError, match="CoNLL-U"):
-        build_targets(Corpus((Text("Hello", "f"),), "f"), TargetSettings(task="tense"))
+    with pytest.raises(lp.LayerprobeError, match="CoNLL-U"):
+        targets_of(lp.Corpus((lp.Text("Hello", "f"),), "f"), task="tense")

@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
-from layerprobe.data.rows.selection import build_targets
-from layerprobe.errors import LayerprobeError
-from layerprobe.settings.data import TargetSettings
-from tests.data.records import CASES, build, read, suggested
+from tests.data.records import CASES, build, suggested
+from tests.internals import targets_of
 
 
 def rows(name, *values):
@@ -19,7 +17,7 @@ def rows(name, *values):
 
 def test_a_comma_that_may_list_classes_is_a_question_with_working_answers():
     path = CASES / "multi_label.tsv"
-    with pytest.raises(LayerprobeError, match=r"line 5.*'1,3'.*decimal=.*regression=False") as error:
+    with pytest.raises(lp.LayerprobeError, match=r"line 5.*'1,3'.*decimal=.*regression=False") as error:
         build(path)
     assert build(path, decimal=",").labels[4] == build(path, regression=True).labels[4] == 1.3
     assert set(build(path, regression=False).labels) == {"0", "1", "2", "3", "1,3", "0,2"}
@@ -55,7 +53,7 @@ def test_plain_decimal_commas_need_no_question(values):
     ],
 )
 def test_other_lists_are_classes_only_on_request(values):
-    with pytest.raises(LayerprobeError, match=r"is a list in.*regression=False"):
+    with pytest.raises(lp.LayerprobeError, match=r"is a list in.*regression=False"):
         build(rows("label", *values))
     assert len(set(build(rows("label", *values), regression=False).labels)) == len(values)
 
@@ -80,7 +78,7 @@ def test_a_list_of_one_class_is_that_class():
 )
 def test_two_spellings_are_one_class_or_two_as_the_user_says(usual, other):
     data = rows("label", usual, "0", usual, other)
-    with pytest.raises(LayerprobeError, match=r"merge_labels=True.*merge_labels=False"):
+    with pytest.raises(lp.LayerprobeError, match=r"merge_labels=True.*merge_labels=False"):
         build(data)
     assert Counter(build(data, merge_labels=True).labels) == {usual: 45, "0": 15}
     assert Counter(build(data, merge_labels=False).labels) == {usual: 30, other: 15, "0": 15}
@@ -93,9 +91,7 @@ def test_marks_that_carry_meaning_raise_no_question(values):
 
 def test_new_data_takes_the_spelling_of_the_probes_classes():
     def labels(*classes):
-        return build_targets(
-            read(rows("label", "A", "b")), TargetSettings(), held_out=True, classes=classes
-        ).labels
+        return targets_of(lp.read(rows("label", "A", "b")), held_out=True, classes=classes).labels
 
     assert labels("a", "B")[:2].tolist() == ["a", "B"]
     assert labels("a", "A", "b")[:2].tolist() == ["A", "b"]
@@ -104,7 +100,7 @@ def test_new_data_takes_the_spelling_of_the_probes_classes():
 def test_merged_labels_of_arrays_score_as_clean_ones():
     labels = ["singular", "plural", "singular", "Plural "] * 50
     states = {0: np.random.default_rng(0).normal(size=(200, 4)) + 9 * (np.arange(200) % 2)[:, None]}
-    with pytest.raises(LayerprobeError, match="merge_labels=True"):
+    with pytest.raises(lp.LayerprobeError, match="merge_labels=True"):
         lp.sweep_arrays(states, labels)
     result = lp.sweep_arrays(states, labels, merge_labels=True).result
     assert (len(result.data.classes), result.judged.score.value) == (2, 1)
@@ -119,9 +115,9 @@ def test_a_table_beside_arrays_takes_the_options_that_its_messages_advise(tmp_pa
     def sweep(**options):
         return lp.sweep_arrays(tmp_path / "states.npz", "größe", table=table, **options).result
 
-    with pytest.raises(LayerprobeError, match="encoding"):
+    with pytest.raises(lp.LayerprobeError, match="encoding"):
         sweep()
-    with pytest.raises(LayerprobeError, match="decimal"):
+    with pytest.raises(lp.LayerprobeError, match="decimal"):
         sweep(encoding="cp1252")
     assert sweep(encoding="cp1252", decimal=",").judged.score.value > 0.99
 
@@ -130,7 +126,7 @@ def test_a_table_beside_arrays_takes_the_options_that_its_messages_advise(tmp_pa
     "values", [("1.1", "1.2", "1.10"), ("1.1", "1.2", "2.1", "2.2"), ("3.7", "3.70"), ("2.4", "7.10", "9.3")]
 )
 def test_fractions_that_may_be_codes_are_a_question(values):
-    with pytest.raises(LayerprobeError, match=r"codes of classes.*regression=False"):
+    with pytest.raises(lp.LayerprobeError, match=r"codes of classes.*regression=False"):
         build(rows("label", *values))
     assert set(build(rows("label", *values), regression=False).labels) == set(values)
 
@@ -144,7 +140,7 @@ def test_plain_quantities_are_no_question(values):
 
 def test_a_number_that_stands_for_a_missing_quantity():
     data = rows("label", "0.5", "1.75", "-999", "3")
-    with pytest.raises(LayerprobeError, match="'-999' in 15 of 60") as error:
+    with pytest.raises(lp.LayerprobeError, match="'-999' in 15 of 60") as error:
         build(data)
     assert build(data, where=suggested(error.value.args[0], "--where")).labels.min() == 0.5
     assert build(data, keep_placeholders=True).labels.min() == -999
@@ -153,18 +149,18 @@ def test_a_number_that_stands_for_a_missing_quantity():
 @pytest.mark.parametrize("names", [("neg", "pos"), ("-1",)])
 def test_a_test_set_with_other_class_names_is_refused(names):
     test = [row | {"text": f"Other {row['text']}"} for row in rows("label", *names)]
-    with pytest.raises(LayerprobeError, match="No label of test"):
+    with pytest.raises(lp.LayerprobeError, match="No label of test"):
         build({"train": rows("label", "0", "1"), "test": test})
 
 
 def test_a_finished_run_is_not_asked_again():
     data = [row | {"at": 1} for row in rows("label", "a", "A", "?")]
-    assert set(build_targets(read(data), TargetSettings(span="at"), settled=True).labels) == {"a", "A", "?"}
+    assert set(targets_of(lp.read(data), settled=True, span="at").labels) == {"a", "A", "?"}
 
 
 def test_a_dash_is_a_question_with_working_answers():
     path = CASES / "no_consensus.jsonl"
-    with pytest.raises(LayerprobeError, match=r"'-' in 4 of 40 rows.*keep_placeholders=True") as error:
+    with pytest.raises(lp.LayerprobeError, match=r"'-' in 4 of 40 rows.*keep_placeholders=True") as error:
         build(path)
     assert "-" in build(path, keep_placeholders=True).labels
     targets = build(path, where=suggested(error.value.args[0], "--where"))
@@ -189,7 +185,7 @@ def test_a_dash_is_a_question_with_working_answers():
     ],
 )
 def test_the_kin_of_a_dash(values, is_doubtful):
-    with pytest.raises(LayerprobeError, match="has no label") if is_doubtful else nullcontext():
+    with pytest.raises(lp.LayerprobeError, match="has no label") if is_doubtful else nullcontext():
         assert len(set(build(rows("label", *values)).labels)) == len(values)
 
 
@@ -215,22 +211,22 @@ def test_where_matches_values_however_they_are_spelt(values, where, kept):
 
 
 def test_where_still_refuses_a_slip():
-    with pytest.raises(LayerprobeError, match="no row has '1' as its x"):
+    with pytest.raises(lp.LayerprobeError, match="no row has '1' as its x"):
         build(rows("x", "01", "02"), where="x=1")
-    with pytest.raises(LayerprobeError, match="no row has 'c'"):
+    with pytest.raises(lp.LayerprobeError, match="no row has 'c'"):
         build(rows("x", "a", "b"), where="x!=c")
-    with pytest.raises(LayerprobeError, match="at least one value"):
+    with pytest.raises(lp.LayerprobeError, match="at least one value"):
         build(rows("x", "a", "b"), where={"x": []})
 
 
 def test_columns_of_a_corpus_go_by_name_in_any_case():
-    corpus = read([{"Tokens": ["A", "cat"], "TAGS": ["D", "N"], "LABEL": "x"}])
+    corpus = lp.read([{"Tokens": ["A", "cat"], "TAGS": ["D", "N"], "LABEL": "x"}])
     assert (corpus.per_text("label"), corpus.per_word("label")) == (["x"], ["x", "x"])
     assert corpus.per_word("tags") == ["D", "N"]
 
 
 def test_a_suggested_column_survives_the_shell():
     data = [{"#1 String": f"One cat saw {n}", "#2 String": f"Two dogs saw {n}"} for n in range(5)]
-    with pytest.raises(LayerprobeError) as error:
-        read(data)
+    with pytest.raises(lp.LayerprobeError) as error:
+        lp.read(data)
     assert suggested(error.value.args[0], "as --text") == "#1 String"

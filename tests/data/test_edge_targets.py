@@ -4,10 +4,8 @@ import pandas as pd
 import pytest
 
 import layerprobe as lp
-from layerprobe.data.rows.selection import build_rows
-from layerprobe.errors import LayerprobeError
-from layerprobe.settings.data import TargetSettings
-from tests.data.records import CASES, build, covered, read
+from tests.data.records import CASES, build, covered
+from tests.internals import rows_of
 
 
 def records(*targets, **fields):
@@ -66,7 +64,7 @@ def test_what_is_left_out_or_contradictory_is_counted():
 
 
 def test_prediction_needs_no_labels():
-    rows = build_rows(read(records({"span1": [1, 2]})), TargetSettings(unit="span"))
+    rows = rows_of(lp.read(records({"span1": [1, 2]})), unit="span")
     assert (rows.unit, covered(rows)) == ("span", [("chase",)] * 20)
 
 
@@ -82,7 +80,7 @@ def test_prediction_needs_no_labels():
     ],
 )
 def test_refusals(targets, options, message):
-    with pytest.raises(LayerprobeError, match=message):
+    with pytest.raises(lp.LayerprobeError, match=message):
         build(records(*targets), **options)
 
 
@@ -146,7 +144,7 @@ def test_rejected_annotations_are_left_out():
     ],
 )
 def test_doubtful_spans_are_refused(row, message):
-    with pytest.raises(LayerprobeError, match=message):
+    with pytest.raises(lp.LayerprobeError, match=message):
         build([row] * 3, held_out=True)
 
 

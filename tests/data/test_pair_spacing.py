@@ -2,12 +2,8 @@
 
 import pytest
 
-from layerprobe.data.readers.minimal_pairs import read_pairs
-from layerprobe.data.readers.table import ReadingLog
-from layerprobe.errors import LayerprobeError
-from layerprobe.questions.patch.pairs import read_counterfactuals
-from layerprobe.questions.patch.settings import PatchSettings
-from layerprobe.settings.data import MinimalPairSettings
+import layerprobe as lp
+from tests.internals import MinimalPairSettings, PatchSettings, ReadingLog, read_counterfactuals, read_pairs
 
 PATCH = "base,source,base_next,source_next\n"
 CONTINUED, WHOLE = ("The dogs are", "The dogs is"), ("Dogs bark.", "Dogs barks.")
@@ -84,7 +80,7 @@ def test_regions_keep_their_words_when_a_space_before_them_is_dropped():
     ],
 )
 def test_a_missing_space_is_refused_with_its_line_and_can_be_put_in(sides, content, expected):
-    with pytest.raises(LayerprobeError, match=r"pairs.csv, line 2: .*no leading space.*spacing"):
+    with pytest.raises(lp.LayerprobeError, match=r"pairs.csv, line 2: .*no leading space.*spacing"):
         sides(content)
     assert sides(content, spacing="tidy") == expected
 
@@ -95,7 +91,7 @@ def test_an_ending_can_be_meant(sides):
 
 @pytest.mark.parametrize("row", ["The dogs, are, is", "The dogs ,are,is"])
 def test_continuations_are_not_scored_without_their_prompt(sides, row):
-    with pytest.raises(LayerprobeError, match="seem to continue a prompt"):
+    with pytest.raises(lp.LayerprobeError, match="seem to continue a prompt"):
         sides(f"context,good,bad\n{row}")
     assert sides(f"context,right,wrong\n{row}", prompt="context", good="right", bad="wrong") == CONTINUED
 

@@ -5,10 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layerprobe.data.readers.conllu import read_conllu
-from layerprobe.data.readers.table import ReadingLog
-from layerprobe.data.reading import read_corpus
-from layerprobe.errors import LayerprobeError
+import layerprobe as lp
+from tests.internals import ReadingLog, read_conllu
 
 
 def line(id, form, feats="_", misc="_", upos="X"):
@@ -25,7 +23,7 @@ def pieces(text):
 
 def assert_matches_oracle(path):
     sentences = [s for s in conllu.parse(path.read_text(encoding="utf-8")) if len(s)]
-    corpus = read_corpus(path)
+    corpus = lp.read(path)
     assert len(corpus) == len(sentences)
     for text, sentence in zip(corpus.texts, sentences, strict=True):
         words = [word for word in sentence if isinstance(word["id"], int)]
@@ -57,7 +55,7 @@ def test_treebanks_agree_with_the_conllu_package(real_data, file):
 
 
 def test_whole_ewt_has_its_published_counts(real_data):
-    texts = read_corpus(real_data / "ud-english-ewt").texts
+    texts = lp.read(real_data / "ud-english-ewt").texts
     for split, counts in {"train": (12544, 204577), "dev": (2001, 25147), "test": (2077, 25094)}.items():
         sizes = [len(text.words) for text in texts if text.split == split]
         assert (len(sizes), sum(sizes)) == counts
@@ -68,8 +66,8 @@ def test_each_official_case_is_read_word_for_word_or_refused_with_its_line(real_
     refused = set()
     for path in cases:
         try:
-            corpus = read_corpus(path)
-        except LayerprobeError as error:
+            corpus = lp.read(path)
+        except lp.LayerprobeError as error:
             assert re.match(rf"{re.escape(path.name)}, line \d+: ", str(error))
             refused.add(f"{path.parent.name}/{path.stem}")
             continue
@@ -129,7 +127,7 @@ def test_a_sentence_cut_short_is_pointed_out():
     ],
 )
 def test_a_broken_line_is_named(second, cause):
-    with pytest.raises(LayerprobeError, match=f"line 2: .*{cause}"):
+    with pytest.raises(lp.LayerprobeError, match=f"line 2: .*{cause}"):
         parse(line(1, "a") + second)
 
 

@@ -7,7 +7,6 @@ import pytest
 from PIL import Image
 
 import layerprobe as lp
-from layerprobe.errors import LayerprobeError
 from tests.data.files import CASES, labelled, load, sentences
 
 TEXT = "The dog by the gate"
@@ -57,7 +56,7 @@ def test_other_columns_do_not_displace_the_text(row):
     ],
 )
 def test_two_possible_texts_are_not_chosen_between(rows, column):
-    with pytest.raises(LayerprobeError, match=r"which column.*`text`"):
+    with pytest.raises(lp.LayerprobeError, match=r"which column.*`text`"):
         lp.read(rows)
     assert sentences(lp.read(rows, text=column)) == [row[column] for row in rows]
 
@@ -81,7 +80,7 @@ def test_tuples_may_put_the_label_first():
 def test_names_of_files_are_not_texts(source, tmp_path, monkeypatch):
     monkeypatch.chdir(pictures(tmp_path, "train", "test"))
     Path("my data.csv").write_text("text\nhello\n")
-    with pytest.raises(LayerprobeError, match="holds the names of files"):
+    with pytest.raises(lp.LayerprobeError, match="holds the names of files"):
         lp.read(source)
 
 
@@ -95,7 +94,7 @@ def test_texts_may_mention_files_or_be_said_to_be_their_names():
 
 @pytest.mark.parametrize("cell", [Image.new("L", (4, 4)), "un thé".encode("cp1252")])
 def test_objects_and_undecodable_bytes_are_not_texts(cell):
-    with pytest.raises(LayerprobeError, match=r"row 1: .* is no text"):
+    with pytest.raises(lp.LayerprobeError, match=r"row 1: .* is no text"):
         lp.read([{"input": cell, "label": 1}])
 
 
@@ -110,7 +109,7 @@ def test_any_column_may_name_the_pictures(tmp_path, header):
 def test_a_list_of_pictures_and_two_columns_of_them(tmp_path):
     paths = sorted(pictures(tmp_path, "x", "y").glob("*/*"))
     assert [text.file.path for text in lp.read(paths).texts] == list(map(str, paths))
-    with pytest.raises(LayerprobeError, match="names files in image, mask"):
+    with pytest.raises(lp.LayerprobeError, match="names files in image, mask"):
         lp.read([{"image": paths[0], "mask": paths[1]}])
 
 
@@ -143,7 +142,7 @@ def test_split_folders_are_not_classes(tmp_path, splits):
     ],
 )
 def test_folders_that_may_be_splits_or_classes(tmp_path, folders):
-    with pytest.raises(LayerprobeError, match=r"splits or classes.*`test`.*split=.none"):
+    with pytest.raises(lp.LayerprobeError, match=r"splits or classes.*`test`.*split=.none"):
         lp.read(pictures(tmp_path, *folders.split()))
     classes = lp.read(tmp_path, split="none").per_text("label")
     assert classes == sorted(folder.split("/")[0] for folder in folders.split())
@@ -205,7 +204,7 @@ def test_a_line_keeps_its_first_word(tmp_path, lines):
     ],
 )
 def test_a_first_word_that_may_be_a_label(tmp_path, lines):
-    with pytest.raises(LayerprobeError, match=r"delimiter=.space.*delimiter=.none"):
+    with pytest.raises(lp.LayerprobeError, match=r"delimiter=.space.*delimiter=.none"):
         load(tmp_path / "a.txt", "\n".join(lines))
     assert sentences(load(tmp_path / "a.txt", delimiter="none")) == lines
     assert load(tmp_path / "a.txt", delimiter="space").per_text("label") == [x.split()[0] for x in lines]
@@ -230,7 +229,7 @@ def test_plain_labels_need_no_option(tmp_path, lines):
     ],
 )
 def test_rows_between_stray_quotation_marks_are_not_merged(tmp_path, content):
-    with pytest.raises(LayerprobeError, match=r"line 2: a quoted cell.*format=.csv"):
+    with pytest.raises(lp.LayerprobeError, match=r"line 2: a quoted cell.*format=.csv"):
         load(tmp_path / "a.csv", content)
     assert len(load(tmp_path / "a.csv", format="csv")) == 2
 
@@ -253,7 +252,7 @@ def test_empty_rows_can_be_traced(tmp_path):
 
 
 def test_a_column_like_a_split_is_used_or_ignored_only_when_told():
-    with pytest.raises(LayerprobeError, match="a split in 'set-0'"):
+    with pytest.raises(lp.LayerprobeError, match="a split in 'set-0'"):
         load(CASES / "numbered_split.csv")
     splits = load(CASES / "numbered_split.csv", split="set-0").per_text("split")
     assert [splits.count(split) for split in ("train", "dev", "test")] == [20, 10, 10]
@@ -263,7 +262,7 @@ def test_a_column_like_a_split_is_used_or_ignored_only_when_told():
 @pytest.mark.parametrize(("name", "values"), [("my part", ("Train", "valid")), ("test", (True, False))])
 def test_what_looks_like_a_split(name, values):
     rows = [{"text": TEXT, name: value} for value in values]
-    with pytest.raises(LayerprobeError, match="seems to have a split"):
+    with pytest.raises(lp.LayerprobeError, match="seems to have a split"):
         lp.read(rows)
     assert lp.read({"train": rows, "test": rows}).per_text("split") == ["train", "train", "test", "test"]
 
@@ -283,12 +282,12 @@ def test_a_stripped_ending_is_remembered():
 def test_a_held_out_part_is_not_replaced_by_a_random_split(tmp_path):
     for name in ("train.csv", "holdout.csv"):
         (tmp_path / name).write_text("text,label\nfine,1\n")
-    with pytest.raises(LayerprobeError, match="which the test set"):
+    with pytest.raises(lp.LayerprobeError, match="which the test set"):
         lp.read(tmp_path)
-    with pytest.raises(LayerprobeError, match="which split 'eval' is"):
+    with pytest.raises(lp.LayerprobeError, match="which split 'eval' is"):
         lp.read({"train": ["a"], "eval": ["b"]})
 
 
 def test_the_header_of_one_column_is_no_title(tmp_path):
-    with pytest.raises(LayerprobeError, match="line 2: the table has 1 columns"):
+    with pytest.raises(lp.LayerprobeError, match="line 2: the table has 1 columns"):
         load(tmp_path / "a.csv", "text\nYes, it is here.\nNo, it is not here.\n")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from layerprobe.errors import LayerprobeError
+import layerprobe as lp
 from tests.data.files import CASES, labelled, load, sentences
 
 
@@ -49,7 +49,7 @@ def test_a_name_never_replaces_the_files_own_labels(tmp_path):
     ids=["folds", "formats", "other classes", "words and tags", "inputs and outputs"],
 )
 def test_names_that_may_not_be_classes_are_refused(tmp_path, names):
-    with pytest.raises(LayerprobeError, match=r"several \w+ files"):
+    with pytest.raises(lp.LayerprobeError, match=r"several \w+ files"):
         load(fill(tmp_path, dict.fromkeys(names, "text\nfine\n")))
 
 
@@ -99,7 +99,7 @@ def test_a_pair_with_one_label_a_line(tmp_path):
     ],
 )
 def test_a_pair_that_is_out_of_step_is_refused(tmp_path, labels, message):
-    with pytest.raises(LayerprobeError, match=message):
+    with pytest.raises(lp.LayerprobeError, match=message):
         load(fill(tmp_path, {"a.in": "a b\na b c\na b c d\n", "a.label": labels}))
 
 

@@ -10,11 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layerprobe.data.readers import decoding
-from layerprobe.data.reading import read_corpus
-from layerprobe.errors import LayerprobeError
-from layerprobe.passage import Message
-from layerprobe.settings.data import ReadSettings
+import layerprobe as lp
+from tests.internals import Message, decoding
 
 ROWS = [
     ("The café, it seems, is shut.", "NA"),
@@ -29,7 +26,7 @@ def load(tmp_path_factory):
 
     def load(name, content, **options):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_corpus(folder / name, ReadSettings.of(options))
+        return lp.read(folder / name, **options)
 
     return load
 
@@ -273,7 +270,7 @@ def test_a_remark_above_tabbed_conll_columns_is_skipped(load):
 def test_tags_before_words_are_not_read_backwards(load, name, gap, tags):
     places = ["Bonn", "Lyon", "Pisa", "Graz", "Oslo", "Bern"]
     content = "".join(f"O{gap}in\nO{gap}old\n{tags[1]}{gap}{place}\n\n" for place in places)
-    with pytest.raises(LayerprobeError, match=r"column 1 looks like tags.*text=2"):
+    with pytest.raises(lp.LayerprobeError, match=r"column 1 looks like tags.*text=2"):
         load(name, content)
     text = load(name, content, text="2").texts[0]
     assert (text.text, text.word_columns["label"]) == ("in old Bonn", ("O", *tags))
@@ -357,7 +354,7 @@ REFUSED = [
     ("name", "content", "options", "message"), REFUSED, ids=[case[3] for case in REFUSED]
 )
 def test_a_bad_file_is_refused_with_the_cause(load, name, content, options, message):
-    with pytest.raises(LayerprobeError, match=message):
+    with pytest.raises(lp.LayerprobeError, match=message):
         load(name, content, **options)
 
 
@@ -365,9 +362,9 @@ def test_limits_on_size(load, monkeypatch):
     monkeypatch.setattr(decoding, "LONGEST_LINE", 100)
     monkeypatch.setattr(decoding, "MOST_BYTES", 1000)
     assert len(load("a.txt", "a" * 100 + "\nb")) == 2
-    with pytest.raises(LayerprobeError, match="line 2: longer than the limit"):
+    with pytest.raises(lp.LayerprobeError, match="line 2: longer than the limit"):
         load("a.txt", "a\n" + "b" * 101)
-    with pytest.raises(LayerprobeError, match="more than the limit"):
+    with pytest.raises(lp.LayerprobeError, match="more than the limit"):
         load("a.txt.gz", gzip.compress(b"a\n" * 1000))
 
 
@@ -384,7 +381,7 @@ def test_limits_on_size(load, monkeypatch):
     ],
 )
 def test_real_sentence_sets(real_data, folder, splits, classes):
-    corpus = read_corpus(real_data / folder, ReadSettings(encoding="latin-1" if folder == "trec" else None))
+    corpus = lp.read(real_data / folder, encoding="latin-1" if folder == "trec" else None)
     assert Counter(text.split for text in corpus.texts) == splits
     assert len({text.columns["label"] for text in corpus.texts}) == classes
     assert not corpus.dropped
@@ -393,12 +390,12 @@ def test_real_sentence_sets(real_data, folder, splits, classes):
 def test_real_pairs_places_and_entities(real_data):
     with (real_data / "stsb/stsb-en-train.csv").open(encoding="utf-8", newline="") as file:
         expected = [[cell.strip() for cell in row] for row in csv.reader(file)]
-    pairs = read_corpus(real_data / "stsb").texts
+    pairs = lp.read(real_data / "stsb").texts
     assert [[t.text, t.second_text, t.columns["label"]] for t in pairs if t.split == "train"] == expected
-    places = read_corpus(real_data / "world-place").texts
+    places = lp.read(real_data / "world-place").texts
     assert Counter(text.split for text in places) == {"train": 31668, "test": 7917}
     assert all(text.text == text.columns["name"].strip() for text in places)
-    words = Counter(t.split for t in read_corpus(real_data / "wnut17").texts for _ in t.word_columns["label"])
+    words = Counter(t.split for t in lp.read(real_data / "wnut17").texts for _ in t.word_columns["label"])
     assert words == {"train": 62730, "dev": 15733, "test": 23394}
 
 
@@ -446,7 +443,7 @@ scraps = st.lists(
 def test_any_file_gives_texts_or_a_plain_refusal(load, scraps, name):
     try:
         corpus = load(name, "".join(scraps))
-    except LayerprobeError as error:
+    except lp.LayerprobeError as error:
         assert name in str(error)
     else:
         assert corpus.texts and all(text.text.strip() for text in corpus.texts)

@@ -7,9 +7,9 @@ import tracemalloc
 
 import pytest
 
-from layerprobe.data.readers import formats, large_files
-from layerprobe.errors import LayerprobeError
+import layerprobe as lp
 from tests.data.files import load, sentences
+from tests.internals import formats, large_files
 
 FREE = 2 * 10**6
 RECORDS = {
@@ -32,7 +32,7 @@ def large(name, encoding="utf-8"):
 
 @pytest.mark.parametrize("name", RECORDS)
 def test_a_file_that_would_not_fit_is_refused_before_it_is_unpacked(tmp_path, little_memory, name):
-    with pytest.raises(LayerprobeError, match=r"memory that is free.*`limit`"):
+    with pytest.raises(lp.LayerprobeError, match=r"memory that is free.*`limit`"):
         load(tmp_path / name, large(name)[:-20])  # its damaged end is never reached
 
 
@@ -54,7 +54,7 @@ def test_running_out_of_memory_anyway_is_a_plain_refusal(tmp_path, monkeypatch):
         raise MemoryError
 
     monkeypatch.setattr(formats, "read_grid", exhausted)
-    with pytest.raises(LayerprobeError, match="does not fit in memory"):
+    with pytest.raises(lp.LayerprobeError, match="does not fit in memory"):
         load(tmp_path / "a.csv", "text\na\n")
 
 

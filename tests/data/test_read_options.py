@@ -2,7 +2,7 @@
 
 import pytest
 
-from layerprobe.errors import LayerprobeError
+import layerprobe as lp
 from tests.data.files import labelled, load, sentences
 
 
@@ -48,7 +48,7 @@ def test_delimiter_and_format_outrank_the_content(tmp_path, content, options):
 
 
 def test_a_given_delimiter_is_the_only_one_in_conll_columns(tmp_path):
-    with pytest.raises(LayerprobeError, match="line 2: the file has 2 columns"):
+    with pytest.raises(lp.LayerprobeError, match="line 2: the file has 2 columns"):
         load(tmp_path / "a.conll", "in\tO\nNew York\nnow\tO\n", delimiter="tab")
 
 
@@ -59,7 +59,7 @@ def test_a_given_encoding_is_used_though_utf8_would_fit(tmp_path):
 
 @pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16"])
 def test_an_encoding_that_the_files_mark_contradicts_is_refused(tmp_path, marked):
-    with pytest.raises(LayerprobeError, match=r"line 1: .*`encoding`"):
+    with pytest.raises(lp.LayerprobeError, match=r"line 1: .*`encoding`"):
         load(tmp_path / "a.txt", "é".encode(marked), encoding="cp1251")
 
 
@@ -87,7 +87,7 @@ def test_short_and_odd_files_are_decoded(tmp_path, text, encoding):
 )
 def test_any_other_encoding_is_refused_until_it_is_named(tmp_path, text, encodings):
     for encoding in encodings.split():
-        with pytest.raises(LayerprobeError, match=r"line 3: .*`encoding`"):
+        with pytest.raises(lp.LayerprobeError, match=r"line 3: .*`encoding`"):
             load(tmp_path / "a.csv", f"text,label\nplain,0\n{text},1\n".encode(encoding))
         assert sentences(load(tmp_path / "a.csv", encoding=encoding)) == ["plain", text]
 
@@ -95,16 +95,16 @@ def test_any_other_encoding_is_refused_until_it_is_named(tmp_path, text, encodin
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_damaged_byte_is_named_by_its_line(tmp_path, mark, end):
-    with pytest.raises(LayerprobeError, match="line 3: not valid utf-8"):
+    with pytest.raises(lp.LayerprobeError, match="line 3: not valid utf-8"):
         load(tmp_path / "a.csv", f"{mark}text,label{end}café,a{end}".encode() + b"\xe9t\xe9,b")
 
 
 def test_one_stray_byte_in_a_long_file(real_data):
-    with pytest.raises(LayerprobeError, match="line 66: not valid utf-8"):
+    with pytest.raises(lp.LayerprobeError, match="line 66: not valid utf-8"):
         load(real_data / "trec/TREC.train.all")
 
 
 @pytest.mark.parametrize("end", ["", "\n"])
 def test_a_stray_nul_is_named(tmp_path, end):
-    with pytest.raises(LayerprobeError, match="line 2: a NUL byte"):
+    with pytest.raises(lp.LayerprobeError, match="line 2: a NUL byte"):
         load(tmp_path / "a.csv", "text,label\ncafé\0,1" + end)

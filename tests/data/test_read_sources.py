@@ -12,13 +12,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layerprobe.data.corpus import Corpus, Text
-from layerprobe.data.reading import read_corpus
-from layerprobe.errors import LayerprobeError
-from layerprobe.settings.data import ReadSettings
+import layerprobe as lp
 
 PAIRS = [("good", "1"), ("not good", "0"), ("so so", "0")]
 TEXTS, LABELS = map(list, zip(*PAIRS, strict=True))
+
+
+def read_again(corpus):
+    return lp.read(corpus.source, **corpus.settings.model_dump(exclude_defaults=True))
 
 
 def fill(folder, *names):
@@ -46,56 +47,56 @@ def labelled(corpus):
     ],
 )
 def test_a_folders_files_are_placed_by_name(tmp_path, names):
-    corpus = read_corpus(fill(tmp_path, *names, "LICENSE.txt", "README.md", ".DS_Store"))
+    corpus = lp.read(fill(tmp_path, *names, "LICENSE.txt", "README.md", ".DS_Store"))
     assert placed(corpus) == list(zip(names, ("train", "dev", "test"), strict=True))
     assert not corpus.warnings
 
 
 def test_a_lone_file_has_no_split_whatever_its_name(tmp_path):
     fill(tmp_path, "test.csv")
-    assert placed(read_corpus(tmp_path)) == placed(read_corpus(tmp_path / "test.csv")) == [("test.csv", None)]
+    assert placed(lp.read(tmp_path)) == placed(lp.read(tmp_path / "test.csv")) == [("test.csv", None)]
 
 
 def test_flags_replace_a_folders_files_and_the_corpus_can_be_read_again(tmp_path, monkeypatch):
     fill(tmp_path / "a", "train.csv", "dev.csv", "test.csv")
     fill(tmp_path / "b", "train.csv")
     monkeypatch.chdir(tmp_path)
-    corpus = read_corpus("a", ReadSettings(test="b/train.csv"))
+    corpus = lp.read("a", test="b/train.csv")
     assert placed(corpus) == [("train.csv", "train"), ("dev.csv", "dev"), ("train.csv", "test")]
     assert corpus.texts[0].origin != corpus.texts[2].origin
-    assert placed(read_corpus("a/test.csv", ReadSettings(dev="a"))) == [
+    assert placed(lp.read("a/test.csv", dev="a")) == [
         ("test.csv", "train"),
         ("dev.csv", "dev"),
     ]
     monkeypatch.chdir(tmp_path / "b")
-    assert read_corpus(corpus.source, corpus.settings) == corpus
+    assert read_again(corpus) == corpus
 
 
 def test_a_flag_replaces_the_rows_of_a_split_column_and_counts_them(tmp_path):
     rows = [{"text": side, "side": side} for side in ("train", "dev", "test")]
-    corpus = read_corpus(rows, ReadSettings(split="side", test=fill(tmp_path, "x.csv") / "x.csv"))
+    corpus = lp.read(rows, split="side", test=fill(tmp_path, "x.csv") / "x.csv")
     assert placed(corpus) == [("train", "train"), ("dev", "dev"), ("x.csv", "test")]
     assert corpus.dropped == {"replaced by --test": 1}
 
 
 def test_a_test_part_that_its_split_column_contradicts_is_pointed_out():
-    corpus = read_corpus({"train": [{"text": "a"}], "test": [{"text": "b", "split": "train"}]})
+    corpus = lp.read({"train": [{"text": "a"}], "test": [{"text": "b", "split": "train"}]})
     assert placed(corpus) == [("a", "train"), ("b", "test")]
     assert "marks 1 texts otherwise" in corpus.warnings[0]
 
 
 def test_files_with_no_split_names_are_joined_if_alike(tmp_path):
-    assert [text.columns["file"] for text in read_corpus(fill(tmp_path, "a.csv", "b.csv")).texts] == [
+    assert [text.columns["file"] for text in lp.read(fill(tmp_path, "a.csv", "b.csv")).texts] == [
         "a.csv",
         "b.csv",
     ]
     (tmp_path / "c.csv").write_text("text,city\nx,y\n")
-    with pytest.raises(LayerprobeError, match=r"different columns.*a\.csv.*c\.csv \(city, text\)"):
-        read_corpus(tmp_path)
+    with pytest.raises(lp.LayerprobeError, match=r"different columns.*a\.csv.*c\.csv \(city, text\)"):
+        lp.read(tmp_path)
 
 
 def test_a_folders_other_files_are_pointed_out_and_shards_are_joined(tmp_path):
-    corpus = read_corpus(fill(tmp_path, "train-00000-of-00002.csv", "train-00001-of-00002.csv", "extra.csv"))
+    corpus = lp.read(fill(tmp_path, "train-00000-of-00002.csv", "train-00001-of-00002.csv", "extra.csv"))
     assert [text.split for text in corpus.texts] == ["train", "train"]
     assert "extra.csv" in corpus.warnings[0]
 
@@ -110,8 +111,8 @@ def test_a_folders_other_files_are_pointed_out_and_shards_are_joined(tmp_path):
     ],
 )
 def test_an_unclear_folder_is_refused(tmp_path, names, message):
-    with pytest.raises(LayerprobeError, match=message):
-        read_corpus(fill(tmp_path, *names))
+    with pytest.raises(lp.LayerprobeError, match=message):
+        lp.read(fill(tmp_path, *names))
 
 
 def test_a_ud_release_is_read_from_its_conllu_files(tmp_path):
@@ -119,41 +120,41 @@ def test_a_ud_release_is_read_from_its_conllu_files(tmp_path):
     for split in ("train", "test"):
         (tmp_path / f"x-ud-{split}.conllu").write_text(f"1\t{split}\t_\tX\t_\t_\t0\troot\t_\t_\n")
         (tmp_path / f"x-ud-{split}.txt").write_text("plain text\n")
-    corpus = read_corpus(tmp_path)
+    corpus = lp.read(tmp_path)
     assert (placed(corpus), corpus.warnings) == ([("train", "train"), ("test", "test")], ())
 
 
 def test_data_named_like_paperwork_is_read(tmp_path):
     names = ["_more.csv", "citation.csv", "license_plates.csv", "notice_board.txt"]
-    corpus = read_corpus(fill(tmp_path, *names, "CITATION.cff", "LICENSE-MIT", "_SUCCESS"))
+    corpus = lp.read(fill(tmp_path, *names, "CITATION.cff", "LICENSE-MIT", "_SUCCESS"))
     assert [text.text for text in corpus.texts] == names
 
 
 def test_folders_and_archives_are_pointed_out(tmp_path):
     fill(tmp_path / "train", "a.csv")
-    (warning,) = read_corpus(fill(tmp_path, "dev.zip", "test.csv")).warnings
+    (warning,) = lp.read(fill(tmp_path, "dev.zip", "test.csv")).warnings
     assert "left out dev.zip, train" in warning
 
 
 def test_a_missing_file_gets_a_suggestion(tmp_path):
-    with pytest.raises(LayerprobeError, match=r"Did you mean 'cities\.csv'"):
-        read_corpus(fill(tmp_path, "cities.csv") / "citeis.csv")
+    with pytest.raises(lp.LayerprobeError, match=r"Did you mean 'cities\.csv'"):
+        lp.read(fill(tmp_path, "cities.csv") / "citeis.csv")
 
 
 def test_the_sample_and_a_corpus_that_is_already_read():
-    corpus = read_corpus("sample:")
+    corpus = lp.read("sample:")
     assert (corpus.source, corpus.name) == ("sample:", "sample")
-    assert read_corpus(corpus) is corpus
-    smaller = read_corpus(read_corpus(corpus, ReadSettings(limit=100)), ReadSettings(limit=40))
+    assert lp.read(corpus) is corpus
+    smaller = lp.read(lp.read(corpus, limit=100), limit=40)
     assert 40 <= len(smaller) < 45
-    assert read_corpus(smaller.source, smaller.settings) == smaller
-    with pytest.raises(LayerprobeError, match=r"give `text` to lp\.read"):
-        read_corpus(corpus, ReadSettings(text="x"))
+    assert read_again(smaller) == smaller
+    with pytest.raises(lp.LayerprobeError, match=r"give `text` to lp\.read"):
+        lp.read(corpus, text="x")
 
 
 def test_limit_covers_sorted_and_alternating_files():
     rows = [{"text": f"t{at}", "block": at // 100, "parity": at % 2} for at in range(1000)]
-    texts = read_corpus(rows, ReadSettings(limit=100)).texts
+    texts = lp.read(rows, limit=100).texts
     assert set(Counter(text.columns["block"] for text in texts).values()) == {10}
     assert 35 <= sum(text.columns["parity"] == "0" for text in texts) <= 65
 
@@ -161,8 +162,10 @@ def test_limit_covers_sorted_and_alternating_files():
 @given(st.lists(st.integers(1, 150), min_size=3, max_size=3), st.integers(1, 400))
 def test_limit_keeps_order_proportions_and_pairs(pairs, limit):
     sizes = dict(zip(("train", "dev", "test"), (2 * count for count in pairs), strict=True))
-    texts = [Text(f"{s}{at}", "", document=f"{s}{at // 2}", split=s) for s in sizes for at in range(sizes[s])]
-    kept = read_corpus(Corpus(tuple(texts), "x"), ReadSettings(limit=limit)).texts
+    texts = [
+        lp.Text(f"{s}{at}", "", document=f"{s}{at // 2}", split=s) for s in sizes for at in range(sizes[s])
+    ]
+    kept = lp.read(lp.Corpus(tuple(texts), "x"), limit=limit).texts
     wanted = {text.text for text in kept}
     assert list(kept) == [text for text in texts if text.text in wanted]
     assert set(Counter(text.document for text in kept).values()) == {2}
@@ -183,7 +186,7 @@ def test_limit_keeps_order_proportions_and_pairs(pairs, limit):
     ],
 )
 def test_python_objects(source):
-    corpus = read_corpus(source)
+    corpus = lp.read(source)
     assert (labelled(corpus), corpus.source) == (PAIRS, None)
 
 
@@ -191,21 +194,21 @@ def test_the_header_of_a_list_of_rows_is_not_data():
     rows = [("Das ist gut", "ja"), ("Das ist schlecht", "nein")]
     expected = [{"satz": text, "wert": label} for text, label in rows]
     for corpus in (
-        read_corpus({"columns": ["satz", "wert"], "index": [0, 1], "data": rows}),
-        read_corpus([("satz", "wert"), *rows], ReadSettings(header=True)),
+        lp.read({"columns": ["satz", "wert"], "index": [0, 1], "data": rows}),
+        lp.read([("satz", "wert"), *rows], header=True),
     ):
         assert [text.columns for text in corpus.texts] == expected
-    assert labelled(read_corpus({"columns": [0, 1], "data": PAIRS})) == PAIRS
-    assert [text.columns["y"] for text in read_corpus([("text", "y"), *PAIRS]).texts] == LABELS
-    assert len(read_corpus([("text", "label"), *PAIRS], ReadSettings(header=False))) == 4
+    assert labelled(lp.read({"columns": [0, 1], "data": PAIRS})) == PAIRS
+    assert [text.columns["y"] for text in lp.read([("text", "y"), *PAIRS]).texts] == LABELS
+    assert len(lp.read([("text", "label"), *PAIRS], header=False)) == 4
 
 
 def test_lists_of_strings_words_and_splits():
-    assert placed(read_corpus(TEXTS)) == [(text, None) for text in TEXTS]
-    (text,) = read_corpus([(["a", "cat"], ["DET", "NOUN"])]).texts
+    assert placed(lp.read(TEXTS)) == [(text, None) for text in TEXTS]
+    (text,) = lp.read([(["a", "cat"], ["DET", "NOUN"])]).texts
     assert (text.text, text.word_columns["label"]) == ("a cat", ("DET", "NOUN"))
-    assert placed(read_corpus({"test": ["b"], "train": ["a"]})) == [("a", "train"), ("b", "test")]
-    assert placed(read_corpus({"city": ["a", "b"], "is_test": [False, True]})) == [
+    assert placed(lp.read({"test": ["b"], "train": ["a"]})) == [("a", "train"), ("b", "test")]
+    assert placed(lp.read({"city": ["a", "b"], "is_test": [False, True]})) == [
         ("a", "train"),
         ("b", "test"),
     ]
@@ -222,17 +225,17 @@ def test_lists_of_strings_words_and_splits():
     ],
 )
 def test_bad_objects_are_refused(source, message):
-    with pytest.raises(LayerprobeError, match=message):
-        read_corpus(source)
+    with pytest.raises(lp.LayerprobeError, match=message):
+        lp.read(source)
 
 
 def test_pandas_frames():
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"text": [*TEXTS, None], "label": [1, 0, None, 1], "x": np.float32(0.1)})
-    corpus = read_corpus(frame)
+    corpus = lp.read(frame)
     assert labelled(corpus) == [*PAIRS[:2], ("so so", "")]
     assert (corpus.dropped, corpus.texts[0].columns["x"]) == ({"empty text": 1}, "0.1")
-    assert labelled(read_corpus(pd.DataFrame(PAIRS))) == PAIRS
+    assert labelled(lp.read(pd.DataFrame(PAIRS))) == PAIRS
 
 
 def test_datasets_and_their_parquet_files_give_class_names(tmp_path):
@@ -250,32 +253,32 @@ def test_datasets_and_their_parquet_files_give_class_names(tmp_path):
     )
     part.to_parquet(tmp_path / "a.parquet")
     for source in (part, part.with_format("numpy"), tmp_path / "a.parquet"):
-        corpus = read_corpus(source)
+        corpus = lp.read(source)
         assert labelled(corpus) == [("a b", "pos"), ("c", "")]
         assert corpus.texts[0].word_columns["tags"] == ("pos", "neg")
-    corpus = read_corpus(datasets.DatasetDict(validation=part, train=part, unsupervised=part))
+    corpus = lp.read(datasets.DatasetDict(validation=part, train=part, unsupervised=part))
     assert [text.split for text in corpus.texts] == ["train", "train", "dev", "dev"]
     assert "unsupervised" in corpus.warnings[0]
 
 
 def test_splits_with_longer_names():
-    assert placed(read_corpus({"test_sft": ["b"], "train_sft": ["a"]})) == [("a", "train"), ("b", "test")]
+    assert placed(lp.read({"test_sft": ["b"], "train_sft": ["a"]})) == [("a", "train"), ("b", "test")]
     datasets = pytest.importorskip("datasets")
     part = datasets.Dataset.from_dict({"text": ["a"]})
-    assert placed(read_corpus(datasets.DatasetDict(train_sft=part, test_sft=part))) == [
+    assert placed(lp.read(datasets.DatasetDict(train_sft=part, test_sft=part))) == [
         ("a", "train"),
         ("a", "test"),
     ]
-    with pytest.raises(LayerprobeError, match="several train sets"):
-        read_corpus(datasets.DatasetDict(train_sft=part, train_gen=part))
-    with pytest.raises(LayerprobeError, match="whole tables, under 'en', 'de'"):
-        read_corpus(datasets.DatasetDict(en=part, de=part))
+    with pytest.raises(lp.LayerprobeError, match="several train sets"):
+        lp.read(datasets.DatasetDict(train_sft=part, train_gen=part))
+    with pytest.raises(lp.LayerprobeError, match="whole tables, under 'en', 'de'"):
+        lp.read(datasets.DatasetDict(en=part, de=part))
 
 
 def test_parquet_without_the_extra_names_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(LayerprobeError, match=r"layerprobe\[datasets\]"):
-        read_corpus(fill(tmp_path, "a.parquet"))
+    with pytest.raises(lp.LayerprobeError, match=r"layerprobe\[datasets\]"):
+        lp.read(fill(tmp_path, "a.parquet"))
 
 
 def release():
@@ -318,17 +321,17 @@ def mirror(empty_cache, monkeypatch):
 
 
 def test_a_treebank_is_downloaded_once(mirror):
-    corpus = read_corpus("ud:Toy-One")
+    corpus = lp.read("ud:Toy-One")
     assert placed(corpus) == [("a", "train"), ("b", "test")]
-    assert read_corpus(corpus.source, corpus.settings) == corpus
+    assert read_again(corpus) == corpus
     assert (corpus.source, mirror.requests) == ("ud:Toy-One", 1)
 
 
 def test_an_unknown_treebank(mirror):
-    with pytest.raises(LayerprobeError, match=r"has no treebank Toy-Two \(404"):
-        read_corpus("ud:Toy-Two")
-    with pytest.raises(LayerprobeError, match="like ud:English-EWT"):
-        read_corpus("ud:../Toy-One")
+    with pytest.raises(lp.LayerprobeError, match=r"has no treebank Toy-Two \(404"):
+        lp.read("ud:Toy-Two")
+    with pytest.raises(lp.LayerprobeError, match="like ud:English-EWT"):
+        lp.read("ud:../Toy-One")
     assert mirror.requests == 1
 
 
@@ -336,8 +339,8 @@ def test_an_unknown_treebank(mirror):
 @pytest.mark.parametrize("cut_at", [100, -4])
 def test_a_cut_download_leaves_nothing_and_can_be_retried(mirror, empty_cache, states_length, cut_at):
     mirror.cut_at, mirror.states_length = cut_at, states_length
-    with pytest.raises(LayerprobeError, match=r"(?i)try again"):
-        read_corpus("ud:Toy-One")
+    with pytest.raises(lp.LayerprobeError, match=r"(?i)try again"):
+        lp.read("ud:Toy-One")
     assert not [path for path in empty_cache.rglob("*") if path.is_file() and path.suffix != ".lock"]
     mirror.cut_at = None
-    assert len(read_corpus("ud:Toy-One")) == 2
+    assert len(lp.read("ud:Toy-One")) == 2

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layerprobe.data.readers.conllu import with_single_spaces
-from layerprobe.errors import LayerprobeError
+import layerprobe as lp
 from tests.data.files import CASES, labelled, load, sentences
+from tests.internals import with_single_spaces
 
 STANDARD = ["ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC"]
 PLUS = (CASES / "plus.conllu").read_text()
@@ -73,7 +73,7 @@ def test_declared_columns_may_come_in_any_order(folder, order, absent):
 def test_a_declaration_needs_words_but_no_ids(tmp_path):
     corpus = load(tmp_path / "a.conllu", "# global.columns = UPOS FORM\nDET\tthe\nNOUN\tcat\n")
     assert corpus.texts[0].word_columns == {"form": ("the", "cat"), "upos": ("DET", "NOUN")}
-    with pytest.raises(LayerprobeError, match=r"line 1: global\.columns must name"):
+    with pytest.raises(lp.LayerprobeError, match=r"line 1: global\.columns must name"):
         load(tmp_path / "a.conllu", "# global.columns = ID UPOS\n1\tDET\n")
 
 
@@ -143,13 +143,13 @@ def test_numbered_words_are_recognised_under_any_name(tmp_path, case):
 
 
 def test_a_line_that_lost_a_column_is_not_taken_for_a_predicates_column(tmp_path):
-    with pytest.raises(LayerprobeError, match="this line fills"):
+    with pytest.raises(lp.LayerprobeError, match="this line fills"):
         load(tmp_path / "a.sdp", (CASES / "graphs.sdp").read_text().replace("\tARG1\tARG1", "\tARG1"))
 
 
 @pytest.mark.parametrize("options", [{}, {"format": "conll", "text": "2"}])
 def test_a_treebank_without_its_text_is_refused(tmp_path, options):
-    with pytest.raises(LayerprobeError, match="distributed without its text"):
+    with pytest.raises(lp.LayerprobeError, match="distributed without its text"):
         load(tmp_path / "a.conllu", sentence(*"___") + sentence("____", "_"), **options)
 
 
@@ -168,7 +168,7 @@ def test_single_spaces_give_the_text_that_older_runs_were_made_on(tmp_path):
 
 def test_sentences_exported_as_csv_need_their_format(tmp_path):
     content = (CASES / "two_sentences.tsv").read_text().replace("\t", ";")
-    with pytest.raises(LayerprobeError, match=r"""format="conll"` `delimiter=';'"""):
+    with pytest.raises(lp.LayerprobeError, match=r"""format="conll"` `delimiter=';'"""):
         load(tmp_path / "a.csv", content)
     assert len(load(tmp_path / "a.csv", format="csv")) == 11
     assert len(load(tmp_path / "a.csv", format="conll", delimiter=";")) == 2

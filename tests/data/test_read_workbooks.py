@@ -7,9 +7,9 @@ import zipfile
 import pytest
 from openpyxl import Workbook
 
-from layerprobe.data.readers import workbooks
-from layerprobe.errors import LayerprobeError
+import layerprobe as lp
 from tests.data.files import labelled, load, sentences
+from tests.internals import workbooks
 
 ROWS = [("A fine film.", "1"), ("A dull, long\nfilm.", "0"), ("So so.", "0")]
 TABLE = [("text", "label"), *((text, int(label)) for text, label in ROWS)]
@@ -104,13 +104,13 @@ def test_a_csv_that_is_named_like_a_workbook(tmp_path):
 def test_damaged_empty_and_vast_workbooks_are_refused(tmp_path, monkeypatch):
     book = book_of(A=TABLE)
     for content in (saved(book)[:-100], saved(book, b"</sheetData>", b"")):
-        with pytest.raises(LayerprobeError, match=r"not a whole \.xlsx workbook"):
+        with pytest.raises(lp.LayerprobeError, match=r"not a whole \.xlsx workbook"):
             load(tmp_path / "a.xlsx", content)
-    with pytest.raises(LayerprobeError, match="holds no texts"):
+    with pytest.raises(lp.LayerprobeError, match="holds no texts"):
         load(tmp_path / "a.xlsx", saved(book_of(A=[])))
     monkeypatch.setattr(workbooks, "MOST_CELLS", 100)
     book["A"]["ZZ2"] = "stray"
-    with pytest.raises(LayerprobeError, match="limit of 100 cells"):
+    with pytest.raises(lp.LayerprobeError, match="limit of 100 cells"):
         load(tmp_path / "a.xlsx", saved(book))
 
 
@@ -121,5 +121,5 @@ def test_a_cover_sheet_is_passed_over(tmp_path, header):
 
 
 def test_two_sheets_of_data_are_not_chosen_between(tmp_path):
-    with pytest.raises(LayerprobeError, match="which of the sheets 'Draft', 'Final'"):
+    with pytest.raises(lp.LayerprobeError, match="which of the sheets 'Draft', 'Final'"):
         load(tmp_path / "a.xlsx", saved(book_of(Draft=TABLE, Final=TABLE)))

@@ -3,7 +3,6 @@
 import pytest
 
 import layerprobe as lp
-from layerprobe.errors import LayerprobeError
 from tests.data.records import build, covered
 
 
@@ -24,7 +23,7 @@ def test_an_index_counts_the_datas_own_words():
 
 def test_a_column_without_0_may_count_from_1():
     rows = [{"text": f"The dog barks {n}", "at": 1 + n % 2, "label": n % 2} for n in range(40)]
-    with pytest.raises(LayerprobeError, match=r"'dog' with `index_from=0` and 'The' with `index_from=1`"):
+    with pytest.raises(lp.LayerprobeError, match=r"'dog' with `index_from=0` and 'The' with `index_from=1`"):
         lp.sweep("no model is needed", rows, span="at")
     assert spans("The dog barks", 1, 2) == (["dog", "barks"], "")  # new rows count as the probe's own did
     assert spans("The dog barks", 1, 2, index_from=0) == (["dog", "barks"], "")
@@ -48,7 +47,7 @@ def test_numbers_that_stand_in_the_text_stay_target_words():
     ],
 )
 def test_refusals(text, indices, options, message):
-    with pytest.raises(LayerprobeError, match=message):
+    with pytest.raises(lp.LayerprobeError, match=message):
         spans(text, *indices, **options)
 
 
@@ -70,7 +69,7 @@ RIGHT = [("The bank is open", 4, 8)]
     ],
 )
 def test_offsets_that_are_counted_another_way_are_refused(cells, advice):
-    with pytest.raises(LayerprobeError, match=advice):
+    with pytest.raises(lp.LayerprobeError, match=advice):
         offsets(cells)
 
 

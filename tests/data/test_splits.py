@@ -7,21 +7,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layerprobe.data.corpus import Corpus, Text
-from layerprobe.data.reading import read_corpus
-from layerprobe.data.rows.selection import build_targets, group_values
-from layerprobe.errors import LayerprobeError
-from layerprobe.passage import Message
-from layerprobe.settings.data import ReadSettings, TargetSettings
+import layerprobe as lp
+from tests.internals import Message, ReadSettings, group_values, targets_of
 
 
 def row(number, text=None, *, group="", **fields):
     columns = {"label": "ab"[number % 2], "city": group}
-    return Text(text or f"text {number}", f"f, line {number}", id=str(number), columns=columns, **fields)
+    return lp.Text(text or f"text {number}", f"f, line {number}", id=str(number), columns=columns, **fields)
 
 
 def build(texts, **options):
-    return build_targets(Corpus(tuple(texts), "data"), TargetSettings.of(options))
+    return targets_of(lp.Corpus(tuple(texts), "data"), **options)
 
 
 def crossing(values, split):
@@ -103,7 +99,7 @@ def test_few_documents_fall_back_to_sentences():
     ],
 )
 def test_groups_that_cannot_be_split(texts, message):
-    with pytest.raises(LayerprobeError, match=message):
+    with pytest.raises(lp.LayerprobeError, match=message):
         build(texts, group="city")
 
 
@@ -133,7 +129,7 @@ def test_given_splits_stand_and_are_completed(names, expected, said):
 
 def test_a_dev_file_named_by_flag_stays_dev():
     texts = tuple(row(n, split="train" if n < 100 else "dev") for n in range(120))
-    targets = build_targets(Corpus(texts, "data", settings=ReadSettings(dev="dev.csv")), TargetSettings())
+    targets = targets_of(lp.Corpus(texts, "data", settings=ReadSettings(dev="dev.csv")))
     assert set(targets.split[100:]) == {"dev"}
     assert Counter(targets.split[:100]) == {"train": 85, "test": 15}
 
@@ -169,7 +165,7 @@ def test_equal_pooled_turns_stay_together_only_when_enough_groups_remain():
 
 
 def test_minimal_pairs_stay_together(real_data):
-    targets = build_targets(read_corpus(real_data / "blimp"), TargetSettings())
+    targets = targets_of(lp.read(real_data / "blimp"))
     assert (targets.split[::2] == targets.split[1::2]).all()
     assert (targets.sentences[::2] == targets.sentences[1::2]).all()
     assert not crossing(plain_texts(targets), targets.split)
@@ -177,9 +173,9 @@ def test_minimal_pairs_stay_together(real_data):
 
 
 def test_a_treebank_file_gets_one_split_for_every_label(real_data):
-    corpus = read_corpus(real_data / "ud-english-ewt" / "en_ewt-ud-train.conllu")
-    upos = build_targets(corpus, TargetSettings(label="upos"))
-    number = build_targets(corpus, TargetSettings.of({"label": "Number", "where": "upos=NOUN"}))
+    corpus = lp.read(real_data / "ud-english-ewt" / "en_ewt-ud-train.conllu")
+    upos = targets_of(corpus, label="upos")
+    number = targets_of(corpus, label="Number", where="upos=NOUN")
     assert (upos.split[number.spans[:, 0]] == number.split).all()
     assert upos.passages == number.passages
     owners = upos.span_owners()[:, 0]
@@ -190,15 +186,10 @@ def test_a_treebank_file_gets_one_split_for_every_label(real_data):
 
 
 def test_real_overlaps(real_data):
-    assert (
-        build_targets(
-            read_corpus(real_data / "trec", ReadSettings(encoding="latin-1")), TargetSettings()
-        ).overlap
-        == 10
-    )
+    assert targets_of(lp.read(real_data / "trec", encoding="latin-1")).overlap == 10
     folder = real_data / "geometry-of-truth"
-    corpus = read_corpus(folder / "cities.csv", ReadSettings(test=folder / "neg_cities.csv"))
-    targets = build_targets(corpus, TargetSettings(group="city"))
+    corpus = lp.read(folder / "cities.csv", test=folder / "neg_cities.csv")
+    targets = targets_of(corpus, group="city")
     cities = np.array([text.columns["city"] for text in corpus.texts])
     assert (targets.overlap, targets.group_overlap) == (0, len(set(cities[targets.rows_of("train")])))
     assert group_values(corpus, "CITY") == set(cities)

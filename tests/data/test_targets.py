@@ -4,14 +4,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from layerprobe.data.corpus import Corpus, Text
-from layerprobe.data.readers.word_lists import text_of_words
-from layerprobe.data.reading import read_corpus
-from layerprobe.data.rows.arrays import array_targets
-from layerprobe.data.rows.selection import build_rows, build_targets, check_targets, tree_targets
-from layerprobe.errors import LayerprobeError
-from layerprobe.passage import Message
-from layerprobe.settings.data import ReadSettings, TargetSettings
+import layerprobe as lp
+from tests.internals import (
+    Message,
+    array_targets_of,
+    check_targets,
+    rows_of,
+    targets_of,
+    text_of_words,
+    tree_targets_of,
+)
 
 
 def table(count=40, text="text {}", **columns):
@@ -19,16 +21,16 @@ def table(count=40, text="text {}", **columns):
     columns = columns or {"label": ["a", "b"]}
     cells = [{name: values[n % len(values)] for name, values in columns.items()} for n in range(count)]
     texts = [
-        Text(text.format(n).strip(), f"f.csv, line {n + 2}", columns={"text": text.format(n), **cells[n]})
+        lp.Text(text.format(n).strip(), f"f.csv, line {n + 2}", columns={"text": text.format(n), **cells[n]})
         for n in range(count)
     ]
-    return Corpus(tuple(replace(text, header=tuple(text.columns)) for text in texts), "f.csv")
+    return lp.Corpus(tuple(replace(text, header=tuple(text.columns)) for text in texts), "f.csv")
 
 
 def tagged(words, **columns):
     columns = {name: values.split(" ") for name, values in columns.items()}
     texts = (text_of_words(words.format(n).split(), columns, f"f, line {n}") for n in range(40))
-    return Corpus(tuple(texts), "f")
+    return lp.Corpus(tuple(texts), "f")
 
 
 def edited(corpus, **fields):
@@ -36,7 +38,7 @@ def edited(corpus, **fields):
 
 
 def build(corpus, **options):
-    return build_targets(corpus, TargetSettings.of(options))
+    return targets_of(corpus, **options)
 
 
 def marked(targets):
@@ -75,12 +77,12 @@ def test_positions_count_the_columns_that_became_messages_or_words():
         {"messages": [{"role": "user", "content": f"Is it {n}?"}], "kind": "ab"[n % 2], "by": "xyz"[n % 3]}
         for n in range(40)
     ]
-    assert build(read_corpus(chats, ReadSettings(text="1")), label=2).label == "kind"
+    assert build(lp.read(chats, text="1"), label=2).label == "kind"
     words = [{"tokens": ["a", f"b{n}"], "pos": ["X", "Y"], "ner": ["O", "B"]} for n in range(40)]
-    assert build(read_corpus(words), label=3).label == "ner"
+    assert build(lp.read(words), label=3).label == "ner"
     turned = [dict(reversed(row.items())) for row in chats]
-    with pytest.raises(LayerprobeError, match="Column 3 differs between the files: by, messages"):
-        build(read_corpus({"train": chats, "test": turned}), label=3)
+    with pytest.raises(lp.LayerprobeError, match="Column 3 differs between the files: by, messages"):
+        build(lp.read({"train": chats, "test": turned}), label=3)
 
 
 def test_files_may_spell_a_word_column_differently():
@@ -88,15 +90,15 @@ def test_files_may_spell_a_word_column_differently():
         split: [{"tokens": [split, str(n)], name: ["X", "Y"]} for n in range(20)]
         for split, name in (("train", "tags"), ("test", "Tags"))
     }
-    corpus = read_corpus(parts)
+    corpus = lp.read(parts)
     assert build(corpus).labels.tolist() == corpus.per_word("tags") == ["X", "Y"] * 40
 
 
 def test_a_feature_named_form_is_not_the_form():
     texts = [
-        Text("a", "", words=((0, 1),), word_columns={"form": ("a",)} | x) for x in ({"Form": ("Len",)}, {})
+        lp.Text("a", "", words=((0, 1),), word_columns={"form": ("a",)} | x) for x in ({"Form": ("Len",)}, {})
     ]
-    assert Corpus(tuple(texts), "f").per_word("Form") == ["Len", None]
+    assert lp.Corpus(tuple(texts), "f").per_word("Form") == ["Len", None]
 
 
 def test_word_rows_keep_every_passage_and_count_what_they_leave_out():
@@ -105,7 +107,7 @@ def test_word_rows_keep_every_passage_and_count_what_they_leave_out():
     assert targets.keys[:2].tolist() == ["They", "dogs"]
     assert targets.ids[:2].tolist() == ["1:1", "1:3"]
     assert targets.dropped == {"not upos=PRON|VERB|NOUN": 40, "no value for Number": 40}
-    rows = build_rows(TREEBANK, TargetSettings())
+    rows = rows_of(TREEBANK)
     assert (rows.unit, rows.passages) == ("word", targets.passages)
     assert set(build(TREEBANK, where="upos!=NUM").labels) == {"PRON", "VERB", "NOUN"}
 
@@ -130,7 +132,7 @@ def test_pairs_are_dependent_then_head():
 
 
 def test_punctuation_is_known_by_its_characters_where_it_has_no_tag():
-    _, _, is_punctuation = tree_targets(tagged("Go , {} ...", head="0 1 1 1"), TargetSettings())
+    _, _, is_punctuation = tree_targets_of(tagged("Go , {} ...", head="0 1 1 1"))
     assert is_punctuation.tolist() == [False, True, False, True] * 40
 
 
@@ -149,7 +151,7 @@ def test_tagged_spans(tags):
     assert marked(targets)[:3] == [("New York",), ("Paris",), ("Ann",)]
     assert targets.labels[:3].tolist() == ["loc", "loc", "per"]
     assert targets.keys[0] == "New York"
-    rows = build_rows(corpus, TargetSettings(unit="span"))
+    rows = rows_of(corpus, unit="span")
     assert (rows.unit, rows.passages) == ("span", targets.passages)
 
 
@@ -177,7 +179,7 @@ def test_offsets_refer_to_a_message_as_written():
         }
         for n in range(40)
     ]
-    assert marked(build(read_corpus(rows), span="s,e"))[0] == ("bank",)
+    assert marked(build(lp.read(rows), span="s,e"))[0] == ("bank",)
 
 
 def test_text_pairs_have_two_passages():
@@ -187,7 +189,7 @@ def test_text_pairs_have_two_passages():
 
 @pytest.mark.parametrize(("role", "turn"), [(None, 2), ("user", 1)])
 def test_the_pooled_turn(role, turn):
-    passages = build_rows(edited(table(), messages=TURNS), TargetSettings(role=role)).passages
+    passages = rows_of(edited(table(), messages=TURNS), role=role).passages
     content = TURNS[turn].content
     assert (passages[0].text, passages[0].turn, passages[0].spans) == (content, turn, ((0, len(content)),))
 
@@ -201,8 +203,8 @@ def test_the_pooled_turn(role, turn):
     ],
 )
 def test_plain_text_is_split_into_words(expected):
-    corpus = Corpus((Text(expected.replace("|", ""), "text"),), "text")
-    (passage,) = build_rows(corpus, TargetSettings(unit="word")).passages
+    corpus = lp.Corpus((lp.Text(expected.replace("|", ""), "text"),), "text")
+    (passage,) = rows_of(corpus, unit="word").passages
     assert [passage.text[a:b] for a, b in passage.spans] == [word.strip() for word in expected.split("|")]
 
 
@@ -236,9 +238,9 @@ def test_a_whole_number_is_one_value_however_it_is_written():
     assert "'1.0' as '1'" in targets.notes[1]
     assert len(set(targets.groups)) == 20
     assert set(build(corpus, where="label!=1").labels) == {"0", "01"}
-    later = build_targets(table(label=["1", "0"]), TargetSettings(), held_out=True, classes=["0.0", "1.0"])
+    later = targets_of(table(label=["1", "0"]), held_out=True, classes=["0.0", "1.0"])
     assert later.labels[:2].tolist() == ["1.0", "0.0"]
-    assert set(array_targets(["1", "0", "1.0", "0.000000", "1.00e+00"] * 10).labels) == {"0", "1"}
+    assert set(array_targets_of(["1", "0", "1.0", "0.000000", "1.00e+00"] * 10).labels) == {"0", "1"}
 
 
 def test_contradictory_labels_are_pointed_out():
@@ -284,37 +286,37 @@ def test_contradictory_labels_are_pointed_out():
     ],
 )
 def test_mistakes(corpus, options, message):
-    with pytest.raises(LayerprobeError, match=message):
+    with pytest.raises(lp.LayerprobeError, match=message):
         build(corpus, **options)
 
 
 def test_checks_can_be_repeated_after_rows_are_lost():
     targets = build(table())
-    with pytest.raises(LayerprobeError, match=r"0 in test.*6 \(unaligned\)"):
+    with pytest.raises(lp.LayerprobeError, match=r"0 in test.*6 \(unaligned\)"):
         check_targets(targets.without(targets.split == "test", "unaligned"))
 
 
 def test_held_out_sets():
-    targets = build_targets(table(1), TargetSettings(), held_out=True, classes=["a", "c"])
+    targets = targets_of(table(1), held_out=True, classes=["a", "c"])
     assert targets.split.tolist() == ["test"]
-    with pytest.raises(LayerprobeError, match=r"line 3: the label 'b'.*\(a, c\)"):
-        build_targets(table(), TargetSettings(), held_out=True, classes=["a", "c"])
+    with pytest.raises(lp.LayerprobeError, match=r"line 3: the label 'b'.*\(a, c\)"):
+        targets_of(table(), held_out=True, classes=["a", "c"])
 
 
 def test_real_entities_match_their_opening_tags(real_data):
     lines = (real_data / "wnut17" / "wnut17train.conll").read_text().splitlines()
     openings = [line.split("\tB-") for line in lines if "\tB-" in line]
-    targets = build(read_corpus(real_data / "wnut17"), unit="span")
+    targets = build(lp.read(real_data / "wnut17"), unit="span")
     train = targets.rows_of("train")
     assert [[targets.keys[row].split(" ")[0], targets.labels[row]] for row in train] == openings
 
 
 def test_real_regressions(real_data):
-    places = read_corpus(real_data / "world-place", ReadSettings(text="name"))
+    places = lp.read(real_data / "world-place", text="name")
     targets = build(places, label="latitude,longitude")
     expected = [[float(text.columns[name]) for name in targets.outputs] for text in places.texts]
     np.testing.assert_array_equal(targets.labels, expected)
-    pairs = build(read_corpus(real_data / "stsb"))
+    pairs = build(lp.read(real_data / "stsb"))
     assert (pairs.unit, pairs.labels.shape, pairs.labels.max()) == ("text_pair", (8628, 1), 5)
 
 
@@ -324,15 +326,15 @@ def test_any_column_follows_the_rows_through_filters():
     assert targets.column("number", "`--by`").values.tolist() == targets.labels.tolist()
     assert targets.column("form", "`--by`").values.tolist() == [word for (word,) in marked(targets)]
     assert targets.origin(0).endswith("word 3") and "upos" in targets.column_names
-    with pytest.raises(LayerprobeError, match="no column 'colour'"):
+    with pytest.raises(lp.LayerprobeError, match="no column 'colour'"):
         targets.column("colour", "`--by`")
 
 
 def test_columns_that_come_with_arrays_follow_the_rows():
     lengths = np.arange(60) / 7
-    targets = array_targets(["a", "b"] * 30, columns={"length": lengths, "short": [1, 2]})
+    targets = array_targets_of(["a", "b"] * 30, columns={"length": lengths, "short": [1, 2]})
     kept = targets.without(targets.labels == "a", "of one class")
     assert [float(cell) for cell in kept.column("length", "`--by`").values] == lengths[1::2].tolist()
     assert kept.origin(1) == "Row 3"
-    with pytest.raises(LayerprobeError, match="short has 2 entries"):
+    with pytest.raises(lp.LayerprobeError, match="short has 2 entries"):
         kept.column("short", "`--by`")

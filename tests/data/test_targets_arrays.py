@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 import torch
 
-from layerprobe.data.rows.arrays import array_targets
-from layerprobe.errors import LayerprobeError
+import layerprobe as lp
+from tests.internals import array_targets_of
 
 CLASSES = [0, 1] * 50
 
@@ -16,7 +16,7 @@ CLASSES = [0, 1] * 50
     [list, np.array, np.float32, pd.Series, pd.DataFrame, torch.tensor, lambda x: list(torch.tensor(x))],
 )
 def test_every_container_gives_the_same_classes(convert):
-    targets = array_targets(convert(CLASSES), keys=convert(CLASSES))
+    targets = array_targets_of(convert(CLASSES), keys=convert(CLASSES))
     assert targets.labels.tolist() == targets.keys.tolist() == ["0", "1"] * 50
     assert (targets.unit, targets.passages, targets.spans[:, 0].tolist()) == ("array", (), list(range(100)))
     assert Counter(targets.split) == {"train": 70, "dev": 15, "test": 15}
@@ -24,29 +24,29 @@ def test_every_container_gives_the_same_classes(convert):
 
 def test_fractions_and_tables_are_regressions():
     values = np.random.default_rng(0).normal(size=(100, 2))
-    np.testing.assert_array_equal(array_targets(values[:, 0]).labels, values[:, :1])
-    assert array_targets(pd.DataFrame(values, columns=["x", "y"])).outputs == ("x", "y")
-    assert array_targets(CLASSES, regression=True).labels[:2].tolist() == [[0], [1]]
-    assert array_targets([0.5, 1.5] * 50, regression=False).labels[0] == "0.5"
+    np.testing.assert_array_equal(array_targets_of(values[:, 0]).labels, values[:, :1])
+    assert array_targets_of(pd.DataFrame(values, columns=["x", "y"])).outputs == ("x", "y")
+    assert array_targets_of(CLASSES, regression=True).labels[:2].tolist() == [[0], [1]]
+    assert array_targets_of([0.5, 1.5] * 50, regression=False).labels[0] == "0.5"
 
 
 def test_many_class_numbers_are_classes():
-    assert len(set(array_targets(list(range(50)) * 4).labels)) == 50
+    assert len(set(array_targets_of(list(range(50)) * 4).labels)) == 50
 
 
 def test_a_group_is_one_however_it_is_written():
     groups = [name for number in range(50) for name in (f"ann {number}", f"Ann  {number} ")]
-    assert array_targets(CLASSES, groups=groups).groups.tolist() == [row // 2 for row in range(100)]
+    assert array_targets_of(CLASSES, groups=groups).groups.tolist() == [row // 2 for row in range(100)]
 
 
 def test_groups_stay_on_one_side():
-    targets = array_targets(CLASSES, groups=np.arange(100) // 5)
+    targets = array_targets_of(CLASSES, groups=np.arange(100) // 5)
     assert all(len(set(sides)) == 1 for sides in targets.split.reshape(20, 5))
 
 
 def test_groups_shared_by_given_splits_are_counted():
     split = ["tr"] * 60 + ["Validation"] * 20 + ["test"] * 20
-    targets = array_targets(CLASSES, groups=[*range(97), 0, 0, 1], split=split)
+    targets = array_targets_of(CLASSES, groups=[*range(97), 0, 0, 1], split=split)
     assert targets.group_overlap == 2
     assert np.flatnonzero(targets.in_train).tolist() == [97, 98, 99]
     assert "2 in test" in targets.warnings[0]
@@ -77,5 +77,5 @@ def test_groups_shared_by_given_splits_are_counted():
     ],
 )
 def test_mistakes(labels, options, message):
-    with pytest.raises(LayerprobeError, match=message):
-        array_targets(labels, **options)
+    with pytest.raises(lp.LayerprobeError, match=message):
+        array_targets_of(labels, **options)

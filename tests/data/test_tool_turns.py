@@ -5,10 +5,9 @@ import json
 import pandas as pd
 import pytest
 
-from layerprobe.data.splits.related_texts import text_identity
-from layerprobe.errors import LayerprobeError
-from layerprobe.passage import Message, ToolCall
-from tests.data.records import CASES, build, read
+import layerprobe as lp
+from tests.data.records import CASES, build
+from tests.internals import Message, ToolCall, text_identity
 
 USER = {"role": "user", "content": "Book it."}
 ARGUMENTS = {"seats": 2, "price": 1.5, "return": False, "note": None, "day": "7", "stops": [1, "Ærø"]}
@@ -17,7 +16,7 @@ TOOLS = [{"type": "function", "function": {"name": "book", "strict": True, "para
 
 
 def test_calls_tell_conversations_apart():
-    corpus = read(CASES / "tool_calls_dropped.jsonl")
+    corpus = lp.read(CASES / "tool_calls_dropped.jsonl")
     assert [text.text for text in corpus.texts] == [
         "Checking.\ntimetable {}",
         "Checking.\nrefund {}",
@@ -29,7 +28,7 @@ def test_calls_tell_conversations_apart():
 
 
 def test_tool_turns_are_kept():
-    first, second = read(CASES / "tool_turns.jsonl").texts
+    first, second = lp.read(CASES / "tool_turns.jsonl").texts
     assert first.messages[1:] == (
         Message("assistant", "", tool_calls=(ToolCall("timetable", "{}", "c1"),)),
         Message("tool", "cancelled", tool_call_id="c1"),
@@ -49,7 +48,7 @@ def test_arguments_and_tools_keep_their_types(form, tmp_path):
     else:
         write = json.dumps if form == "csv" else repr
         pd.DataFrame([{name: write(cell) for name, cell in row.items()}]).to_csv(source, index=False)
-    (text,) = read(source).texts
+    (text,) = lp.read(source).texts
     assert text.messages[1].tool_calls[0].arguments == json.dumps(ARGUMENTS, ensure_ascii=False)
     assert text.messages[0].tools == json.dumps(TOOLS)
     assert text.columns["label"] == "1"
@@ -65,7 +64,7 @@ def test_arguments_and_tools_keep_their_types(form, tmp_path):
     ],
 )
 def test_other_spellings_of_a_call(turn):
-    (text,) = read([[USER, turn, {"from": "observation", "value": "done"}]]).texts
+    (text,) = lp.read([[USER, turn, {"from": "observation", "value": "done"}]]).texts
     assert text.messages[1].tool_calls == (ToolCall("book", '{"seats": 2}'),)
     assert text.messages[2] == Message("tool", "done")
 
@@ -79,15 +78,15 @@ def test_reasoning_and_tools_make_a_different_text_but_empty_fields_do_not():
         {"messages": [USER, reply | {"thinking": "Hard."}]},
         {"messages": [USER, reply], "tools": TOOLS},
     ]
-    plain, empty, *others = map(text_identity, read(rows).texts)
+    plain, empty, *others = map(text_identity, lp.read(rows).texts)
     assert plain == empty == "user\tBook it.\nassistant\tDone."
     assert len({plain, *others}) == 4
 
 
 def test_tools_are_offered_to_wrapped_texts_too():
-    (text,) = read([{"text": "Book it.", "tools": TOOLS}], chat=True).texts
+    (text,) = lp.read([{"text": "Book it.", "tools": TOOLS}], chat=True).texts
     assert json.loads(text.messages[0].tools) == TOOLS
-    (text,) = read([{"text": "Book it.", "tools": ["hammer"]}], chat=True).texts
+    (text,) = lp.read([{"text": "Book it.", "tools": ["hammer"]}], chat=True).texts
     assert text.messages == (Message("user", "Book it."),)
 
 
@@ -101,5 +100,5 @@ def test_tools_are_offered_to_wrapped_texts_too():
     ],
 )
 def test_refusals(row, message):
-    with pytest.raises(LayerprobeError, match=message):
-        read([row])
+    with pytest.raises(lp.LayerprobeError, match=message):
+        lp.read([row])

@@ -4,12 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layerprobe.data.corpus import Corpus
-from layerprobe.data.readers.word_lists import text_of_words
-from layerprobe.data.rows.selection import tree_targets
-from layerprobe.data.words import checked_heads
-from layerprobe.errors import LayerprobeError
-from layerprobe.settings.data import TargetSettings
+import layerprobe as lp
+from tests.internals import checked_heads, text_of_words, tree_targets_of
 
 
 def sentence(heads, word="w"):
@@ -18,13 +14,13 @@ def sentence(heads, word="w"):
 
 
 def test_rows_heads_and_punctuation_line_up():
-    corpus = Corpus(tuple(sentence([2, 0, 2], f"w{n}") for n in range(20)), "f")
-    targets, heads, is_punctuation = tree_targets(corpus, TargetSettings())
+    corpus = lp.Corpus(tuple(sentence([2, 0, 2], f"w{n}") for n in range(20)), "f")
+    targets, heads, is_punctuation = tree_targets_of(corpus)
     assert (targets.unit, targets.label, targets.spans[:, 0].tolist()) == ("word", "head", list(range(60)))
     assert heads.tolist() == [2, 0, 2] * 20
     assert is_punctuation.tolist() == [False, False, True] * 20
-    with pytest.raises(LayerprobeError, match="Leave out `where`"):
-        tree_targets(corpus, TargetSettings.of({"where": "upos=X"}))
+    with pytest.raises(lp.LayerprobeError, match="Leave out `where`"):
+        tree_targets_of(corpus, where="upos=X")
 
 
 @pytest.mark.parametrize(
@@ -41,8 +37,8 @@ def test_rows_heads_and_punctuation_line_up():
     ],
 )
 def test_what_is_not_a_tree_is_refused(heads, cause):
-    with pytest.raises(LayerprobeError, match=f"f, line 7: sentence 's-w'.*{cause}"):
-        tree_targets(Corpus((sentence(heads),), "f"), TargetSettings())
+    with pytest.raises(lp.LayerprobeError, match=f"f, line 7: sentence 's-w'.*{cause}"):
+        tree_targets_of(lp.Corpus((sentence(heads),), "f"))
 
 
 @given(st.lists(st.integers(0, 4), min_size=4, max_size=4))
@@ -53,5 +49,5 @@ def test_a_tree_is_one_root_that_every_word_reaches(heads):
     if heads.count(0) == 1 and not any(above):
         assert checked_heads(sentence(heads)) == heads
     else:
-        with pytest.raises(LayerprobeError):
+        with pytest.raises(lp.LayerprobeError):
             checked_heads(sentence(heads))

@@ -6,15 +6,17 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.edits.samples import LabelledText, Piece, Walk
-from layerprobe.edits.sites import chosen_sites
-from layerprobe.network.loading.text import load_model
-from layerprobe.network.passes import visiting
-from layerprobe.questions.erase.settings import EraseSettings
-from layerprobe.report.page import figures
-from layerprobe.settings.model import LoadSettings
-from layerprobe.site import Site
 from tests import tiny, wired
+from tests.internals import (
+    EraseSettings,
+    LabelledText,
+    Piece,
+    Walk,
+    chosen_sites,
+    figures,
+    network_of,
+    visiting,
+)
 
 QUICK = {"measure_tokens": 400, "fit_words": 1200, "draws": 4}
 PUSH = {"source": "lo", "target": "hi", "doses": 1, "generations": 1, "new_tokens": 2, "fit_words": 1200}
@@ -36,7 +38,7 @@ def used(run):
 def test_only_the_part_on_the_circuit_is_used(site, planted):
     run = lp.erase(swept(), site=site, **QUICK)
     assert [entry.layers for entry in run.result.erasure] == [[1], [2]] and used(run) == [planted]
-    assert Site.from_key(planted).label in run.result.findings["erasure"]
+    assert lp.Site.from_key(planted).label in run.result.findings["erasure"]
     lp.steer(run, site=site, layers="1,2", **PUSH, **PROMPTS)
     effects = {entry.places[0].key: entry.doses[-1].effect.value for entry in run.result.steering}
     assert effects.pop(planted) > 3 and abs(effects.popitem()[1]) < 0.2
@@ -47,7 +49,7 @@ def test_a_named_head_is_edited_alone_and_its_eraser_knows_its_site(tmp_path):
     assert used(run) == ["layer_1.head_2"] and run.result.erasure[2].probe_before > 0.7
     run.eraser(id="leace-layer1.2-heads").save(tmp_path / "eraser.safetensors")
     eraser, (network, _) = lp.Eraser.load(tmp_path / "eraser.safetensors"), wired.circuit()
-    assert eraser.site == Site(1, "head", 2)
+    assert eraser.site == lp.Site(1, "head", 2)
 
     def erase_by_hand(_, args):
         heads = args[0].clone()
@@ -87,7 +89,7 @@ def test_only_an_edit_outside_the_residual_stream_needs_the_newer_file_format():
 @pytest.mark.parametrize("architecture", ["gpt2", "albert"])
 @pytest.mark.parametrize("site", ["residual", "mlp", "heads"])
 def test_a_walk_with_edits_equals_whole_passes_under_the_same_edits(architecture, site):
-    model = load_model(tiny.model(architecture), LoadSettings())
+    model = network_of(tiny.model(architecture))
     sites, sequences = model.choose_sites([1, 3], site), [list(range(10, 10 + n)) for n in (4, 9, 6)]
     pieces = [[Piece(position, 0, True) for position in range(1, len(ids))] for ids in sequences]
     texts = [LabelledText(ids, range(len(ids)), 1, own) for ids, own in zip(sequences, pieces, strict=True)]
@@ -127,7 +129,7 @@ def test_impossible_sites_are_refused(options, cause):
 
 
 def test_a_tie_among_the_best_heads_is_pointed_out(caplog):
-    result, model = swept(site="heads").result, load_model(wired.circuit(), LoadSettings())
+    result, model = swept(site="heads").result, network_of(wired.circuit())
     chosen_sites(model, result, EraseSettings(heads=2), None)
     assert "partly arbitrary" not in caplog.text
     level = [entry.model_copy(update={"dev_score": 1.0}) for entry in result.layers]
@@ -139,7 +141,7 @@ def test_a_run_of_heads_edits_the_best_on_dev_against_random_heads():
     run = swept(site="heads")
     lp.erase(run, heads=2, **QUICK)
     assert [entry.heads for entry in run.result.erasure] == [[(1, 2)], [(2, 1)]]
-    assert used(run) == ["layer_1.head_2"] and run.eraser().site == Site(1, "head", 2)
+    assert used(run) == ["layer_1.head_2"] and run.eraser().site == lp.Site(1, "head", 2)
     scrub = lp.erase(run, scrub=True, **QUICK).result.erasure[-1]
     assert len(scrub.heads) == 4 and scrub.beats_controls
     assert {run.eraser(at, head=n, scrub=True).site for at, n in scrub.heads} == set(scrub.places)
@@ -149,7 +151,7 @@ def test_a_run_of_heads_edits_the_best_on_dev_against_random_heads():
         assert entry.heads == [(1, 2), (2, 1)] and entry.beats_random_heads and "random heads" in entry.text
         assert dose.effect.low > 3 and abs(dose.random_heads_effect.value) < 0.2
     assert [entry.direction for entry in run.result.steering] == ["probe", "mean_difference"]
-    assert run.direction("layer_2.head_1").site == Site(2, "head", 1)
+    assert run.direction("layer_2.head_1").site == lp.Site(2, "head", 1)
     assert not lp.steer(run, head="2.1", **PUSH, **PROMPTS).result.steering[-1].beats_random_heads
 
 

@@ -4,13 +4,8 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.edits.trials import PredictionQuality, Trial, run_trials
-from layerprobe.network.loading.text import load_model
-from layerprobe.network.passes import visiting
-from layerprobe.questions.erase.erasers import EraserFitter
-from layerprobe.settings.model import LoadSettings
-from layerprobe.site import Site
 from tests import tiny
+from tests.internals import EraserFitter, PredictionQuality, Trial, network_of, run_trials, visiting
 
 PROMPTS = ["The dog", "A much longer prompt than that one"]
 
@@ -54,8 +49,8 @@ def test_an_edit_lands_exactly_where_states_are_read(architecture, layer):
     trunk, ids = network.get_encoder() if architecture == "t5" else network, torch.arange(10, 16)[None]
     before = trunk(input_ids=ids, output_hidden_states=True).hidden_states
     push, seen = direction(layer), {}
-    model = load_model((network, tiny.tokenizer()), LoadSettings())
-    watch = {Site(layer): lambda states: seen.update(states=states[0])}
+    model = network_of((network, tiny.tokenizer()))
+    watch = {lp.Site(layer): lambda states: seen.update(states=states[0])}
     with (
         visiting(trunk, model.layout, watch, first=False),
         push.applied(network, dose=2, positions="all"),
@@ -79,7 +74,7 @@ def test_an_edit_at_the_last_layer_comes_after_the_final_norm():
 def test_dose_0_and_an_empty_eraser_change_nothing():
     network, _ = pair = tiny.model(head="CausalLM")
     plain = generate(*pair, PROMPTS)
-    empty = EraserFitter(torch.randn(50, tiny.WIDTH), Site(1), norm_limit=1e9).empty
+    empty = EraserFitter(torch.randn(50, tiny.WIDTH), lp.Site(1), norm_limit=1e9).empty
     with direction(0).applied(network, dose=0, positions="all"), empty.applied(network):
         assert torch.equal(generate(*pair, PROMPTS), plain)
 
@@ -105,7 +100,7 @@ def test_resuming_from_a_layer_equals_a_whole_pass_without_running_the_blocks_be
     architecture, head, monkeypatch
 ):
     network, _ = pair = tiny.model(architecture, head=head)
-    model = load_model(pair, LoadSettings())
+    model = network_of(pair)
     trials = [Trial(list(range(10, 10 + n)), list(range(1, n)), list(range(n))) for n in (4, 9, 8)]
     edits = {layer: [direction(layer).at_dose(1)] for layer in range(tiny.DEPTH + 1)}
     assert model.can_resume

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from layerprobe.edits.trials import ACCURACY, KL, LOSS, PredictionQuality
+from tests.internals import ACCURACY, KL, LOSS, PredictionQuality
 
 
 @pytest.mark.parametrize("gold", [np.array([0, 1, 2, 3]), None])

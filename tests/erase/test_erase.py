@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.report import erasure as erasure_findings
-from layerprobe.report.page import write_report
 from tests import tiny, wired
+from tests.internals import erasure as erasure_findings
+from tests.internals import write_report
 
 
 def swept(label):

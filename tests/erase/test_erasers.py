@@ -5,8 +5,7 @@ from concept_erasure import LeaceEraser
 from sklearn.linear_model import LogisticRegression
 
 import layerprobe as lp
-from layerprobe.questions.erase.erasers import EraserFitter, ScaledErasure, rms_length
-from layerprobe.site import Site
+from tests.internals import EraserFitter, ScaledErasure, rms_length
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +15,7 @@ def data():
     states = (torch.randn(3000, 24) + torch.randn(4, 24)[labels]) @ (
         torch.eye(24) + torch.randn(24, 24) / 6
     ) + 5
-    return states, labels, EraserFitter(states, Site(1), norm_limit=1000.0)
+    return states, labels, EraserFitter(states, lp.Site(1), norm_limit=1000.0)
 
 
 @pytest.mark.parametrize("kind", ["classes", "numbers"])
@@ -35,7 +34,7 @@ def test_leace_matches_the_concept_erasure_package(data, kind):
 @pytest.mark.parametrize("method", ["leace", "mean_projection", "inlp"])
 def test_an_independent_classifier_learns_before_erasure_and_not_after(data, method):
     states, labels, _ = data
-    fitter = EraserFitter(states[:2000], Site(1), norm_limit=1000.0)
+    fitter = EraserFitter(states[:2000], lp.Site(1), norm_limit=1000.0)
     if method == "inlp":
         eraser, rounds = fitter.inlp(labels[:2000], np.arange(2000) % 5 == 0, 0.01)
         assert rounds[0] > 0.95 and rounds[-1] < 0.56 and eraser.rank == 3 * (len(rounds) - 1)

@@ -8,12 +8,8 @@ import torch
 
 import layerprobe as lp
 from benchmarks.calibration import causal
-from layerprobe.network.passes import Origins
-from layerprobe.questions.erase.erasers import Donors, EraserFitter, Swap
-from layerprobe.questions.erase.judging import NewErasures
-from layerprobe.run.folder import read_outcome
-from layerprobe.site import Site
 from tests import wired
+from tests.internals import Donors, EraserFitter, NewErasures, Origins, Swap, read_outcome
 
 QUICK = {"layers": 1, "measure_tokens": 500, "fit_words": 1500, "draws": 5}
 DESIGN_SEEDS = range(1000, 1005)
@@ -28,7 +24,7 @@ def test_a_token_takes_its_donors_component_and_keeps_the_rest():
     torch.manual_seed(0)
     labels, states = torch.arange(600) % 2, torch.randn(600, 8)
     states[:, 0] = 6.0 * labels - 3
-    eraser = EraserFitter(states, Site(1), norm_limit=50).leace(labels)
+    eraser = EraserFitter(states, lp.Site(1), norm_limit=50).leace(labels)
     donors = Donors.of_tokens(np.arange(600), np.random.default_rng(0))
     swap, origins = Swap.of(eraser, donors, states), Origins(torch.arange(600) // 6, torch.arange(600) % 6)
     swapped, lenders = swap.edited(states, origins), states[donors.pieces[donors.lending_to(origins)]]

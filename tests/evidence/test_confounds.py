@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from layerprobe.evidence import confounds
-from layerprobe.evidence.confounds import (
+from tests.internals import (
     Adjustment,
     Confound,
     PartialCovariance,
     columns_going_with,
+    confounds,
     read_confound,
 )
 

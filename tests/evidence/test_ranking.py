@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from layerprobe.evidence.ranking import Ranking
+from tests.internals import Ranking
 
 
 def test_it_is_the_weighted_auroc_of_each_class_against_the_rest():

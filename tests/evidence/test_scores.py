@@ -5,11 +5,20 @@ import pytest
 from scipy import sparse, stats
 from sklearn import metrics
 
-from layerprobe.evidence import trees
-from layerprobe.evidence.bootstrap import Resampler, across_seeds, holm
-from layerprobe.evidence.detection import alarm_threshold, auroc, detection
-from layerprobe.evidence.scores import Scorer, class_scores, confusions, matthews_correlation
-from layerprobe.questions.sweep.further import block_ends
+from tests.internals import (
+    Resampler,
+    Scorer,
+    across_seeds,
+    alarm_threshold,
+    auroc,
+    block_ends,
+    class_scores,
+    confusions,
+    detection,
+    holm,
+    matthews_correlation,
+    trees,
+)
 
 
 @pytest.fixture

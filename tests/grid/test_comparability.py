@@ -1,7 +1,6 @@
 import pytest
 
-from layerprobe.questions.grid.comparing import comparison_warnings
-from layerprobe.results.comparison import Compared
+from tests.internals import Compared, comparison_warnings
 from tests.report import synthetic
 
 

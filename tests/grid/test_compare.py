@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
-from layerprobe.questions.grid.comparing import comparison_warnings
-from layerprobe.questions.grid.execution import has_stale_steps, missing_steps
-from layerprobe.questions.grid.study_file import Cell
-from layerprobe.report.comparison import peaks
-from layerprobe.results.comparison import Compared
-from layerprobe.results.result import Outcome
 from tests import planted
+from tests.internals import (
+    Cell,
+    Compared,
+    Outcome,
+    comparison_warnings,
+    has_stale_steps,
+    missing_steps,
+    peaks,
+)
 from tests.report import synthetic, synthetic_sites
 
 ROWS = 200

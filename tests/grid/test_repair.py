@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import layerprobe as lp
-from layerprobe.questions.grid import execution
 from tests import disks
+from tests.internals import execution
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 

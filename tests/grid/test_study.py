@@ -10,13 +10,9 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
-from layerprobe.network.runner import Runner
-from layerprobe.questions.grid import cluster as cluster_module
-from layerprobe.questions.grid import execution
-from layerprobe.questions.grid.study_file import check_cells, full_settings, read_study
-from layerprobe.report.kit.spreadsheet import read_csv
-from layerprobe.states import extraction
 from tests import planted, tiny, wired
+from tests.internals import Runner, check_cells, execution, extraction, full_settings, read_csv, read_study
+from tests.internals import cluster as cluster_module
 
 
 def write_study(folder, text):

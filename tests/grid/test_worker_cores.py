@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.questions.grid import cluster
+from tests.internals import cluster
 
 
 @pytest.mark.parametrize(

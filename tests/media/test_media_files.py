@@ -11,11 +11,8 @@ import pytest
 from PIL import Image
 
 import layerprobe as lp
-from layerprobe.data.rows.selection import build_targets
-from layerprobe.data.splits.folds import make_folds
-from layerprobe.media import images, sounds
-from layerprobe.media import sounds as spectrum
-from layerprobe.settings.data import TargetSettings
+from tests.internals import images, make_folds, sounds, targets_of
+from tests.internals import sounds as spectrum
 from tests.media import files
 
 UPRIGHT = files.noise(0)
@@ -261,7 +258,7 @@ def test_a_table_of_files_is_text_only_if_it_has_some(tmp_path, column, cells, m
 def test_copies_stay_on_one_side_whatever_their_name_or_format(tmp_path):
     for path in sorted(files.coloured(tmp_path, 20).glob("*/*.png")):
         Image.open(path).save(path.with_name(f"copy of {path.stem}.bmp"))
-    targets = build_targets(lp.read(tmp_path), TargetSettings())
+    targets = targets_of(lp.read(tmp_path))
     originals = np.array([name.replace("copy of ", "")[:-4] for name in targets.ids])
     for fold in [*make_folds(targets, None, 0), *make_folds(targets, 4, 0)]:
         assert sum(len(set(originals[rows])) for rows in (fold.train, fold.dev, fold.test)) == 40
@@ -275,7 +272,7 @@ def test_copies_across_the_datas_own_split_are_reported(tmp_path):
     )
     (tmp_path / "dev").mkdir()
     files.coloured(tmp_path / "dev", 2, seed=2)
-    warnings = build_targets(lp.read(tmp_path), TargetSettings()).warnings
+    warnings = targets_of(lp.read(tmp_path)).warnings
     assert "Some images are also in train: 1 in test." in " ".join(warnings)
 
 

@@ -13,10 +13,7 @@ import pytest
 from PIL import Image
 
 import layerprobe as lp
-from layerprobe.inputs.saved_run import reopen
-from layerprobe.report.page import methods_paragraph
-from layerprobe.report.picker import picker_data
-from layerprobe.settings.reuse import ReopenSettings
+from tests.internals import ReopenSettings, methods_paragraph, picker_data, reopen
 from tests.media import files, networks
 
 QUICK = {"l2": 0.1, "untrained": False}
@@ -168,8 +165,7 @@ class _Elsewhere(Executor):
 
 
 def test_workers_load_the_same_backbone(image_run, dinov2, pictures, empty_cache):
-    from layerprobe.questions.sweep.sweep import sweep_outcome
-    from layerprobe.settings.sweep import SweepSettings
+    from tests.internals import SweepSettings, sweep_outcome
 
     result = sweep_outcome(dinov2, pictures, SweepSettings(l2=0.1, twins=1), _Elsewhere()).result
     assert [entry.untrained for entry in result.layers] == [

@@ -1,4 +1,4 @@
-"""A probe as one file. Never regenerate the fixture: every later version must open it."""
+"""A probe as one file. Never regenerate the fixtures: every later version must open them."""
 
 import json
 import pickle
@@ -162,6 +162,16 @@ def test_a_file_of_version_1_opens_and_gives_the_same_scores():
     assert scores == pytest.approx([0.99515, 0.01211], abs=1e-4)
     assert (probe.alarm.on, probe.alarm.false_alarms, probe.alarm.warm_up) == ("seven", 0.1, 1)
     assert probe.calibrate(false_alarms=0.1) == probe.alarm and probe.result.judged.score.low > 0.5
+
+
+def test_a_file_of_version_2_opens_and_gives_the_same_scores():
+    probe = lp.Probe.load(FIXTURES / "probe-2.safetensors", model=OLD / "model")
+    assert header_of(FIXTURES / "probe-2.safetensors")["format_version"] == 2
+    scores = [said.probabilities["seven"] for said in probe.predict(["w2 w7 w4", "w2 w3 w4"])]
+    assert scores == pytest.approx([0.99793, 0.00437], abs=1e-4)
+    assert (probe.alarm.on, probe.alarm.false_alarms, probe.alarm.at) == ("seven", 0.1, "end")
+    assert probe.alarm.threshold == pytest.approx(0.009964, abs=1e-6)
+    assert probe.calibrate(false_alarms=0.1, at="end") == probe.alarm and probe.result.judged.score.value == 1
 
 
 def rewritten(content, path, **changes):

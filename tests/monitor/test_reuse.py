@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
-from layerprobe.report.page import methods_paragraph
 from tests import tiny, wired
+from tests.internals import methods_paragraph
 
 
 @pytest.fixture(scope="module")

@@ -8,12 +8,21 @@ import torch
 
 import layerprobe as lp
 from benchmarks.planted_word import planted_texts
-from layerprobe.probes.design import ArrayFeatures, Design, Scaling
-from layerprobe.probes.sequence import probe as token_features
-from layerprobe.probes.sequence.fitting import Attention, AttentionProbe, Rolling, RollingProbe
-from layerprobe.probes.sequence.probe import SequenceProbe, TokenFeatures
-from layerprobe.report.page import methods_paragraph, render_report
 from tests import tiny
+from tests.internals import (
+    ArrayFeatures,
+    Attention,
+    AttentionProbe,
+    Design,
+    Rolling,
+    RollingProbe,
+    Scaling,
+    SequenceProbe,
+    TokenFeatures,
+    methods_paragraph,
+    render_report,
+)
+from tests.internals import probe as token_features
 from tests.monitor.texts import QUICK, marked_texts, pair, question_run, questions
 
 WIDTH, CLASSES = 6, 3

@@ -11,8 +11,8 @@ import torch
 from transformers import GenerationConfig
 
 import layerprobe as lp
-from layerprobe.evidence.alarms import log_odds
 from tests import tiny
+from tests.internals import log_odds
 from tests.monitor.texts import QUICK, marked_texts, pair, prompts, question_run, questions, states_of
 
 PROMPTS = ("Is it", "The cat sat on the mat and then  \n it", "Why would")

@@ -8,11 +8,8 @@ from hypothesis import strategies as st
 from tokenizers import normalizers
 
 import layerprobe as lp
-from layerprobe.network.loading.text import load_model
-from layerprobe.network.text.alignment import encode
-from layerprobe.passage import Passage
-from layerprobe.settings.model import LoadSettings, ModelSettings
 from tests import tiny
+from tests.internals import ModelSettings, Passage, encode, network_of
 
 KINDS = ["bpe", "wordpiece", "sentencepiece"]
 
@@ -32,7 +29,7 @@ def pieces_of(pair, *words, **options):
 
 @pytest.fixture(scope="module", params=KINDS)
 def model(request):
-    return load_model(pair_with(request.param), LoadSettings())
+    return network_of(pair_with(request.param))
 
 
 @given(
@@ -119,7 +116,7 @@ def test_robertas_usable_length_is_shorter_than_its_table():
 
 
 def test_a_placeholder_length_is_no_limit():
-    assert load_model(tiny.model("bloom"), LoadSettings()).max_tokens is None
+    assert network_of(tiny.model("bloom")).max_tokens is None
 
 
 def test_truncation_never_keeps_half_a_word():

@@ -6,16 +6,17 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.network import kernels
-from layerprobe.network import runner as runners
-from layerprobe.network.batches import PACKED_ROW
-from layerprobe.network.kernels import OneDnnLinear
-from layerprobe.network.layout import PART_NAMES
-from layerprobe.network.loading.text import load_model
-from layerprobe.results.migration import KNOWN_SAFE, packing_warning
-from layerprobe.settings.model import LoadSettings
-from layerprobe.site import Site
 from tests import families, oracles, tiny
+from tests.internals import (
+    KNOWN_SAFE,
+    PACKED_ROW,
+    PART_NAMES,
+    OneDnnLinear,
+    kernels,
+    network_of,
+    packing_warning,
+)
+from tests.internals import runner as runners
 
 
 def by_family(reasons):
@@ -72,10 +73,10 @@ def test_the_fast_paths_equal_an_unbatched_pass(family, tokenizer, monkeypatch):
             kernels, "fastest_packing", lambda _, rows: lambda plain: OneDnnLinear(plain, rows)
         )
     network = families.build(family)
-    model = load_model((network, tokenizer), LoadSettings())
+    model = network_of((network, tokenizer))
     assert model.layout.causal
-    last = Site(model.layout.depth)
-    parts = [Site(layer, kind) for kind in PART_NAMES for layer in model.layout.layers_with(kind)]
+    last = lp.Site(model.layout.depth)
+    parts = [lp.Site(layer, kind) for kind in PART_NAMES for layer in model.layout.layers_with(kind)]
     runner = runners.tuned_runner(model)
     found = states_of(runner, TEXTS, [last, *parts])
 
@@ -95,17 +96,17 @@ def test_the_fast_paths_equal_an_unbatched_pass(family, tokenizer, monkeypatch):
 
 def assert_packing_fails_loudly(model):
     with pytest.raises((RuntimeError, ValueError)):
-        states_of(replace(runners.plain_runner(model), packs=True), TEXTS, [Site(model.layout.depth)])
+        states_of(replace(runners.plain_runner(model), packs=True), TEXTS, [lp.Site(model.layout.depth)])
 
 
 def test_falcon_with_alibi_was_never_packed(tokenizer):
-    assert_packing_fails_loudly(load_model((families.build("falcon", alibi=True), tokenizer), LoadSettings()))
+    assert_packing_fails_loudly(network_of((families.build("falcon", alibi=True), tokenizer)))
 
 
 @pytest.mark.parametrize("family", REFUSED)
 def test_the_others_are_refused_with_the_reason(family, tokenizer):
     with pytest.raises(lp.LayerprobeError, match=f"Cannot find the layers .*{REFUSED[family]}"):
-        load_model((families.build(family), tokenizer), LoadSettings())
+        network_of((families.build(family), tokenizer))
 
 
 def test_an_old_run_is_doubted_unless_its_architecture_is_known_to_be_safe():

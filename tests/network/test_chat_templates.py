@@ -7,14 +7,9 @@ import pytest
 from transformers.utils import chat_template_utils
 
 import layerprobe as lp
-from layerprobe.data.rows.selection import build_rows
-from layerprobe.network.loading.text import load_model
-from layerprobe.network.text.chat import uses_date
-from layerprobe.network.text.tokens import tokenize
-from layerprobe.settings.data import TargetSettings
-from layerprobe.settings.model import LoadSettings
 from tests import tiny
 from tests.data.records import CASES
+from tests.internals import network_of, rows_of, tokenize, uses_date
 
 # Like Qwen3's: it respaces the last turn's reasoning, and drops that of earlier turns.
 AGENT = """{% if tools %}<turn>tools {{ tools | tojson }}<end>
@@ -43,8 +38,8 @@ def with_template(template):
 
 
 def tokens_of(template, data, load=None, **options):
-    model = load_model(with_template(template), LoadSettings.of(load or {}))
-    passages = build_rows(lp.read(data), TargetSettings.of(options)).passages
+    model = network_of(with_template(template), **(load or {}))
+    passages = rows_of(lp.read(data), **options).passages
     return list(zip(passages, tokenize(model, passages, bos=True), strict=True))
 
 

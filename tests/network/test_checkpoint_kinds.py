@@ -12,13 +12,16 @@ import torch
 import transformers
 
 import layerprobe as lp
-from layerprobe.errors import LayerprobeError
-from layerprobe.network.loading import sizing
-from layerprobe.network.loading.deferred import DeferredWeight
-from layerprobe.network.loading.text import load_model, measure_model
-from layerprobe.network.untrained import untrained_twin
-from layerprobe.settings.model import LoadSettings
 from tests import tiny
+from tests.internals import (
+    DeferredWeight,
+    LoadSettings,
+    load_model,
+    measure_model,
+    network_of,
+    sizing,
+    untrained_twin,
+)
 
 IDS = torch.tensor([[2, 80, 81, 82, 83]])
 _TEXT = tiny.CAUSAL["llama"] | {
@@ -104,7 +107,7 @@ def sweep_erase_and_steer(model, **options):
 def test_the_text_side_of_a_multimodal_checkpoint(family, tmp_path):
     pair = multimodal(family)
     folder = tiny.saved(pair, tmp_path)
-    assert_same_states(load_model(folder, LoadSettings(), on_demand=True), pair[0])
+    assert_same_states(network_of(folder, on_demand=True), pair[0])
     sweep_erase_and_steer(folder)
 
 
@@ -112,14 +115,14 @@ def test_a_text_only_load_of_a_multimodal_checkpoint_is_told_the_remedy(tmp_path
     folder = tiny.saved(multimodal("qwen3_5"), tmp_path)
     run = lp.sweep(folder, few_sentences, label="upos", controls=1, l2=1.0, layers=0)
     text_only = transformers.AutoModelForCausalLM.from_pretrained(folder), tiny.tokenizer()
-    with pytest.raises(LayerprobeError, match="AutoModelForImageTextToText"):
+    with pytest.raises(lp.LayerprobeError, match="AutoModelForImageTextToText"):
         lp.erase(run, model=text_only)
 
 
 def test_a_lora_adapter_is_run_on_its_base(tmp_path):
     adapted, folder = llama_with_lora(tmp_path)
-    whole, lazy = (load_model(folder, LoadSettings(), on_demand=way) for way in (False, True))
-    given = load_model((adapted, tiny.tokenizer()), LoadSettings())
+    whole, lazy = (network_of(folder, on_demand=way) for way in (False, True))
+    given = network_of((adapted, tiny.tokenizer()))
     for model in (whole, lazy, given):
         assert_same_states(model, adapted)
         assert model.fingerprint == whole.fingerprint
@@ -130,9 +133,9 @@ def test_a_lora_adapter_is_run_on_its_base(tmp_path):
 
 def test_an_adapter_at_another_scale_shares_no_stored_states(tmp_path):
     _, folder = llama_with_lora(tmp_path)
-    before = load_model(folder, LoadSettings()).computation
+    before = network_of(folder).computation
     rewrite(Path(folder) / "adapter_config.json", lora_alpha=64)
-    assert load_model(folder, LoadSettings()).computation != before
+    assert network_of(folder).computation != before
 
 
 @pytest.mark.parametrize("on_demand", [False, True])
@@ -140,7 +143,7 @@ def test_an_adapter_brings_its_own_classifier(on_demand, tmp_path):
     tiny.saved(tiny.model("bert"), tmp_path / "base")
     network = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=3)
     adapted, folder = with_lora(tmp_path, (network,), "SEQ_CLS", target_modules=["query"])
-    model = load_model(folder, LoadSettings(), with_head=True, on_demand=on_demand)
+    model = network_of(folder, with_head=True, on_demand=on_demand)
     with torch.inference_mode():
         torch.testing.assert_close(model.module(input_ids=IDS).logits, adapted(input_ids=IDS).logits)
 
@@ -160,8 +163,8 @@ def test_an_adapter_that_cannot_be_used_is_refused(changes, message, tmp_path, m
     rewrite(Path(folder) / "adapter_config.json", **changes)
     if not changes:
         monkeypatch.setattr("layerprobe.network.loading.adapters.find_spec", lambda _: None)
-    with pytest.raises(LayerprobeError, match=message):
-        load_model(folder, LoadSettings())
+    with pytest.raises(lp.LayerprobeError, match=message):
+        network_of(folder)
 
 
 def in_float8(folder):
@@ -200,12 +203,12 @@ def test_quantised_weights_are_planned_at_the_size_that_loading_gives_them(tmp_p
 
 def test_a_quantised_checkpoint_is_loaded_whole_or_refused_with_the_remedy(tmp_path, monkeypatch):
     network = in_float8(tmp_path)
-    model = load_model(tmp_path, LoadSettings(device="cpu"), on_demand=True)
+    model = network_of(tmp_path, on_demand=True, device="cpu")
     assert not any(isinstance(weight, DeferredWeight) for weight in model.trunk.parameters())
     assert_same_states(model, network)
     sweep_erase_and_steer(tmp_path, device="cpu")
     monkeypatch.setattr(sizing, "free_memory", lambda _: 1)
-    with pytest.raises(LayerprobeError, match=r"because it is quantised.*made from"):
+    with pytest.raises(lp.LayerprobeError, match=r"because it is quantised.*made from"):
         lp.sweep(tmp_path, "sample:", label="upos", limit=24)
 
 
@@ -220,8 +223,8 @@ def test_a_quantised_checkpoint_is_loaded_whole_or_refused_with_the_remedy(tmp_p
 def test_quantised_weights_that_cannot_be_read_are_refused(quantisation, message, tmp_path):
     tiny.saved(tiny.model("llama"), tmp_path)
     rewrite(tmp_path / "config.json", quantization_config=quantisation)
-    with pytest.raises(LayerprobeError, match=message):
-        load_model(tmp_path, LoadSettings())
+    with pytest.raises(lp.LayerprobeError, match=message):
+        network_of(tmp_path)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -233,9 +236,7 @@ def test_bitsandbytes(bits, tmp_path):
     options = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
     network = transformers.AutoModelForCausalLM.from_pretrained(plain, quantization_config=options)
     folder = tiny.saved((network, tiny.tokenizer()), tmp_path / "b")
-    assert_same_states(
-        load_model((network, tiny.tokenizer()), LoadSettings()), network
-    )  # which has not run yet
+    assert_same_states(network_of((network, tiny.tokenizer())), network)  # which has not run yet
     sweep_erase_and_steer(folder)
 
 
@@ -245,7 +246,7 @@ def test_a_hub_kernel_is_not_a_users_patch():
             return torch.nn.functional.rms_norm(states, self.weight.shape, self.weight, self.variance_epsilon)
 
     def reuses_states():
-        return len({load_model(pair, LoadSettings()).computation for _ in range(2)}) == 1
+        return len({network_of(pair).computation for _ in range(2)}) == 1
 
     pair = tiny.model("llama")
     norm = pair[0].norm
@@ -317,7 +318,7 @@ def test_funnels_decoder_is_not_taken_for_the_model():
     network = built(
         "funnel", block_sizes=[1, 1], d_model=32, n_head=2, d_head=16, architectures=["FunnelModel"]
     )
-    with pytest.raises(LayerprobeError, match=r"other blocks before.*capture"):
+    with pytest.raises(lp.LayerprobeError, match=r"other blocks before.*capture"):
         lp.extract((network, tiny.tokenizer("wordpiece")), TEXTS)
 
 
@@ -327,7 +328,7 @@ def test_an_encoder_that_was_saved_without_its_decoder(kind, tmp_path):
     network = kind(kind.config_class(**_SMALL | tiny.BIDIRECTIONAL["t5"])).eval()
     folder = tiny.saved((network, tiny.tokenizer("wordpiece")), tmp_path)
     assert_states_of(network.base_model, folder)
-    assert_same_states(load_model(folder, LoadSettings(), on_demand=True), network.base_model)
+    assert_same_states(network_of(folder, on_demand=True), network.base_model)
 
 
 @pytest.mark.parametrize("on_demand", [False, True])
@@ -340,7 +341,7 @@ def test_tied_embeddings_that_were_saved_under_the_heads_name(family, on_demand,
         network = tiny.model(family, head=head, tie_word_embeddings=True)[0]
     tiny.saved((network.config, tiny.tokenizer()), tmp_path)
     safetensors.torch.save_model(network, tmp_path / "model.safetensors")
-    model = load_model(tmp_path, LoadSettings(), on_demand=on_demand)
+    model = network_of(tmp_path, on_demand=on_demand)
     assert_same_states(model, network.get_encoder() if family == "bart" else network)
 
 
@@ -354,13 +355,13 @@ def test_an_adapter_beside_a_config(with_weights, tmp_path):
         ignore=lambda *_: [] if with_weights else ["model.safetensors"],
     )
     for on_demand in (False, True):
-        assert_same_states(load_model(folder, LoadSettings(), on_demand=on_demand), adapted)
+        assert_same_states(network_of(folder, on_demand=on_demand), adapted)
 
 
 def test_an_activated_lora_is_not_probed_as_its_base(tmp_path):
     adapted, folder = llama_with_lora(tmp_path, alora_invocation_tokens=[81, 82])
     for source in (folder, (adapted, tiny.tokenizer()), (adapted.get_base_model(), tiny.tokenizer())):
-        with pytest.raises(LayerprobeError, match=r"activated LoRA.*capture"):
+        with pytest.raises(lp.LayerprobeError, match=r"activated LoRA.*capture"):
             lp.extract(source, TEXTS)
     name = "base_model.model.model.norm"
     with torch.no_grad():
@@ -382,8 +383,8 @@ def test_an_adapter_on_gemmas_embeddings_leaves_the_twin_as_it_was(options, tmp_
     pair = tiny.model("gemma", head="CausalLM")
     base = tiny.saved(pair, tmp_path / "base")
     adapted, folder = with_lora(tmp_path, pair, **options)
-    plain = untrained_twin(load_model(base, LoadSettings()), 0)
+    plain = untrained_twin(network_of(base), 0)
     for source, on_demand in [(folder, False), (folder, True), ((adapted, pair[1]), False)]:
-        model = load_model(source, LoadSettings(), on_demand=on_demand)
+        model = network_of(source, on_demand=on_demand)
         assert_same_states(model, adapted)
         assert_same_states(untrained_twin(model, 0, on_demand=on_demand), plain.module)

@@ -5,13 +5,8 @@ import unicodedata
 import pytest
 
 import layerprobe as lp
-from layerprobe.data.rows.selection import build_rows
-from layerprobe.network import runner
-from layerprobe.network.loading.text import load_model
-from layerprobe.network.text.alignment import encode
-from layerprobe.settings.data import TargetSettings
-from layerprobe.settings.model import LoadSettings, ModelSettings
 from tests import oracles
+from tests.internals import ModelSettings, encode, network_of, rows_of, runner
 
 pytestmark = pytest.mark.checkpoint
 
@@ -30,7 +25,7 @@ TREEBANKS = ["german-gsd", "finnish-tdt", "chinese-gsdsimp", "vietnamese-vtb", "
 def test_states_equal_an_unbatched_pass(name, monkeypatch):
     monkeypatch.setattr(runner, "_WORTH_TUNING", 0)
     corpus = lp.read("sample:", limit=8)
-    model = load_model(name, LoadSettings())
+    model = network_of(name)
     causal = name in CAUSAL
     expected = oracles.word_states(
         model.module, model.tokenizer, corpus, "last" if causal else "mean", causal
@@ -51,14 +46,14 @@ def test_states_equal_an_unbatched_pass(name, monkeypatch):
 @pytest.mark.parametrize("name", ["bert-base-multilingual-cased", "gpt2", "xlm-roberta-base"])
 @pytest.mark.slow
 def test_every_word_of_five_treebanks_is_aligned_or_counted(name, real_data):
-    model = load_model(name, LoadSettings())
+    model = network_of(name)
     tokenizer = model.tokenizer
 
     def letters(text):
         return "".join(unicodedata.normalize("NFKC", text).replace("#", "").split())
 
     for treebank in TREEBANKS:
-        passages = build_rows(lp.read(real_data / f"ud-{treebank}"), TargetSettings()).passages
+        passages = rows_of(lp.read(real_data / f"ud-{treebank}")).passages
         encoding = encode(model, passages, "word", ModelSettings())
         vanished = 0
         for passage, encoded in zip(passages, encoding.passages, strict=True):
@@ -71,6 +66,6 @@ def test_every_word_of_five_treebanks_is_aligned_or_counted(name, real_data):
 
 
 def test_a_revision_is_resolved_to_its_commit():
-    assert len(load_model("EleutherAI/pythia-70m", LoadSettings(revision="main")).revision) == 40
+    assert len(network_of("EleutherAI/pythia-70m", revision="main").revision) == 40
     with pytest.raises(lp.LayerprobeError, match="Cannot load the model"):
-        load_model("EleutherAI/pythia-70m", LoadSettings(revision="no-such-branch"))
+        network_of("EleutherAI/pythia-70m", revision="no-such-branch")

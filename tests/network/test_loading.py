@@ -11,12 +11,9 @@ import transformers
 from huggingface_hub.errors import GatedRepoError
 
 import layerprobe as lp
-from layerprobe.network import runner as runners
-from layerprobe.network.loading import casting
-from layerprobe.network.loading.text import load_model
-from layerprobe.network.untrained import untrained_twin
-from layerprobe.settings.model import LoadSettings
 from tests import tiny
+from tests.internals import casting, network_of, untrained_twin
+from tests.internals import runner as runners
 
 
 def tensors(network):
@@ -25,7 +22,7 @@ def tensors(network):
 
 def refusal(source, **options):
     with pytest.raises(lp.LayerprobeError) as caught:
-        load_model(source, LoadSettings(**options))
+        network_of(source, **options)
     assert "your connection" not in str(caught.value)
     return str(caught.value)
 
@@ -40,7 +37,7 @@ def test_a_dispatched_model_is_not_cast_in_place():
     expected = lp.extract(pair, ["A dog barks."], dtype="bfloat16")[2]
     before = {name: tensor.clone() for name, tensor in tensors(network).items()}
     accelerate.dispatch_model(network, {"": "cpu"}, force_hooks=True)
-    assert load_model(pair, LoadSettings(dtype="bfloat16")).dtype == "bfloat16"
+    assert network_of(pair, dtype="bfloat16").dtype == "bfloat16"
     assert (lp.extract(pair, ["A dog barks."], dtype="bfloat16")[2] == expected).all()
     torch.testing.assert_close(tensors(network), before, atol=0, rtol=0)
 
@@ -48,10 +45,10 @@ def test_a_dispatched_model_is_not_cast_in_place():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("architecture", ["llama", "gemma", "t5", "granitemoehybrid"])
 def test_a_loaded_model_is_cast_as_its_checkpoint_would_be(architecture, dtype, tmp_path):
-    pair, settings = tiny.model(architecture), LoadSettings(dtype=dtype)
-    by_name = load_model(tiny.saved(pair, tmp_path), settings)
+    pair = tiny.model(architecture)
+    by_name = network_of(tiny.saved(pair, tmp_path), dtype=dtype)
     torch.testing.assert_close(
-        tensors(load_model(pair, settings).module), tensors(by_name.module), atol=0, rtol=0
+        tensors(network_of(pair, dtype=dtype).module), tensors(by_name.module), atol=0, rtol=0
     )
 
 
@@ -67,7 +64,7 @@ def test_a_model_that_rescales_its_own_weights_does_so_once(by_name, tmp_path):
 
 
 def test_an_untrained_twin_keeps_its_rotary_frequencies_whole():
-    model = load_model(tiny.model("llama"), LoadSettings(dtype="bfloat16"))
+    model = network_of(tiny.model("llama"), dtype="bfloat16")
     twin = untrained_twin(model, 0)
     assert twin.dtype == "bfloat16" and twin.trunk.rotary_emb.inv_freq.dtype == torch.float32
 
@@ -98,7 +95,7 @@ def test_a_copy_that_does_not_fit_is_named(monkeypatch):
     assert "converted copy" in refusal(pair, dtype="bfloat16")
     monkeypatch.setattr("layerprobe.network.untrained._blank", run_out_of_memory)
     with pytest.raises(lp.LayerprobeError, match=r"untrained copy .* does not fit"):
-        untrained_twin(load_model(pair, LoadSettings()), 0)
+        untrained_twin(network_of(pair), 0)
 
 
 def test_an_adapter_folder_is_to_be_merged(tmp_path):

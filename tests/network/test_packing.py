@@ -5,19 +5,15 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.network import runner as runners
-from layerprobe.network.batches import PACKED_ROW
-from layerprobe.network.loading.text import load_model
-from layerprobe.questions.steer.bench import generations
-from layerprobe.questions.steer.prompts import Prompt
-from layerprobe.settings.model import LoadSettings
 from tests import oracles, tiny
+from tests.internals import PACKED_ROW, Prompt, generations, network_of
+from tests.internals import runner as runners
 
 PRECISIONS = ["float32", "bfloat16", "float16"]
 
 
 def packs(pair, dtype):
-    return runners.tuned_runner(load_model(pair, LoadSettings(dtype=dtype))).packs
+    return runners.tuned_runner(network_of(pair, dtype=dtype)).packs
 
 
 @pytest.mark.parametrize("architecture", ["lfm2", "qwen3_5_text", "granitemoehybrid", "rwkv", "mpt"])
@@ -74,7 +70,7 @@ def test_a_model_that_sees_padding_gets_none(architecture):
 @pytest.mark.parametrize("dtype", PRECISIONS)
 @pytest.mark.parametrize("architecture", ["gpt2", "bert", "t5"])
 def test_other_models_are_padded(architecture, dtype):
-    model = load_model(tiny.model(architecture), LoadSettings(dtype=dtype))
+    model = network_of(tiny.model(architecture), dtype=dtype)
     (batch,) = model.batches([[5, 6, 7], [5]], [0, 1], 100, packs=False)
     assert batch.ids.shape == (2, 3)
 
@@ -111,7 +107,7 @@ def test_a_longer_prompt_does_not_change_what_a_short_one_generates():
     network, tokenizer = pair = scaled_rope("longrope", 20, head="CausalLM")
     ids = [list(range(start, start + length)) for start, length in ((10, 8), (30, 8), (50, 40))]
     alone = [network.generate(torch.tensor([own]), max_new_tokens=6)[0, len(own) :] for own in ids]
-    model = load_model(pair, LoadSettings(), with_head=True)
+    model = network_of(pair, with_head=True)
     found = generations(model, [Prompt("", own, []) for own in ids], "all", {"unedited": []}, 6)["unedited"]
     assert found == [tokenizer.decode(own, skip_special_tokens=True) for own in alone]
 

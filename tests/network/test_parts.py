@@ -7,16 +7,9 @@ import torch
 import transformers
 
 import layerprobe as lp
-from layerprobe.network import kernels
-from layerprobe.network import runner as runners
-from layerprobe.network.kernels import OneDnnLinear
-from layerprobe.network.loading.text import load_model
-from layerprobe.network.passes import resumed_from, visiting
-from layerprobe.network.text.alignment import Encoded
-from layerprobe.settings.model import LoadSettings
-from layerprobe.site import Site
-from layerprobe.states.pooling import pooled_states
 from tests import oracles, tiny
+from tests.internals import Encoded, OneDnnLinear, kernels, network_of, pooled_states, resumed_from, visiting
+from tests.internals import runner as runners
 
 # A block, its attention's projection and its MLP's; then any norms that their outputs go through.
 GPT2 = ("h.{}", "attn.c_proj", "mlp.c_proj")
@@ -85,7 +78,7 @@ def check_reading(model, runner, names, heads, sites, tolerance):
 @pytest.fixture(scope="module", params=TINY)
 def family(request):
     names, config = TINY[request.param]
-    return load_model(tiny.model(request.param, **config), LoadSettings()), names
+    return network_of(tiny.model(request.param, **config)), names
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -109,18 +102,18 @@ def test_every_part_equals_a_plain_hook(family, fast, monkeypatch):
 @pytest.mark.parametrize("name", REAL)
 def test_the_parts_of_real_models_equal_plain_hooks(name):
     names, heads = REAL[name]
-    model = load_model(name, LoadSettings())
+    model = network_of(name)
     depth = model.layout.depth
     assert [len(model.choose_sites(None, kind)) for kind in KINDS] == [depth, depth, depth * heads, depth]
-    sites = [Site(1, "head", 0), Site(depth, "head", heads - 1), Site(depth // 2, "neurons")]
-    sites += [Site(2, "attention"), Site(depth, "mlp")]
+    sites = [lp.Site(1, "head", 0), lp.Site(depth, "head", heads - 1), lp.Site(depth // 2, "neurons")]
+    sites += [lp.Site(2, "attention"), lp.Site(depth, "mlp")]
     # Pythia's own float32 pass is 6e-4 from its float64 one, so no batch shape can do better.
     check_reading(model, runners.tuned_runner(model), names, heads, sites, 5e-3 if "pythia" in name else 1e-4)
 
 
 @pytest.mark.parametrize(
     "site",
-    [Site(2, "attention"), Site(2, "mlp"), Site(3, "head", 1), Site(1, "neurons")],
+    [lp.Site(2, "attention"), lp.Site(2, "mlp"), lp.Site(3, "head", 1), lp.Site(1, "neurons")],
     ids=lambda s: s.key,
 )
 def test_an_edit_equals_a_plain_hook_whether_or_not_the_pass_is_resumed(family, site):
@@ -139,30 +132,30 @@ def test_an_edit_equals_a_plain_hook_whether_or_not_the_pass_is_resumed(family, 
     torch.testing.assert_close(edited, expected, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(edited, unedited, atol=1e-2)
 
-    below, last = resumed_from(site), Site(model.layout.depth)
-    whole = model.run(inputs, read=[Site(below), site])
+    below, last = resumed_from(site), lp.Site(model.layout.depth)
+    whole = model.run(inputs, read=[lp.Site(below), site])
     start = whole.saved(below)
     assert torch.equal(model.run(inputs, read=[site], start=start).states[site], whole.states[site])
     assert torch.equal(model.run(inputs, read=[last], edits={site: edit}, start=start).states[last], edited)
 
 
 def test_several_heads_of_a_layer_are_edited_at_once():
-    model = load_model(tiny.model(), LoadSettings())
+    model = network_of(tiny.model())
     ids, silenced = list(range(20, 26)), torch.tensor([0, 1, 1, 0]).repeat_interleave(8)
     _, expected = oracles.hooked_pass(model.module, ids, "h.1.attn.c_proj", "input", lambda z: z * silenced)
-    edits = {Site(2, "head", 0): torch.zeros_like, Site(2, "head", 3): torch.zeros_like}
+    edits = {lp.Site(2, "head", 0): torch.zeros_like, lp.Site(2, "head", 3): torch.zeros_like}
     with torch.no_grad(), visiting(model.trunk, model.layout, edits):
         torch.testing.assert_close(model.trunk(torch.tensor([ids])).last_hidden_state[0], expected)
 
 
 def test_a_pass_is_not_resumed_without_the_states_that_it_skips():
-    model = load_model(tiny.model(), LoadSettings())
+    model = network_of(tiny.model())
     inputs = {"input_ids": torch.arange(9)[None]}
-    start = model.run(inputs, read=[Site(2)]).saved(2)
+    start = model.run(inputs, read=[lp.Site(2)]).saved(2)
     with pytest.raises(ValueError, match="no site below"):
-        model.run(inputs, read=[Site(3)], edits={Site(1): torch.zeros_like}, start=start)
+        model.run(inputs, read=[lp.Site(3)], edits={lp.Site(1): torch.zeros_like}, start=start)
     with pytest.raises(ValueError, match="no site below"):
-        model.run(inputs, read=[Site(2, "mlp")], start=start)
+        model.run(inputs, read=[lp.Site(2, "mlp")], start=start)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -175,14 +168,14 @@ def test_a_pass_is_not_resumed_without_the_states_that_it_skips():
     ],
 )
 def test_the_default_is_the_blocks_that_have_the_part(architecture, layers, dtype):
-    model = load_model(tiny.model(architecture), LoadSettings(dtype=dtype))
+    model = network_of(tiny.model(architecture), dtype=dtype)
     found = {kind: sorted({site.layer for site in model.choose_sites(None, kind)}) for kind in layers}
     assert found == layers
 
 
 def test_a_mixtures_output_is_that_of_all_its_experts():
-    model = load_model(tiny.model("mixtral"), LoadSettings())
-    ids, site = list(range(20, 26)), Site(2, "mlp")
+    model = network_of(tiny.model("mixtral"))
+    ids, site = list(range(20, 26)), lp.Site(2, "mlp")
     found = pooled_states(runners.plain_runner(model), [every_token(ids)], "last", [site])[site]
     torch.testing.assert_close(found, oracles.hooked_pass(model.module, ids, "layers.1.mlp", "output")[0])
 
@@ -228,6 +221,8 @@ def test_extract_names_each_tensor_after_its_site(kind, tiny_gpt2, cli, tmp_path
     network, tokenizer = tiny.model("gpt2", head="CausalLM")
     for name in names:
         sequences = [[2, *tokenizer(text).input_ids] for text in TEXTS]
-        rows = [by_hand(network.transformer, GPT2, 4, Site.from_key(name), ids)[0][-1] for ids in sequences]
+        rows = [
+            by_hand(network.transformer, GPT2, 4, lp.Site.from_key(name), ids)[0][-1] for ids in sequences
+        ]
         np.testing.assert_allclose(saved[name], np.stack(rows), atol=1e-4)
         np.testing.assert_array_equal(states[name], saved[name])

@@ -10,22 +10,14 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 import layerprobe as lp
-from layerprobe.data.rows.selection import build_rows
-from layerprobe.network import kernels
-from layerprobe.network import kernels as products
-from layerprobe.network import runner as runners
-from layerprobe.network.loading.text import load_model
-from layerprobe.network.text.alignment import encode
-from layerprobe.network.untrained import untrained_twin
-from layerprobe.settings.data import TargetSettings
-from layerprobe.settings.model import LoadSettings, ModelSettings
-from layerprobe.site import Site
-from layerprobe.states.pooling import pooled_states
 from tests import oracles, tiny
+from tests.internals import ModelSettings, encode, kernels, network_of, pooled_states, rows_of, untrained_twin
+from tests.internals import kernels as products
+from tests.internals import runner as runners
 
 
 def encoded(model, corpus):
-    rows = build_rows(corpus, TargetSettings())
+    rows = rows_of(corpus)
     return encode(model, rows.passages, rows.unit, ModelSettings())
 
 
@@ -42,12 +34,12 @@ def test_every_layer_equals_an_unbatched_pass(architecture, few_sentences):
     for layer in states:
         assert oracles.relative_error(states[layer], expected[layer]) < 1e-4
 
-    model = load_model(pair, LoadSettings())
+    model = network_of(pair)
     assert model.layout.causal == causal
     assert model.can_resume
     encoding = encoded(model, few_sentences)
     tuned = runners.tuned_runner(model)
-    fast = pooled_states(tuned, encoding.passages, encoding.rule, [Site(tiny.DEPTH)])[Site(tiny.DEPTH)]
+    fast = pooled_states(tuned, encoding.passages, encoding.rule, [lp.Site(tiny.DEPTH)])[lp.Site(tiny.DEPTH)]
     assert oracles.relative_error(fast.numpy(), expected[tiny.DEPTH]) < 1e-4
     if architecture in ("gpt2", "llama", "gpt_neox"):
         assert tuned.packs
@@ -118,7 +110,7 @@ def test_packed_weights_serve_any_number_of_rows(kind):
     ],
 )
 def test_weights_are_packed_only_by_the_winner_of_the_race(monkeypatch, mkl, onednn, winner):
-    model = load_model(tiny.model(head="CausalLM"), LoadSettings())
+    model = network_of(tiny.model(head="CausalLM"))
     monkeypatch.setattr(kernels, "_WORTH_SWAPPING", 0)
     seconds = {Conv1D: 1.0, products.MklLinear: mkl, products.OneDnnLinear: onednn}
     monkeypatch.setattr(products, "timeit", lambda product, number: seconds[type(product.func)])
@@ -126,7 +118,7 @@ def test_weights_are_packed_only_by_the_winner_of_the_race(monkeypatch, mkl, one
 
 
 def test_a_wrong_or_failing_fast_path_is_dropped_and_the_others_kept(monkeypatch):
-    model = load_model(tiny.model(), LoadSettings())
+    model = network_of(tiny.model())
     wrong = tiny.model(seed=1)[0]
     monkeypatch.setattr(kernels, "with_fused_gelu", lambda _: wrong)
     monkeypatch.setattr(kernels, "fastest_packing", lambda *_: products.MklLinear)
@@ -139,7 +131,7 @@ def test_a_wrong_or_failing_fast_path_is_dropped_and_the_others_kept(monkeypatch
 
 
 def test_a_gelu_that_errs_by_less_than_bfloat16s_rounding_is_dropped(monkeypatch):
-    model = load_model(tiny.model(), LoadSettings(dtype="bfloat16"))
+    model = network_of(tiny.model(), dtype="bfloat16")
     monkeypatch.setattr(kernels, "fastest_packing", lambda *_: None)
     assert runners.tuned_runner(model).model.trunk is not model.trunk
     monkeypatch.setattr(kernels, "_TanhGelu", torch.nn.GELU)  # the exact one, where GPT-2 uses an estimate
@@ -147,7 +139,7 @@ def test_a_gelu_that_errs_by_less_than_bfloat16s_rounding_is_dropped(monkeypatch
 
 
 def test_blocks_are_not_skipped_if_a_middle_one_needs_more_than_its_input():
-    model = load_model(tiny.model(), LoadSettings())
+    model = network_of(tiny.model())
     first, second, _ = model.trunk.h
     handed_on = []
     model.trunk.drop.register_forward_hook(lambda *_: handed_on.clear())
@@ -170,21 +162,21 @@ def test_the_users_objects_are_left_as_found(few_sentences, empty_cache, monkeyp
 
 
 def test_the_pass_stops_at_the_deepest_layer_and_skips_the_head(few_sentences):
-    model = load_model(tiny.model(head="CausalLM"), LoadSettings())
+    model = network_of(tiny.model(head="CausalLM"))
     ran = set()
     for name, module in model.module.named_modules():
         module.register_forward_hook(lambda *_, name=name: ran.add(name))
     passages = encoded(model, few_sentences).passages
-    pooled_states(runners.plain_runner(model), passages, "last", [Site(1)])
+    pooled_states(runners.plain_runner(model), passages, "last", [lp.Site(1)])
     assert "transformer.h.0" in ran and "transformer.h.1.ln_1" not in ran
-    pooled_states(runners.plain_runner(model), passages, "last", [Site(tiny.DEPTH)])
+    pooled_states(runners.plain_runner(model), passages, "last", [lp.Site(tiny.DEPTH)])
     assert "transformer.h.2" in ran and "lm_head" not in ran
 
 
 def test_batches_are_halved_when_memory_runs_out(few_sentences):
-    model = load_model(tiny.model(), LoadSettings())
+    model = network_of(tiny.model())
     passages = encoded(model, few_sentences).passages
-    expected = pooled_states(runners.plain_runner(model), passages, "last", [Site(2)])[Site(2)]
+    expected = pooled_states(runners.plain_runner(model), passages, "last", [lp.Site(2)])[lp.Site(2)]
     room = 60
 
     def exhaust(_, args):
@@ -194,15 +186,15 @@ def test_batches_are_halved_when_memory_runs_out(few_sentences):
     model.trunk.h[1].register_forward_pre_hook(exhaust)
     for runner in (runners.plain_runner(model), replace(runners.plain_runner(model), packs=True)):
         torch.testing.assert_close(
-            pooled_states(runner, passages, "last", [Site(2)])[Site(2)], expected, atol=1e-4, rtol=0
+            pooled_states(runner, passages, "last", [lp.Site(2)])[lp.Site(2)], expected, atol=1e-4, rtol=0
         )
     room = 3
     with pytest.raises(lp.LayerprobeError, match="Out of memory on one text"):
-        pooled_states(runners.plain_runner(model), passages, "last", [Site(2)])
+        pooled_states(runners.plain_runner(model), passages, "last", [lp.Site(2)])
 
 
 def test_the_untrained_twin_is_seeded_and_leaves_the_global_stream_alone():
-    model = load_model(tiny.model("t5"), LoadSettings())
+    model = network_of(tiny.model("t5"))
     stream = torch.get_rng_state()
     prints = [untrained_twin(model, seed).fingerprint for seed in (0, 0, 1)]
     assert prints[0] == prints[1] and len({*prints, model.fingerprint}) == 3
@@ -211,15 +203,13 @@ def test_the_untrained_twin_is_seeded_and_leaves_the_global_stream_alone():
 
 def test_a_head_does_not_change_the_fingerprint(tmp_path):
     folder = tiny.saved(tiny.model("roberta", head="MaskedLM"), tmp_path)
-    prints = {load_model(folder, LoadSettings(), with_head=head).fingerprint for head in (False, False, True)}
+    prints = {network_of(folder, with_head=head).fingerprint for head in (False, False, True)}
     assert len(prints) == 1  # although the bare model gets a new random pooler each time
 
 
 def test_a_checkpoint_in_half_precision_runs_in_float32(tmp_path):
     network, tokenizer = tiny.model()
-    assert (
-        load_model(tiny.saved((network.bfloat16(), tokenizer), tmp_path), LoadSettings()).dtype == "float32"
-    )
+    assert network_of(tiny.saved((network.bfloat16(), tokenizer), tmp_path)).dtype == "float32"
 
 
 def test_a_state_space_model_still_gets_its_embeddings_as_layer_0():

@@ -11,18 +11,21 @@ import torch
 import transformers
 
 import layerprobe as lp
-from layerprobe.errors import LayerprobeError
-from layerprobe.network import kernels, proof
-from layerprobe.network import runner as runners
-from layerprobe.network import runner as streaming
-from layerprobe.network.loading import sizing
-from layerprobe.network.loading.deferred import DeferredWeight
-from layerprobe.network.loading.text import load_model, measure_model
-from layerprobe.network.runner import Streamer, proved_tuning
-from layerprobe.network.untrained import untrained_twin
-from layerprobe.settings.model import LoadSettings
-from layerprobe.site import Site
 from tests import tiny
+from tests.internals import (
+    DeferredWeight,
+    LoadSettings,
+    Streamer,
+    kernels,
+    measure_model,
+    network_of,
+    proof,
+    proved_tuning,
+    sizing,
+    untrained_twin,
+)
+from tests.internals import runner as runners
+from tests.internals import runner as streaming
 
 TEXTS = [[5, 80, 81, 82, 83, 84, 85, 86, 87], [5, 80, 90, 91], [5, 80, 81], [70, 71, 72, 73, 74, 75, 76, 77]]
 
@@ -32,13 +35,12 @@ def is_on_demand(network):
 
 
 def both_ways(folder, with_head=False, **options):
-    settings = LoadSettings(**options)
-    return (load_model(folder, settings, with_head=with_head, on_demand=way) for way in (False, True))
+    return (network_of(folder, with_head=with_head, on_demand=way, **options) for way in (False, True))
 
 
 def streamed_last_layer(streamer, shelf=None):
     runner, found = streamer.runner(shelf), {}
-    for site in map(Site, range(streamer.model.layout.depth + 1)):
+    for site in map(lp.Site, range(streamer.model.layout.depth + 1)):
         with streamer.holding(site.layer):
             for batch, states in runner.states(TEXTS, [site]):
                 found |= {
@@ -76,8 +78,8 @@ def test_a_streamed_model_and_twin_are_the_loaded_ones(family, tmp_path):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "t5"])
 def test_a_twin_is_drawn_as_transformers_draws_it(family):
     pair = tiny.model(family)
-    twin = dict(untrained_twin(load_model(pair, LoadSettings()), 0).trunk.named_parameters())
-    for name, weight in load_model(pair, LoadSettings()).trunk.named_parameters():
+    twin = dict(untrained_twin(network_of(pair), 0).trunk.named_parameters())
+    for name, weight in network_of(pair).trunk.named_parameters():
         assert twin[name].std().item() == pytest.approx(weight.std().item(), rel=0.3), name
         assert twin[name].mean().item() == pytest.approx(weight.mean().item(), abs=0.1), name
     matrices = [weight for weight in twin.values() if weight.ndim == 2]
@@ -104,7 +106,7 @@ def test_each_matrix_is_read_once_however_many_batches_there_are(tmp_path, monke
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved_in_mid_stream():
-    model = load_model(tiny.model("gpt2"), LoadSettings())
+    model = network_of(tiny.model("gpt2"))
     streamer = Streamer(model, proved_tuning(model, TEXTS, 64))
 
     def refuse_large(_, args):
@@ -127,8 +129,10 @@ def test_blocks_that_share_more_than_their_outputs_are_refused():
     network, tokenizer = tiny.model("llama")
     for block in network.layers:
         block.__class__ = Leaky
-    with pytest.raises(LayerprobeError, match=r"cannot be run block by block.*layer 2 comes out differently"):
-        proved_tuning(load_model((network, tokenizer), LoadSettings()), TEXTS, None)
+    with pytest.raises(
+        lp.LayerprobeError, match=r"cannot be run block by block.*layer 2 comes out differently"
+    ):
+        proved_tuning(network_of((network, tokenizer)), TEXTS, None)
 
 
 @pytest.mark.parametrize(("family", "tied"), [("gpt2", True), ("mixtral", False)])
@@ -155,7 +159,7 @@ def test_torch_files_with_old_names(is_zip, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a sparse file")
 def test_one_file_that_is_larger_than_memory_streams(tmp_path):
     path = Path(tiny.saved(tiny.model("llama"), tmp_path)) / "model.safetensors"
-    expected, content = plain_last_layer(load_model(tmp_path, LoadSettings())), path.read_bytes()
+    expected, content = plain_last_layer(network_of(tmp_path)), path.read_bytes()
     end_of_header = 8 + int.from_bytes(content[:8], "little")
     header, values = json.loads(content[8:end_of_header]), content[end_of_header:]
     extra = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
@@ -166,7 +170,7 @@ def test_one_file_that_is_larger_than_memory_streams(tmp_path):
         with path.open("wb") as file:
             file.write(len(written).to_bytes(8, "little") + written + values)
             file.truncate(file.tell() + extra)
-        lazy = load_model(tmp_path, LoadSettings(), on_demand=True)
+        lazy = network_of(tmp_path, on_demand=True)
         torch.testing.assert_close(plain_last_layer(lazy), expected)
     finally:
         path.unlink()
@@ -174,29 +178,29 @@ def test_one_file_that_is_larger_than_memory_streams(tmp_path):
 
 def test_views_in_a_torch_file_are_read_where_they_lie(tmp_path):
     folder = Path(tiny.saved(tiny.model("llama"), tmp_path))
-    expected = load_model(folder, LoadSettings()).fingerprint
+    expected = network_of(folder).fingerprint
     weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
     views = {name: torch.stack([-value, value], -1)[..., 1] for name, value in weights.items()}
     torch.save(views, folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    lazy = load_model(folder, LoadSettings(), on_demand=True)
+    lazy = network_of(folder, on_demand=True)
     assert is_on_demand(lazy.trunk) and lazy.fingerprint == expected
 
 
 def test_damaged_checkpoints_are_refused(tmp_path):
     folder = Path(tiny.saved(tiny.model("llama"), tmp_path))
-    lazy = load_model(folder, LoadSettings(), on_demand=True)
+    lazy = network_of(folder, on_demand=True)
     weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
     del weights["layers.1.mlp.up_proj.weight"]
     safetensors.torch.save_file(weights, folder / "model.safetensors")
-    with pytest.raises(LayerprobeError, match="changed or removed while in use"):
+    with pytest.raises(lp.LayerprobeError, match="changed or removed while in use"):
         lazy.record()
-    with pytest.raises(LayerprobeError, match=r"lacks weights.*layers\.1\.mlp\.up_proj"):
-        load_model(folder, LoadSettings(), on_demand=True)
+    with pytest.raises(lp.LayerprobeError, match=r"lacks weights.*layers\.1\.mlp\.up_proj"):
+        network_of(folder, on_demand=True)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 40}))
-    with pytest.raises(LayerprobeError, match="not those that its config gives"):
-        load_model(folder, LoadSettings(), on_demand=True)
+    with pytest.raises(lp.LayerprobeError, match="not those that its config gives"):
+        network_of(folder, on_demand=True)
 
 
 @pytest.mark.parametrize(
@@ -253,13 +257,13 @@ def test_a_run_made_in_float32_is_reopened_in_float32_on_a_gpu(
     monkeypatch.setattr(sizing, "choose_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(sizing, "free_memory", lambda _: 80e9)
     monkeypatch.setattr(sizing, "computes_in", lambda *_: True)
-    assert load_model(folder, LoadSettings(device="cpu")).dtype == "bfloat16"
+    assert network_of(folder, device="cpu").dtype == "bfloat16"
     assert lp.load(tmp_path / "run").probe(1).predict("The cat sat.") == expected
 
 
 def test_proofs_are_remembered_until_anything_changes(fast_paths, empty_cache, tmp_path, monkeypatch):
     def tuning_and_passes(source):
-        model, passes = load_model(source, LoadSettings(device="cpu")), []
+        model, passes = network_of(source, device="cpu"), []
         with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: passes.append(1)):
             found = proved_tuning(model, TEXTS, None), model.can_resume, runners.tuned_runner(model).packs
         return str(found), len(passes)
@@ -281,7 +285,7 @@ def test_proofs_are_remembered_until_anything_changes(fast_paths, empty_cache, t
 
 
 def test_a_whole_twin_has_the_precision_and_the_device_map_of_its_model(monkeypatch):
-    model = load_model(tiny.model("llama", head="CausalLM"), LoadSettings(dtype="bfloat16"))
+    model = network_of(tiny.model("llama", head="CausalLM"), dtype="bfloat16")
     places = {
         "embed_tokens": "cpu",
         "layers.0": "cpu",

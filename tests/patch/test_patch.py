@@ -7,14 +7,8 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
-from layerprobe.questions.patch.judging import Judge, route
-from layerprobe.questions.patch.measuring import Effects, Folds, Measurements
-from layerprobe.report.page import render_report
-from layerprobe.results.patching import Patch
-from layerprobe.results.record import Estimate
-from layerprobe.run.ownership import owned_files
-from layerprobe.site import Site
 from tests import tiny, wired_patching
+from tests.internals import Effects, Folds, Judge, Measurements, Patch, owned_files, render_report, route
 
 SUBJECT, LAST = 1, 3
 PAIRS = wired_patching.pairs()
@@ -67,7 +61,7 @@ def test_the_result_says_where_it_starts_and_where_it_moves(run):
 )
 def test_a_near_tie_is_not_called_a_move(subject, last, stages):
     def cell(layer, position, effect):
-        estimate = Estimate(value=effect, low=effect - 0.5, high=effect + 0.5)
+        estimate = lp.Estimate(value=effect, low=effect - 0.5, high=effect + 0.5)
         return Patch(layer=layer, position=position, method="whole", pairs=20, effect=estimate, reliable=True)
 
     whole = [
@@ -82,8 +76,8 @@ def test_a_planted_head_is_found_and_its_idle_twin_is_not(wired):
     run = lp.patch(wired, PAIRS, site="heads")
     result = run.result
     acting = {(c.place, c.position, c.method) for c in result.patching if c.reliable and c.effect.value > 0.5}
-    assert acting == {(Site(2, "head", 2), LAST, method) for method in ("whole", "mean")}
-    assert (result.verdict.place, result.verdict.causal) == (Site(2, "head", 2), "used")
+    assert acting == {(lp.Site(2, "head", 2), LAST, method) for method in ("whole", "mean")}
+    assert (result.verdict.place, result.verdict.causal) == (lp.Site(2, "head", 2), "used")
     assert "head 2 of layer 2 at the last position" in result.findings["patching"]
     assert "Every head" in run._repr_html_() and run.plot("heads").axes
 
@@ -184,7 +178,7 @@ def test_a_direction_is_not_used_where_the_whole_state_does_nothing():
     groups = np.arange(20)
     nothing, strong = np.zeros((1, 20)), np.full((1, 20), 5.0)
     effects = {"whole": Effects(nothing), "das": Effects(strong, random=nothing, control=nothing)}
-    measured = Measurements([(Site(0), 0)], strong > 0, groups % 8, effects)
+    measured = Measurements([(lp.Site(0), 0)], strong > 0, groups % 8, effects)
     chosen = Judge(Folds.of(list(map(str, groups)), 0), np.ones(40), [0], 0).chosen(measured, "das")
     assert chosen.outdoes_whole and not chosen.reliable
 
@@ -220,7 +214,7 @@ def test_each_pair_is_tested_once_and_no_group_is_on_two_sides(groups):
 def test_the_best_of_many_cells_of_noise_is_not_an_effect():
     source, groups, count = np.random.default_rng(0), np.arange(60) // 3, 50
     judge = Judge(Folds.of(list(map(str, groups)), 0), np.ones(120), [0], 0)
-    places, present = [(Site(layer), 0) for layer in range(count)], np.ones((count, 60), dtype=bool)
+    places, present = [(lp.Site(layer), 0) for layer in range(count)], np.ones((count, 60), dtype=bool)
     chosen = []
     for _ in range(100):
         noise = Effects(source.normal(size=(count, 20))[:, groups])  # a group's pairs are copies of one

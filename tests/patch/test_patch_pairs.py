@@ -6,9 +6,8 @@ from collections import Counter
 
 import pytest
 
-from layerprobe.errors import LayerprobeError
-from layerprobe.questions.patch.pairs import read_counterfactuals
-from layerprobe.questions.patch.settings import PatchSettings
+import layerprobe as lp
+from tests.internals import PatchSettings, read_counterfactuals
 
 ROW = {"base": "The dog", "source": "The dogs", "base_next": " is", "source_next": " are"}
 LISTS = ROW | {"base": ["The", "", "taxi driver"], "source": ["The", "two", "taxi drivers"], "group": "7"}
@@ -89,7 +88,7 @@ def test_a_text_is_kept_as_written_but_for_a_closing_space():
     ],
 )
 def test_bad_pairs_are_refused(rows, message):
-    with pytest.raises(LayerprobeError, match=message):
+    with pytest.raises(lp.LayerprobeError, match=message):
         read(rows)
 
 
@@ -106,7 +105,7 @@ def test_a_reversed_copy_is_held_out_with_its_original():
 def test_columns_can_be_named(tmp_path):
     row = {"clean": "The dog", "corrupted": "The dogs", "answer": " is", "wrong": " are", "noun": "dog"}
     with pytest.raises(
-        LayerprobeError, match=r"Its columns are clean.*Name the column for each.*source_next"
+        lp.LayerprobeError, match=r"Its columns are clean.*Name the column for each.*source_next"
     ):
         read([row])
     (pair,) = read(
@@ -171,5 +170,5 @@ def test_real_suites(real_data, name, base, source, groups):
 
 
 def test_a_suite_with_one_continuation_cannot_be_paired(real_data):
-    with pytest.raises(LayerprobeError, match="cannot be made into pairs"):
+    with pytest.raises(lp.LayerprobeError, match="cannot be made into pairs"):
         read(real_data / "syntaxgym/npi_src_any.json")

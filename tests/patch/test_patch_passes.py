@@ -7,14 +7,8 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.network.loading.text import load_model
-from layerprobe.network.text.model import Prefixes
-from layerprobe.questions.patch import effects
-from layerprobe.questions.patch.effects import random_directions
-from layerprobe.questions.patch.passes import Shortcuts, proved_shortcuts
-from layerprobe.settings.model import LoadSettings
-from layerprobe.site import Site
 from tests import tiny
+from tests.internals import Prefixes, Shortcuts, effects, network_of, proved_shortcuts, random_directions
 
 
 def row(base, source, base_next, source_next):
@@ -128,19 +122,19 @@ def test_whole_swaps_agree_with_plain_hooks_at_every_site(gpt2, site, options):
 def test_only_proved_shortcuts_are_taken(architecture, blocks, reuses_keys):
     """A sliding window with capped logits, ALiBi, a convolution, and a recurrence."""
     pair = tiny.model(architecture, head="CausalLM")
-    assert proved_shortcuts(load_model(pair, LoadSettings())).skip_tokens == reuses_keys
+    assert proved_shortcuts(network_of(pair)).skip_tokens == reuses_keys
     result = lp.patch(pair, PAIRS, layers=1, positions="1-2", method="whole").result
     assert_agrees(result, lambda cell: hooks_at(pair, cell, blocks=blocks))
 
 
 def test_gpt2_takes_every_shortcut_unless_the_user_has_hooked_it(gpt2):
-    assert proved_shortcuts(load_model(gpt2, LoadSettings())) == Shortcuts(True, True, True)
+    assert proved_shortcuts(network_of(gpt2)) == Shortcuts(True, True, True)
     with gpt2[0].transformer.h[0].register_forward_hook(lambda *_: None):
-        assert proved_shortcuts(load_model(gpt2, LoadSettings())) == Shortcuts()
+        assert proved_shortcuts(network_of(gpt2)) == Shortcuts()
 
 
 def test_half_precision_keeps_the_shortcuts_and_about_the_same_effects(gpt2):
-    assert proved_shortcuts(load_model(gpt2, LoadSettings(dtype="bfloat16"))) == Shortcuts(True, True, True)
+    assert proved_shortcuts(network_of(gpt2, dtype="bfloat16")) == Shortcuts(True, True, True)
     full, half = (
         [cell.effect.value for cell in lp.patch(gpt2, PAIRS, layers=1, dtype=dtype).result.patching]
         for dtype in ("float32", "bfloat16")
@@ -151,7 +145,7 @@ def test_half_precision_keeps_the_shortcuts_and_about_the_same_effects(gpt2):
 def test_the_proof_catches_keys_that_belong_to_another_row(gpt2, monkeypatch):
     right = Prefixes.cache
     monkeypatch.setattr(Prefixes, "cache", lambda self, rows, *rest: right(self, rows.sort().values, *rest))
-    assert proved_shortcuts(load_model(gpt2, LoadSettings())) == Shortcuts(True, False, True)
+    assert proved_shortcuts(network_of(gpt2)) == Shortcuts(True, False, True)
 
 
 def test_the_mean_difference_is_fitted_on_the_other_groups(gpt2):
@@ -165,7 +159,7 @@ def test_the_mean_difference_is_fitted_on_the_other_groups(gpt2):
 
 def test_a_random_direction_moves_the_state_as_far_as_the_method_does():
     source = torch.Generator().manual_seed(0)
-    site, sides, differences = Site(1), np.arange(4), torch.randn(4, 2, 3, 8, generator=source)
+    site, sides, differences = lp.Site(1), np.arange(4), torch.randn(4, 2, 3, 8, generator=source)
     swap = effects.Interchange({site: random_directions((2, 2, 3, 8), "own")}, rounds=np.array([0, 0, 1, 1]))
     random = random_directions((2, 2, 3, 8), "random")
     control = replace(swap, random={site: random}, draws=np.array([1, -1, -1, 0]))

@@ -6,8 +6,7 @@ import re
 import numpy as np
 
 import layerprobe as lp
-from layerprobe.results.comparison import Compared, Comparison, Difference
-from layerprobe.results.result import Outcome, Result
+from tests.internals import Compared, Difference, Outcome
 
 HOSTILE = "<img src=x onerror=window.ran=1></script>$\\frac{$ [/bold] \x1b[31m 名词 {{7*7}}"
 TAGS = ["NOUN", "VERB", "DET", "ADJ", "PUNCT"]
@@ -129,7 +128,7 @@ def sweep(layers=range(13), classes=TAGS, name="gpt2", label="upos", **changes):
         "notes": ["Read as CoNLL-U."],
         "warnings": ["3 test texts are also in train."],
     }
-    return Result.model_validate(fields | changes)
+    return lp.Result.model_validate(fields | changes)
 
 
 def revised(result, each_layer=lambda entry: {}, **changes):
@@ -138,7 +137,7 @@ def revised(result, each_layer=lambda entry: {}, **changes):
     fields["layers"] = [entry | each_layer(entry) for entry in fields["layers"]]
     for part in ("model", "method", "data", "verdict"):
         fields[part] |= changes.pop(part, {})
-    return Result.model_validate(fields | changes)
+    return lp.Result.model_validate(fields | changes)
 
 
 def erasure(layers, method="leace"):
@@ -350,7 +349,7 @@ def tiny():
             return {key: None if key in ("low", "high") else unbounded(item) for key, item in value.items()}
         return [unbounded(item) for item in value] if isinstance(value, list) else value
 
-    result = Result.model_validate(unbounded(sweep(layers=[3]).model_dump()))
+    result = lp.Result.model_validate(unbounded(sweep(layers=[3]).model_dump()))
     return revised(result, verdict={"level": "inconclusive", "contextual": None})
 
 
@@ -362,7 +361,7 @@ def hostile():
 def comparison(odd_name="bert_base & 50% $x$"):
     runs = {"gpt2 upos": sweep(), odd_name: sweep(layers=range(7), name="bert"), "gpt2 truth": sentences()}
     pair = {"first": "gpt2 upos", "second": odd_name, "first_layer": 6, "second_layer": 5}
-    return Comparison(
+    return lp.Comparison(
         runs=[
             Compared(name=name, result=result, link=f"run #{at}/report.html")
             for at, (name, result) in enumerate(runs.items())

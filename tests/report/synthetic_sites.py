@@ -2,8 +2,8 @@
 
 import math
 
-from layerprobe.results.comparison import Compared, Comparison, Difference
-from layerprobe.site import Site
+import layerprobe as lp
+from tests.internals import Compared, Difference
 from tests.report import synthetic
 from tests.report.synthetic import estimate, revised
 
@@ -49,12 +49,12 @@ def over(places, best, **changes):
 
 def heads(layers=12, count=12, offsets=(0,)):
     places = [
-        Site(layer, "head", head, offset)
+        lp.Site(layer, "head", head, offset)
         for layer in range(1, layers + 1)
         for head in range(count)
         for offset in offsets
     ]
-    return over(places, Site(min(layers, 3), "head", 2, offsets[0]))
+    return over(places, lp.Site(min(layers, 3), "head", 2, offsets[0]))
 
 
 def heads_and_positions():
@@ -63,16 +63,17 @@ def heads_and_positions():
 
 def positions():
     return over(
-        [Site(layer, offset=offset) for layer in range(13) for offset in range(-3, 2)], Site(6, offset=-1)
+        [lp.Site(layer, offset=offset) for layer in range(13) for offset in range(-3, 2)],
+        lp.Site(6, offset=-1),
     )
 
 
 def mlp():
-    return over([Site(layer, "mlp") for layer in range(1, 13)], Site(4, "mlp"))
+    return over([lp.Site(layer, "mlp") for layer in range(1, 13)], lp.Site(4, "mlp"))
 
 
 def named(names=ARRAY_NAMES):
-    places = [Site(number, name=name) for number, name in enumerate(names)]
+    places = [lp.Site(number, name=name) for number, name in enumerate(names)]
     return over(
         places,
         places[2],
@@ -106,7 +107,7 @@ def sparse():
             "feature_examples": [{"feature": 700 + at, "strongest": strongest} for at in range(4)],
         }
 
-    result = over([Site(layer, "neurons") for layer in range(1, 13)], Site(4, "neurons"))
+    result = over([lp.Site(layer, "neurons") for layer in range(1, 13)], lp.Site(4, "neurons"))
     other = {"name": "tweets", "rows": 500, "source": None, "settings": {}, "majority_score": 0.2}
     other |= {"shared_texts": 0, "shared_groups": None, "text": "It holds."}
     other["layers"] = [
@@ -150,7 +151,7 @@ def folds():
 def compared(**results):
     first, second, *_ = results
     layers = {"first_layer": results[first].verdict.layer, "second_layer": results[second].verdict.layer}
-    return Comparison(
+    return lp.Comparison(
         runs=[Compared(name=name, result=result) for name, result in results.items()],
         differences=[Difference(first=first, second=second, score=estimate(0.02), **layers)],
     )

@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 import matplotlib
 import pytest
 
-from layerprobe.errors import LayerprobeError
-from layerprobe.report.page import figures
+import layerprobe as lp
+from tests.internals import figures
 from tests.report import synthetic
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -86,7 +86,7 @@ def test_every_evaluation_set_is_on_one_chart():
     ("name", "cause"), [("scorse", "Did you mean 'scores'"), ("erasure", "nothing to draw")]
 )
 def test_a_wrong_name_lists_the_figures_available(name, cause):
-    with pytest.raises(LayerprobeError, match=cause) as caught:
+    with pytest.raises(lp.LayerprobeError, match=cause) as caught:
         synthetic.plot(synthetic.sweep(), name)
     assert "overview, selectivity, scores, slices." in str(caught.value)
 

@@ -6,10 +6,7 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
-from layerprobe.report.kit import wording
-from layerprobe.report.kit.drawing import compose
-from layerprobe.report.kit.panels import Panel, curve
-from layerprobe.report.page import figures
+from tests.internals import Panel, compose, curve, figures, wording
 from tests.report import synthetic, synthetic_sites
 from tests.report.test_figures import plotted
 

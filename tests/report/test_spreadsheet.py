@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layerprobe.errors import LayerprobeError
-from layerprobe.report.kit.spreadsheet import read_csv, write_csv
+import layerprobe as lp
+from tests.internals import read_csv, write_csv
 
 CELLS = st.text(alphabet="'=+-@\t\r\n\",1.a名 ", max_size=5)
 
@@ -35,5 +35,5 @@ def test_a_very_long_cell_is_read_back_and_the_csv_limit_is_restored(tmp_path):
 
 
 def test_a_missing_file_is_named(tmp_path):
-    with pytest.raises(LayerprobeError, match=r"gone\.csv"):
+    with pytest.raises(lp.LayerprobeError, match=r"gone\.csv"):
         read_csv(tmp_path / "gone.csv")

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import layerprobe as lp
-from layerprobe.run import folder as run_folder
 from tests import disks, planted
+from tests.internals import folder as run_folder
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 

@@ -9,9 +9,8 @@ import time
 import pytest
 
 import layerprobe as lp
-from layerprobe.errors import LayerprobeError
-from layerprobe.states import store
 from tests import disks
+from tests.internals import store
 
 KEY = "a" * 32
 
@@ -82,5 +81,5 @@ def test_sizes_are_decimal_unless_they_say_otherwise(monkeypatch):
     sizes = {"7": 7, "7B": 7, "2k": 2e3, "500 Mb": 5e8, " 1.5 G ": 1.5e9, "2TB": 2e12, "1GiB": 2**30}
     assert {text: limit(text) for text in sizes} == sizes
     for text in ("1,5GB", "1 000 MB", "4 GB each", "-1", "1e9", "much"):
-        with pytest.raises(LayerprobeError, match="like 500MB"):
+        with pytest.raises(lp.LayerprobeError, match="like 500MB"):
             limit(text)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.questions.steer.prompts import Prompt
 from tests import tiny, wired
+from tests.internals import Prompt
 
 LOW_PROMPTS = [f"w1 w{n}" for n in range(0, 40, 2)]
 

@@ -7,18 +7,15 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import layerprobe as lp
-from layerprobe.data.rows.arrays import array_targets
-from layerprobe.data.splits.folds import make_folds
-from layerprobe.inputs.saved_run import reopen
-from layerprobe.settings.reuse import ReopenSettings
 from tests import wired
+from tests.internals import ReopenSettings, array_targets_of, make_folds, reopen
 
 SOURCE = np.random.default_rng(0)
 GROUPS = np.repeat(np.arange(60), SOURCE.integers(1, 8, 60))
 LABELS = (np.arange(60) % 4 == 0).astype(int)[GROUPS]
 NOISE = SOURCE.standard_normal((len(LABELS), 6))
 SIGNAL = NOISE + 1.5 * LABELS[:, None] * np.eye(6)[0]
-FOLDS = make_folds(array_targets(LABELS, groups=GROUPS), 5, 0)
+FOLDS = make_folds(array_targets_of(LABELS, groups=GROUPS), 5, 0)
 
 
 def sweep(*layers, labels=LABELS, **options):
@@ -132,7 +129,7 @@ def groups_of_one_label(count, seed=0):
 @pytest.mark.parametrize("count", [8, 10])
 def test_with_few_groups_dev_has_both_classes_and_the_blank_layer_loses(count):
     blank, states, groups = groups_of_one_label(count)
-    for fold in make_folds(array_targets(groups % 2, groups=groups), 5, 0):
+    for fold in make_folds(array_targets_of(groups % 2, groups=groups), 5, 0):
         assert set(groups[fold.dev] % 2) == set(groups[fold.train] % 2) == {0, 1}
         assert not set(groups[fold.dev]) & set(groups[fold.train])
     result = lp.sweep_arrays({0: blank, 1: states}, groups % 2, groups=groups, folds=5, l2=0.1).result

@@ -14,8 +14,8 @@ from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 import layerprobe as lp
-from layerprobe.evidence.measures import FURTHER_MEASURES
 from tests import planted, tiny
+from tests.internals import FURTHER_MEASURES
 
 WORDS = planted.words(rows=900, types=60, width=8)
 SPLIT = np.repeat(["train", "dev", "test"], [600, 150, 150])

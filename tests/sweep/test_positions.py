@@ -5,11 +5,8 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.inputs.preparation import prepare
-from layerprobe.questions.sweep.sweep import sweep_extractions
-from layerprobe.settings.sweep import SweepSettings
-from layerprobe.states.extraction import run_extractions
 from tests import tiny, wired
+from tests.internals import SweepSettings, prepare, run_extractions, sweep_extractions
 
 
 def labelled_by_the_word_two_before(count=200):

@@ -1,8 +1,8 @@
 """Calls, reasoning and reading options, from the data through to a run's rows."""
 
 import layerprobe as lp
-from layerprobe.inputs.records import data_fingerprint
 from tests.data.records import CASES, build
+from tests.internals import data_fingerprint
 from tests.network.test_chat_templates import AGENT, pooled, reply
 
 QUICK = {"layers": 1, "untrained": False, "controls": 1}

@@ -6,12 +6,10 @@ from dataclasses import replace
 import pytest
 
 import layerprobe as lp
-from layerprobe.questions.sweep import journal, site_fits
-from layerprobe.questions.sweep import structure as tree_experiment
-from layerprobe.questions.sweep import subject as model_subject
-from layerprobe.questions.sweep.fitting import Fitter
-from layerprobe.states import extraction, store
 from tests import tiny
+from tests.internals import Fitter, extraction, journal, site_fits, store
+from tests.internals import structure as tree_experiment
+from tests.internals import subject as model_subject
 
 QUICK = {"label": "upos", "controls": 1, "l2": 1.0}
 

@@ -3,12 +3,9 @@ import pytest
 import torch
 
 import layerprobe as lp
-from layerprobe.evidence import trees
-from layerprobe.evidence import trees as tree_task
-from layerprobe.evidence.bootstrap import Resampler
-from layerprobe.probes.design import ArrayFeatures
-from layerprobe.questions.sweep.structure import fit_trees
 from tests import tiny
+from tests.internals import ArrayFeatures, Resampler, fit_trees, trees
+from tests.internals import trees as tree_task
 
 WIDTH = 24
 
@@ -88,8 +85,7 @@ def test_heads_that_form_no_tree_are_refused_with_the_sentence(tmp_path):
 
 
 def test_the_hand_written_gradient_descends_the_papers_loss(monkeypatch):
-    from layerprobe.probes import structural
-    from layerprobe.probes.design import Design
+    from tests.internals import Design, structural
 
     task, states = planted_trees()
     rows = task.sentences["train"][0][:20]
