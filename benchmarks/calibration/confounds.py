@@ -148,11 +148,11 @@ def within_groups(seed: int) -> Study:
 def words(seed: int) -> Study:
     """A word's tag is its usual one, or else goes by its text's length. Neither alone would explain the probe."""
     source, split = np.random.default_rng(seed), split_of(60, 15, 30).repeat(DOCUMENT)
-    language, documents = arbitrary_language(source, 100), np.arange(len(split)) // DOCUMENT
+    language, documents = arbitrary_language(source, 400), np.arange(len(split)) // DOCUMENT
     types, tags = language.documents(source, documents.max() + 1)
     length = source.integers(5, 45, len(split) // 5).repeat(5)
-    tags = np.where(source.random(len(tags)) < 0.5, (length - 5) // 10, tags)
-    states = np.hstack([noise(source, 100, 32)[types], np.eye(TAGS)[(length - 5) // 10]])
+    tags = np.where(source.random(len(tags)) < 0.6, (length - 5) // 10, tags)
+    states = np.hstack([noise(source, 400, WIDTH)[types], np.eye(TAGS)[(length - 5) // 10]])
     columns = {"keys": language.spellings[types], "groups": documents, "split": split}
 
     def study(states: np.ndarray) -> Study:

@@ -11,6 +11,7 @@ from scipy.special import expit
 from scipy.stats import zscore
 
 import layerprobe as lp
+from benchmarks.calibration.language import arbitrary_language
 from benchmarks.calibration.sampling import split_of, zipf
 from benchmarks.calibration.world import BEYOND, DECODABLE, SELECTIVE, Study, World, read_study, with_signal
 
@@ -31,12 +32,14 @@ class Speaker:
 
         self.source = source
         self.pair = network, tokenizer = tiny.model(
-            "gpt2", seed=seed, num_hidden_layers=1, hidden_size=32, initializer_range=0.1
+            "gpt2", seed=seed, num_hidden_layers=1, hidden_size=48, initializer_range=0.02
         )
         whole = sorted(piece for piece in tokenizer.get_vocab() if piece[0] == "Ġ" and piece[1:].isalpha())
         self.pieces, self.kinds = source.choice(whole, _TYPES, replace=False), np.arange(_TYPES) % 2 * 2 - 1
         with torch.no_grad():
             ids = tokenizer.convert_tokens_to_ids(self.pieces.tolist())
+            network.wte.weight *= 5
+            network.h[0].attn.c_proj.weight *= 15  # so that the last token holds the others too
             network.wte.weight[ids, 0] = 0.5 * torch.tensor(self.kinds)
             network.wpe.weight[:, 1] = torch.arange(len(network.wpe.weight)) % 2 - 0.5
         network.h[0].mlp.register_forward_hook(_add_product)
@@ -62,10 +65,8 @@ def _drawn(source, *causes: np.ndarray) -> list[str]:
     return np.where(source.random(len(odds)) < expit(odds), "yes", "no").tolist()
 
 
-def _sweep(model, columns: dict, seed: int, **options) -> Study:
-    return read_study(
-        lp.sweep(model, columns, label="label", layers=[1], untrained=False, seed=seed, **options)
-    )
+def _sweep(model, data, seed: int, **options) -> Study:
+    return read_study(lp.sweep(model, data, label="label", layers=[1], untrained=False, seed=seed, **options))
 
 
 def bag_of_words(speaker: Speaker, texts: list[np.ndarray]) -> np.ndarray:
@@ -131,15 +132,28 @@ def pairs(seed: int) -> Study:
 
 def placed_words(seed: int) -> Study:
     """A word's tag is its usual one, or else says whether it comes early. The embeddings hold both."""
-    source = np.random.default_rng(seed)
-    speaker, split = Speaker(source, seed), split_of(200, 40, 100)
-    usual = source.integers(2, size=_TYPES)
-    rows = []
-    for words, side in zip(speaker.texts(len(split)), split.tolist(), strict=True):
-        tags = np.where(source.random(len(words)) < 0.6, np.arange(len(words)) < 4, usual[words])
-        spelt = [piece[1:] for piece in speaker.pieces[words]]
-        rows.append({"words": ["So", *spelt], "tags": [f"tag{tag}" for tag in (1, *tags)], "split": side})
-    return read_study(lp.sweep(speaker.pair, rows, label="tags", layers=[0], seed=seed))
+    from tests import tiny
+
+    source, split = np.random.default_rng(seed), split_of(200, 40, 100)
+    language = arbitrary_language(source, 400)
+    words, tags = (column.reshape(-1, 10) for column in language.documents(source, len(split) // 2))
+    tags = np.where(source.random(tags.shape) < 0.7, np.arange(10) < 5, tags)
+    rows = [
+        {"words": language.spellings[sentence].tolist(), "tags": [f"tag{tag}" for tag in own], "split": side}
+        for sentence, own, side in zip(words, tags, split.tolist(), strict=True)
+    ]
+    pair = tiny.model("gpt2", seed=seed, num_hidden_layers=1, hidden_size=16)
+    with torch.no_grad():
+        pair[0].wpe.weight[:, 0] = torch.arange(len(pair[0].wpe.weight))
+    return read_study(lp.sweep(pair, rows, label="tags", layers=[0], seed=seed))
+
+
+def _as_table(columns: dict, folder: str) -> Path:
+    from tests.media import files
+
+    return files.write_table(
+        Path(folder, "metadata.csv"), [list(columns), *zip(*columns.values(), strict=True)]
+    )
 
 
 def images(seed: int) -> Study:
@@ -156,8 +170,12 @@ def images(seed: int) -> Study:
             paths.append(
                 files.save_image(levels.clip(0, 255).astype(np.uint8), Path(folder, f"{number}.png"))
             )
-        columns = {"file": list(map(str, paths)), "split": FILES.tolist(), "label": _drawn(source, redness)}
-        return _sweep(networks.network("vit"), columns, seed)
+        columns = {
+            "file_name": [path.name for path in paths],
+            "split": FILES.tolist(),
+            "label": _drawn(source, redness),
+        }
+        return _sweep(networks.network("vit"), _as_table(columns, folder), seed)
 
 
 def clips(seed: int) -> Study:
@@ -172,8 +190,8 @@ def clips(seed: int) -> Study:
             samples += source.normal(0, 0.05, len(samples))
             paths.append(files.save_sound(samples, Path(folder, f"{number}.wav")))
         labels = _drawn(source, height, length)
-        columns = {"file": list(map(str, paths)), "split": FILES.tolist(), "label": labels}
-        return _sweep(networks.network("whisper"), columns, seed)
+        columns = {"file_name": [path.name for path in paths], "split": FILES.tolist(), "label": labels}
+        return _sweep(networks.network("whisper"), _as_table(columns, folder), seed)
 
 
 _FOUND = (f"{BEYOND} with a signal",)

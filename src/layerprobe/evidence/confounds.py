@@ -27,6 +27,7 @@ _NO_FREEDOM = 1e-6  # of a row that the design fits whatever its value
 _LEAST_FREEDOM = 10
 
 _NEARLY_UNIQUE = 0.8
+_WORD_ITSELF = ("form", "lemma")  # the control task allows for these
 _BINS = 20
 _UNEVEN = 0.01  # a p-value
 _LEAST_SHARE = 0.04  # of the label's variance: a correlation of 0.2
@@ -114,7 +115,9 @@ def other_columns(targets: Targets, gold: np.ndarray, besides: Collection[str] =
     for name in targets.column_names:
         if name not in (targets.label, *targets.outputs, *besides):
             with suppress(LayerprobeError):  # a column of words has no one value for a whole text
-                columns[name] = targets.column(name, "`--confound`").values
+                column = targets.column(name, "`--confound`")
+                if not (column.per_word and name in _WORD_ITSELF):
+                    columns[name] = column.values
     return columns_going_with(gold, columns, targets.groups)
 
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from rich.console import RenderableType
 
-from layerprobe.report import verdict
+from layerprobe.report import confounds, verdict
 from layerprobe.report.kit import sites, wording
 from layerprobe.report.kit.heat_maps import (
     HeatMap,
@@ -118,6 +118,9 @@ def peaks(comparison: Comparison) -> list[Row]:
                 if most_selective
                 else None,
                 "Verdict": result.verdict.level,
+                "Beyond confounds?": confounds.answer(result).answer
+                if confounds.is_a_question(result)
+                else None,
                 "Used?": verdict.answers(result)[-1].answer,
             }
         )

@@ -15,6 +15,7 @@ from rich.console import RenderableType
 from layerprobe.errors import LayerprobeError, listing, suggestion
 from layerprobe.report import (
     breakdowns,
+    confounds,
     erasure,
     evaluation,
     measures,
@@ -39,9 +40,20 @@ if TYPE_CHECKING:  # matplotlib is slow to load, so only what draws imports it
     from matplotlib.figure import Figure
 
 # In the order of the page.
-_OF_A_SWEEP = (sweep, breakdowns, picker, measures, evaluation, erasure, steering, texts, methods)
+_OF_A_SWEEP = (
+    sweep,
+    confounds,
+    breakdowns,
+    picker,
+    measures,
+    evaluation,
+    erasure,
+    steering,
+    texts,
+    methods,
+)
 _OF_PATCHING = (patching, methods)
-_DOUBTS = ("slices", "untrained")  # findings that can undercut the verdict, and so come first
+_DOUBTS = ("confounds", "slices", "untrained")  # findings that can undercut the verdict, and so come first
 
 _EVERY_SECTION = [section for question in (*_OF_A_SWEEP, *_OF_PATCHING) for section in question.sections()]
 _FIGURE_NAMES = sorted({name for section in _EVERY_SECTION for name in (*section.figures, *section.maps)})
@@ -145,6 +157,7 @@ def summary(result: Result, *, full: bool = False) -> RenderableType:
         parts += [
             sweep.site_view(result) if by_position else None,
             *sweep.detail_views(result),
+            table(confounds.share_table(result), {"Share left"}),
             table(breakdowns.fold_table(result)),
             *breakdowns.sparse_views(result),
             table(measures.capacity_table(result), {"Selectivity"}),

@@ -3,6 +3,7 @@
 from rich.console import RenderableType
 from rich.text import Text
 
+from layerprobe.report import confounds
 from layerprobe.report.kit import sites, wording
 from layerprobe.report.kit.sections import Answer
 from layerprobe.report.kit.terminal import lines, plain, run_heading, spaced
@@ -27,7 +28,9 @@ def _judgement(result: Result) -> list[str]:
         return [_no_evidence(result), inverted if result.verdict.inverted else _on_a_shifted_majority(result)]
     return [
         _headline(result),
+        confounds.on_share_left(result),
         _on_selectivity(result),
+        confounds.on_selectivity(result),
         _on_margin(result),
         _on_context(result),
         _on_higher_sites(result),
@@ -50,9 +53,12 @@ def answers(result: Result) -> list[Answer]:
     if any(entry.swap_increase is None for entry in result.erasure):  # as in a run of format 1
         causal_test = "Does erasing it hurt more than matched edits do?"
     used = {"untested": "not tested", "no_effect_found": "no effect found", "used": "yes"}
+    second = [Answer("Selective?", selective, "Is that more than the probe memorising its inputs?")]
+    if confounds.is_a_question(result):
+        second = [confounds.answer(result), *(second if result.judged.selectivity else ())]
     return [
         Answer("Decodable?", decodable, "Can a probe read it better than a guess that ignores the states?"),
-        Answer("Selective?", selective, "Is that more than the probe memorising its inputs?"),
+        *second,
         Answer("Used?", used[result.verdict.causal], causal_test),
     ]
 
@@ -169,12 +175,14 @@ def _headline(result: Result) -> str:
         if result.verdict.level == "selective"
         else f"{lets} a probe read {label}"
     )
+    claim += confounds.qualifier(result)
     if not best.margin.below_zero:
         return f"{where} {claim}: {_scores(result)}."
     rival = wording.baseline_phrase(result.best_baseline, result)
+    but = "and it reads it" if result.verdict.beyond_confounds == "explained" else "but"
     return (
-        f"{where} {claim}, but reliably worse than {rival} ({result.baselines[result.best_baseline].score.value:.3f}), "
-        f"by a margin of {interval(best.margin)}: {_scores(result)}."
+        f"{where} {claim}, {but} reliably worse than {rival} "
+        f"({result.baselines[result.best_baseline].score.value:.3f}), by a margin of {interval(best.margin)}: {_scores(result)}."
     )
 
 
@@ -192,7 +200,8 @@ def _on_selectivity(result: Result) -> str:
     if verdict.obstacle == "only_ranks":
         return ""
     if best.selectivity is None or best.control is None:
-        return "There is no control task here, so this does not show that the model encodes it."
+        no_control = "There is no control task here, so this does not show that the model encodes it."
+        return "" if confounds.is_a_question(result) else no_control
     numbers = (
         f"The control task reaches {best.control.value:.3f}, a selectivity of {interval(best.selectivity)}"
     )

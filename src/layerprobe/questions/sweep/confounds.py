@@ -22,7 +22,7 @@ from layerprobe.evidence.task import Task
 from layerprobe.media.file import raw_features
 from layerprobe.network.text.alignment import Encoding
 from layerprobe.results.layers import Confounding
-from layerprobe.results.provenance import MEDIA, WHOLE_TEXTS
+from layerprobe.results.provenance import WHOLE_TEXTS
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import BeyondConfounds
 from layerprobe.seeds import stable_hash
@@ -54,9 +54,9 @@ def unasked_confounds(targets: Targets, encoding: Encoding, gold: np.ndarray) ->
     """What can be measured in each row's input with no fit. Wording comes later, from the baselines."""
     if targets.unit in WHOLE_TEXTS:
         return _of_texts(targets, encoding, gold)
-    if targets.unit in MEDIA:
+    if targets.unit in ("image", "clip"):
         return _of_files(targets, gold)
-    return _of_words(targets, encoding, gold) if targets.unit in ("word", "span", "pair") else []
+    return _of_words(targets, encoding, gold) if targets.unit in ("word", "span", "pair", "position") else []
 
 
 def _of_texts(targets: Targets, encoding: Encoding, gold: np.ndarray) -> list[Confound]:

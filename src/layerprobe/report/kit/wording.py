@@ -54,6 +54,8 @@ _MEASURES = {
     "conditional_bits": "Bits beyond layer 0",
     "over_floor": "Selectivity over the floor",
     "within_words": "Ranking within {words}",
+    "share_left_within_words": "Share left within {words}",
+    "held_out_types_share_left": "Share left on held-out {types}",
     "held_out_types": "Score on held-out {types}",
     "held_out_types_ranking": "Ranking on held-out {types}",
     "held_out_types_over_spelling": "Over {spelling}, on held-out {types}",
@@ -64,6 +66,8 @@ _MEASURE_NOTES = {
     "without_overlap": "the score on test rows that share no text or group with train",
     "ranking": "how well the probe orders the test rows, whatever its threshold (chance is {chance})",
     "within_words": "how well the probe orders the rows of one {type}, where identity is no help (chance is {chance})",
+    "share_left": "how much of the probe's signal remains after adjusting for the confounds",
+    "share_left_within_words": "what remains after adjusting for the {type} too",
     "held_out_types": "that of a probe whose training rows held none of the tested {types}",
 }
 ROUNDING_NOISE = 1e-7
