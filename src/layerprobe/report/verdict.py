@@ -182,7 +182,8 @@ def _headline(result: Result) -> str:
     but = "and it reads it" if result.verdict.beyond_confounds == "explained" else "but"
     return (
         f"{where} {claim}, {but} reliably worse than {rival} "
-        f"({result.baselines[result.best_baseline].score.value:.3f}), by a margin of {interval(best.margin)}: {_scores(result)}."
+        f"({result.baselines[result.best_baseline].score.value:.3f}), by a margin of {interval(best.margin)}: "
+        f"{_scores(result)}."
     )
 
 
