@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from layerprobe.edits.samples import LabelledText, Piece, Walk
     from layerprobe.edits.sites import chosen_sites
     from layerprobe.edits.trials import ACCURACY, KL, LOSS, PredictionQuality, Trial, run_trials
+    from layerprobe.errors import unmarked
     from layerprobe.evidence import confounds, trees
     from layerprobe.evidence.alarms import log_odds
     from layerprobe.evidence.bootstrap import Resampler, across_seeds, holm

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import layerprobe as lp
-from tests.internals import targets_of
+from tests.internals import targets_of, unmarked
 
 CASES = Path(__file__).parents[1] / "fixtures" / "cases"
 
@@ -22,6 +22,6 @@ def covered(targets):
 
 def suggested(message, flag):
     """The value that a shell would hand over if the message's advice were pasted into it."""
-    value = re.findall(rf"{flag} ('[^']*'|\S*[^\s.,;])", str(message))[-1]
+    value = re.findall(rf"{flag} ('[^']*'|\S*[^\s.,;])", unmarked(str(message)))[-1]
     (word,) = shlex.split(value, comments=True)
     return word

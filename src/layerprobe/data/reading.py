@@ -149,7 +149,7 @@ def _with_splits(parts: _Parts, flagged: set[Split], reading_log: ReadingLog) ->
         part = parts.get(split, [])
         if split not in HELD_OUT:
             reading_log.dropped.update(
-                f"replaced by `--{text.split}`" for text in part if text.split in flagged
+                f"replaced by --{text.split}" for text in part if text.split in flagged
             )
             part = [text for text in part if text.split not in flagged]
         texts += in_split(part, split or ("train" if len(parts) > 1 else None), reading_log)
