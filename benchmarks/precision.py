@@ -4,7 +4,7 @@ import numpy as np
 
 import layerprobe as lp
 from benchmarks.timing import L2, cold_store, print_processor, small_corpus, small_sweep
-from layerprobe.settings.base import flag
+from layerprobe.errors import flag
 
 VARIANTS = [{}, {"store_dtype": "float16"}, {"store_dtype": "bfloat16"}, {"dtype": "bfloat16"}]
 LAYERS = (4, 8, 12)  # where the states are compared

@@ -27,6 +27,11 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else user_cache_path("layerprobe")
 
 
+def proof_folder() -> Path:
+    """Where each fast path that was proved on a checkpoint is remembered."""
+    return cache_folder() / "proofs"
+
+
 def rescue_folder() -> Path:
     """Where a finished run goes when it cannot be saved. Nothing there is ever evicted."""
     return cache_folder() / "rescued"

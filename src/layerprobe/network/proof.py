@@ -17,7 +17,7 @@ import xxhash
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from layerprobe.folders import atomic_file, cache_folder
+from layerprobe.folders import atomic_file, proof_folder
 from layerprobe.network.clone import has_patched_forward, has_user_hooks
 from layerprobe.network.internals import attention_kernel
 from layerprobe.progress import log
@@ -75,7 +75,7 @@ def remembered(model: Any, question: str, find: Callable[[], str | None]) -> str
     if not _is_known_by_its_files(model):
         return find()
     facts = [question, model.computation, attention_kernel(model.trunk.config), torch.get_num_threads()]
-    path = cache_folder() / "proofs" / _digest(*facts, *_machine_and_code(), _version("peft"))
+    path = proof_folder() / _digest(*facts, *_machine_and_code(), _version("peft"))
     with suppress(OSError, ValueError):
         earlier, checksum = path.read_text().split()
         if checksum == _digest(path.name, earlier):

@@ -22,7 +22,8 @@ class LoadSettings(Settings):
     device: str = Field("auto", description="Where to compute: auto, cpu, cuda, cuda:N or mps.")
     dtype: Literal[Precision, "auto"] | None = Field(
         None,
-        description="Precision of the forward pass: float32 by default, if it fits. auto is the checkpoint's own.",
+        description="Precision of the forward pass. auto is the checkpoint's own, and the default on a GPU. "
+        "The CPU's default is float32, if it fits.",
     )
     device_map: str | None = Field(
         None, description="How to spread the model over several GPUs, such as 'auto'."

@@ -16,7 +16,7 @@ from pathlib import Path
 from filelock import SoftFileLease, Timeout
 
 from layerprobe.errors import LayerprobeError
-from layerprobe.folders import atomic_file, cache_folder, file_lock, size_text, writing_to
+from layerprobe.folders import atomic_file, cache_folder, file_lock, proof_folder, size_text, writing_to
 from layerprobe.progress import log
 from layerprobe.settings.base import parse_size
 
@@ -84,7 +84,10 @@ def list_entries() -> list[EntryInfo]:
 
 
 def clear() -> tuple[list[EntryInfo], list[EntryInfo]]:
-    """Remove every entry that is not in use. Returns those removed and those kept."""
+    """Remove every entry that is not in use, and every proof. Returns the entries removed and those kept."""
+    for proof in proof_folder().glob("[0-9a-f]" * 32):
+        with suppress(OSError):
+            proof.unlink()
     with writing_to(store_folder()), _store_lock():
         entries = _entries()
         removed = [entry for entry in entries if _remove_if_idle(entry.key)]

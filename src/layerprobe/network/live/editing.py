@@ -23,16 +23,6 @@ from layerprobe.network.passes import ChosenTokens, Intervention, by_site, visit
 from layerprobe.site import Site
 
 
-@dataclass
-class _Calls:
-    """What is known of one thread's calls."""
-
-    tracker: Tracker
-    located: ChosenTokens | None = None
-    # Of this pass: the states as they came, and as they left.
-    replacements: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-
-
 @contextmanager
 def editing(network: Any, sites: Layout, intervention: Intervention, positions: Positions) -> Iterator[None]:
     """Edit these positions in every forward pass and `generate` call, of any thread, or refuse the call."""
@@ -91,6 +81,16 @@ def editing(network: Any, sites: Layout, intervention: Intervention, positions: 
         visitors = {site: partial(visit, site) for site in edits}
         undo.enter_context(visiting(trunk, sites, visitors, first=True))
         yield
+
+
+@dataclass
+class _Calls:
+    """What is known of one thread's calls."""
+
+    tracker: Tracker
+    located: ChosenTokens | None = None
+    # Of this pass: the states as they came, and as they left.
+    replacements: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
 
 def _showing(replacements: list[tuple[Tensor, Tensor]], output: Any) -> Any:

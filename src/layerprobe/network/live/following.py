@@ -87,19 +87,12 @@ _OPEN: set["_Passes"] = set()  # in any thread
 _OPENED_HERE: ContextVar[tuple["_Passes", ...]] = ContextVar("followed", default=())  # in this thread or task
 
 
-def network_of(model: Any) -> Any:
-    """The transformers model itself, which is within a PeftModel."""
-    return without_peft_wrapper(model) if hasattr(model, "get_base_model") else model
-
-
 @contextmanager
 def following(model: Any, habits: Habits, site: Site, follower: Follower) -> Iterator[None]:
     """Report the tokens of each `generate` call, and of each plain call, as the model computes them."""
     network = network_of(model)
-    passes, called = (
-        _Passes(network, habits, follower),
-        {model, network},
-    )  # a PeftModel skips its network's hooks
+    passes = _Passes(network, habits, follower)
+    called = {model, network}  # a PeftModel skips its network's hooks
 
     # These are functions and not methods, so that a copy of the model shares them and does not copy `passes`.
     # torch gives no keywords to a hook that another thread is adding or removing.
@@ -121,6 +114,11 @@ def following(model: Any, habits: Habits, site: Site, follower: Follower) -> Ite
         undo.enter_context(visiting(trunk_of(network), habits.layout, visitors, first=False))
         undo.enter_context(passes.opened())
         yield
+
+
+def network_of(model: Any) -> Any:
+    """The transformers model itself, which is within a PeftModel."""
+    return without_peft_wrapper(model) if hasattr(model, "get_base_model") else model
 
 
 def stopping_criteria(follower: Follower, should_stop: Callable[[], Tensor]) -> Any:

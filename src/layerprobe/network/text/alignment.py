@@ -63,24 +63,6 @@ class Encoding:
             log.warning("%s", warning)
 
 
-def choose_rule(model: TextModel, unit: Unit, settings: ModelSettings) -> str:
-    """How several pieces become one row."""
-    if unit not in ("sentence", "text_pair"):
-        if settings.pool:
-            raise LayerprobeError(f"`--pool` is for whole texts, and these rows are {unit}s. Use `--align`.")
-        return settings.align or ("last" if model.layout.causal else "mean")
-    if settings.align:
-        raise LayerprobeError(
-            "`--align` is for words and spans, and these rows are whole texts. Use `--pool`."
-        )
-    if settings.pool == "first" and model.layout.causal:
-        raise LayerprobeError(
-            f"`--pool first` cannot work on {model.name}: in a causal model the first token has seen nothing "
-            "of the text. Use `--pool last` or mean."
-        )
-    return settings.pool or "mean"
-
-
 def encode(
     model: TextModel,
     passages: Sequence[Passage],
@@ -142,6 +124,24 @@ def encode(
     )
     warnings = (*_unseen_text_warnings(summary, settings.long), *omission_warnings(omissions))
     return Encoding(encoded, rule, has_bos, np.array(cut, dtype=bool), summary, warnings)
+
+
+def choose_rule(model: TextModel, unit: Unit, settings: ModelSettings) -> str:
+    """How several pieces become one row."""
+    if unit not in ("sentence", "text_pair"):
+        if settings.pool:
+            raise LayerprobeError(f"`--pool` is for whole texts, and these rows are {unit}s. Use `--align`.")
+        return settings.align or ("last" if model.layout.causal else "mean")
+    if settings.align:
+        raise LayerprobeError(
+            "`--align` is for words and spans, and these rows are whole texts. Use `--pool`."
+        )
+    if settings.pool == "first" and model.layout.causal:
+        raise LayerprobeError(
+            f"`--pool first` cannot work on {model.name}: in a causal model the first token has seen nothing "
+            "of the text. Use `--pool last` or mean."
+        )
+    return settings.pool or "mean"
 
 
 def _whole_text(

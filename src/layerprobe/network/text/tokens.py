@@ -42,6 +42,50 @@ class Tokens:
         return self.whole_turn or (span[0] + self.shift, span[1] + self.shift)
 
 
+def tokenize(
+    model: TextModel, passages: Sequence[Passage], *, bos: bool, invite_reply: bool = False
+) -> Iterator[Tokens]:
+    """Encode each passage once, as the model would get it in use. A special token in prose stays text."""
+    vocabulary = len(model.trunk.get_input_embeddings().weight)
+    bos_id = model.tokenizer.bos_token_id
+    wants_bos = bos and model.layout.causal and bos_id is not None
+    markup = _MARKUPS.get(model) or _MARKUPS.setdefault(model, _Markup(model))
+    is_marked = [not passage.messages and markup.reads_tokens(passage) for passage in passages]
+    prose = [p for p, marked in zip(passages, is_marked, strict=True) if not (marked or p.messages)]
+    markup.refuse_habit(prose, len(passages))
+    for start in range(0, len(passages), _TEXTS_PER_CALL):
+        chunk = slice(start, start + _TEXTS_PER_CALL)
+        plain = _plain(model, passages[chunk])
+        for passage, marked, tokens in zip(passages[chunk], is_marked[chunk], plain, strict=True):
+            if passage.messages:
+                markup.refuse_second_template(passage)
+                tokens = _conversation(model, passage, invite_reply)
+            elif marked:
+                tokens = _as_written(model, passage, tokens, markup)
+            tokens.has_bos = tokens.ids[:1] == [bos_id] and bool(tokens.lead or passage.messages)
+            is_complete = tokens.is_rendered_chat and not markup.template_writes_bos
+            if wants_bos and not tokens.has_bos and not is_complete:
+                tokens.ids.insert(0, bos_id)
+                tokens.offsets.insert(0, (0, 0))
+                tokens.lead += 1
+                tokens.has_bos = True
+            if max(tokens.ids, default=0) >= vocabulary:
+                raise LayerprobeError(
+                    f"{passage.origin}: the tokenizer gives id {max(tokens.ids)}, but the model has only "
+                    f"{vocabulary} embeddings. They do not belong together."
+                )
+            yield tokens
+
+
+def omission_warnings(conversations: Mapping[str, int]) -> list[str]:
+    """Say what the model never sees, given how many conversations lose each of `Tokens.omitted`."""
+    return [
+        f"The chat template leaves out {what}, so the model does not see all of {count:,} "
+        f"{'conversation' if count == 1 else 'conversations'}."
+        for what, count in conversations.items()
+    ]
+
+
 class _Pieces(NamedTuple):
     """What the tokenizer makes of one text."""
 
@@ -134,50 +178,6 @@ class _Markup:
 
 
 _MARKUPS: WeakKeyDictionary[TextModel, _Markup] = WeakKeyDictionary()
-
-
-def tokenize(
-    model: TextModel, passages: Sequence[Passage], *, bos: bool, invite_reply: bool = False
-) -> Iterator[Tokens]:
-    """Encode each passage once, as the model would get it in use. A special token in prose stays text."""
-    vocabulary = len(model.trunk.get_input_embeddings().weight)
-    bos_id = model.tokenizer.bos_token_id
-    wants_bos = bos and model.layout.causal and bos_id is not None
-    markup = _MARKUPS.get(model) or _MARKUPS.setdefault(model, _Markup(model))
-    is_marked = [not passage.messages and markup.reads_tokens(passage) for passage in passages]
-    prose = [p for p, marked in zip(passages, is_marked, strict=True) if not (marked or p.messages)]
-    markup.refuse_habit(prose, len(passages))
-    for start in range(0, len(passages), _TEXTS_PER_CALL):
-        chunk = slice(start, start + _TEXTS_PER_CALL)
-        plain = _plain(model, passages[chunk])
-        for passage, marked, tokens in zip(passages[chunk], is_marked[chunk], plain, strict=True):
-            if passage.messages:
-                markup.refuse_second_template(passage)
-                tokens = _conversation(model, passage, invite_reply)
-            elif marked:
-                tokens = _as_written(model, passage, tokens, markup)
-            tokens.has_bos = tokens.ids[:1] == [bos_id] and bool(tokens.lead or passage.messages)
-            is_complete = tokens.is_rendered_chat and not markup.template_writes_bos
-            if wants_bos and not tokens.has_bos and not is_complete:
-                tokens.ids.insert(0, bos_id)
-                tokens.offsets.insert(0, (0, 0))
-                tokens.lead += 1
-                tokens.has_bos = True
-            if max(tokens.ids, default=0) >= vocabulary:
-                raise LayerprobeError(
-                    f"{passage.origin}: the tokenizer gives id {max(tokens.ids)}, but the model has only "
-                    f"{vocabulary} embeddings. They do not belong together."
-                )
-            yield tokens
-
-
-def omission_warnings(conversations: Mapping[str, int]) -> list[str]:
-    """Say what the model never sees, given how many conversations lose each of `Tokens.omitted`."""
-    return [
-        f"The chat template leaves out {what}, so the model does not see all of {count:,} "
-        f"{'conversation' if count == 1 else 'conversations'}."
-        for what, count in conversations.items()
-    ]
 
 
 def _plain(model: TextModel, passages: Sequence[Passage]) -> Iterator[Tokens]:

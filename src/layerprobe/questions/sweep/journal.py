@@ -20,7 +20,6 @@ from torch import Tensor
 
 from layerprobe.evidence.task import Task
 from layerprobe.folders import atomic_file
-from layerprobe.probes.estimator import FittedEstimator
 from layerprobe.progress import log
 from layerprobe.states.store import Lease
 from layerprobe.workers import Answer, run_jobs
@@ -160,7 +159,8 @@ class _FitPickler(pickle.Pickler):
                 return value.detach().clone().__reduce_ex__(2)
             case Task():  # as long as the data, and the same for every fit
                 return Task, (value.offset, len(value.labellings))
-            case FittedEstimator():  # a run keeps only its answers too
+            # A run keeps only its answers too. It goes by name, since scikit-learn takes a second to import.
+            case _ if type(value).__name__ == "FittedEstimator":
                 return _nothing, ()
         return NotImplemented
 
