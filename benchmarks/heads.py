@@ -11,7 +11,7 @@ from unittest.mock import patch
 import layerprobe as lp
 from benchmarks.timing import L2, print_processor, print_ratio, small_corpus, timed
 from layerprobe.questions.sweep.fitting import Fitter
-from layerprobe.states.stored import StoredFeatures
+from layerprobe.states.states import PickedRows
 
 
 def sweep(corpus, **options):
@@ -20,7 +20,7 @@ def sweep(corpus, **options):
 
     def timed_fit(fitter, sites, task, *rest):
         seconds, fits = timed(fit, fitter, sites, task, *rest)
-        if isinstance(sites[0], StoredFeatures) and len(task.labellings) > 1:  # not a baseline
+        if isinstance(sites[0], PickedRows) and len(task.labellings) > 1:  # not a baseline
             spent.append(seconds)
         return fits
 

@@ -41,7 +41,7 @@ def fit(rows, width, classes, heads, memory):
                 states += 2 * means[head, some[head]]
             shards.write(shard, Site(0), states)
         del states
-        features = StoredFeatures(shards, Site(0), np.arange(rows)[:, None])
+        features = StoredFeatures(shards, Site(0))
         seconds, probes = timed(
             lambda: LinearProbe(L2).fit(
                 Training(Design(features, np.arange(rows), memory=memory), labels, classes)

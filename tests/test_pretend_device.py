@@ -18,6 +18,7 @@ from layerprobe.network.loading.text import load_model
 from layerprobe.probes.design import ArrayFeatures, Design
 from layerprobe.probes.linear import LinearProbe
 from layerprobe.probes.probe import Training
+from layerprobe.probes.products import has_tensor_cores
 from layerprobe.questions.erase.erasers import EraserFitter
 from layerprobe.settings.model import LoadSettings
 from layerprobe.site import Site
@@ -207,9 +208,11 @@ def reads_of_a_fit(designs, labellings, steps):
         torch.randint(4, (labellings, 3000), generator=source),
     )
     with pretend_device() as counts:
+        assert has_tensor_cores(torch.device(NAME))  # asked once in a process, which is a read too
+        before = counts.host_reads
         design = Design(ArrayFeatures(states), np.arange(3000), torch.device(NAME))
         LinearProbe(1e-4, steps).fit_together([Training(design, labels, 4)] * designs)
-    return counts.host_reads, counts.operations["exp2_"]
+    return counts.host_reads - before, counts.operations["exp2_"]
 
 
 @pytest.mark.parametrize(("designs", "labellings"), [(1, 1), (3, 4)])

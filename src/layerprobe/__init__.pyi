@@ -41,6 +41,6 @@ from layerprobe.results.result import Result as Result
 from layerprobe.run.run import Run as Run
 from layerprobe.run.run import load as load
 from layerprobe.site import Site as Site
-from layerprobe.states.stored import States as States
+from layerprobe.states.states import States as States
 
 __version__: str

@@ -1,4 +1,4 @@
-"""Choosing the device that extraction and fitting run on."""
+"""The device that extraction and fitting run on: choosing it, moving tensors there, and sharing its memory."""
 
 import re
 
@@ -17,6 +17,10 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 
+HOST = torch.device("cpu")
+
+_KEPT_SHARE = 0.25  # of free memory, for states that wait; the rest is for passes and fits
+
 
 def choose_device(name: str) -> torch.device:
     """The named device, checked; `auto` prefers CUDA, then MPS, then the CPU."""
@@ -31,15 +35,30 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """On `device`. A copy from the host does not wait for the work that is queued there."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and _has_own_memory(device))
+
+
+def copy_behind(destination: Tensor, source: Tensor) -> Tensor:
+    """Queue a copy into a tensor from `Room.empty`. The host may read it only after `Room.settle`."""
+    return destination.copy_(source.to(destination.dtype), non_blocking=_has_own_memory(source.device))
+
+
+def _has_own_memory(device: torch.device) -> bool:
+    """MPS shares the host's, and may read a tensor that it was sent after the host has freed it."""
+    return device.type not in ("cpu", "mps")
+
+
 def finest(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     """On `device`, or else where it is: float64 on the CPU, and float32 elsewhere, since MPS has no more."""
     device = device or tensor.device
-    return tensor.cpu().double() if device.type == "cpu" else tensor.float().to(device)
+    return tensor.cpu().double() if device.type == "cpu" else sent(tensor.float(), device)
 
 
 def eigh_on_device(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Eigenvalues and eigenvectors, where the matrix is. Of the GPUs, only CUDA can work them out itself."""
-    values, vectors = torch.linalg.eigh(matrix if matrix.is_cuda else matrix.cpu())
+    """Eigenvalues and eigenvectors, where the matrix is. MPS cannot work them out itself."""
+    values, vectors = torch.linalg.eigh(matrix.cpu() if matrix.is_mps else matrix)
     return values.to(matrix.device), vectors.to(matrix.device)
 
 
@@ -60,6 +79,34 @@ def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[1]
     return torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total
+
+
+class Room:
+    """Space for states that wait to be used: a share of the device's free memory, and then of the host's."""
+
+    def __init__(self, device: torch.device) -> None:
+        places = [device, HOST] if _has_own_memory(device) else [device]
+        self._device, self._has_spilled = device, False
+        self._left = {place: _KEPT_SHARE * free_memory(place) for place in places}
+
+    def take(self, size: float) -> torch.device | None:
+        """The nearest place that has this many bytes left, or None if only a disk would."""
+        place = next((place for place, left in self._left.items() if size <= left), None)
+        if place is not None:
+            self._left[place] -= size
+        return place
+
+    def empty(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor | None:
+        """At the nearest place. What spills to the host is pinned, so that a copy into it need not block."""
+        if (place := self.take(shape[0] * shape[1] * dtype.itemsize)) is None:
+            return None
+        self._has_spilled |= place != self._device
+        return torch.empty(shape, dtype=dtype, device=place, pin_memory=place != self._device)
+
+    def settle(self) -> None:
+        """Wait until the copies to the host have arrived."""
+        if self._has_spilled:
+            torch.zeros(1, device=self._device).item()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -113,7 +113,7 @@ def test_the_store_goes_by_content_and_by_the_processor(tmp_path):
     path = files.save_image(files.noise(0), tmp_path / "one" / "a.png")
     first = lp.extract((model, processor), path.parent)
     copy = files.save_image(files.noise(0), tmp_path / "two" / "b.bmp")
-    assert lp.extract((model, processor), copy.parent).shards.folder == first.shards.folder
+    assert lp.extract((model, processor), copy.parent).source.shards.folder == first.source.shards.folder
     folder = networks.saved((model, processor), tmp_path / "model")
     before = lp.extract(folder, path.parent)[1]
     processor.image_mean = (0.1, 0.2, 0.3)
@@ -126,7 +126,7 @@ def test_a_weight_that_only_training_uses_need_not_be_saved(clips, tmp_path):
     model, _ = pair = networks.network("wav2vec2")
     del model.masked_spec_embed
     first, again = (lp.extract(networks.saved(pair, tmp_path), clips) for _ in range(2))
-    assert first.shards.folder == again.shards.folder
+    assert first.source.shards.folder == again.source.shards.folder
     del model.encoder.layer_norm.weight
     with pytest.raises(lp.LayerprobeError, match="lacks weights"):
         lp.extract(networks.saved(pair, tmp_path), clips)

@@ -22,7 +22,9 @@ from tests.probes.test_solvers import design_of, objective, problem
 
 # Without the processor's help oneDNN refuses bfloat16, so a plain product rounds in its place.
 HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-ROUGH = products.BFLOAT16 if HAS_BFLOAT16 else replace(products.BFLOAT16, product=torch.bmm)
+ROUGH = (
+    products.BFLOAT16 if HAS_BFLOAT16 else replace(products.BFLOAT16, product=lambda a, b: a.bfloat16() @ b)
+)
 
 
 def objectives(probes, features, labellings, l2, balance=False):

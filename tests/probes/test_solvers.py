@@ -77,7 +77,7 @@ def test_streaming_from_disk_gives_exactly_the_same_probe(memory, monkeypatch):
     monkeypatch.setattr(designs, "_READ_VALUES", 8000)
     features, labellings = problem()
     streamed, resident = design_of(features, memory=memory), design_of(features)
-    assert streamed._resident.nbytes <= memory < resident._resident.nbytes
+    assert streamed._copy(torch.float32).nbytes <= memory < resident._copy(torch.float32).nbytes
     for ours, theirs in zip(
         *(fit_linear(d, torch.tensor(labellings), 5, 0.01) for d in (streamed, resident)), strict=True
     ):

@@ -187,13 +187,13 @@ def test_eviction_takes_the_least_recently_used_and_never_one_in_use(
         return lp.extract(tiny_gpt2, few_sentences, align=align, **options)
 
     held = extract("first")
-    keys = [extract(align).shards.folder.name for align in ("last", "mean", "last")]
+    keys = [extract(align).source.shards.folder.name for align in ("last", "mean", "last")]
     gc.collect()
     monkeypatch.setenv("LAYERPROBE_CACHE_LIMIT", str(int(3.5 * store.list_entries()[0].bytes)))
-    newest = extract("last", bos=False).shards.folder.name
+    newest = extract("last", bos=False).source.shards.folder.name
     gc.collect()
     assert [entry["key"] for entry in json.loads(cli("cache", "list", "--json")[1])] == [
-        held.shards.folder.name,
+        held.source.shards.folder.name,
         keys[0],
         newest,
     ]

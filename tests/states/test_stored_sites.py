@@ -40,11 +40,11 @@ def extract(few_sentences, monkeypatch, empty_cache):
 def test_a_mix_of_sites_comes_back_as_it_went_in(extract, precision, tolerance):
     plan, unstored = extract
     states = plan(MIXED, store_dtype=precision).run()
-    assert len(states.shards.sizes) > 2 and states.sites == tuple(MIXED)
+    assert len(states.source.shards.sizes) > 2 and states.sites == tuple(MIXED)
     assert list(states) == [0, *(head.key for head in HEADS), "layer_1.neurons", "layer_2.mlp", 2]
     chosen = np.random.default_rng(0).integers(len(states.span_rows), size=50)
     for site in MIXED:
-        found = states.features(site, states.span_rows[:, None])[chosen]
+        found = states.features(site)[chosen]
         torch.testing.assert_close(found, unstored[site][chosen], atol=tolerance, rtol=tolerance)
 
 

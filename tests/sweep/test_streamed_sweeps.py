@@ -8,8 +8,9 @@ import pytest
 import safetensors.numpy
 
 import layerprobe as lp
+from layerprobe import devices
 from layerprobe.network.loading import sizing
-from layerprobe.questions.sweep import planning, site_fits
+from layerprobe.questions.sweep import site_fits
 from layerprobe.questions.sweep.choosing import PenaltySearch
 from layerprobe.states import store
 from layerprobe.states.streaming import Stream
@@ -152,7 +153,7 @@ def test_two_layers_are_on_disk_at_most_and_nothing_stays(deep_gpt2, few_sentenc
     monkeypatch.setattr(
         Stream, "bring", lambda *given: (bring(*given), held.append(len(list(empty_cache.rglob("*.bin")))))
     )
-    monkeypatch.setattr(planning, "free_memory", lambda _: 1)  # so the carried states go to disk too
+    monkeypatch.setattr(devices, "free_memory", lambda _: 1)  # so the carried states go to disk too
     lp.sweep(deep_gpt2, few_sentences, stream=True, twins=2, **QUICK)
     assert max(held) == 2
     assert [path.name for path in store.store_folder().iterdir() if path.name != "store.lock"] == []

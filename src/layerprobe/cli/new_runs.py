@@ -204,7 +204,11 @@ def _show_plan(plan: "lp.SweepPlan", as_json: bool) -> None:
     if as_json:
         show_json(plan)
         return
-    path = "streamed, block by block" if plan.path == "streamed" else "stored: all the states, then the fits"
+    path = {
+        "stored": "stored: all the states, then the fits",
+        "streamed": "streamed, block by block",
+        "held": "held: all the states on the device, then the fits",
+    }[plan.path]
     show_line(f"Path:    {path}")
     show_line(f"Model:   {size_text(plan.weights)} in {plan.dtype}, on {plan.device}")
     show_line(f"States:  about {size_text(plan.states)} in all")

@@ -173,7 +173,8 @@ class Walk:
         """Float32 [pieces, width], before any edit at this site. A layer's heads are read in one pass."""
         if site not in self._read:
             alike = [other for other in self.sites if other.layer == site.layer]
-            self._read = pooled_states(self._climber, self._passages, "last", alike)
+            pooled = pooled_states(self._climber, self._passages, "last", alike)
+            self._read = {site: states.cpu() for site, states in pooled.items()}
         return self._read[site]
 
     def edit(self, edit: Edit) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from scipy import special
 
+from layerprobe.devices import sent
 from layerprobe.evidence.bootstrap import FRACTION, NORMAL_95, Resampler, Statistic, across_seeds, ratio
 from layerprobe.probes.design import Features
 from layerprobe.probes.probe import FittedProbe
@@ -51,13 +52,14 @@ def predict(
             parts.append(Predictions(outputs.cpu().numpy()))
             continue
         answered = rows[done : done + outputs.shape[1]]
-        truth = torch.from_numpy(labellings[: len(probes), answered]).to(outputs.device)
+        truth = sent(torch.from_numpy(labellings[: len(probes), answered]), outputs.device)
         done += len(answered)
         classes, log_probabilities = outputs.shape[2], outputs.log_softmax(2)
         nats = -log_probabilities.gather(2, truth.clamp(max=classes - 1)[..., None])[..., 0]
         bits = torch.where(truth < classes, nats / np.log(2), torch.nan)
         kept = log_probabilities[:1].cpu().numpy()[:, :, ranked_classes].copy()
-        parts.append(Predictions(outputs.argmax(2).cpu().numpy(), bits.cpu().numpy(), kept))
+        predicted = outputs.argmax(2).int().cpu().numpy().astype(np.int64)  # half as much to bring over
+        parts.append(Predictions(predicted, bits.cpu().numpy(), kept))
     return joined(parts)
 
 

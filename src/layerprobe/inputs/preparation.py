@@ -21,13 +21,11 @@ from layerprobe.network.media.encoding import position_counts
 from layerprobe.network.network import Network
 from layerprobe.network.text.alignment import Encoding
 from layerprobe.network.text.model import TextModel
-from layerprobe.probes.sequence.probe import TokenFeatures
 from layerprobe.settings.data import TargetSettings
 from layerprobe.settings.model import LoadSettings, ModelSettings
 from layerprobe.settings.sweep import ExtractSettings, SweepSettings
 from layerprobe.site import Site
-from layerprobe.states.sources import GivenFeatures, StateSource, StoredSource
-from layerprobe.states.stored import States
+from layerprobe.states.states import States
 
 TOO_LONG = "in a text longer than the model allows"
 VANISHED = "no token: the tokenizer removes its characters"
@@ -47,18 +45,13 @@ class Prepared:
         assert isinstance(self.model, TextModel)
         return self.model
 
-    def source(self, states: States, sites: Sequence[Site]) -> StateSource:
-        if self.token_counts is not None:
-            return self.by_text(StoredSource(states, sites, {0: np.arange(self.token_counts.sum())[:, None]}))
+    def source(self, states: States, sites: Sequence[Site]) -> States:
+        """From a row for each span of the encoding, to one for each target."""
+        if (counts := self.token_counts) is not None:
+            texts = self.targets.spans[:, 0]
+            return states.by_text(sites, (np.cumsum(counts) - counts)[texts], counts[texts])
         spans = {offset: self.targets.spans_at(offset) for offset in self.targets.offsets}
-        return StoredSource(states, sites, spans, compare=self.targets.unit == "text_pair")
-
-    def by_text(self, tokens: StateSource) -> StateSource:
-        """From a row for each token of the encoding, to ragged features with a row for each target."""
-        assert self.token_counts is not None
-        texts = self.targets.spans[:, 0]
-        starts, lengths = (np.cumsum(self.token_counts) - self.token_counts)[texts], self.token_counts[texts]
-        return GivenFeatures({site: TokenFeatures(features, starts, lengths) for site, features in tokens})
+        return states.picking(sites, spans, compare=self.targets.unit == "text_pair")
 
     def for_probe(self, settings: SweepSettings) -> "Prepared":
         """A probe over tokens needs each token's state stored, not their mean."""

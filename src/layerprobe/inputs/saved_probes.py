@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import safetensors.numpy
 import safetensors.torch
-import xxhash
+import torch
 
 from layerprobe.data.corpus import Corpus
 from layerprobe.data.rows.columns import Columns
 from layerprobe.data.rows.rows import Targets
 from layerprobe.data.rows.selection import group_values
 from layerprobe.data.splits.related_texts import normalised
+from layerprobe.devices import sent
 from layerprobe.errors import LayerprobeError
 from layerprobe.passage import Passage
 from layerprobe.probes.closed_form import SparseProbe
@@ -22,7 +23,7 @@ from layerprobe.probes.registry import probe_kind
 from layerprobe.probes.sequence.fitting import SequenceKind
 from layerprobe.probes.sequence.probe import SequenceProbe
 from layerprobe.results.result import Outcome
-from layerprobe.seeds import stable_hash
+from layerprobe.seeds import generator, stable_hash
 from layerprobe.settings.sweep import TOKEN_PROBES, ProbeSettings
 from layerprobe.site import Site
 
@@ -125,7 +126,7 @@ def training_state_hashes(features: Mapping[Site, Features], train: np.ndarray) 
 
     A site that gives different rows one state, as embeddings do to a word, cannot show that a row is a copy.
     """
-    hashes = {site: np.unique(_row_hashes(own, train)) for site, own in features.items()}
+    hashes = {site: np.unique(row_hashes(own, train)) for site, own in features.items()}
     least = _TELLS_APART * max(map(len, hashes.values()))
     return safetensors.numpy.save(
         {_STATES + site.key: own for site, own in hashes.items() if len(own) >= least}
@@ -159,7 +160,7 @@ def trained_states(hashes: bytes, features: Mapping[Site, Features]) -> np.ndarr
     """[rows] True where a row's states were trained on. None if there are no hashes of these sites."""
     trained = safetensors.numpy.load(hashes)
     found = [
-        np.isin(_row_hashes(own, np.arange(own.shape[0])), trained[_STATES + site.key])
+        np.isin(row_hashes(own, np.arange(own.shape[0])), trained[_STATES + site.key])
         for site, own in features.items()
         if _STATES + site.key in trained
     ]
@@ -190,6 +191,14 @@ def _hashes(values: Iterable[str]) -> np.ndarray:
     return np.array([stable_hash(value) for value in values], dtype=np.int64)
 
 
-def _row_hashes(features: Features, rows: np.ndarray) -> np.ndarray:
-    states = (state for part in read_in_parts(features, rows) for state in part.cpu().double().numpy())
-    return np.array([xxhash.xxh3_64_intdigest(state.tobytes()) for state in states], np.uint64).view(np.int64)
+def row_hashes(features: Features, rows: np.ndarray) -> np.ndarray:
+    """Sums of whole numbers, so every device gets the same, and the states need not leave theirs."""
+    odd = generator(0, "row hashes").integers(2**63, size=(2, features.shape[1])) | 1
+    factors, hashes = sent(torch.from_numpy(odd), features.device), [np.zeros(0, dtype=np.int64)]
+    for part in read_in_parts(features, rows):
+        rounded = part.float()
+        sums = (rounded.view(torch.int32) * factors[0]).sum(1)
+        if part.dtype == torch.float64:  # this adds nothing where float32 holds the values exactly
+            sums += ((part.view(torch.int64) ^ rounded.double().view(torch.int64)) * factors[1]).sum(1)
+        hashes.append(sums.cpu().numpy())
+    return np.concatenate(hashes)

@@ -31,7 +31,7 @@ from layerprobe.settings.sweep import SweepSettings
 from layerprobe.site import Site
 from layerprobe.states.extraction import check_range
 from layerprobe.states.pooling import pooled_in_parts
-from layerprobe.states.stored import join_spans
+from layerprobe.states.states import join_spans
 
 _TOKENS_AT_ONCE = 20_000
 
@@ -97,7 +97,7 @@ class ProbeRunner:
         for part, pooled in pooled_in_parts(runner, passages, rule, [site], "Predicting", _TOKENS_AT_ONCE):
             if len(pooled[site]):
                 check_range(pooled[site], site, self.model, self.reader.store_dtype)
-            yield passages[part], pooled[site]
+            yield passages[part], pooled[site].cpu()
 
 
 @dataclass(frozen=True, repr=False)

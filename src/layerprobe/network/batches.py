@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerprobe.devices import sent
 from layerprobe.media.file import MediaFile
 from layerprobe.site import Site
 
@@ -31,11 +32,11 @@ class Batch:
 
     def inputs(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
         """Keyword arguments for a transformers model."""
-        ids, visible = self.ids.to(device), self.visible.to(device)
+        ids, visible = sent(self.ids, device), sent(self.visible, device)
         if self.positions is None:
             return {"input_ids": ids, "attention_mask": visible.long()}
         mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
-        return {"input_ids": ids, "attention_mask": mask, "position_ids": self.positions.to(device)}
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": sent(self.positions, device)}
 
 
 class FileIds(list[int]):

@@ -18,6 +18,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from layerprobe.devices import sent
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.media.file import MediaFile, Medium
 from layerprobe.network.batches import Batch, FileBatch, FileIds, file_batch
@@ -320,7 +321,7 @@ class Network:
         def visit(site: Site, given: Tensor) -> Tensor | None:
             # States are copied on the way in and out, since a block may go on to change them in place.
             is_start = start is not None and site == Site(start.layer)
-            states = start.states.to(given.device, copy=True) if start and is_start else given
+            states = sent(start.states, given.device).clone() if start and is_start else given
             if site in edits and (edited := edits[site](states)) is not None:
                 states = edited
             if site in read:

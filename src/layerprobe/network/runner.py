@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from layerprobe.devices import is_out_of_memory
+from layerprobe.devices import HOST, copy_behind, is_out_of_memory
 from layerprobe.errors import LayerprobeError
 from layerprobe.network.batches import PACKED_ROW, Batch, packed_batch, padded_batch
 from layerprobe.network.clone import has_patched_forward, has_user_hooks, share_weights
@@ -86,7 +86,7 @@ class Climber(Runner):
     """For one set of sequences. Asked for a higher layer than before, each batch carries on from where it was."""
 
     carries: bool = True  # False where the network cannot resume, so that every pass starts from the input
-    shelf: Path | None = None  # a folder for the carried states, which otherwise wait in the host's memory
+    shelf: Path | torch.device | None = None  # where carried states wait; by default, where they were made
     edits: Callable[[Batch], Mapping[Site, Visitor]] = lambda _: {}  # for the layers above them to see
     _laid_out: list[Batch] = field(default_factory=list, init=False)
     _carried: dict[Batch, Saved] = field(default_factory=dict, init=False)
@@ -120,7 +120,7 @@ class Climber(Runner):
     def _let_go(self, batches: Iterable[Batch]) -> None:
         for batch in batches:
             del self._carried[batch]
-            if self.shelf:
+            if isinstance(self.shelf, Path):
                 self._file(batch).unlink(missing_ok=True)
 
     def _batches(self, sequences: Sequence[list[int]]) -> Iterable[Batch]:
@@ -130,26 +130,31 @@ class Climber(Runner):
         saved = self._carried.get(batch)
         if saved is None or saved.layer > highest:
             return None
-        return replace(saved, states=load_file(self._file(batch))["states"]) if self.shelf else saved
+        states = load_file(self._file(batch))["states"] if isinstance(self.shelf, Path) else saved.states
+        return replace(saved, states=states)
 
     def _carry(self, batch: Batch, saved: Saved) -> None:
         states, earlier = saved.states, self._carried.get(batch)
-        if self.shelf:
-            save_file({"states": states.contiguous()}, self._file(batch))
+        if isinstance(self.shelf, Path):
+            save_file({"states": states.cpu().contiguous()}, self._file(batch))
             held = torch.empty(0)
+        elif not states.is_cpu and self.shelf != HOST:
+            held = states
         elif earlier and (earlier.states.shape, earlier.states.dtype) == (states.shape, states.dtype):
-            held = earlier.states.copy_(states)
+            held = copy_behind(earlier.states, states)
         else:
-            held = _empty_off_the_heap(states).copy_(states)
+            held = copy_behind(_empty_on_the_host(states), states)
         self._carried[batch] = replace(saved, states=held)
 
     def _file(self, batch: Batch) -> Path:
-        assert self.shelf
+        assert isinstance(self.shelf, Path)
         return self.shelf / f"{id(batch)}.carried"
 
 
-def _empty_off_the_heap(like: Tensor) -> Tensor:
-    """In the host's memory. Lasting buffers among a pass's short-lived ones would pin as much again of the heap."""
+def _empty_on_the_host(like: Tensor) -> Tensor:
+    if not like.is_cpu:  # only the device reads it again, so the host never waits for it
+        return torch.empty(like.shape, dtype=like.dtype, pin_memory=True)
+    # Lasting buffers among a pass's short-lived ones would hold on to as much again of the heap.
     pages = mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY)
     return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
 
@@ -225,7 +230,7 @@ class Streamer:
         self.model, self.tuning = model, tuning
         self.trunk = with_fused_gelu(model.trunk) if tuning.fuses_gelu else share_weights(model.trunk)
 
-    def runner(self, shelf: Path | None = None) -> Climber:
+    def runner(self, shelf: Path | torch.device | None = None) -> Climber:
         faster = self.model.with_trunk(self.trunk)
         return Climber(faster, self.tuning.batch_tokens, self.tuning.packs, shelf=shelf)
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerprobe.devices import eigh_on_device, finest
-from layerprobe.probes.products import product
+from layerprobe.devices import HOST, choose_device, eigh_on_device, finest, sent
+from layerprobe.probes.products import HALF, has_tensor_cores, product
 from layerprobe.seeds import generator
 
 _BLOCK_BYTES = 1 << 22  # stays in cache between the two products that use it
@@ -23,6 +23,7 @@ _MOMENT_VALUES = 1 << 17  # their float64 copy stays in cache
 _SPECTRUM_ROWS_PER_FEATURE = 8
 _LEAST_SPECTRUM_ROWS = 4096
 _LEAST_SAMPLED_VARIANCE = 0.5  # all have a variance of 1, but a sample may miss a feature that seldom fires
+_WIDEST_FOR_EIGENVECTORS = 128  # on a GPU
 _EXACT_TYPES = (torch.float64, torch.int64, torch.int32)
 
 Derived = TypeVar("Derived")
@@ -42,11 +43,15 @@ _REACH = 2  # times the length of the longest ordinary row, so that a huge row s
 class Features(Protocol):
     """A matrix that need not be in memory.
 
-    Indexing with row numbers gives a copy of those rows: float32, or float64 where the source is that exact.
+    Indexing with row numbers gives a copy of those rows on `device`: float32, or float64 where the source is
+    that exact.
     """
 
     @property
     def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def device(self) -> torch.device: ...
 
     def __getitem__(self, rows: np.ndarray) -> Tensor: ...
 
@@ -62,14 +67,20 @@ class ArrayFeatures:
     def shape(self) -> tuple[int, int]:
         return len(self.array if self.lookup is None else self.lookup), self.array.shape[1]
 
+    @property
+    def device(self) -> torch.device:
+        """A tensor stays where it is, unless it needs float64, which only the CPU is sure to have."""
+        stays = isinstance(self.array, Tensor) and self.array.dtype not in _EXACT_TYPES
+        return self.array.device if stays else HOST
+
     def __getitem__(self, rows: np.ndarray) -> Tensor:
-        picked = self.array[rows if self.lookup is None else self.lookup[rows]]
-        if isinstance(picked, Tensor):
-            picked = picked.detach().cpu()
-            return picked.double() if picked.dtype in _EXACT_TYPES else picked.float()
-        return torch.from_numpy(
-            picked.astype(np.float32 if np.can_cast(picked.dtype, "f") else float, copy=False)
-        )
+        rows = rows if self.lookup is None else self.lookup[rows]
+        if not isinstance(self.array, Tensor):
+            picked = self.array[rows]
+            return torch.from_numpy(picked.astype("f" if np.can_cast(picked.dtype, "f") else "d", copy=False))
+        places = sent(torch.from_numpy(np.array(rows, dtype=np.int64)), self.array.device)
+        picked = self.array.detach().index_select(0, places)
+        return picked.cpu().double() if picked.dtype in _EXACT_TYPES else picked.float()
 
 
 @dataclass(frozen=True)
@@ -82,8 +93,13 @@ class JoinedFeatures:
     def shape(self) -> tuple[int, int]:
         return self.parts[0].shape[0], sum(part.shape[1] for part in self.parts)
 
+    @property
+    def device(self) -> torch.device:
+        devices = {part.device for part in self.parts}
+        return devices.pop() if len(devices) == 1 else HOST
+
     def __getitem__(self, rows: np.ndarray) -> Tensor:
-        return torch.cat([part[rows] for part in self.parts], dim=1)
+        return torch.cat([part[rows].to(self.device) for part in self.parts], dim=1)
 
 
 @dataclass(frozen=True)
@@ -97,6 +113,10 @@ class SomeColumns:
     def shape(self) -> tuple[int, int]:
         return self.features.shape[0], len(self.columns)
 
+    @property
+    def device(self) -> torch.device:
+        return self.features.device
+
     def __getitem__(self, rows: np.ndarray) -> Tensor:
         return torch.cat([part[:, self.columns] for part in read_in_parts(self.features, rows)])
 
@@ -104,21 +124,26 @@ class SomeColumns:
 def read_in_parts(
     features: Features, rows: np.ndarray, device: torch.device | None = None
 ) -> Iterator[Tensor]:
-    """The rows in order, on the CPU, in parts of a bounded size that suits `device`."""
+    """The rows in order, where the features are, in parts of a size that suits `device` or else that place."""
     step = _rows_per_part(features, device)
     return (features[rows[start : start + step]] for start in range(0, len(rows), step))
 
 
+def fitting_device(name: str, features: Features) -> torch.device:
+    """Under `auto`, features that are on a GPU are fitted on that one."""
+    return features.device if name == "auto" and features.device != HOST else choose_device(name)
+
+
 def _rows_per_part(features: Features, device: torch.device | None) -> int:
-    values = _READ_VALUES if device is None or device.type == "cpu" else DEVICE_BLOCK_VALUES
+    values = _READ_VALUES if (device or features.device).type == "cpu" else DEVICE_BLOCK_VALUES
     return max(1, values // features.shape[1])
 
 
 class Design:
     """The chosen rows of `features`, with zero mean and unit variance. Constant features become zero.
 
-    As many rows as fit in `memory` bytes stay on the device, and the rest are read again for each pass.
-    The blocks are the same either way, so the budget changes the time and never the answer.
+    As many rows as fit in `memory` bytes stay on the device, in each precision that is asked for, and the rest are
+    read again for each pass. The values are the same either way, so the budget changes the time and never the answer.
 
     With `shortens_huge_rows`, a few rows that dwarf the rest have no say in the scaling, and are shortened.
     """
@@ -134,28 +159,23 @@ class Design:
     ) -> None:
         self.features, self.rows, self.width = features, rows, features.shape[1]
         self.device = device or torch.device("cpu")
+        if isinstance(features, ArrayFeatures) and features.lookup is not None and self.device != HOST:
+            # A table of words is much smaller than the rows that it would be spelt out as.
+            self.features = replace(features, array=sent(torch.as_tensor(features.array), self.device))
         self.count, self.memory = len(rows), memory
         self._part_rows = _rows_per_part(features, self.device)
-        parts_held = (memory or 0) // (4 * self.width * self._part_rows)
-        fits = memory is None or 4 * self.width * self.count <= memory
-        self._resident = torch.empty(
-            self.count if fits else parts_held * self._part_rows, self.width, device=self.device
-        )
+        self._copies: dict[torch.dtype, Tensor] = {}  # the first standardised rows
         self._kept: dict[Callable, Any] = {}
-        some_features: list[Tensor] = []
-        self.scaling = Scaling.of(self._keeping_raw_rows(some_features))
-        if shortens_huge_rows and (huge := huge_rows(torch.cat(some_features).cpu().numpy())).any():
-            self.scaling = Scaling.reaching(features, rows[~huge])
-        self._standardise_resident()
+        self.scaling = self._measured(shortens_huge_rows)
 
     @classmethod
     def uncorrelated(cls, values: Tensor, device: torch.device) -> "Design":
-        """Float32 [rows, width] on the CPU, with orthogonal columns, taken as they are and not standardised."""
-        design = cls(ArrayFeatures(values), np.arange(len(values)), device)
-        design._resident.copy_(values)
+        """Float32 [rows, width] with orthogonal columns, taken as they are and not standardised."""
+        design, values = cls(ArrayFeatures(values), np.arange(len(values)), device), sent(values, device)
+        design._copies = {torch.float32: values}
         design.scaling = Scaling(torch.zeros(design.width), torch.ones(design.width))
-        variances, basis = values.square().mean(0), torch.eye(design.width, device=device)
-        design._kept = {_sampled_spectrum: (variances.to(device), basis)}
+        axes = Axes(torch.eye(design.width, device=device), values.square().mean(0))
+        design._kept = {_principal_axes: axes}
         return design
 
     @property
@@ -168,23 +188,23 @@ class Design:
             self._kept[derive] = derive(self)
         return self._kept[derive]
 
-    def parts(self) -> Iterator[Tensor]:
+    def parts(self, dtype: torch.dtype = torch.float32) -> Iterator[Tensor]:
         """Standardised rows in order, in large parts."""
-        if len(self._resident):
-            yield from self._resident[: self.count].split(self._part_rows)
-        for part in read_in_parts(self.features, self.rows[len(self._resident) : self.count], self.device):
-            yield self.scaling(part, self.device)
+        held = self._copy(dtype)[: self.count]
+        if len(held):  # tensor cores are fed as much at once as possible
+            yield from [held] if dtype == HALF.dtype else held.split(self._part_rows)
+        for part in self._standardised(len(held), self.count):
+            yield part.to(dtype)
 
     def whole(self) -> Tensor:
         """All the standardised rows, whatever the budget. They must not be changed."""
-        return (
-            self._resident[: self.count] if len(self._resident) >= self.count else torch.cat([*self.parts()])
-        )
+        held = self._copy(torch.float32)
+        return held[: self.count] if len(held) >= self.count else torch.cat([*self.parts()])
 
     def take(self, chosen: Tensor) -> Tensor:
         """The standardised rows at these places."""
-        if len(self._resident) == len(self.rows):
-            return self._resident.index_select(0, chosen.to(self.device))
+        if len(held := self._copy(torch.float32)) == len(self.rows):
+            return held.index_select(0, sent(chosen, self.device))
         return self.scaling(self.features[self.rows[chosen.numpy()]], self.device)
 
     def block_rows(self, outputs: int, dtype: torch.dtype = torch.float32) -> int:
@@ -192,27 +212,36 @@ class Design:
         if self.device.type == "cpu":
             in_cache = _BLOCK_BYTES // (self.width * dtype.itemsize)
             return max(_LEAST_BLOCK_ROWS, min(in_cache, _OUTPUT_VALUES // outputs))
-        return max(_LEAST_BLOCK_ROWS, DEVICE_BLOCK_VALUES // max(self.width, outputs))
+        widest = outputs if dtype == HALF.dtype else max(self.width, outputs)
+        return max(_LEAST_BLOCK_ROWS, DEVICE_BLOCK_VALUES // widest)
 
     def blocks(self, outputs: int = 1, dtype: torch.dtype = torch.float32) -> Iterator[tuple[slice, Tensor]]:
         """Standardised [rows, width] blocks with their places."""
         start, most = 0, self.block_rows(outputs, dtype)
-        has_room_for_copy = self.memory is None or 6 * self.width * len(self.rows) <= self.memory
-        for part in self.kept(_halved) if dtype == torch.bfloat16 and has_room_for_copy else self.parts():
+        for part in self.parts(dtype):
             for block in part.tensor_split(ceil(len(part) / most)):
-                yield slice(start, start + len(block)), block.to(dtype)
+                yield slice(start, start + len(block)), block
                 start += len(block)
 
+    def rough_outputs(self, weights: Tensor) -> Tensor:
+        """[outputs, rows] for weights [outputs, width], from the rows in float16 if a fit has used those."""
+        if HALF.dtype not in self._copies:
+            return torch.cat([product(weights, part.T) for part in self.parts()], dim=1)
+        blocks = self.blocks(len(weights), HALF.dtype)
+        return torch.cat([HALF.product(weights[None], block.T[None])[0] for _, block in blocks], dim=1)
+
     def first(self, count: int) -> "Design":
-        """The first rows alone, keeping the scaling and spectrum of them all."""
+        """The first rows alone, keeping the scaling and the axes of them all."""
         prefix = copy.copy(self)
-        prefix.count = count
-        prefix._kept = {} if prefix.is_wide else {_sampled_spectrum: self.spectrum()}
+        prefix.count, prefix._kept = count, {}
+        if not prefix.is_wide:
+            shared = _sampled_covariance if has_tensor_cores(self.device) else _principal_axes
+            prefix._kept = {shared: self.kept(shared)}
         return prefix
 
     def covariance(self) -> Tensor:
         """Float64 [width, width], on the CPU."""
-        total = finest(self._resident.new_zeros(self.width, self.width))
+        total = finest(torch.zeros(self.width, self.width, device=self.device))
         for part in map(finest, self.parts()):
             total.addmm_(part.T, part)
         return total.cpu().double() / self.count
@@ -221,35 +250,91 @@ class Design:
         """The covariance's float64 eigenvalues [width] and eigenvectors (columns), on the CPU."""
         return self.kept(_exact_spectrum)
 
-    def spectrum(self) -> tuple[Tensor, Tensor]:
-        """The same on the device, from a sample and in float32, to precondition."""
-        return self.kept(_sampled_spectrum)
+    def principal_axes(self) -> "Axes":
+        """Eigenvectors again, but on the device, from a sample and in float32, to precondition."""
+        return self.kept(_principal_axes)
 
-    def _keeping_raw_rows(self, some_features: list[Tensor]) -> Iterator[Tensor]:
-        """Every training row in blocks. Those that fit in memory are kept as they pass, as are some features of all."""
+    def cholesky_axes(self, ridge: float) -> "Axes":
+        """Axes that whiten the sample's covariance plus `ridge`. A GPU finds them much sooner than eigenvectors."""
+        if _principal_axes in self._kept or self.width <= _WIDEST_FOR_EIGENVECTORS:
+            return self.principal_axes()
+        covariance, identity = self.kept(_sampled_covariance), torch.eye(self.width, device=self.device)
+        factor, failure = torch.linalg.cholesky_ex(covariance + ridge * identity)
+        if failure:  # rounding has made a flat direction negative
+            return self.principal_axes()
+        basis = torch.linalg.solve_triangular(factor, identity, upper=False).T
+        squares = basis.square().sum(0)
+        return Axes(basis * squares.rsqrt(), (1 / squares - ridge).clamp_(min=0), is_triangular=True)
+
+    def _copy(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in self._copies:
+            held = self._room_for_copy(dtype)
+            for place, part in zip(
+                held.split(self._part_rows), self._standardised(0, len(held)), strict=False
+            ):
+                place.copy_(part)
+            self._copies[dtype] = held
+        return self._copies[dtype]
+
+    def _room_for_copy(self, dtype: torch.dtype) -> Tensor:
+        """For every row, or for as many whole parts as the budget has left."""
+        count, row_bytes = len(self.rows), self.width * dtype.itemsize
+        left = (
+            None if self.memory is None else self.memory - sum(held.nbytes for held in self._copies.values())
+        )
+        if left is not None and left < count * row_bytes:
+            count = left // (row_bytes * self._part_rows) * self._part_rows
+        return torch.empty(count, self.width, dtype=dtype, device=self.device)
+
+    def _standardised(self, start: int, end: int) -> Iterator[Tensor]:
+        """Float32 parts of these rows, which are read from the features unless they are held."""
+        held = self._copies.get(torch.float32, ())
+        for first in range(start, end, self._part_rows):
+            last = min(first + self._part_rows, end)
+            is_held = last <= len(held)
+            yield (
+                held[first:last]
+                if is_held
+                else self.scaling(self.features[self.rows[first:last]], self.device)
+            )
+
+    def _measured(self, shortens_huge_rows: bool) -> "Scaling":
+        """The CPU keeps the raw rows as they pass, to spare a second reading. A device may want only float16."""
+        raw = self._room_for_copy(torch.float32) if self.device == HOST else torch.empty(0)
+        some_features: list[Tensor] = []
+        scaling = Scaling.of(self._keeping_raw_rows(raw, some_features))
+        if shortens_huge_rows and (huge := huge_rows(torch.cat(some_features))).any():
+            return Scaling.reaching(self.features, self.rows[~huge])
+        if len(raw) and scaling.mean.dtype == torch.float32:  # or else float32 has lost their detail
+            self._copies[torch.float32] = raw.sub_(scaling.mean).mul_(scaling.inverse_scale)
+        return scaling
+
+    def _keeping_raw_rows(self, raw: Tensor, some_features: list[Tensor]) -> Iterator[Tensor]:
+        """Every training row in blocks. The first are copied into `raw` as they pass, and some features of all kept."""
         start = 0
         for part in read_in_parts(self.features, self.rows, self.device):
             some_features.append(part[:, :: ceil(self.width / _SIZING_FEATURES)].clone())
             if part.dtype == torch.float32:  # more exact rows are measured on the CPU
-                part = part.to(self.device)
+                part = sent(part, self.device)
             yield from part.split(max(1, _MOMENT_VALUES // self.width)) if part.is_cpu else [part]
-            if start < len(self._resident):
-                self._resident[start : start + len(part)].copy_(part.float())
+            if start < len(raw):
+                raw[start : start + len(part)].copy_(part)
             start += len(part)
 
-    def _standardise_resident(self) -> None:
-        mean, inverse_scale = self.scaling.mean, self.scaling.inverse_scale
-        if mean.dtype == torch.float32 and self.scaling.reach is None:
-            self._resident.sub_(mean.to(self.device)).mul_(inverse_scale.to(self.device))
-            return
-        # The raw rows lost their detail in float32, or some are to be shortened, so they are read again.
-        exact = read_in_parts(self.features, self.rows[: len(self._resident)], self.device)
-        for held, part in zip(self._resident.split(self._part_rows), exact, strict=False):
-            held.copy_(self.scaling(part))
 
+@dataclass(frozen=True, repr=False)
+class Axes:
+    """Directions along which a design's features are about uncorrelated."""
 
-def _halved(design: Design) -> list[Tensor]:
-    return [part.bfloat16() for part in design.parts()]
+    basis: Tensor  # [width, width] columns of length 1: at right angles, unless it is upper triangular
+    variances: Tensor  # [width] along each
+    is_triangular: bool = False
+
+    def coordinates(self, weights: Tensor) -> Tensor:
+        """For [outputs, width], what gives those weights when it is multiplied by the basis's transpose."""
+        if self.is_triangular:
+            return torch.linalg.solve_triangular(self.basis.T, weights, upper=False, left=False)
+        return product(weights, self.basis)
 
 
 def _exact_spectrum(design: Design) -> tuple[Tensor, Tensor]:
@@ -257,18 +342,27 @@ def _exact_spectrum(design: Design) -> tuple[Tensor, Tensor]:
     return values.clamp(min=0), vectors
 
 
-def _sampled_spectrum(design: Design) -> tuple[Tensor, Tensor]:
-    width, device = design.width, design.device
+def _principal_axes(design: Design) -> Axes:
+    covariance = design._kept.get(_sampled_covariance)
+    values, vectors = eigh_on_device(_sampled_covariance(design) if covariance is None else covariance)
+    return Axes(vectors, values.clamp(min=0))
+
+
+def _sampled_covariance(design: Design) -> Tensor:
+    """Only its lower triangle is sure to be filled, which is all that eigh and Cholesky read."""
+    width, in_half = design.width, has_tensor_cores(design.device)
     stride = max(1, design.count // max(_LEAST_SPECTRUM_ROWS, _SPECTRUM_ROWS_PER_FEATURE * width))
-    total, seen, half = torch.zeros(width, width, device=device), 0, width // 2
-    for part in design.parts():  # eigh reads only the lower triangle
+    total, seen, half = torch.zeros(width, width, device=design.device), 0, width // 2
+    for part in design.parts(HALF.dtype if in_half else torch.float32):
         sample = part[::stride].T.contiguous()
-        total[:half, :half] += product(sample[:half], sample[:half].T)
-        total[half:] += product(sample[half:], sample.T)
+        if in_half:
+            total += torch.mm(sample, sample.T, out_dtype=torch.float32)
+        else:
+            total[:half, :half] += product(sample[:half], sample[:half].T)
+            total[half:] += product(sample[half:], sample.T)
         seen += sample.shape[1]
     total.div_(seen).diagonal().clamp_(min=_LEAST_SAMPLED_VARIANCE)
-    values, vectors = eigh_on_device(total)
-    return values.clamp(min=0), vectors
+    return total
 
 
 @dataclass(frozen=True, repr=False)
@@ -307,28 +401,39 @@ class Scaling:
             return standardised
         return standardised * (self.reach / standardised.norm(dim=-1, keepdim=True).clamp(min=self.reach))
 
+    @property
+    def _fits_in_float32(self) -> bool:
+        smallest, largest = _FLOAT32_SCALES
+        sizes = self.inverse_scale[self.inverse_scale > 0]
+        return bool(self.mean.abs().max() < largest and ((smallest < sizes) & (sizes < largest)).all())
+
     def _standardised(self, rows: Tensor, device: torch.device) -> Tensor:
+        if self.mean.dtype == torch.float64 and not rows.is_cpu and self._fits_in_float32:
+            high = self.mean.float()  # what float32 loses of a large mean is taken off afterwards
+            shifted = (rows.float() - sent(high, rows.device)).sub_(finest(self.mean - high, rows.device))
+            return shifted.mul_(finest(self.inverse_scale, rows.device)).to(device)
         if self.mean.dtype == torch.float64:
             return (rows.cpu().double() - self.mean).mul_(self.inverse_scale).float().to(device)
-        return (rows.float().to(device) - self.mean.to(device)).mul_(self.inverse_scale.to(device))
+        return (sent(rows.float(), device) - sent(self.mean, device)).mul_(sent(self.inverse_scale, device))
 
 
-def huge_rows(values: np.ndarray, least_features: int = _LEAST_SIZING_FEATURES) -> np.ndarray:
+def huge_rows(values: np.ndarray | Tensor, least_features: int = _LEAST_SIZING_FEATURES) -> np.ndarray:
     """[rows, features] to [rows]: True for the few rows that are huge in most features, as first tokens can be.
 
     They would set every feature's scale, and outweigh all other rows in the loss.
     """
-    none = np.zeros(len(values), dtype=bool)
-    some = values
+    none, values = np.zeros(len(values), dtype=bool), torch.as_tensor(values)
+    drawn = np.arange(len(values))
     if len(values) > _SIZING_ROWS:
-        some = values[generator(0, "sizing").integers(len(values), size=_SIZING_ROWS)]
-    middle = np.sort(some, axis=0)[len(some) // 2]
-    usual = np.sort(np.abs(some - middle), axis=0)[len(some) // 2]
-    varies = usual > _ROUNDING_STEPS * np.finfo(values.dtype).eps * np.abs(middle)
-    if varies.sum() < least_features:
+        drawn = generator(0, "sizing").integers(len(values), size=_SIZING_ROWS)
+    some = values[sent(torch.from_numpy(drawn), values.device)]
+    middle = some.sort(dim=0).values[len(some) // 2]
+    usual = (some - middle).abs().sort(dim=0).values[len(some) // 2]
+    varies = usual > _ROUNDING_STEPS * torch.finfo(values.dtype).eps * middle.abs()
+    if (varying := int(varies.sum())) < least_features:
         return none
-    is_far = np.abs(values - middle) / _HUGE > usual
-    huge = 2 * (is_far & varies).sum(1) > varies.sum()
+    is_far = (values - middle).abs_().div_(_HUGE) > usual
+    huge = (2 * (is_far & varies).sum(1) > varying).cpu().numpy()
     return huge if huge.mean() <= _MOST_HUGE else none
 
 
@@ -354,7 +459,7 @@ def _sums_about(origin: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
         shifted = block.to(torch.float64, copy=True).sub_(origin)
         return shifted.sum(0), shifted.square_().sum(0)
     # In float32, each feature is first brought to a size whose square can neither overflow nor vanish.
-    shifted = block.float() - origin.float().to(block.device)
+    shifted = block.float() - sent(origin.float(), block.device)
     sizes = shifted.abs().amax(0).clamp_(min=torch.finfo(torch.float32).tiny)
     variances, means = torch.var_mean(shifted.div_(sizes), dim=0, correction=0)
     sizes, variances, means = torch.stack([sizes, variances, means]).cpu().double()

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerprobe.devices import sent
+
 _HISTORY = 10
 # The predicted decrease understates the true gap about sixfold, so this leaves it near 0.02%.
 TOLERANCE = 3e-5
@@ -191,7 +193,7 @@ class _Search:
         self.lengths = np.where(rejected, self.lengths * shares, self.lengths)
 
     def _keep(self, lines: np.ndarray) -> None:
-        on_device = torch.from_numpy(lines).to(self.points.device)
+        on_device = sent(torch.from_numpy(lines), self.points.device)
         for holder in (self, self.history):
             for name, held in vars(holder).items():
                 if isinstance(held, Tensor | np.ndarray):
@@ -201,7 +203,7 @@ class _Search:
         return new if chosen.all() else torch.where(self._column(chosen).bool(), new, old)
 
     def _column(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values.astype(np.float32))[:, None].to(self.points.device)
+        return sent(torch.from_numpy(values.astype(np.float32))[:, None], self.points.device)
 
 
 def _dots(first: Tensor, second: Tensor) -> Tensor:

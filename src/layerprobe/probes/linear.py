@@ -1,7 +1,7 @@
 """Softmax regression for a task and its controls at once: mean cross-entropy + l2/2 |W|^2.
 
-The search runs in the eigenbasis of the feature covariance, where the Hessian is nearly diagonal. A point
-is [classes, width + 1], flattened, with the unpenalised bias last.
+The search runs along axes on which the features are uncorrelated, so that the Hessian is nearly diagonal. A
+point is [classes, width + 1], flattened, with the unpenalised bias last.
 
 Logits are [designs, classes, labellings, rows]. Rows run along the last axis, since a softmax over a handful
 of classes would not vectorise.
@@ -16,10 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerprobe.devices import sent
 from layerprobe.probes.design import Design
 from layerprobe.probes.lbfgs import Slopes, Solution, minimise
 from layerprobe.probes.probe import AffineProbe, ProbeKind, Training, class_weights, solver_memory
-from layerprobe.probes.products import Arithmetic, choose_arithmetic
+from layerprobe.probes.products import HALF, Arithmetic, choose_arithmetic, has_tensor_cores
 from layerprobe.probes.row_span import fit_in_span
 
 _LEAST_VARIANCE = 1e-7  # keeps the bias step of a class with no rows finite
@@ -28,6 +29,10 @@ NATS_PER_BIT = log(2)  # logits are in bits, since exp2 is up to twice as fast a
 _LEAST_LOGIT = -50  # below the likeliest class; the square of a smaller probability is a slow denormal
 
 _STEPS_FOR_A_START = 15
+
+# Rounding the rows to float16 acts like a further penalty of about 1e-8, which a much larger one hides.
+_LEAST_L2_FOR_HALF = 1e-4
+_USUAL_SPREAD = 0.02  # a class's mean p (1 - p) near the minimum
 
 
 @dataclass
@@ -67,16 +72,22 @@ class SoftmaxObjective:
         first, design = trainings[0], trainings[0].design
         self.trainings, self.classes, self.labellings = trainings, first.classes, len(first.labels)
         labels = torch.stack([training.labels for training in trainings])
-        self.labels, self.row_weights = labels.to(design.device), None
+        self.labels, self.row_weights = sent(labels, design.device), None
         if first.balance:
             weights = class_weights(labels.flatten(0, 1), self.classes)
-            self.row_weights = weights.view_as(labels).to(design.device)
-        variances, bases = zip(*(training.design.spectrum() for training in trainings), strict=True)
-        self.bases = torch.stack(bases)  # [designs, width, width]
-        self.variances = torch.nn.functional.pad(torch.stack(variances), (0, 1), value=1)
-        self.penalty = torch.nn.functional.pad(torch.full_like(variances[0], l2), (0, 1))
+            self.row_weights = sent(weights.view_as(labels), design.device)
         outputs = self.classes * self.labellings
         self.exact, self.rough = choose_arithmetic(design.device, outputs * design.count * design.width)
+        self._rotation = self.exact.product
+        if l2 >= _LEAST_L2_FOR_HALF and has_tensor_cores(design.device):
+            self.exact = HALF
+            self._axes = [training.design.cholesky_axes(l2 / _USUAL_SPREAD) for training in trainings]
+        else:
+            self._axes = [training.design.principal_axes() for training in trainings]
+        self.bases = torch.stack([axes.basis for axes in self._axes])  # [designs, width, width]
+        variances = torch.stack([axes.variances for axes in self._axes])
+        self.variances = torch.nn.functional.pad(variances, (0, 1), value=1)
+        self.penalty = torch.nn.functional.pad(torch.full_like(variances[0], l2), (0, 1))
         # Small designs go through a pass side by side. A large one fills the cache by itself.
         self._side_by_side = max(1, design.block_rows(outputs) // design.count)
 
@@ -100,11 +111,23 @@ class SoftmaxObjective:
         groups = zip(np.split(problems, cuts), matrices.tensor_split(cuts.tolist()), strict=True)
         found = [self._mean_loss(arithmetic, *group) for group in groups]
         losses, gradients, spreads = (torch.cat(some) for some in zip(*found, strict=True))
-        pulls = self.penalty * matrices
+        pulls = self.penalty * self._with_overlaps(problems, matrices)
         variances = _chosen(self.variances, problems // self.labellings)[:, None]
         curvatures = torch.addcmul(self.penalty, spreads.clamp_(min=_LEAST_VARIANCE)[..., None], variances)
         values = losses.add_((pulls * matrices).sum((1, 2)), alpha=0.5).cpu().numpy().astype(float)
         return Slopes(values, gradients.add_(pulls).flatten(1), curvatures.flatten(1))
+
+    def _with_overlaps(self, problems: np.ndarray, matrices: Tensor) -> Tensor:
+        """The penalty is on the features' own weights. Where the axes are not at right angles, they share it."""
+        if not any(axes.is_triangular for axes in self._axes):
+            return matrices
+        designs, counts = np.unique(problems // self.labellings, return_counts=True)
+        own = zip(
+            matrices.split(counts.tolist()), (self.bases[d, None] for d in designs.tolist()), strict=True
+        )
+        return torch.cat(
+            [self._rotated(self._rotated(some[None], basis.mT), basis)[0] for some, basis in own]
+        )
 
     def _mean_loss(
         self, arithmetic: Arithmetic, problems: np.ndarray, matrices: Tensor
@@ -136,14 +159,15 @@ class SoftmaxObjective:
         """[labellings, classes, width + 1]: from an earlier fit if there is one, else the class frequencies."""
         training, device = self.trainings[design], self.bases.device
         if maps := [probe.maps[0] for probe in training.starts or () if isinstance(probe, AffineProbe)]:
-            matrices = torch.stack([torch.cat([weights, bias[:, None]], dim=1) for weights, bias in maps])
-            return self._rotated(matrices[None].to(device), self.bases[design, None])[0]
+            weights, bias = (sent(torch.stack(some), device) for some in zip(*maps, strict=True))
+            along = self._axes[design].coordinates(weights.flatten(0, 1)).view_as(weights)
+            return torch.cat([along, bias[..., None]], dim=2)
         if training.earlier_logits is not None:
             return self._near(training.earlier_logits.to(device), design)
         counts = torch.stack([torch.bincount(labels, minlength=self.classes) for labels in training.labels])
         shares = (counts > 0) if training.balance else counts
         bias = (shares / shares.sum(1, keepdim=True)).clamp(min=1e-8).log().float()
-        return torch.nn.functional.pad(bias[..., None].to(device), (training.design.width, 0))
+        return torch.nn.functional.pad(sent(bias[..., None], device), (training.design.width, 0))
 
     def _near(self, logits: Tensor, design: int) -> Tensor:
         """The minimum of the objective's quadratic model about logits [classes, labellings, rows].
@@ -161,14 +185,14 @@ class SoftmaxObjective:
         cross = logits.new_zeros(1, targets.shape[1], rows.width)
         quickest = self.rough or self.exact
         for places, block in rows.blocks(targets.shape[1], quickest.dtype):
-            cross += quickest.product(targets[..., places].to(quickest.dtype), block[None])
+            cross += quickest.product(targets[..., places], block[None])
         slopes = (cross[0] @ self.bases[design] / rows.count).unflatten(0, logits.shape[:2])
         weights = slopes / (spreads * self.variances[design, :-1] + self.penalty[:-1])
         return torch.cat([weights - weights.mean(0), bias], dim=2).transpose(0, 1)
 
     def _rotated(self, matrices: Tensor, bases: Tensor) -> Tensor:
         """[designs, labellings, classes, width + 1], with all but the bias multiplied by each design's basis."""
-        weights = self.exact.product(matrices[..., :-1].flatten(1, 2), bases)
+        weights = self._rotation(matrices[..., :-1].flatten(1, 2), bases)
         return torch.cat([weights.unflatten(1, matrices.shape[1:3]), matrices[..., -1:]], dim=3)
 
 
@@ -177,7 +201,7 @@ def _chosen(tensor: Tensor, places: np.ndarray, axis: int = 0) -> Tensor:
     first, *_ = listed = places.tolist()
     if listed == list(range(first, first + len(listed))):
         return tensor.narrow(axis, first, len(listed))
-    return tensor.index_select(axis, torch.from_numpy(places).to(tensor.device))
+    return tensor.index_select(axis, sent(torch.from_numpy(places), tensor.device))
 
 
 def mean_cross_entropy(
@@ -194,7 +218,7 @@ def mean_cross_entropy(
     """
     count, labellings, classes, _ = maps.shape
     relative = (maps[:, :, :-1] - maps[:, :, -1:]).transpose(1, 2) / NATS_PER_BIT
-    weights, bias = relative[..., :-1].flatten(1, 2).to(arithmetic.dtype).contiguous(), relative[..., -1:]
+    weights, bias = relative[..., :-1].flatten(1, 2).contiguous(), relative[..., -1:]
     weight_gradient = maps.new_zeros(weights.shape)
     losses, sums = [], maps.new_zeros(2, count, classes, labellings)
     streams = [design.blocks(count * classes * labellings, arithmetic.dtype) for design in designs]
@@ -209,7 +233,7 @@ def mean_cross_entropy(
         )
         losses.append(loss)
         sums += torch.stack([errors.sum(3), spreads])
-        weight_gradient += arithmetic.product(errors[:, :-1].flatten(1, 2).to(arithmetic.dtype), stacked)
+        weight_gradient += arithmetic.product(errors[:, :-1].flatten(1, 2), stacked)
     by_class = weight_gradient.unflatten(1, (classes - 1, labellings))
     by_class = torch.cat([by_class, -by_class.sum(1, keepdim=True)], dim=1)
     gradient = torch.cat([by_class, sums[0, ..., None]], dim=3).transpose(1, 2)

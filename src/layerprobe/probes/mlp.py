@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from layerprobe.devices import sent
 from layerprobe.probes.probe import AffineProbe, ProbeKind, Training, class_weights
 
 _LEARNING_RATE = 1e-3
@@ -88,9 +89,10 @@ class _Network:
         for _ in range(ceil(_LEAST_STEPS_PER_EPOCH / steps_per_pass)):
             for chosen in torch.randperm(self.design.count, generator=self.order).split(_BATCH_ROWS):
                 logits = self._logits(self.design.take(chosen))
-                losses = functional.cross_entropy(logits, self.labels[chosen], reduction="none")
+                places = sent(chosen, logits.device)
+                losses = functional.cross_entropy(logits, self.labels[places], reduction="none")
                 self.optimiser.zero_grad()
-                (losses * self.row_weights[chosen]).mean().backward()
+                (losses * self.row_weights[places]).mean().backward()
                 self.optimiser.step()
 
     def halve_learning_rate(self) -> None:

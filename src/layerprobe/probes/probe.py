@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerprobe.devices import sent
 from layerprobe.probes.design import Design, Features, Scaling, read_in_parts
 from layerprobe.probes.products import product
 
@@ -194,7 +195,7 @@ class AffineProbe(FittedProbe):
 
 def _mapped(rows: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
     if rows.dtype == weights.dtype == torch.float32 and not (rows.requires_grad or weights.requires_grad):
-        return product(rows, weights.to(rows.device).T).add_(bias.to(rows.device))
+        return product(rows, sent(weights, rows.device).T).add_(sent(bias, rows.device))
     if rows.is_cpu or weights.dtype != torch.float64:
         return torch.addmm(bias.to(rows.device), rows.to(weights.dtype), weights.to(rows.device).T)
     sizes = weights.abs().amax(1).clamp(min=1e-300)  # a label's scale and offset may not fit in float32

@@ -1,4 +1,4 @@
-"""The solver's narrow matrix products, by whichever route is fastest on this processor."""
+"""The solver's narrow matrix products, by whichever route is fastest on this processor or device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,10 +19,13 @@ _LAPS = 9
 _MOST_TIME_FOR_ONEDNN = 0.85
 _MOST_TIME_FOR_BFLOAT16 = 0.9  # it takes up to three quarters of the time where the processor has it
 
+_HALF_SIZE = 2.0**14  # float16 ends just below 2 ** 16
+_LEAST_UNIT = 1e-30
+
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """The type that both factors are given, and what multiplies them."""
+    """The type that the rows are kept in, and what multiplies a float32 factor by them."""
 
     dtype: torch.dtype
     product: Product
@@ -34,9 +37,27 @@ def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left[0], right[0].T, None, "none", [], "")[None]
 
 
+def _bfloat16_product(left: Tensor, right: Tensor) -> Tensor:
+    return _onednn_product(left.bfloat16(), right)
+
+
+def _split_product(left: Tensor, right: Tensor) -> Tensor:
+    """On tensor cores, with float32 sums. `left` goes in as a high and a low half, which together are exact enough.
+
+    Each of its lines is first brought to a size at which neither half overflows or vanishes.
+    """
+    units = left.abs().amax(2, keepdim=True).div_(_HALF_SIZE).clamp_(min=_LEAST_UNIT)
+    scaled = left / units
+    high = scaled.half()
+    halves = torch.cat([high, scaled.sub_(high).half()], dim=1)
+    sums = torch.bmm(halves, right, out_dtype=torch.float32)
+    return sums.unflatten(1, (2, -1)).sum(1).mul_(units)
+
+
 PLAIN = Arithmetic(torch.float32, torch.bmm)
 ONEDNN = Arithmetic(torch.float32, _onednn_product)
-BFLOAT16 = Arithmetic(torch.bfloat16, _onednn_product)
+BFLOAT16 = Arithmetic(torch.bfloat16, _bfloat16_product)
+HALF = Arithmetic(torch.float16, _split_product)
 
 
 def choose_arithmetic(device: torch.device, multiplications: int) -> tuple[Arithmetic, Arithmetic | None]:
@@ -53,6 +74,18 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 @cache
+def has_tensor_cores(device: torch.device) -> bool:
+    """Whether torch can multiply float16 factors there and sum them in float32, as it can on CUDA."""
+    if device.type == "cpu":
+        return False
+    try:
+        factor = torch.ones(1, 8, 8, dtype=torch.float16, device=device)
+        return bool(torch.bmm(factor, factor, out_dtype=torch.float32)[0, 0, 0] == 8)
+    except (RuntimeError, TypeError):  # not on this device, or in this build of torch
+        return False
+
+
+@cache
 def race() -> tuple[Arithmetic, Arithmetic | None]:
     exact = ONEDNN if _share_of_time(ONEDNN, PLAIN) < _MOST_TIME_FOR_ONEDNN else PLAIN
     return exact, BFLOAT16 if _share_of_time(BFLOAT16, exact) < _MOST_TIME_FOR_BFLOAT16 else None
@@ -65,7 +98,7 @@ def _share_of_time(rival: Arithmetic, leader: Arithmetic) -> float:
 
     def both_products(arithmetic: Arithmetic) -> None:
         block = blocks[arithmetic.dtype]
-        arithmetic.product(arithmetic.product(weights.to(arithmetic.dtype), block.mT), block)
+        arithmetic.product(arithmetic.product(weights, block.mT), block)
 
     def seconds(arithmetic: Arithmetic) -> float:
         return timeit(partial(both_products, arithmetic), number=1)

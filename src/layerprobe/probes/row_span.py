@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from layerprobe.devices import finest
+from layerprobe.devices import eigh_on_device, finest, sent
 from layerprobe.probes.design import Design
 from layerprobe.probes.probe import AffineProbe, Training
 
@@ -35,7 +35,7 @@ class RowSpan:
         gram = finest(self._rows.new_zeros(wide.count, wide.count))
         for chunk in self._chunks():
             gram.addmm_(chunk, chunk.T)
-        squares, vectors = torch.linalg.eigh(gram.cpu().double())
+        squares, vectors = eigh_on_device(gram)
         # Centring and repeated rows leave directions that hold only rounding.
         is_real = squares > 8 * torch.finfo(gram.dtype).eps * squares[-1]
         lengths = torch.where(is_real, squares.sqrt(), 0)
@@ -49,7 +49,7 @@ class RowSpan:
     def widened(self, probes: Sequence[AffineProbe]) -> list[AffineProbe]:
         narrow = torch.stack([probe.maps[0][0] for probe in probes])
         sizes = narrow.double().abs().amax(2, keepdim=True).clamp(min=1e-300)  # a label may have any scale
-        of_rows = finest(narrow / sizes @ self._mixing, self._rows.device)
+        of_rows = finest(narrow / sizes, self._rows.device) @ self._mixing
         unit = torch.cat([of_rows @ chunk for chunk in self._chunks()], dim=2)
         wide = (unit.cpu() * sizes).to(narrow.dtype)
         return [
@@ -59,7 +59,7 @@ class RowSpan:
 
     def _narrowed(self, probe: AffineProbe) -> AffineProbe:
         weights, bias = probe.maps[0]
-        on_rows = (weights.float().to(self._rows.device) @ self._rows.T).cpu().double()
+        on_rows = finest(sent(weights.float(), self._rows.device) @ self._rows.T)
         return AffineProbe.on(self.design, ((on_rows @ self._mixing.T).float(), bias))
 
     def _chunks(self) -> Iterator[Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from layerprobe.devices import sent
 from layerprobe.probes.design import Design
 from layerprobe.probes.probe import AffineProbe
 
@@ -40,7 +41,7 @@ def fit_structural(
     optimiser = torch.optim.Adam([weights], lr=_LEARNING_RATE, fused=True)
     steps = [batch for _ in range(epochs) for batch in _epoch(places, source)]
     for step, (length, chosen) in enumerate(steps):
-        rows, truth = design.take(places[length][chosen].flatten()), gold[length][chosen].to(design.device)
+        rows, truth = design.take(places[length][chosen].flatten()), sent(gold[length][chosen], design.device)
         projected = (rows @ weights.T).mul_(shrink).view(len(chosen), -1, rank)
         if truth.ndim == 3:
             signs = (squared_distances(projected) - truth).sign_()

@@ -19,7 +19,7 @@ from layerprobe.settings.keywords import AlignOptions, ExtractOptions
 from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import AlignSettings, ExtractSettings, StatesSettings
 from layerprobe.states.extraction import Extraction, run_extractions
-from layerprobe.states.stored import States
+from layerprobe.states.states import States
 
 
 @entry_point(AlignSettings)

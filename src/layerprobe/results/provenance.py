@@ -141,8 +141,10 @@ class Alignment(Record):
 class SweepPlan(Record):
     """Sizes are estimates, in bytes."""
 
-    path: Literal["stored", "streamed"]
+    path: Literal["stored", "streamed", "held"]  # held: one pass, whose states stay on the device
     reason: str | None = None  # why it streams, where that was not asked for
+    loads_whole: bool = True  # or else the model's weights are read a block at a time
+    twin_loads_whole: bool = True
     dtype: str
     device: str
     weights: int  # of the whole model

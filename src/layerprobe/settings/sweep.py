@@ -175,7 +175,8 @@ class StreamSettings(ExtractSettings):
 
     stream: bool | None = Field(
         None,
-        description="Hold one block of the model at a time. On by default if the model or its states would not fit.",
+        description="Hold one block of the model at a time, as happens unasked if it or its states would not fit. "
+        "`--no-stream` keeps the states in the store, which a GPU otherwise passes by.",
     )
 
     @model_validator(mode="after")

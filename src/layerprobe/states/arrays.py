@@ -18,6 +18,7 @@ from layerprobe.data.readers.formats import read_tables
 from layerprobe.data.readers.table import ReadingLog
 from layerprobe.data.rows.labels import is_regression, read_numbers
 from layerprobe.data.splits.dividing import linked
+from layerprobe.devices import finest
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.probes.design import (
     LARGEST_NUMBER,
@@ -31,7 +32,7 @@ from layerprobe.probes.design import (
 from layerprobe.seeds import generator
 from layerprobe.settings.data import ReadSettings, TargetSettings
 from layerprobe.site import Site
-from layerprobe.states.stored import States
+from layerprobe.states.states import States
 
 _SKETCH_WIDTH = 6
 _ROUNDING = 1e-4  # of a feature's spread; one input's states differ by less from one batch to another
@@ -60,8 +61,7 @@ def array_sites(states: Any, order: Sequence[str] = ()) -> dict[Site, Any]:
 def checked_features(states: Any, key: Any, rows: int) -> Features:
     features: Features
     if isinstance(states, States):
-        site = dict(zip(states, states.sites, strict=True))[key]
-        features = states.features(site, states.span_rows[states.kept][:, None])
+        features = states.features(dict(zip(states, states.sites, strict=True))[key])
     else:
         features = ArrayFeatures(_matrix(states[key], key))
     if features.shape[0] != rows:
@@ -71,7 +71,7 @@ def checked_features(states: Any, key: Any, rows: int) -> Features:
         )
     done = 0
     for part in read_in_parts(features, np.arange(rows)):
-        largest = part.abs().amax(1).double()
+        largest = part.abs().amax(1).cpu().double()
         if len(bad := (~(largest <= LARGEST_NUMBER)).nonzero()):
             row = int(bad[0])
             fault = (
@@ -113,7 +113,8 @@ def _near_rows(features: Features, rows: np.ndarray) -> np.ndarray:
     width = features.shape[1]
     scaling = Scaling.of(read_in_parts(features, np.arange(features.shape[0])))
     directions = torch.from_numpy(generator(0, "sketch").standard_normal((width, _SKETCH_WIDTH)) / width**0.5)
-    sketch = torch.cat([scaling(part).double() @ directions for part in read_in_parts(features, rows)])
+    directions = finest(directions, features.device)
+    sketch = torch.cat([finest(scaling(part)) @ directions for part in read_in_parts(features, rows)]).cpu()
     points, numbers = np.unique(sketch.float().numpy(), axis=0, return_inverse=True)
     # Different rows of one or two features come that close by chance.
     reach = _ROUNDING if scaling.inverse_scale.count_nonzero() > 2 else _ROUNDING**3

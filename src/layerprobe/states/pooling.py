@@ -1,6 +1,6 @@
 """Token states to one row for each span."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerprobe.devices import sent
 from layerprobe.errors import LayerprobeError
 from layerprobe.network.layout import label_of
 from layerprobe.network.network import Network
@@ -20,14 +21,19 @@ from layerprobe.site import Site
 class Pool:
     """Gathers pieces into `count` rows: their maximum under the rule "max", and otherwise their mean."""
 
-    def __init__(self, count: int, width: int, rule: str, device: torch.device | None = None) -> None:
+    def __init__(
+        self, count: int, width: int, rule: str, device: torch.device | None = None, out: Tensor | None = None
+    ) -> None:
+        """The rows are made in `out`, if that is float32 and on the device."""
         self._takes_maximum = rule == "max"
-        self._totals = torch.full((count, width), -torch.inf if self._takes_maximum else 0.0, device=device)
+        if out is None or (out.dtype, out.device) != (torch.float32, device):
+            out = torch.empty(count, width, device=device)
+        self._totals = out.fill_(-torch.inf if self._takes_maximum else 0.0)
         self._sizes = torch.zeros(count)
 
     def add(self, pieces: Tensor, rows: Tensor) -> None:
         """Float32 `pieces` [n, width] on the pool's device, and on the CPU the row [n] that each belongs to."""
-        places = rows.to(pieces.device)
+        places = sent(rows, pieces.device)
         if self._takes_maximum:
             self._totals.scatter_reduce_(0, places[:, None].expand_as(pieces), pieces, "amax")
         else:
@@ -37,7 +43,7 @@ class Pool:
     def finish(self) -> Tensor:
         """[count, width]. Call it once, when every row has all its pieces."""
         if (self._sizes > 1).any():
-            self._totals /= self._sizes[:, None].to(self._totals.device)
+            self._totals /= sent(self._sizes[:, None], self._totals.device)
         return self._totals
 
 
@@ -58,13 +64,17 @@ def pooled_states(
     rule: str,
     sites: Sequence[Site],
     advance: Callable[[float], None] = lambda _: None,
+    out: Mapping[Site, Tensor] | None = None,
 ) -> dict[Site, Tensor]:
-    """For each site, finite float32 [spans that have pieces, width], in the passages' order."""
+    """For each site, finite float32 [spans that have pieces, width] in the passages' order, on its own device.
+
+    `out` offers tensors of that shape to make them in, which spares a copy. A device is waited for once.
+    """
     reading = _plan_reading(runner.model, passages)
-    pooled = _run(runner, reading, rule, sites, advance)
+    pooled = _run(runner, reading, rule, sites, advance, out or {})
     broken = _first_non_finite(pooled)
     if broken and runner.packs:  # a NaN spreads through its packed row, and would be blamed on a neighbour
-        pooled = _run(replace(runner, packs=False), reading, rule, sites, lambda _: None)
+        pooled = _run(replace(runner, packs=False), reading, rule, sites, lambda _: None, out or {})
         broken = _first_non_finite(pooled)
     if broken:
         raise _non_finite_error(runner.model, reading, broken, pooled[broken])
@@ -105,9 +115,13 @@ def _plan_reading(model: Network, passages: Sequence[Encoded]) -> _Reading:
 
 
 def _run(
-    runner: Runner, reading: _Reading, rule: str, sites: Sequence[Site], advance: Callable[[float], None]
+    runner: Runner,
+    reading: _Reading,
+    rule: str,
+    sites: Sequence[Site],
+    advance: Callable[[float], None],
+    out: Mapping[Site, Tensor],
 ) -> dict[Site, Tensor]:
-    """Each site is pooled on the device that computes it, and comes to the CPU once."""
     pools: dict[Site, Pool] = {}
     for batch, states in runner.states(reading.sequences, sites):
         members = zip(batch.members, batch.places, strict=True)
@@ -116,25 +130,27 @@ def _run(
         )
         rows = torch.from_numpy(np.concatenate([reading.rows[member] for member in batch.members]))
         for site in sites:
-            pieces = states[site].index_select(0, tokens.to(states[site].device)).float()
+            pieces = states[site].index_select(0, sent(tokens, states[site].device)).float()
             if site not in pools:
-                pools[site] = Pool(reading.row_count, pieces.shape[1], rule, pieces.device)
+                pools[site] = Pool(reading.row_count, pieces.shape[1], rule, pieces.device, out.get(site))
             pools[site].add(pieces, rows)
         advance(sum(reading.shares[member] for member in batch.members))
     if not pools:
         return {site: torch.empty(0, runner.model.width(site)) for site in sites}
-    return {site: pools.pop(site).finish().cpu() for site in sites}
+    return {site: pools.pop(site).finish() for site in sites}
 
 
 def _first_non_finite(pooled: dict[Site, Tensor]) -> Site | None:
-    for site, states in pooled.items():
-        if len(states) and not torch.stack(states.aminmax()).isfinite().all():
-            return site
-    return None
+    extremes = {site: torch.stack(states.aminmax()) for site, states in pooled.items() if len(states)}
+    if not extremes:
+        return None
+    device = next(iter(extremes.values())).device  # a model may be spread over several
+    are_finite = torch.stack([pair.to(device) for pair in extremes.values()]).isfinite().all(1).tolist()
+    return next((site for site, is_finite in zip(extremes, are_finite, strict=True) if not is_finite), None)
 
 
 def _non_finite_error(model: Network, reading: _Reading, site: Site, states: Tensor) -> LayerprobeError:
-    is_bad = ~states.isfinite().all(1).numpy()
+    is_bad = ~states.isfinite().all(1).cpu().numpy()
     culprit = next(
         ids for ids, rows in zip(reading.sequences, reading.rows, strict=True) if is_bad[rows].any()
     )

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerprobe.devices import eigh_on_device
+from layerprobe.devices import eigh_on_device, sent
 from layerprobe.probes.design import Design, Scaling
 from layerprobe.probes.lbfgs import Slopes, minimise
 from layerprobe.probes.probe import ProbeKind, Training, class_weights
@@ -236,15 +236,19 @@ class _TrainingTexts:
         stride, used = max(1, self.tokens // (_SAMPLE_TOKENS_PER_FEATURE * self.width)), 0
         for places in self._places:
             states, mask = self._features.padded(self._rows[places])
-            tokens = states[mask]
+            # A mask on a device would make the host wait for the number of tokens.
+            real = np.flatnonzero(
+                np.arange(states.shape[1]) < self._features.lengths[self._rows[places], None]
+            )
+            tokens = states.flatten(0, 1).index_select(0, sent(torch.from_numpy(real), states.device))
             self._sample.append(tokens[::stride].clone())
-            yield from tokens.split(256)
+            yield from tokens.split(256) if tokens.is_cpu else [tokens]
             used += states.nbytes
             if memory is None or used <= memory:
-                self._resident.append((states.to(self.device), mask))
+                self._resident.append((sent(states, self.device), mask))
 
     def _standardised(self, states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        return self.scaling(states, self.device), mask.to(self.device)
+        return self.scaling(states, self.device), sent(mask, self.device)
 
 
 class _Objective:
@@ -275,13 +279,15 @@ class _Objective:
 
     def __call__(self, problems: np.ndarray, points: Tensor) -> Slopes:
         weights, bias = self.unpacked(points)
-        labels, row_weights = self.labels[problems], self.row_weights[problems]
+        running = sent(torch.from_numpy(problems), points.device)
+        labels, row_weights = self.labels[running], self.row_weights[running]
         losses, weight_gradient, bias_gradient = [], torch.zeros_like(weights), torch.zeros_like(bias)
         for places, states, mask in self.texts:
             by_token = self.product(states.flatten(0, 1)[None], weights.flatten(0, 1).T[None])[0]
             projected = by_token.T.reshape(*weights.shape[:2], *mask.shape).contiguous()
+            own = sent(torch.from_numpy(places), points.device)
             loss, of_projected, of_bias = self._loss(
-                projected, bias, mask, labels[:, places], row_weights[:, places]
+                projected, bias, mask, labels[:, own], row_weights[:, own]
             )
             losses.append(loss)
             weight_gradient += self._weighted_sums(of_projected.flatten(0, 1), states).view_as(weights)

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerprobe.probes.design import Features, Scaling
+from layerprobe.devices import sent
+from layerprobe.probes.design import DEVICE_BLOCK_VALUES, Features, Scaling
 from layerprobe.probes.probe import FittedProbe
 
 _BATCH_VALUES = 1 << 22  # stays in cache between the two products that use it, and repays the small steps
@@ -72,7 +73,7 @@ class SequenceProbe(FittedProbe):
 
     def shares(self, states: Tensor, mask: Tensor) -> Tensor:
         """For the same inputs, each token's weight in each class's logit: [texts, classes, tokens]."""
-        return self.pooling.shares(self.weights @ self.scaling(states).mT, mask)
+        return self.pooling.shares(sent(self.weights, states.device) @ self.scaling(states).mT, mask)
 
     def running(self) -> Running:
         """From one more raw state of each text [texts, width] to its logits so far."""
@@ -87,11 +88,11 @@ class SequenceProbe(FittedProbe):
         rows: np.ndarray,
         device: torch.device | None,
     ) -> Iterator[Tensor]:
-        texts = TokenFeatures.of(features)
+        texts, device = TokenFeatures.of(features), device or features.device
         logits = torch.empty(len(probes), len(rows), probes[0].outputs, device=device)
         for places in texts.batches(rows):
             states, mask = texts.padded(rows[places])
-            standardised, mask = probes[0].scaling(states, device), mask.to(device)
+            standardised, mask = probes[0].scaling(states, device), sent(mask, device)
             logits[:, places] = torch.stack([p._on_standardised_tokens(standardised, mask) for p in probes])
         yield logits
 
@@ -106,7 +107,7 @@ class SequenceProbe(FittedProbe):
         )
 
     def _on_standardised_tokens(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        weights, bias = self.weights.to(tokens.device), self.bias.to(tokens.device)
+        weights, bias = sent(self.weights, tokens.device), sent(self.bias, tokens.device)
         return self.pooling(weights @ tokens.mT, mask) + bias
 
 
@@ -130,8 +131,12 @@ class TokenFeatures:
     def shape(self) -> tuple[int, int]:
         return len(self.starts), self.tokens.shape[1]
 
+    @property
+    def device(self) -> torch.device:
+        return self.tokens.device
+
     def __getitem__(self, rows: np.ndarray) -> Tensor:
-        means = torch.empty(len(rows), self.shape[1])
+        means = torch.empty(len(rows), self.shape[1], device=self.device)
         for places in self.batches(rows):
             states, mask = self.padded(rows[places])
             shares = mask / mask.sum(1, keepdim=True)
@@ -141,10 +146,10 @@ class TokenFeatures:
     def batches(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         """Places in `rows`, for a bounded number of tokens at a time, in texts of similar length."""
         order = np.argsort(-self.lengths[rows], kind="stable")
-        start = 0
+        start, values = 0, _BATCH_VALUES if self.device.type == "cpu" else DEVICE_BLOCK_VALUES
         while start < len(order):
             longest = self.lengths[rows[order[start]]]
-            size = max(1, _BATCH_VALUES // (longest * self.shape[1]))
+            size = max(1, values // (longest * self.shape[1]))
             yield order[start : start + size]
             start += size
 
@@ -154,7 +159,7 @@ class TokenFeatures:
         positions = np.arange(lengths.max())
         token_rows = self.starts[rows, None] + np.minimum(positions, lengths - 1)
         states = self.tokens[token_rows.ravel()].view(*token_rows.shape, -1)
-        return states, torch.from_numpy(positions < lengths)
+        return states, sent(torch.from_numpy(positions < lengths), states.device)
 
 
 class _RunningMean:

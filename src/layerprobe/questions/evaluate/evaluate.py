@@ -51,8 +51,7 @@ from layerprobe.settings.sweep import TOKEN_PROBES, SweepSettings
 from layerprobe.site import Site
 from layerprobe.states.arrays import array_sites, checked_features, identical_rows, read_arrays
 from layerprobe.states.extraction import Extraction, run_extractions
-from layerprobe.states.sources import GivenFeatures
-from layerprobe.states.stored import States
+from layerprobe.states.states import States
 
 _STATE_FILES = (".safetensors", ".npz")
 
@@ -264,7 +263,7 @@ def _arrays(
         "shared_groups": None,
     }
     mark = _checksum(features[result.verdict.place if result.verdict.place in features else probes.sites[0]])
-    return OtherSet(name, targets, GivenFeatures(features), provenance, warnings, mark, rows)
+    return OtherSet(name, targets, States.given(features), provenance, warnings, mark, rows)
 
 
 def _features_of_run(outcome: Outcome, states: Any, rows: int, sites: Sequence[Site]) -> dict[Site, Features]:

@@ -28,7 +28,7 @@ from layerprobe.results.layers import Detection, EvaluatedLayer, Evaluation, Lay
 from layerprobe.results.record import site_fields
 from layerprobe.results.result import Outcome
 from layerprobe.site import Site
-from layerprobe.states.sources import StateSource
+from layerprobe.states.states import States
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +46,7 @@ class OtherSet:
 
     name: str
     targets: Targets
-    states: StateSource
+    states: States
     provenance: dict[str, Any]  # the fields of an Evaluation that say where they came from
     warnings: list[str]
     mark: str = ""  # tells apart other states for the same rows, which must not replace these

@@ -296,7 +296,7 @@ def plan_study(cells: list[Cell], out: Path) -> list[CellPlan]:
 def _missing_files(cell: Cell, settings: SweepSettings | StructureSettings) -> dict[Any, int]:
     corpus = data_of(cell, settings)
     planner: Any = structure_plan if isinstance(settings, StructureSettings) else sweep_plan
-    if planner(cell.model, corpus, settings).path == "streamed":
+    if planner(cell.model, corpus, settings).path != "stored":
         return {}
     if isinstance(settings, StructureSettings):
         extractions = structure_extractions(prepare_trees(cell.model, corpus, settings)[0], settings)

@@ -35,7 +35,7 @@ from layerprobe.states.arrays import (
     precision_warnings,
     read_arrays,
 )
-from layerprobe.states.sources import GivenFeatures
+from layerprobe.states.states import States
 
 _COMMON_SHARE, _COMMON_ROWS = 0.05, 20
 
@@ -152,7 +152,7 @@ def _outcome(states: Any, columns: Mapping[str, Any], settings: ArraySettings, o
     layer_0 = None
     if settings.conditional:
         bases = _layer_0(keys, sites)
-        layer_0 = GivenFeatures({s: checked_features(states, keys[s], len(targets)) for s in bases})
+        layer_0 = States.given({s: checked_features(states, keys[s], len(targets)) for s in bases})
         if not ordered:
             warnings.append(
                 f"Named arrays have no layer 0, so `--conditional` took the first, {keys[bases[0]]}, as its base. "
@@ -160,7 +160,7 @@ def _outcome(states: Any, columns: Mapping[str, Any], settings: ArraySettings, o
             )
     announce(targets, settings.folds)
     subject = Subject(
-        states=GivenFeatures(features),
+        states=States.given(features),
         model=ModelRecord(name=origin.states, depth=None, width=max(widths.values())),
         command=origin.command,
         data_name=origin.data,

@@ -23,7 +23,7 @@ from layerprobe.questions.sweep.site_fits import SiteFit
 from layerprobe.results.record import Estimate
 from layerprobe.seeds import generator
 from layerprobe.site import Site
-from layerprobe.states.sources import StateSource
+from layerprobe.states.states import States
 
 _PARTS = 5
 _ROWS_PER_TYPE = 3  # so that a few common words cannot decide the test
@@ -39,7 +39,7 @@ class Examiner:
 
     def examine(
         self,
-        states: StateSource,
+        states: States,
         fits: Mapping[Site, Sequence[SiteFit]],
         baselines: Mapping[str, Sequence[SiteFit]],
         choice: Choice,

@@ -24,7 +24,7 @@ from layerprobe.results.provenance import MEDIA
 from layerprobe.results.record import site_fields
 from layerprobe.results.result import Outcome, Sheet
 from layerprobe.seeds import generator
-from layerprobe.states.sources import StateSource
+from layerprobe.states.states import States
 
 _EXAMPLES = 12
 _LONGEST_EXAMPLE = 400
@@ -118,7 +118,7 @@ def row_in_context(targets: Targets, owners: np.ndarray, row: int, offset: int) 
 
 
 def with_token_evidence(
-    outcome: Outcome, prepared: Prepared, states: StateSource, split: Targets, measurer: Measurer
+    outcome: Outcome, prepared: Prepared, states: States, split: Targets, measurer: Measurer
 ) -> Outcome:
     """`split` is that of the saved probes. Any other kind of probe gets nothing added."""
     if prepared.token_counts is None:

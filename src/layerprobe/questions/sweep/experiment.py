@@ -17,7 +17,7 @@ from layerprobe.results.provenance import Alignment, ModelRecord
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import BeyondConfounds, Metric, Sheet
 from layerprobe.site import Site
-from layerprobe.states.sources import StateSource
+from layerprobe.states.states import States
 
 Fit = TypeVar("Fit")
 """What one site, or one baseline, gave on one fold."""
@@ -28,13 +28,13 @@ Candidate = TypeVar("Candidate")
 class Subject:
     """The states to probe, and where they came from."""
 
-    states: StateSource
+    states: States
     model: ModelRecord
     command: str
     data_name: str
-    twin: Callable[[int], StateSource] | None = None  # the untrained model with this number, from 0
-    layer_0: StateSource | None = None  # what --conditional compares each site with
-    embeddings: Callable[[], StateSource] | None = None  # the mean of layer 0, if that is none of the sites
+    twin: Callable[[int], States] | None = None  # the untrained model with this number, from 0
+    layer_0: States | None = None  # what --conditional compares each site with
+    embeddings: Callable[[], States] | None = None  # the mean of layer 0, if that is none of the sites
     ordered: bool = True
     corpus: Corpus | None = None
     alignment: Alignment | None = None
@@ -102,7 +102,7 @@ class Experiment(ABC, Generic[Fit]):
         """The model's own sites. This comes first, and settles whatever later fits share, such as the penalty."""
 
     @abstractmethod
-    def fit_untrained(self, states: StateSource, number: int) -> Mapping[Site, Sequence[Fit]]:
+    def fit_untrained(self, states: States, number: int) -> Mapping[Site, Sequence[Fit]]:
         """The sites of the untrained model with this number."""
 
     @abstractmethod
@@ -121,7 +121,7 @@ class Experiment(ABC, Generic[Fit]):
         """The fields of a LayerResult that compare it with nothing."""
 
     @abstractmethod
-    def extras(self, states: StateSource, fits: Mapping[Site, Sequence[Fit]], choice: Choice) -> Extras: ...
+    def extras(self, states: States, fits: Mapping[Site, Sequence[Fit]], choice: Choice) -> Extras: ...
 
     def baseline_details(self, fits: Sequence[Fit]) -> Mapping[str, Any]:
         """Further fields of a Baseline."""
@@ -129,7 +129,7 @@ class Experiment(ABC, Generic[Fit]):
 
     def examine(
         self,
-        states: StateSource,
+        states: States,
         fits: Mapping[Site, Sequence[Fit]],
         baselines: Mapping[str, Sequence[Fit]],
         choice: Choice,

@@ -7,15 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from layerprobe.devices import choose_device, free_memory
+from layerprobe.devices import choose_device, free_memory, sent
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.measures import Answers
 from layerprobe.evidence.scores import plain_score, predict
 from layerprobe.evidence.task import Task
 from layerprobe.folders import size_text
-from layerprobe.probes.design import DEVICE_BLOCK_VALUES, Design, Features
+from layerprobe.probes.design import DEVICE_BLOCK_VALUES, Design, Features, fitting_device
 from layerprobe.probes.probe import AffineProbe, FittedProbe, ProbeKind, Training
-from layerprobe.probes.products import product
 
 _MOST_LOGITS = 1 << 26  # that one fit hands on to the next
 _LOGIT_COPIES = 4  # while a start is made from them
@@ -71,7 +70,7 @@ class Fitter:
 
     def training(self, features: Features, task: Task, sharing: int = 1) -> Training:
         """`sharing` is how many sites divide the memory between them."""
-        device = choose_device(self.device)
+        device = fitting_device(self.device, features)
         budget = (
             self.memory or max(0, free_memory(device) - self._needed(task, features.shape[1], device)) // 2
         )
@@ -125,9 +124,8 @@ def _logit_count(task: Task) -> int:
 def _training_logits(probes: Sequence[FittedProbe], design: Design) -> Tensor:
     """[classes, labellings, rows], on the design's device."""
     maps = [probe.maps[0] for probe in probes if isinstance(probe, AffineProbe)]
-    weights, bias = (torch.stack(some, dim=1).to(design.device) for some in zip(*maps, strict=True))
-    logits = torch.cat([product(weights.flatten(0, 1), part.T) for part in design.parts()], dim=1)
-    return logits.unflatten(0, bias.shape).add_(bias[..., None])
+    weights, bias = (sent(torch.stack(some, dim=1), design.device) for some in zip(*maps, strict=True))
+    return design.rough_outputs(weights.flatten(0, 1)).unflatten(0, bias.shape).add_(bias[..., None])
 
 
 def _take_logits(previous: Sequence[ProbeFit] | None, task: Task) -> Tensor | None:

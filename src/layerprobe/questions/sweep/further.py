@@ -90,7 +90,7 @@ def fit_sparse(features: Features, task: Task, fitter: Fitter, sizes: Sequence[i
             all(fit.converged for fit in fits),
         )
     strongest = {
-        int(feature): _strongest_rows(few[:, np.searchsorted(columns, feature)].numpy(), task.fold.test)
+        int(feature): _strongest_rows(few[:, np.searchsorted(columns, feature)].cpu().numpy(), task.fold.test)
         for feature in ranked[0, :_MOST_FEATURES_SHOWN]
     }
     return SparseFits(by_size, strongest)

@@ -67,7 +67,7 @@ from layerprobe.results.provenance import medium_of_unit
 from layerprobe.results.result import Result
 from layerprobe.settings.sweep import ProbeSettings
 from layerprobe.site import Site
-from layerprobe.states.sources import GivenFeatures, StateSource
+from layerprobe.states.states import States
 
 _CLEARLY_BETTER = 0.1  # a lead in score that matters even where too few rows make it reliable
 _EMBEDDINGS_L2 = (
@@ -133,13 +133,13 @@ class LabelExperiment(Experiment[SiteFit]):
             passes.settle_penalties()
         fits = _by_candidate(passes.fit(subject.states.sites, in_full=True))
         if subject.embeddings:
-            subject.states.rest()
+            subject.states.source.rest()
             self._embeddings = self._fit_embeddings(subject.embeddings())
         elif needs_embeddings(self.targets):
             self._embeddings = [fit.answers for fit in fits[Site(0)]]
         return fits
 
-    def fit_untrained(self, states: StateSource, number: int) -> Fits:
+    def fit_untrained(self, states: States, number: int) -> Fits:
         return self._fit_rival("Fitting the untrained model", f"twin {number}", "untrained {}", states)
 
     def fit_baselines(self, width: int) -> dict[str, dict[int, list[SiteFit]]]:
@@ -157,7 +157,7 @@ class LabelExperiment(Experiment[SiteFit]):
             seed, offsets = self.settings.seed, self.targets.offsets
             vectors = {Site(0, offset=o): random_vectors(self.targets, width, seed, o) for o in offsets}
             floors = self._fit_rival(
-                "Fitting the floor", "floor", "random word vectors", GivenFeatures(vectors)
+                "Fitting the floor", "floor", "random word vectors", States.given(vectors)
             )
             found["random_vectors"] = {site.offset: list(fits) for site, fits in floors.items()}
         if "bag_of_words_prompt" in found:
@@ -200,7 +200,7 @@ class LabelExperiment(Experiment[SiteFit]):
         return fields
 
     def examine(
-        self, states: StateSource, fits: Fits, baselines: Mapping[str, Sequence[SiteFit]], choice: Choice
+        self, states: States, fits: Fits, baselines: Mapping[str, Sequence[SiteFit]], choice: Choice
     ) -> Examination:
         saved = self.folds[choice.saved_fold]
         examiner = Examiner(
@@ -213,7 +213,7 @@ class LabelExperiment(Experiment[SiteFit]):
         score = plain_score(self.metric, task.gold[task.fold.test], predicted)
         return {"l2": fit.l2, "train_rows": len(task.fold.train), "test_rows": len(predicted), "score": score}
 
-    def extras(self, states: StateSource, fits: Fits, choice: Choice) -> Extras:
+    def extras(self, states: States, fits: Fits, choice: Choice) -> Extras:
         settings, fold = self.settings, self.folds[choice.saved_fold]
         task = fold.tasks[0]
         targets = self._split_of(choice.saved_fold)
@@ -273,7 +273,7 @@ class LabelExperiment(Experiment[SiteFit]):
             *_, largest = capacity_ladder(self.task, width, self.settings, GRID[0]).values()
             replace(fitter, kind=largest).check_memory(self.task, width)
 
-    def _fit_rival(self, description: str, owner: str, name: str, states: StateSource) -> Fits:
+    def _fit_rival(self, description: str, owner: str, name: str, states: States) -> Fits:
         """`name` has room for a site's label, and is used if that site does not converge."""
         found: dict[Site, list[SiteFit]] = {site: [] for site in states.sites}
         for stage in states.stages():
@@ -284,7 +284,7 @@ class LabelExperiment(Experiment[SiteFit]):
                         fold.unconverged.append(name.format(site.label))
         return found
 
-    def _fit_embeddings(self, states: StateSource) -> list[Answers]:
+    def _fit_embeddings(self, states: States) -> list[Answers]:
         """As layer 0 would be fitted if it were one of the sites."""
         found: list[Answers] = []
         for fold in self.folds:
@@ -293,10 +293,10 @@ class LabelExperiment(Experiment[SiteFit]):
                 linear = ProbeSettings(l2=_EMBEDDINGS_L2)
                 kind = probe_kind(linear, for_numbers=self.task.is_regression)
             found += fold.fit_others("Fitting the embeddings", states, Site(0), {"embeddings": kind}).values()
-        states.rest()
+        states.source.rest()
         return found
 
-    def _capacity(self, states: StateSource, fits: Fits, best: Site) -> Capacity:
+    def _capacity(self, states: States, fits: Fits, best: Site) -> Capacity:
         site = best
         if self.settings.capacity_layer is not None:
             at_layer = {

@@ -22,7 +22,7 @@ from layerprobe.results.result import Outcome, Result
 from layerprobe.settings.base import Settings
 from layerprobe.settings.sweep import ProbeSettings, StructureSettings
 from layerprobe.site import Site
-from layerprobe.states.sources import StateSource
+from layerprobe.states.states import States
 
 _CLOSE_LEAD = 0.15  # a smaller lead over one untrained model may be the luck of its weights
 _TWINS_FOR_A_CLOSE_LEAD = 4
@@ -33,7 +33,7 @@ def run_sweep(
 ) -> Outcome:
     states = subject.states
     fits = experiment.fit_sites(subject)
-    states.rest()
+    states.source.rest()
     choice = Choice(tuple(experiment.choose(fits)))
     width = max(map(states.width, states.sites))
     standings = _Standings(experiment, fits, experiment.fit_baselines(width), subject.ordered)
@@ -191,9 +191,9 @@ def _add_twins(standings: _Standings[Fit], subject: Subject, choice: Choice, ask
         _add_twin(standings, subject.twin(number))
 
 
-def _add_twin(standings: _Standings[Fit], states: StateSource) -> None:
+def _add_twin(standings: _Standings[Fit], states: States) -> None:
     standings.add_twin(standings.experiment.fit_untrained(states, len(standings.twins)))
-    states.rest()
+    states.source.rest()
 
 
 def _is_close_call(standings: _Standings[Fit], choice: Choice) -> bool:

@@ -1,11 +1,11 @@
-"""Choosing between storing a sweep's states and streaming them, before the model is loaded."""
+"""Choosing where a sweep's states will be, before the model is loaded."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from layerprobe.data.rows.rows import Targets
-from layerprobe.devices import free_memory
+from layerprobe.devices import Room, free_memory
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import size_text
 from layerprobe.media.file import Medium
@@ -21,7 +21,6 @@ from layerprobe.states.store import possible_room
 _CHARACTERS_PER_TOKEN = 3.5
 _LIBRARIES = 1e9  # bytes of Python, torch and the data
 _SOLVER_BYTES_PER_ENTRY = 32  # of the covariance
-_SHELVED_SHARE = 0.25  # of the host's free memory; carried states that would take more go to disk
 
 
 def plan_sweep(
@@ -42,19 +41,31 @@ def plan_sweep(
     states = layer * layers * (2 if with_twin else 1)
     may_choose = settings.stream is None and can_stream(model, medium)
     reason = _why_stream(placement, states, with_twin) if may_choose else None
-    streams = bool(settings.stream or reason)
+    stays_on_device = placement.device.type != "cpu" and settings.stream is None
+    path: Literal["stored", "streamed", "held"] = "streamed" if settings.stream or reason else "stored"
+    if stays_on_device and not reason:
+        path = "streamed" if may_choose and not settings.device_map else "held"
+    may_load_whole = stays_on_device and not settings.device_map
+    loads_whole = path != "streamed" or (may_load_whole and placement.has_room())
+    twin_loads_whole = path != "streamed" or (may_load_whole and placement.has_room(with_twin=with_twin))
 
     memory = _LIBRARIES + _fitting_bytes(rows, width)
-    if streams:
+    memory += placement.bytes if loads_whole or placement.is_loaded or placement.packed_bits else 0
+    memory += placement.twin_bytes if with_twin and twin_loads_whole else 0
+    rows_kept, room = states, Room(placement.device)
+    disk = 0
+    if path == "streamed":
         carried = _estimated_tokens(targets) * size.width * itemsize
-        shelved = carried if needs_shelves(carried) else 0
-        memory += _block_bytes(size, itemsize) + carried - shelved
-        memory += placement.bytes if placement.is_loaded or placement.packed_bits else 0
-        disk = layer * min(layers + with_twin, _layers_in_hand(settings)) + shelved
-    else:
-        memory, disk = memory + placement.bytes + (placement.twin_bytes if with_twin else 0), states
+        disk = 0 if Room(placement.device).take(carried) else carried
+        memory += carried - disk + (0 if twin_loads_whole else _block_bytes(size, itemsize))
+        rows_kept = layer * min(layers + with_twin, _layers_in_hand(settings))
+    is_held = (path == "stored" or placement.device.type != "cpu") and room.take(rows_kept) is not None
+    memory += rows_kept if is_held else 0
+    disk += rows_kept if path == "stored" or not is_held else 0
     return SweepPlan(
-        path="streamed" if streams else "stored",
+        path=path,
+        loads_whole=loads_whole,
+        twin_loads_whole=twin_loads_whole,
         reason=reason,
         dtype=placement.dtype,
         device=str(placement.device),
@@ -75,11 +86,7 @@ def load_as_planned(
     options = settings.part(LoadSettings).model_copy(
         update={"dtype": plan.dtype} if can_stream(model, medium) else {}
     )
-    return load_network(model, medium, options, on_demand=plan.path == "streamed")
-
-
-def needs_shelves(carried_bytes: float) -> bool:
-    return carried_bytes > _SHELVED_SHARE * free_memory(torch.device("cpu"))
+    return load_network(model, medium, options, on_demand=not plan.loads_whole)
 
 
 def _why_stream(placement: Placement, states: int, with_twin: bool) -> str | None:

@@ -31,7 +31,7 @@ from layerprobe.questions.sweep.further import OnlineCode, SparseFits, fit_spars
 from layerprobe.questions.sweep.journal import Journal, Key
 from layerprobe.settings.sweep import ProbeSettings
 from layerprobe.site import Site
-from layerprobe.states.sources import StateSource
+from layerprobe.states.states import States
 from layerprobe.workers import Answer, run_jobs
 
 _NARROW = 128  # features; a pass over one such site is too little work to keep the processor busy
@@ -68,8 +68,8 @@ class Passes:
     A pass is free at any site that an earlier one fitted under the same penalty: the journal has its fits.
     """
 
-    states: StateSource
-    layer_0: StateSource | None  # what --conditional compares each site with
+    states: States
+    layer_0: States | None  # what --conditional compares each site with
     folds: Sequence["FoldFitting"]
     targets: Targets
     settings: ProbeSettings
@@ -86,7 +86,7 @@ class Passes:
                 l2 = fold.fitter.kind.l2
                 plain = {site: SiteFit(fit, l2) for site, fit in fold.fit("Fitting", stage).items()}
                 own.update(self._with_further_evidence(fold, stage, plain) if in_full else plain)
-            if self.states.is_streamed:
+            if self.states.source.is_streamed:
                 self._keep_for_later(_answers({site: fits[0][site] for site in stage.sites}))
         return [{site: own[site] for site in sites} for own in fits]
 
@@ -96,16 +96,16 @@ class Passes:
         middle = _middle(states.sites)
         for fold in self.folds:
             fold.cold_layers = (1, middle.layer)  # where a stream may not have come from the layer below
-        if states.is_streamed:
+        if states.source.is_streamed:
             self._fit_on_the_way_to(middle)
         for fold in self.folds:
             _choose(fold, fold.search_at(states, middle))
         # A streamed site is dear to get back, so it has all its work done under a penalty that may not stand.
-        fits = self.fit(states.sites, in_full=states.is_streamed)
+        fits = self.fit(states.sites, in_full=states.source.is_streamed)
         best = [best_on_dev(_answers(own)) for own in fits]
         for number in sorted(range(len(fits)), key=best.__getitem__):  # upward, as a stream goes
             self._reconsider(self.folds[number], fits[number], middle, best[number])
-        states.rest()  # so that a second pass goes from the bottom, as a stored one does
+        states.source.rest()  # so that a second pass goes from the bottom, as a stored one does
         for fold in self.folds:
             fold.unconverged.clear()  # of fits under a penalty that did not stand
 
@@ -132,7 +132,7 @@ class Passes:
             _choose(fold, again)
 
     def _with_further_evidence(
-        self, fold: "FoldFitting", stage: StateSource, fits: dict[Site, SiteFit]
+        self, fold: "FoldFitting", stage: States, fits: dict[Site, SiteFit]
     ) -> dict[Site, SiteFit]:
         settings = self.settings
         if settings.sparse:
@@ -150,7 +150,7 @@ class Passes:
         best = best_on_dev(rivals)
         self._leader = {best: rivals[best]}
         for_capacity = [site for site in self.states.sites if site.layer == self.settings.capacity_layer]
-        self.states.keep([best, *for_capacity])
+        self.states.source.keep([best, *for_capacity])
 
 
 class _Link(NamedTuple):
@@ -178,7 +178,7 @@ class FoldFitting:
     cold_layers: tuple[int, ...] = ()  # no fit at or above one of these starts from a fit below it
     _latest: dict[int, _Link] = field(default_factory=dict)  # by offset
 
-    def fit(self, description: str, states: StateSource, owner: str = "model") -> dict[Site, ProbeFit]:
+    def fit(self, description: str, states: States, owner: str = "model") -> dict[Site, ProbeFit]:
         """Under the penalty as it stands. `owner` says whose states these are."""
         names = self._names(owner, states.sites)
         missing = [site for site, name in names.items() if not self.journal.has(name, self.tasks)]
@@ -197,7 +197,7 @@ class FoldFitting:
         return {site: self.journal[name] for site, name in names.items()}
 
     def fit_others(
-        self, description: str, states: StateSource, site: Site, kinds: Mapping[str, ProbeKind]
+        self, description: str, states: States, site: Site, kinds: Mapping[str, ProbeKind]
     ) -> dict[str, ProbeFit]:
         """One site under each of several probes."""
 
@@ -210,7 +210,7 @@ class FoldFitting:
         return fits
 
     def with_sparse(
-        self, states: StateSource, fits: Mapping[Site, SiteFit], sizes: Sequence[int], seed: int
+        self, states: States, fits: Mapping[Site, SiteFit], sizes: Sequence[int], seed: int
     ) -> dict[Site, SiteFit]:
         fitter = self.fitter
         if self.search:
@@ -223,7 +223,7 @@ class FoldFitting:
         return {site: replace(fits[site], sparse=sparse) for site, sparse in found.items()}
 
     def with_codes(
-        self, states: StateSource, fits: Mapping[Site, SiteFit], units: np.ndarray, seed: int
+        self, states: States, fits: Mapping[Site, SiteFit], units: np.ndarray, seed: int
     ) -> dict[Site, SiteFit]:
         def job(site: Site) -> tuple:
             return states.features(site), fits[site].probe_fit, self.fitter, units, seed
@@ -232,7 +232,7 @@ class FoldFitting:
         return {site: replace(fits[site], code=code) for site, code in codes.items()}
 
     def with_conditional(
-        self, states: StateSource, fits: Mapping[Site, SiteFit], layer_0: StateSource
+        self, states: States, fits: Mapping[Site, SiteFit], layer_0: States
     ) -> dict[Site, SiteFit]:
         """For H(label | layer 0) - H(label | layer 0 and this site), under the same probe and penalty."""
         bases = {base.offset: base for base in layer_0.sites}
@@ -250,7 +250,7 @@ class FoldFitting:
                 self.unconverged.append(f"layer 0 with {site.label}")
         return fits
 
-    def search_at(self, states: StateSource, site: Site) -> PenaltySearch:
+    def search_at(self, states: States, site: Site) -> PenaltySearch:
         def job(site: Site) -> tuple:
             return site, states.features(site), self.tasks[site.offset], self.fitter
 
@@ -276,7 +276,7 @@ class FoldFitting:
         self._latest[first.offset] = _Link(series, first, fits)
         return list(fits)
 
-    def _layer_0_alone(self, layer_0: StateSource, base: Site) -> ProbeFit:
+    def _layer_0_alone(self, layer_0: States, base: Site) -> ProbeFit:
         """A second copy of layer 0 would halve the penalty on it and so seem to add bits.
 
         Layer 0 alone therefore gets that choice too, and dev picks.
@@ -325,7 +325,7 @@ def _fit_alone(fitter: Fitter, features: Features, task: Task) -> ProbeFit:
     return fitter.fit([features], task)[0]
 
 
-def _bundles(states: StateSource, sites: Sequence[Site]) -> Iterator[list[Site]]:
+def _bundles(states: States, sites: Sequence[Site]) -> Iterator[list[Site]]:
     """Narrow sites of one width and offset, several at a time; any other site alone."""
 
     def likeness(site: Site) -> tuple[int, int]:

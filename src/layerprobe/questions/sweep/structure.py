@@ -15,7 +15,7 @@ from layerprobe.data.reading import read_corpus
 from layerprobe.data.rows.rows import Targets, announce
 from layerprobe.data.rows.selection import check_targets, tree_targets
 from layerprobe.data.splits.folds import make_folds, without_leaks
-from layerprobe.devices import choose_device, free_memory
+from layerprobe.devices import free_memory
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.comparisons import Scored
@@ -36,7 +36,7 @@ from layerprobe.inputs.preparation import Prepared, align_targets
 from layerprobe.inputs.saved_probes import probe_path
 from layerprobe.network.loading.text import load_model
 from layerprobe.network.text.model import TextModel
-from layerprobe.probes.design import Design, Features
+from layerprobe.probes.design import Design, Features, fitting_device
 from layerprobe.probes.probe import AffineProbe
 from layerprobe.probes.structural import default_epochs, fit_structural, squared_distances
 from layerprobe.questions.sweep.baselines import random_vectors
@@ -58,7 +58,7 @@ from layerprobe.settings.model import LoadSettings
 from layerprobe.settings.sweep import StructureSettings
 from layerprobe.site import Site
 from layerprobe.states.extraction import Extraction
-from layerprobe.states.sources import GivenFeatures, StateSource
+from layerprobe.states.states import States
 
 _TREES_SHOWN = 8
 _SHOWN_LENGTHS = range(6, 19)
@@ -204,12 +204,12 @@ class _TreeExperiment(Experiment[TreeFit]):
     def fit_sites(self, subject: Subject) -> Fits:
         return self._fit("Fitting", "model", subject.states, self.task)
 
-    def fit_untrained(self, states: StateSource, number: int) -> Fits:
+    def fit_untrained(self, states: States, number: int) -> Fits:
         task = replace(self.task, control_points=[])
         return self._fit("Fitting the untrained model", f"twin {number}", states, task)
 
     def fit_baselines(self, width: int) -> dict[str, dict[int, Sequence[TreeFit]]]:
-        vectors = GivenFeatures({Site(0): random_vectors(self.targets, width, self.settings.seed)})
+        vectors = States.given({Site(0): random_vectors(self.targets, width, self.settings.seed)})
         floor = self._fit("Fitting the floor", "floor", vectors, self.task)[Site(0)]
         return {"chain": {0: [chain(self.task)]}, "random_vectors": {0: floor}}
 
@@ -229,7 +229,7 @@ class _TreeExperiment(Experiment[TreeFit]):
             fields["without_overlap"] = fields["uuas"]
         return fields
 
-    def extras(self, states: StateSource, fits: Fits, choice: Choice) -> Extras:
+    def extras(self, states: States, fits: Fits, choice: Choice) -> Extras:
         settings, by_site = self.settings, {site: fit for site, (fit,) in fits.items()}
         probes = f"Hewitt and Manning's (2019) distance and depth probes of rank {settings.rank}"
         return Extras(
@@ -250,7 +250,7 @@ class _TreeExperiment(Experiment[TreeFit]):
             result={"trees": _shown_trees(self.targets, self.task, by_site, settings.seed)},
         )
 
-    def _fit(self, description: str, owner: str, states: StateSource, task: TreeTask) -> Fits:
+    def _fit(self, description: str, owner: str, states: States, task: TreeTask) -> Fits:
         settings = self.settings
 
         def job(site: Site) -> tuple:
@@ -266,7 +266,7 @@ class _TreeExperiment(Experiment[TreeFit]):
 def fit_trees(
     features: Features, task: TreeTask, rank: int, epochs: int, seed: int, device_name: str
 ) -> TreeFit:
-    device, train = choose_device(device_name), task.sentences["train"]
+    device, train = fitting_device(device_name, features), task.sentences["train"]
     design = Design(
         features, np.concatenate([rows.flatten() for rows in train]), device, free_memory(device) // 2
     )

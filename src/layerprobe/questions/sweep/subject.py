@@ -1,7 +1,6 @@
-"""A model and its untrained twins as the subject of a sweep: their states, from the store or streamed."""
+"""A model and its untrained twins as the subject of a sweep: their states, stored, streamed or held."""
 
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing, contextmanager
@@ -12,21 +11,21 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from layerprobe.devices import Room
+from layerprobe.errors import LayerprobeError
 from layerprobe.inputs.preparation import Prepared
 from layerprobe.inputs.records import command_line, library_versions
-from layerprobe.network.runner import Streamer, proved_tuning
-from layerprobe.network.text.model import TextModel
+from layerprobe.network.runner import Streamer, Tuning, proved_tuning
 from layerprobe.network.untrained import untrained_twin
 from layerprobe.progress import log
 from layerprobe.questions.sweep.experiment import Experiment, Subject
-from layerprobe.questions.sweep.planning import needs_shelves
 from layerprobe.results.provenance import SweepPlan
 from layerprobe.seeds import stable_hash
-from layerprobe.settings.sweep import ExtractSettings
+from layerprobe.settings.sweep import StreamSettings
 from layerprobe.site import Site
-from layerprobe.states.extraction import Extraction, plan_extraction, run_extractions
-from layerprobe.states.sources import StateSource
-from layerprobe.states.streaming import Stream, StreamedSource
+from layerprobe.states.extraction import Extracted, Extraction, plan_extraction, run_extractions
+from layerprobe.states.states import States
+from layerprobe.states.streaming import Stream
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,7 +33,7 @@ class Wanted:
     """The states that a sweep reads. Sites are the model's own, without offsets."""
 
     prepared: Prepared
-    settings: ExtractSettings
+    settings: StreamSettings
     sites: Sequence[Site]
     with_twin: bool
     with_layer_0: bool = False  # of the model itself, whether or not it is one of `sites`
@@ -60,15 +59,13 @@ class Wanted:
 
     def extractions(self) -> list[Extraction]:
         """The model's states, then its first twin's if one is wanted."""
-        own = self._extraction(self.own_sites, None)
-        return [own, self.twin_extraction(0)] if self.with_twin else [own]
+        return [self.extraction(twin) for twin in ([None, 0] if self.with_twin else [None])]
 
-    def twin_extraction(self, number: int) -> Extraction:
-        return self._extraction(self.sites, self.twin_seed(number))
-
-    def _extraction(self, sites: Sequence[Site], seed: int | None) -> Extraction:
-        prepared = self.prepared
-        return Extraction(prepared.model, prepared.encoding, sites, self.settings, prepared.corpus.name, seed)
+    def extraction(self, twin: int | None) -> Extraction:
+        """Of the untrained model with this number, or of the model itself."""
+        prepared, name = self.prepared, self.prepared.corpus.name
+        sites, seed = (self.own_sites, None) if twin is None else (self.sites, self.twin_seed(twin))
+        return Extraction(prepared.model, prepared.encoding, sites, self.settings, name, seed)
 
 
 @contextmanager
@@ -79,20 +76,19 @@ def model_subject(
     prepared, settings = wanted.prepared, wanted.settings
     sites = prepared.at_every_offset(wanted.sites)
     with ExitStack() as cleanup:
-        states: _ModelStates = (
-            _StreamedStates(wanted) if plan.path == "streamed" else _StoredStates(wanted, executor)
-        )
-        cleanup.enter_context(closing(states))
+        states = cleanup.enter_context(closing(_ModelStates(wanted, plan, executor)))
         if experiment.is_resumable:
             key = _journal_key(states, wanted, experiment)
             cleanup.enter_context(experiment.journal.on_disk(key, prepared.model.name, prepared.corpus.name))
         yield Subject(
-            states=states.source(sites),
+            states=prepared.source(states.own, sites),
             model=prepared.model.record(),
             command=command_line(study, prepared.model.name, data, prepared.corpus, settings),
             data_name=prepared.corpus.name,
             twin=partial(states.twin, sites) if wanted.with_twin else None,
-            layer_0=states.source(prepared.at_every_offset([Site(0)])) if wanted.with_layer_0 else None,
+            layer_0=prepared.source(states.own, prepared.at_every_offset([Site(0)]))
+            if wanted.with_layer_0
+            else None,
             embeddings=states.embeddings if wanted.lacks_embeddings else None,
             corpus=prepared.corpus,
             alignment=prepared.encoding.summary,
@@ -102,100 +98,104 @@ def model_subject(
         )
 
 
-class _ModelStates(ABC):
-    key: str  # changes whenever the model's states could
+class _ModelStates:
+    """The states of the model, and of one twin at a time, on the path that was planned.
 
-    @abstractmethod
-    def source(self, sites: Sequence[Site]) -> StateSource: ...
+    Unless the user chose that path, a device takes them from the store where that has them, or workers need it.
+    """
 
-    @abstractmethod
-    def twin(self, sites: Sequence[Site], number: int) -> StateSource:
+    def __init__(self, wanted: Wanted, plan: SweepPlan, executor: Executor | None) -> None:
+        self._wanted, self._plan, self._executor = wanted, plan, executor
+        self._device = wanted.prepared.model.device
+        self._is_free = self._device.type != "cpu" and wanted.settings.stream is None
+        self._stores = plan.path == "stored" or (self._is_free and executor is not None and not plan.reason)
+        self._twin: States | None = None
+        self._pooled_anew: _ModelStates | None = None
+        if self._stores:  # there must be room for both before either starts
+            self.own, *first_twin = run_extractions(wanted.extractions(), executor, self._room_beside_store())
+            self._twin = next(iter(first_twin), None)
+        else:
+            self.own = self._unstored(None)
+        assert isinstance(self.own.source, Extracted)
+        self.key = self.own.source.key  # changes whenever the model's states could
+
+    def twin(self, sites: Sequence[Site], number: int) -> States:
         """Of the untrained model with this number, from 0. The one before it is no longer needed."""
+        if number or self._twin is None:
+            self._close_twin()
+            self._twin = self._stored(number) if self._stores else self._unstored(number)
+        return self._wanted.prepared.source(self._twin, sites)
 
-    @abstractmethod
-    def embeddings(self) -> StateSource:
+    def embeddings(self) -> States:
         """The mean of layer 0."""
-
-    def close(self) -> None:  # noqa: B027 - the store keeps its states
-        pass
-
-
-class _StoredStates(_ModelStates):
-    def __init__(self, wanted: Wanted, executor: Executor | None) -> None:
-        self._wanted, self._executor = wanted, executor
-        self._own, *self._first_twin = run_extractions(wanted.extractions(), executor)
-        self.key = self._own.shards.folder.name
-
-    def source(self, sites: Sequence[Site]) -> StateSource:
-        return self._wanted.prepared.source(self._own, sites)
-
-    def twin(self, sites: Sequence[Site], number: int) -> StateSource:
-        if number == 0:
-            return self._wanted.prepared.source(self._first_twin[0], sites)
-        (further,) = run_extractions([self._wanted.twin_extraction(number)], self._executor)
-        return self._wanted.prepared.source(further, sites)
-
-    def embeddings(self) -> StateSource:
         if (pooled := self._wanted.pooled_anew) is None:
-            return self.source([Site(0)])
+            return self._wanted.prepared.source(self.own, [Site(0)])
         wanted = Wanted(pooled, self._wanted.settings, [Site(0)], with_twin=False)
-        return _StoredStates(wanted, self._executor).source(wanted.sites)
-
-
-class _StreamedStates(_ModelStates):
-    def __init__(self, wanted: Wanted) -> None:
-        self._wanted, model, encoding = wanted, wanted.prepared.text_model, wanted.prepared.encoding
-        sequences = [passage.ids for passage in encoding.passages]
-        tokens = sum(map(len, sequences))
-        log.info("Running %s on %s tokens, block by block.", model.name, f"{tokens:,}")
-        self._tuning = proved_tuning(model, sequences, wanted.settings.batch_tokens)
-        self._plan = plan_extraction(model, encoding, wanted.own_sites, wanted.settings.store_dtype)
-        self._shelves = needs_shelves(tokens * max(model.layout.widths) * model.trunk.dtype.itemsize)
-        self.key = self._plan.key
-        self._own = self._stream(model, wanted.own_sites)
-        self._twin: Stream | None = None
-        self._embeddings: _StreamedStates | None = None
-        if wanted.with_layer_0:
-            self._own.always.add(0)
-
-    def source(self, sites: Sequence[Site]) -> StateSource:
-        return StreamedSource(self._own, self._wanted.prepared.source(self._own.states, sites))
-
-    def twin(self, sites: Sequence[Site], number: int) -> StateSource:
-        wanted = self._wanted
-        self._close_twin()
-        twin = untrained_twin(wanted.prepared.text_model, wanted.twin_seed(number), on_demand=True)
-        self._twin = self._stream(twin, wanted.sites)
-        return StreamedSource(self._twin, wanted.prepared.source(self._twin.states, sites))
-
-    def embeddings(self) -> StateSource:
-        if (pooled := self._wanted.pooled_anew) is None:
-            return self.source([Site(0)])
-        self._embeddings = _StreamedStates(Wanted(pooled, self._wanted.settings, [Site(0)], with_twin=False))
-        return self._embeddings.source([Site(0)])
+        self._pooled_anew = _ModelStates(wanted, self._plan, self._executor)
+        return pooled.source(self._pooled_anew.own, wanted.sites)
 
     def close(self) -> None:
-        if self._embeddings is not None:
-            self._embeddings.close()
+        if self._pooled_anew is not None:
+            self._pooled_anew.close()
         self._close_twin()
-        self._own.close()
+        self.own.source.close()
 
     def _close_twin(self) -> None:
         if self._twin is not None:
-            self._twin.close()
+            self._twin.source.close()
         self._twin = None
 
-    def _stream(self, model: TextModel, sites: Sequence[Site]) -> Stream:
+    def _room_beside_store(self) -> Room | None:
+        return None if getattr(self._wanted.settings, "memory", None) else Room(self._device)
+
+    def _stored(self, twin: int) -> States:
+        return run_extractions([self._wanted.extraction(twin)], self._executor, self._room_beside_store())[0]
+
+    def _unstored(self, twin: int | None) -> States:
+        if self._is_free:
+            extraction = self._wanted.extraction(twin)
+            if extraction.is_stored:
+                return extraction.run()
+            if self._plan.path == "held" or self._tuning is None:
+                return extraction.hold(Room(self._device))
+        return self._streamed(twin)
+
+    @cached_property
+    def _tuning(self) -> Tuning | None:
+        """None for a model that cannot go block by block, and need not."""
         prepared = self._wanted.prepared
-        return Stream(
+        sequences = [passage.ids for passage in prepared.encoding.passages]
+        try:
+            return proved_tuning(prepared.text_model, sequences, self._wanted.settings.batch_tokens)
+        except LayerprobeError as refusal:
+            if not (self._plan.loads_whole and self._plan.twin_loads_whole):
+                raise
+            log.debug("Every layer is made in one pass: %s", refusal)
+            return None
+
+    def _streamed(self, twin: int | None) -> States:
+        wanted, prepared, store_dtype = self._wanted, self._wanted.prepared, self._wanted.settings.store_dtype
+        model, sites, on_device = prepared.text_model, wanted.own_sites, self._device.type != "cpu"
+        plan = plan_extraction(model, prepared.encoding, sites, store_dtype, for_a_device_stream=on_device)
+        if twin is None:
+            tokens = sum(len(passage.ids) for passage in prepared.encoding.passages)
+            log.info("Running %s on %s tokens, block by block.", model.name, f"{tokens:,}")
+        else:
+            model = untrained_twin(model, wanted.twin_seed(twin), on_demand=not self._plan.twin_loads_whole)
+            sites = wanted.sites
+        assert self._tuning is not None
+        stream = Stream(
             Streamer(model, self._tuning),
             prepared.encoding,
-            self._plan,
+            plan,
             sites,
             data_name=prepared.corpus.name,
-            store_dtype=self._wanted.settings.store_dtype,
-            shelves=self._shelves,
+            store_dtype=store_dtype,
+            holds_rows=on_device and self._executor is None,
         )
+        if twin is None and wanted.with_layer_0:
+            stream.always.add(0)
+        return States.of_spans(stream, sites, plan.rows)
 
 
 def _journal_key(states: _ModelStates, wanted: Wanted, experiment: Experiment) -> str:
