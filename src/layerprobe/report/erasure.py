@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from rich.console import Group, RenderableType
 
+from layerprobe.errors import listing
 from layerprobe.report.kit import wording
 from layerprobe.report.kit.panels import (
     CONTROL,
@@ -21,12 +22,12 @@ from layerprobe.report.kit.panels import (
     layer_panel,
     nth_style,
 )
-from layerprobe.report.kit.sections import Section, measured_alike, with_texts
+from layerprobe.report.kit.sections import Answer, Section, measured_alike, with_texts
 from layerprobe.report.kit.spreadsheet import FlatRow, estimate_columns
 from layerprobe.report.kit.tables import Row, filled, grouped
 from layerprobe.report.kit.terminal import only, plain, spaced, table
 from layerprobe.report.kit.wording import interval
-from layerprobe.results.interventions import ClassDamage, Erasure
+from layerprobe.results.interventions import ClassDamage, Erasure, standing
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
 
@@ -37,10 +38,20 @@ _BEHAVIOURS = {
     "task_loss": "task loss",
 }
 _MUCH_SURVIVES = 0.5
-_SURVIVAL_COLUMNS = ["Edit", "Rank", "Probe before", "Probe after", "Chance", "Lead that survives"]
+_LITTLE_LEFT = 0.5
+_COLUMNS_SHOWN = 5
+_SURVIVAL_COLUMNS = [
+    "Edit",
+    "Share left",
+    "Rank",
+    "Probe before",
+    "Probe after",
+    "Chance",
+    "Lead that survives",
+]
 _SWAP_COLUMNS = ["Edit", "Swap", "Control labels", "Beats control"]
 _DAMAGE_COLUMNS = ["Edit", "Increase", "Fall", "Random", "Control labels", "Beats both"]
-_CSV_VALUES = ("base", "base_accuracy", "p_value", "beats_controls")
+_CSV_VALUES = ("base", "base_accuracy", "p_value", "beats_controls", "share_left")
 _CSV_ESTIMATES = (
     *("swap_increase", "swap_control_increase", "swap_accuracy_change", "swap_control_accuracy_change"),
     *("increase", "random_increase", "control_increase"),
@@ -57,6 +68,34 @@ def sections() -> list[Section]:
     return [Section("erasure", "Erasure", worded=_worded, methods=_methods, figures=figures, csv=csv)]
 
 
+def used_answer(result: Result) -> Answer:
+    """The headline's third answer, with what it does and does not rule out."""
+    test = f"Does swapping it between {wording.swapped_noun(result)}s hurt more than swapping control labels?"
+    if any(entry.swap_increase is None for entry in result.erasure):  # as in a run of format 1
+        test = "Does erasing it hurt more than matched edits do?"
+    entries, label = standing(result.erasure), wording.property_phrase(result)
+    if result.verdict.causal == "used":
+        top = max((e for e in entries if e.beats_controls), key=lambda e: len(e.confounds), default=None)
+        if top and top.confounds:
+            return Answer("Used?", "yes", test, f"{label},{beyond(top)}")
+        columns = f", such as {listing(top.goes_with, _COLUMNS_SHOWN)}" if top and top.goes_with else ""
+        return Answer("Used?", "yes", test, f"{label}, or something that goes with it{columns}")
+    if result.verdict.causal == "no_effect_found":
+        scopes = {beyond(entry).strip() for entry in entries if entry.p_value is not None}
+        return Answer("Used?", "no effect found", test, "" if "" in scopes else "; ".join(sorted(scopes)))
+    if explained := next((entry for entry in entries if entry.has_too_little_left), None):
+        return Answer("Used?", "cannot tell", test, f"too little is left{beyond(explained)}")
+    return Answer("Used?", "not tested", test)
+
+
+def beyond(entry: Erasure) -> str:
+    """Such as " beyond length and topic", with its space; empty without confounds."""
+    if not entry.confounds:
+        return ""
+    *others, last = entry.confounds
+    return f" beyond {', '.join(others)} and {last}" if others else f" beyond {last}"
+
+
 def _worded(result: Result) -> Result:
     if not result.erasure:
         return result
@@ -70,7 +109,9 @@ def _text(result: Result, entry: Erasure) -> str:
         tests = [_removal(entry), _judgement(entry, "both")]
     else:
         tests = [_swap(result, entry), _judgement(entry, "the control"), _removal(entry)]
-    return wording.joined(*tests, _survival(entry), entry.caveat)
+    return wording.joined(
+        *tests, _share_left(entry), _survival(entry), _confounds_survival(entry), entry.caveat
+    )
 
 
 def _judgement(entry: Erasure, controls: str) -> str:
@@ -80,6 +121,8 @@ def _judgement(entry: Erasure, controls: str) -> str:
 
 
 def _obstacle(entry: Erasure) -> str:
+    if entry.has_too_little_left:
+        return f"only {entry.share_left:.1%} of its variance is left{beyond(entry)}"
     if entry.fills_site:
         return "its eraser takes every direction in which the states vary there, and so does each control's"
     margin = entry.base_margin
@@ -118,8 +161,9 @@ def _removal(entry: Erasure) -> str:
 
 def _survival(entry: Erasure) -> str:
     share = "" if entry.surviving_share is None else f": {entry.surviving_share:.0%} of its lead survives"
+    probe = "For what is left, the R² of a fresh probe" if entry.confounds else "A fresh probe"
     text = (
-        f"A fresh probe on unseen rows goes from {entry.probe_before:.3f} to {entry.probe_after:.3f}, where "
+        f"{probe} on unseen rows goes from {entry.probe_before:.3f} to {entry.probe_after:.3f}, where "
         f"guessing gets {entry.probe_chance:.3f}{share}."
     )
     if not entry.checks_pieces:
@@ -127,11 +171,40 @@ def _survival(entry: Erasure) -> str:
     return f"{text} Reading words as the run's probe does, and not each piece, it gets {entry.probe_after_pooled:.3f}."
 
 
+def _share_left(entry: Erasure) -> str:
+    if entry.share_left is None or entry.has_too_little_left:
+        return ""
+    return f"Of its variance, {entry.share_left:.0%} is left{beyond(entry)}, and only that was edited."
+
+
+def _confounds_survival(entry: Erasure) -> str:
+    changes = [
+        f"{probe.name} from {wording.metric_phrase(probe.metric)} {probe.before:.3f} to {probe.after:.3f}"
+        for probe in entry.confound_probes
+    ]
+    return f"Erasing it takes a fresh probe of {', and of '.join(changes)}." if changes else ""
+
+
+def _other_columns(entry: Erasure) -> str:
+    if not entry.goes_with:
+        return "Whatever else goes with it is not ruled out." if entry.confounds else ""
+    columns = listing((f"{name} ({share:.0%})" for name, share in entry.goes_with.items()), _COLUMNS_SHOWN)
+    return (
+        f"These {'other ' if entry.confounds else ''}columns go with it, by the share of its variance that each "
+        f"explains: {columns}. To rule one out, name it with --confound."
+    )
+
+
 def _findings(result: Result) -> str:
-    """One for each measure and test, those that found an effect first."""
+    """One for each measure and test: those beyond most confounds first, and then those that found an effect."""
     alike = grouped(
-        sorted(result.erasure, key=lambda entry: not entry.beats_controls),
-        lambda entry: (entry.yardstick, _unusual_positions(entry), entry.swap_increase is None),
+        sorted(result.erasure, key=lambda entry: (-len(entry.confounds), not entry.beats_controls)),
+        lambda entry: (
+            entry.yardstick,
+            _unusual_positions(entry),
+            entry.swap_increase is None,
+            frozenset(entry.confounds),
+        ),
     )
     return " ".join(_finding(result, entries) for entries in alike.values())
 
@@ -143,12 +216,16 @@ def _finding(result: Result, entries: list[Erasure]) -> str:
     measure, has_swap = _measure(top), top.swap_increase is not None
     act, controls = ("swapping", "the control does") if has_swap else ("erasing", "both controls do")
     figures = _swap(result, top) if has_swap else _removal(top)
+    figures = wording.joined(figures, _share_left(top), _confounds_survival(top))
     if winners:
-        opening = (
-            f"The model uses {label}, or something that goes with it in this data: {_places_of(winners)}, "
-            f"{act} it harms {measure} more than {controls}."
-        )
-        return wording.joined(opening, figures, top.caveat)
+        claim = f"uses {label}, or something that goes with it in this data"
+        if top.confounds:
+            claim = f"relies on {label},{beyond(top)}"
+        opening = f"The model {claim}: {_places_of(winners)}, {act} it harms {measure} more than {controls}."
+        return wording.joined(opening, figures, _other_columns(top), top.caveat)
+    if all(entry.has_too_little_left for entry in entries):
+        return f"We cannot tell whether the model relies on {label}: {_obstacle(top)}."
+    label += beyond(top)
     if all(entry.p_value is None for entry in entries):
         opening = f"Whether {measure} depends on {label} cannot be tested: {_obstacle(top)}."
         return wording.joined(opening, figures, top.caveat)
@@ -159,6 +236,8 @@ def _finding(result: Result, entries: list[Erasure]) -> str:
 def _doubts(result: Result, entry: Erasure) -> list[str]:
     """Why an effect may have been missed."""
     doubts = []
+    if entry.share_left is not None and entry.share_left < _LITTLE_LEFT:
+        doubts.append("The less of it is left, the less harm a swap can do.")
     if (entry.surviving_share or 0) > _MUCH_SURVIVES:
         doubts.append(
             f"The eraser was weak, though: {entry.surviving_share:.0%} of a fresh probe's lead survives it."
@@ -219,6 +298,11 @@ def _methods(result: Result) -> list[str]:
             f"We tested use by giving each {one} the erased component of a random held-out {one}, against the "
             "same swap for control labels, with no rescaling."
         )
+    for scope in dict.fromkeys(filter(None, map(beyond, result.erasure))):
+        sentences.append(
+            f"To test its use{scope}, the erasers were fitted to the least-squares residuals of the label and of "
+            "each control labelling, with an indicator for each category and cubic splines for each quantity."
+        )
     if any(entry.pairs for entry in result.erasure):
         sentences.append("A pair's margin is the log probability of its good side less that of its bad side.")
     return [*sentences, "Tests were Holm-corrected over all the erasures tried."]
@@ -228,6 +312,7 @@ def erasure_name(entry: Erasure) -> str:
     name = (
         f"{ERASERS[entry.method]} {'scrub of' if entry.scrub else 'at'} {wording.sites_phrase(entry.places)}"
     )
+    name += beyond(entry)
     return f"{name}, on {positions}" if (positions := _unusual_positions(entry)) else name
 
 
@@ -255,7 +340,8 @@ def groups(result: Result) -> list[list[Erasure]]:
     """Each damage curve, and then each scrub."""
     entries = sorted(result.erasure, key=attrgetter("scrub", "layers", "heads"))
     return measured_alike(
-        entries, lambda entry: (entry.method, entry.site, entry.yardstick, entry.scrub and entry.id)
+        entries,
+        lambda entry: (entry.method, entry.site, entry.yardstick, beyond(entry), entry.scrub and entry.id),
     )
 
 
@@ -328,6 +414,7 @@ def survival(entries: Sequence[Erasure]) -> list[Row]:
     return filled(
         {
             "Edit": erasure_name(entry),
+            "Share left": None if entry.share_left is None else f"{entry.share_left:.0%}",
             "Rank": entry.rank,
             "Probe before": entry.probe_before,
             "Probe after": entry.probe_after,
@@ -337,6 +424,21 @@ def survival(entries: Sequence[Erasure]) -> list[Row]:
         }
         for entry in entries
     )
+
+
+def confound_survival(entries: Sequence[Erasure]) -> list[Row]:
+    return [
+        {
+            "Edit": erasure_name(entry),
+            "Confound": probe.name,
+            "Score": wording.METRICS[probe.metric],
+            "Probe before": probe.before,
+            "Probe after": probe.after,
+            "Chance": probe.chance,
+        }
+        for entry in entries
+        for probe in entry.confound_probes
+    ]
 
 
 def other_damage(entries: Sequence[Erasure]) -> list[Row]:
@@ -375,6 +477,7 @@ def class_damage(entry: Erasure) -> list[Row]:
 def erasure_view(entries: Sequence[Erasure]) -> RenderableType:
     """How much of the property each eraser removes; then, for each measure, the swap and the removal."""
     parts: list[RenderableType | None] = [table(only(survival(entries), _SURVIVAL_COLUMNS))]
+    parts.append(_titled("What the removal does to the confounds", confound_survival(entries), set()))
     for group in grouped(entries, attrgetter("yardstick")).values():
         parts += _damage_views(group)
     return spaced(*parts)
@@ -428,6 +531,7 @@ def _csv_key(entry: Erasure, column: str | None, value: str | None, count: int) 
         "by": column,
         "slice": value,
         "rows": count,
+        "confounds": ",".join(entry.confounds) or None,
     }
 
 
@@ -474,7 +578,7 @@ def overview_panels(result: Result) -> list[Panel]:
 
 
 def _survival_panels(result: Result, entries: list[Erasure]) -> list[Panel]:
-    metric = wording.METRICS["r2" if result.metric == "r2" else "accuracy"]
+    metric = wording.METRICS["r2" if result.metric == "r2" or entries[0].confounds else "accuracy"]
     series = [("Before erasure", "probe_before", TASK), ("After erasure", "probe_after", CONTROL)]
     panels = _over_sites(
         result, entries, f"What survives {_eraser_phrase(entries)}", f"{metric} of a fresh probe", series
@@ -532,7 +636,7 @@ def _over_sites(
 
 def _eraser_phrase(entries: list[Erasure]) -> str:
     method = wording.in_sentence(ERASERS[entries[0].method])
-    return f"the {method} scrub" if entries[0].scrub else method
+    return (f"the {method} scrub" if entries[0].scrub else method) + beyond(entries[0])
 
 
 def _harm(entry: Erasure) -> str:

@@ -4,6 +4,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from layerprobe.report import confounds
+from layerprobe.report.erasure import used_answer
 from layerprobe.report.kit import sites, wording
 from layerprobe.report.kit.sections import Answer
 from layerprobe.report.kit.terminal import lines, plain, run_heading, spaced
@@ -47,19 +48,13 @@ def answers(result: Result) -> list[Answer]:
         selective = "not tested"
     if result.verdict.obstacle == "held_out_types":
         selective = "cannot be tested"
-    causal_test = (
-        f"Does swapping it between {wording.swapped_noun(result)}s hurt more than swapping control labels?"
-    )
-    if any(entry.swap_increase is None for entry in result.erasure):  # as in a run of format 1
-        causal_test = "Does erasing it hurt more than matched edits do?"
-    used = {"untested": "not tested", "no_effect_found": "no effect found", "used": "yes"}
     second = [Answer("Selective?", selective, "Is that more than the probe memorising its inputs?")]
     if confounds.is_a_question(result):
         second = [confounds.answer(result), *(second if result.judged.selectivity else ())]
     return [
         Answer("Decodable?", decodable, "Can a probe read it better than a guess that ignores the states?"),
         *second,
-        Answer("Used?", used[result.verdict.causal], causal_test),
+        used_answer(result),
     ]
 
 
@@ -88,7 +83,10 @@ def finding_view(result: Result) -> RenderableType:
     counts = result.data.counts
     rows = f"{counts.train:,} train, {counts.dev:,} dev and {counts.test:,} test rows"
     size = f"{result.method.folds} folds" if result.method.folds else rows
-    asked = [Text.assemble(f"{question} ", (answer, "bold")) for question, answer, _ in answers(result)]
+    asked = [
+        Text.assemble(f"{question} ", (answer, "bold"), plain(scope and f" ({scope})"))
+        for question, answer, _, scope in answers(result)
+    ]
     further = [*result.findings.values(), result.capacity.text if result.capacity else None]
     if not result.method.probe_saved:
         further.append(wording.PROBE_NOT_SAVED)

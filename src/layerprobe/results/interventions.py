@@ -10,9 +10,10 @@ ErasureMethod = Literal["leace", "inlp", "mean"]
 DirectionKind = Literal["probe", "mean_difference"]
 
 PAIR_METRIC = "negative_margin"  # log p(bad) - log p(good): a loss, like the other metrics
-LEAST_PROMPTS = (
-    8  # steering's effects are continuous and its prompts independent, so a t interval holds this low
-)
+# Steering's effects are continuous and its prompts independent, so a t interval holds this low.
+LEAST_PROMPTS = 8
+# Of a label's variance, beyond its confounds. A swap's damage shrinks with it, so under this none is judged.
+LEAST_SHARE_LEFT = 0.1
 
 
 class AtSites(Record):
@@ -55,6 +56,16 @@ class ClassDamage(Record):
     swap_control_accuracy_change: Estimate | None = None
 
 
+class ConfoundProbe(Record):
+    """A fresh probe of a confound itself, without the label's erasure and with it."""
+
+    name: str
+    metric: Literal["accuracy", "r2"]
+    before: float
+    after: float
+    chance: float
+
+
 def rounded_base(base: float) -> str:
     """Tells apart two of a user's metrics that share a name, without being moved by rounding noise."""
     return f"{base:.4g}"
@@ -65,6 +76,10 @@ class Erasure(AtSites):
 
     scrub: bool
     method: ErasureMethod
+    confounds: list[str] = []  # with any, what is erased and probed afresh is the label's residual on them
+    share_left: float | None = None  # of the label's variance, in that residual
+    confound_probes: list[ConfoundProbe] = []
+    goes_with: dict[str, float] = {}  # the data's other columns, by the share of the label that each explains
     rank: int  # for a scrub, this and the probe scores are those of the layer where most survives
     rounds: list[float] = []  # INLP: a fresh probe's dev score before each round, and after the last
     probe_before: float  # a fresh probe, trained and scored on disjoint rows that the eraser never saw
@@ -122,9 +137,29 @@ class Erasure(AtSites):
         return self.probe_after_pooled not in (None, self.probe_after)
 
     @property
+    def has_too_little_left(self) -> bool:
+        return self.share_left is not None and self.share_left < LEAST_SHARE_LEFT
+
+    @property
     def yardstick(self) -> tuple[str, str]:
         """What the damage is measured by. Functions or sets of pairs may share a name, but not a base."""
         return self.pairs or self.metric, "" if self.kl else rounded_base(self.base)
+
+
+def standing(entries: Sequence[Erasure]) -> list[Erasure]:
+    """Those that the verdict rests on. One gives way to the same test beyond further confounds, if that was judged."""
+
+    def test(entry: Erasure) -> tuple:
+        return entry.places, entry.yardstick, entry.positions
+
+    judged = [entry for entry in entries if entry.confounds and entry.p_value is not None]
+    return [
+        entry
+        for entry in entries
+        if not any(
+            test(other) == test(entry) and set(other.confounds) > set(entry.confounds) for other in judged
+        )
+    ]
 
 
 class Dose(Record):

@@ -339,6 +339,7 @@ class EraseOptions(TypedDict, total=False):
     bad: NameLike | None
     alternating: Literal["good,bad", "bad,good"] | str | None
     by: NamesLike
+    confound: NamesLike | None
     scrub: bool
     on: Any
     positions: Literal["labelled", "all", "prompt", "last"] | str | None

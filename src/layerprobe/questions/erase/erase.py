@@ -1,13 +1,15 @@
 """Amnesic probing: remove a property from the live model, or swap it between tokens, beside controls."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from layerprobe.edits.samples import unseen_rows
 from layerprobe.edits.sites import Sites, chosen_sites, group_name, require_unmasked, site_groups
 from layerprobe.edits.trials import Metric
-from layerprobe.errors import LayerprobeError
+from layerprobe.errors import LayerprobeError, listing
 from layerprobe.evidence.bootstrap import Resampler
+from layerprobe.evidence.confounds import other_columns
+from layerprobe.folders import file_name
 from layerprobe.inputs.preparation import Prepared
 from layerprobe.inputs.saved_run import reopen, reopen_for_passes, require_editable
 from layerprobe.questions.erase.fitting import ErasureFitting, FittedErasure, default_draws
@@ -56,6 +58,7 @@ def erasures(
     """The work of `erase`, which touches no folder, so that a study can send it to a worker."""
     result = outcome.result
     _check_request(result, settings, metric)
+    named = _confound_names(result, settings)
     prepared = _reopened(result, settings, model, data, needs_head=not metric)
     sites = chosen_sites(prepared.model, result, settings, settings.layers)
     prepared.model.require_reach(sites)
@@ -63,7 +66,9 @@ def erasures(
     yardstick = yardstick_for(prepared, settings, metric)
 
     draws = settings.draws or default_draws(len(groups))
-    fitting = ErasureFitting(prepared, result, settings, draws, yardstick.needs_masks)
+    fitting = ErasureFitting(prepared, result, settings, named, draws, yardstick.needs_masks)
+    confounds = [confound.name for confound in fitting.confounds]  # as the data spells them
+    goes_with = other_columns(prepared.targets, fitting.gold, confounds)
     fitted = fitting.fit(sites)
     interventions = {key: edits for group in groups for key, edits in variants(group, fitted).items()}
     behaviour = yardstick.measure(
@@ -74,18 +79,23 @@ def erasures(
     entries = []
     for group in groups:
         damage = Damage(group, behaviour, resampler)
+        share_left = min(fitted[site].share_left or 0 for site in group) if confounds else None
         entries.append(
             Erasure(
-                id=_id(group, settings) + yardstick.id_suffix(behaviour),
+                id=_id(group, settings, confounds) + yardstick.id_suffix(behaviour),
                 settings=settings.model_dump(mode="json"),
                 scrub=settings.scrub,
                 method=settings.method,
+                confounds=confounds,
+                goes_with=goes_with,
                 positions=yardstick.positions,
                 pairs=yardstick.pairs_name,
                 **fields_for_sites(group),
                 **_fit_fields(group, fitted, result.method.unit),
                 **damage.unedited(),
-                **damage.swap(fills_site=all(fitted[site].fills_site for site in group)),
+                **damage.swap(
+                    fills_site=all(fitted[site].fills_site for site in group), share_left=share_left
+                ),
                 **damage.removal(),
                 **damage.breakdowns(),
             )
@@ -118,6 +128,18 @@ def _check_request(result: Result, settings: EraseSettings, metric: Metric | Non
         raise LayerprobeError("`--by` needs columns, and a metric of your own has none. Leave it out.")
 
 
+def _confound_names(result: Result, settings: EraseSettings) -> Sequence[str]:
+    names = result.method.settings.get("confound", ()) if settings.confound is None else settings.confound
+    if not names or settings.confound == ("none",):
+        return ()
+    if settings.method == "inlp":
+        raise LayerprobeError(
+            f"`--method inlp` cannot erase beyond {listing(names)}: it removes what a probe reads, and a probe reads "
+            "the confounds too. Use `--method leace` or mean, or give `--confound none`."
+        )
+    return names
+
+
 def _reopened(
     result: Result, settings: EraseSettings, model: Any, data: Any, *, needs_head: bool
 ) -> Prepared:
@@ -129,9 +151,10 @@ def _reopened(
     return reopen(result, model, data, settings, with_head="if_saved")
 
 
-def _id(sites: Sites, settings: EraseSettings) -> str:
+def _id(sites: Sites, settings: EraseSettings, confounds: list[str]) -> str:
     place = f"scrub-{group_name(sites)}" if settings.scrub else f"layer{group_name(sites)}"
-    return f"{settings.method}-{place}" + (f"-seed{settings.seed}" if settings.seed else "")
+    beyond = f"-beyond-{file_name(','.join(sorted(confounds)))}" if confounds else ""
+    return f"{settings.method}-{place}{beyond}" + (f"-seed{settings.seed}" if settings.seed else "")
 
 
 def _fit_fields(sites: Sites, fitted: Mapping[Site, FittedErasure], unit: str) -> dict[str, Any]:
@@ -146,6 +169,7 @@ def _fit_fields(sites: Sites, fitted: Mapping[Site, FittedErasure], unit: str) -
         "probe_after_pooled": None if unit in WHOLE_INPUTS else weakest.survival.after,
         "probe_chance": weakest.survival.chance,
         "surviving_share": weakest.survival.share,
+        "confound_probes": weakest.confound_probes,
         "edit_size": weakest.size,
         "fitted_rows": weakest.rows,
         "outliers": max(removal.outliers for removal in removals),

@@ -1,8 +1,9 @@
 """Fitting erasers to token states, and the edits that are made with them: removals, their controls, and swaps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,15 +11,18 @@ from torch import Tensor
 
 from layerprobe.devices import eigh_on_device, finest
 from layerprobe.edits.saved import Eraser
+from layerprobe.evidence.confounds import Adjustment, standardised
 from layerprobe.network.passes import Origins
 from layerprobe.probes.design import ArrayFeatures, Design
 from layerprobe.probes.linear import LinearProbe
 from layerprobe.probes.probe import Training
+from layerprobe.seeds import generator
 from layerprobe.site import Site
 
 _ROWS_AT_ONCE = 4096
 _FLAT_VARIANCE = 1e-12  # relative to the largest: below float32's rounding of the states
 _ROUNDING = 1e-6
+_NOTHING_LEFT = 1e-9  # of a label's variance
 _INLP_SLACK = 0.01
 _INLP_MOST_ROUNDS = 100
 
@@ -30,7 +34,7 @@ _DRAWS, _ROW_STRIDE = 65_537, 1021  # primes, so that the draws of nearby rows d
 class EraserFitter:
     """Fits any number of erasers to the same states [rows, width], which hold no outliers.
 
-    Labels are class numbers [rows], or for LEACE also values [rows, outputs]. Where the rows were pooled from
+    Labels are class numbers [rows], or but for INLP also values [rows, outputs]. Where the rows were pooled from
     `tokens` [tokens, width], LEACE erases the rows by the edit that is smallest on those. Whitened by the rows
     alone, it would throw single tokens far along directions in which the rows hardly vary.
 
@@ -73,7 +77,12 @@ class EraserFitter:
         return self._eraser("leace", concept / deviations @ basis.T, basis * deviations @ concept.T)
 
     def mean_projection(self, labels: Tensor) -> Eraser:
-        """Project out the differences between class means (Haghighatkhah et al., 2022)."""
+        """Project out the differences between class means (Haghighatkhah et al., 2022).
+
+        Those span the states' covariance with the classes, so values are projected out by theirs.
+        """
+        if labels.ndim == 2:
+            return self._projection("mean", _row_space(self._cross_products(labels)))
         counts = torch.bincount(labels)
         means = self._cross_products(labels)[counts > 0] / counts[counts > 0, None]
         return self._projection("mean", _row_space(means - means.mean(0)))
@@ -176,6 +185,49 @@ def _row_space(matrix: Tensor, scale: float | None = None) -> Tensor:
     """Orthonormal rows that span the same space, strongest first."""
     _, strengths, rows = torch.linalg.svd(matrix, full_matrices=False)
     return rows[strengths > 1e-6 * (scale or strengths[:1].sum())]
+
+
+class Residual(NamedTuple):
+    """What some confounds leave of a label.
+
+    An eraser writes along its labels' covariance with the states, which takes in whatever goes with them. The
+    residual goes with no confound, so its eraser leaves their directions alone.
+    """
+
+    values: np.ndarray  # [rows, rank] uncorrelated, of unit size, and those of which most is left first
+    share: float  # of the label's variance
+
+    @classmethod
+    def of(cls, labels: np.ndarray, adjustment: Adjustment) -> "Residual":
+        """`labels` is [rows] class numbers or [rows, outputs] values."""
+        if labels.ndim == 1:
+            indicators = labels[:, None] == np.unique(labels)
+            whole = indicators - indicators.mean(0)
+        else:
+            whole = standardised(labels.astype(float))
+        left, total = adjustment.residuals(whole), (whole**2).sum()
+        # A class that the confounds settle leaves only rounding, which must not pass for a direction.
+        sizes, axes = np.linalg.eigh(left.T @ left)
+        kept = np.flatnonzero(sizes > _NOTHING_LEFT * total)[::-1]
+        share = min(1.0, sizes[kept].sum() / total) if len(kept) else 0.0
+        return cls(left @ axes[:, kept] * np.sqrt(len(left) / sizes[kept]), float(share))
+
+
+def control_residuals(
+    controls: Sequence[np.ndarray], real: Residual, adjustment: Adjustment, seed: int
+) -> list[np.ndarray]:
+    """Each control labelling's residual [rows, rank], at no more than the real one's rank.
+
+    Labels that were drawn for each word leave nothing beyond the word, and any swap would beat theirs. Those are
+    dealt out to the rows afresh.
+    """
+    rank, residuals = real.values.shape[1], []
+    for draw, labels in enumerate(controls):
+        left = Residual.of(labels, adjustment)
+        if left.share < real.share / 2:
+            left = Residual.of(generator(seed, "dealt", draw).permutation(labels), adjustment)
+        residuals.append(left.values[:, :rank])
+    return residuals
 
 
 def rms_length(shifts: Tensor) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerprobe.data.rows.columns import numbered
 from layerprobe.data.rows.rows import Targets
 from layerprobe.edits.samples import (
     LabelledText,
@@ -20,7 +21,8 @@ from layerprobe.edits.samples import (
 )
 from layerprobe.edits.saved import Eraser
 from layerprobe.errors import LayerprobeError
-from layerprobe.evidence.scores import metric_of, plain_score
+from layerprobe.evidence.confounds import Adjustment, Confound, named_confounds
+from layerprobe.evidence.scores import best_constant, metric_of, plain_score
 from layerprobe.evidence.task import class_numbers, control_seeds, drawn_labels
 from layerprobe.inputs.preparation import Prepared
 from layerprobe.probes.closed_form import RidgeProbe
@@ -28,8 +30,16 @@ from layerprobe.probes.design import ArrayFeatures, Design
 from layerprobe.probes.linear import LinearProbe
 from layerprobe.probes.probe import Training
 from layerprobe.progress import progress
-from layerprobe.questions.erase.erasers import Donors, EraserFitter, Swap, rms_length
+from layerprobe.questions.erase.erasers import (
+    Donors,
+    EraserFitter,
+    Residual,
+    Swap,
+    control_residuals,
+    rms_length,
+)
 from layerprobe.questions.erase.settings import EraseSettings
+from layerprobe.results.interventions import ConfoundProbe
 from layerprobe.results.provenance import WHOLE_INPUTS
 from layerprobe.results.result import Result
 from layerprobe.seeds import generator
@@ -37,6 +47,7 @@ from layerprobe.site import Site
 
 _DEFAULT_L2 = 0.01
 _INLP_HELD_BACK = 0.2
+_MOST_PROBED_VALUES = 20  # of a confound, whose rarer ones then count as one class
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,7 @@ class Removal:
     size: float  # the RMS length of its edit on held-out tokens
     rounds: list[float]
     survival: Survival
+    confound_probes: list[ConfoundProbe]
     rows: int
     outliers: int
 
@@ -74,6 +86,7 @@ class FittedErasure:
     swap: Swap
     control_swaps: list[Swap]
     fills_site: bool
+    share_left: float | None  # of the label, beyond the confounds
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,6 +98,7 @@ class _Erasers:
     real: Eraser
     rounds: list[float]
     control: list[Eraser]
+    share_left: float | None
 
 
 def default_draws(interventions: int) -> int:
@@ -95,7 +109,13 @@ class ErasureFitting:
     """Holds the labels and the control labels, and fits their erasers site by site."""
 
     def __init__(
-        self, prepared: Prepared, result: Result, settings: EraseSettings, draws: int, masks: bool
+        self,
+        prepared: Prepared,
+        result: Result,
+        settings: EraseSettings,
+        confounds: Sequence[str],
+        draws: int,
+        masks: bool,
     ) -> None:
         self.prepared, self.settings, self.masks = prepared, settings, masks
         self.targets = targets = prepared.targets
@@ -104,9 +124,7 @@ class ErasureFitting:
         self.gold = (
             targets.labels if targets.is_regression else class_numbers(targets.labels, result.data.classes)
         )
-        self.check = _SurvivalCheck(
-            targets, self.gold, prepared.encoding.rule, self.prior, settings.seed, prepared.model.device
-        )
+        self.confounds = _read_confounds(targets, confounds, self.gold, result.method.settings.get("decimal"))
         trained, seeds = self.gold[targets.rows_of("train")], control_seeds(settings.seed, draws)
         if result.method.control_seeds and targets.keys is not None:
             self.controls = [drawn_labels(targets.keys, trained, seed) for seed in seeds]
@@ -137,6 +155,7 @@ class ErasureFitting:
                     swap=Swap.of(erasers.real, donors, held_out),
                     control_swaps=[Swap.of(eraser, donors, held_out) for eraser in erasers.control],
                     fills_site=erasers.fitter.is_filled_by(erasers.real),
+                    share_left=erasers.share_left,
                 )
                 advance(1)
         return fitted
@@ -179,9 +198,17 @@ class ErasureFitting:
         if len(np.unique(self.gold[rows], axis=0)) < 2:
             raise LayerprobeError("The sample to fit on holds only one label. Raise `--fit-words`.")
         fitter = self._fitter(site, pieces, pooled)
-        real, rounds = self._eraser(fitter, self.gold, rows)
-        control = [self._eraser(fitter, labels, rows, real.rank)[0] for labels in controls]
-        return _Erasers(pieces, fitter, real, rounds, control)
+        labels, drawn, share_left = self.gold[rows], [control[rows] for control in controls], None
+        if self.confounds:
+            adjustment = self._adjustment(rows)
+            labels, share_left = residual = Residual.of(labels, adjustment)
+            drawn = control_residuals(drawn, residual, adjustment, self.settings.seed)
+        real, rounds = self._eraser(fitter, labels, rows)
+        control = [self._eraser(fitter, labelling, rows, real.rank)[0] for labelling in drawn]
+        return _Erasers(pieces, fitter, real, rounds, control, share_left)
+
+    def _adjustment(self, rows: np.ndarray) -> Adjustment:
+        return Adjustment([confound.at(rows) for confound in self.confounds], self.targets.groups[rows])
 
     def _fitter(self, site: Site, pieces: PieceStates, pooled: torch.Tensor) -> EraserFitter:
         """For the rows [rows, width] that the run's probe reads."""
@@ -197,7 +224,7 @@ class ErasureFitting:
     def _eraser(
         self, fitter: EraserFitter, labels: np.ndarray, rows: np.ndarray, rank: int | None = None
     ) -> tuple[Eraser, list[float]]:
-        chosen = torch.from_numpy(labels[rows])
+        chosen = torch.from_numpy(labels)
         if self.settings.method == "inlp":
             held_back = _some_groups(self.targets, rows, _INLP_HELD_BACK, self.settings.seed)
             return fitter.inlp(chosen, held_back, self.prior / len(rows), rank)
@@ -206,6 +233,10 @@ class ErasureFitting:
     def _removal(self, erasers: _Erasers, checking: Walk) -> Removal:
         eraser = erasers.real
         held_out = checking.usual_at(eraser.site, eraser.norm_limit)
+        check = self._check(eraser, held_out)
+        labels = self.gold[check.rows]
+        if self.confounds:  # the confounds go on predicting the rest of the label, which was not to be erased
+            labels = Residual.of(labels, self._adjustment(check.rows)).values
         sources = (
             generator(self.settings.seed, "subspace", eraser.layer, n) for n in range(self.random_draws)
         )
@@ -215,42 +246,68 @@ class ErasureFitting:
             control=erasers.control[: self.scaled_draws],
             size=rms_length(eraser.shift(held_out.states)),
             rounds=erasers.rounds,
-            survival=self.check.of(eraser, held_out),
+            survival=check.of(labels),
+            confound_probes=[check.of_confound(confound) for confound in self.confounds],
             rows=len(erasers.fitter.states),
             outliers=erasers.pieces.outliers,
         )
 
+    def _check(self, eraser: Eraser, held_out: PieceStates) -> "_SurvivalCheck":
+        """Each token is erased, as in the live model, and then read as the run's probe reads it."""
+        rule = self.prepared.encoding.rule
+        rows, before = held_out.by_row(rule)
+        _, after = replace(held_out, states=eraser(held_out.states)).by_row(rule)
+        scoring = _some_groups(self.targets, rows, 0.5, self.settings.seed)
+        return _SurvivalCheck(rows, before, after, scoring, self.prior, self.prepared.model.device)
+
+
+def _read_confounds(
+    targets: Targets, names: Sequence[str], gold: np.ndarray, decimal: str | None
+) -> list[Confound]:
+    if targets.unit in ("word", "span") and targets.keys is not None:
+        # A word's repeats share its frequency and its label, which would make every frequency seem a category.
+        targets = replace(targets, groups=numbered(targets.keys))
+    return named_confounds(targets, names, gold, decimal)
+
 
 @dataclass(frozen=True, repr=False)
 class _SurvivalCheck:
-    targets: Targets
-    gold: np.ndarray  # [rows] class numbers, or [rows, outputs] values
-    rule: str
+    """Fresh probes of held-out rows, trained on half of them and scored on the rest."""
+
+    rows: np.ndarray
+    before: Tensor  # [rows, width]
+    after: Tensor  # the same, erased
+    scoring: np.ndarray  # [rows] True for the half that is scored
     prior: float  # the penalty on the weights, against the summed loss
-    seed: int
     device: torch.device
 
-    def of(self, eraser: Eraser, held_out: PieceStates) -> Survival:
-        """Each token is erased, as in the live model, and then read as the run's probe reads it."""
-        erased = replace(held_out, states=eraser(held_out.states))
-        before, chance = self._fresh_probe(*held_out.by_row(self.rule))
-        after, _ = self._fresh_probe(*erased.by_row(self.rule))
-        return Survival(before, after, chance)
+    def of(self, labels: np.ndarray) -> Survival:
+        """`labels` is [rows] class numbers or [rows, outputs] values."""
+        if not labels.size:
+            return Survival(0, 0, 0)
+        known, truth = labels[~self.scoring], labels[self.scoring]
+        metric = metric_of(labels.ndim == 2, False)
+        guesses = self._said(self.before, known), self._said(self.after, known), best_constant(metric, known)
+        return Survival(*(plain_score(metric, truth, said) for said in guesses))
 
-    def _fresh_probe(self, rows: np.ndarray, states: Tensor) -> tuple[float, float]:
-        """A probe's score and the trivial one's, trained on half of these rows and scored on the rest."""
-        scoring = _some_groups(self.targets, rows, 0.5, self.seed)
-        design = Design(ArrayFeatures(states), np.flatnonzero(~scoring), self.device)
-        known, truth = self.gold[rows[~scoring]], self.gold[rows[scoring]]
-        labels, l2 = torch.from_numpy(known)[None], self.prior / design.count
-        if self.targets.is_regression:
-            (ridge,) = RidgeProbe(l2).fit(Training(design, labels))
-            said, trivial = ridge(states[scoring]), known.mean(0)
+    def of_confound(self, confound: Confound) -> ConfoundProbe:
+        own = confound.at(self.rows)
+        if own.categories:
+            ranks = np.argsort(np.argsort(-np.bincount(own.categories[0]), kind="stable"))
+            labels = ranks[own.categories[0]].clip(max=_MOST_PROBED_VALUES)
         else:
-            (linear,) = LinearProbe(l2).fit(Training(design, labels, int(known.max()) + 1))
-            said, trivial = linear(states[scoring]).argmax(1), np.bincount(known).argmax()
-        metric = metric_of(self.targets.is_regression, False)
-        return plain_score(metric, truth, said.numpy()), plain_score(metric, truth, np.asarray(trivial))
+            labels = np.ma.masked_invalid(own.quantities[0]).anom().filled(0)[:, None]
+        metric = "accuracy" if own.categories else "r2"
+        return ConfoundProbe(name=confound.name, metric=metric, **vars(self.of(labels)))
+
+    def _said(self, states: Tensor, known: np.ndarray) -> np.ndarray:
+        design = Design(ArrayFeatures(states), np.flatnonzero(~self.scoring), self.device)
+        labels, l2 = torch.from_numpy(known)[None], self.prior / design.count
+        if known.ndim == 2:
+            (ridge,) = RidgeProbe(l2).fit(Training(design, labels))
+            return ridge(states[self.scoring]).numpy()
+        (linear,) = LinearProbe(l2).fit(Training(design, labels, int(known.max()) + 1))
+        return linear(states[self.scoring]).argmax(1).numpy()
 
 
 def _some_groups(targets: Targets, rows: np.ndarray, share: float, seed: int) -> np.ndarray:

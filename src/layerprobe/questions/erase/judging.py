@@ -21,7 +21,7 @@ from layerprobe.network.passes import Edit, Intervention
 from layerprobe.questions.erase.erasers import ScaledErasure
 from layerprobe.questions.erase.fitting import FittedErasure
 from layerprobe.questions.erase.yardsticks import Behaviour
-from layerprobe.results.interventions import PAIR_METRIC, ClassDamage, Erasure
+from layerprobe.results.interventions import LEAST_SHARE_LEFT, PAIR_METRIC, ClassDamage, Erasure, standing
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import Outcome
 from layerprobe.site import Site
@@ -85,12 +85,13 @@ class Damage:
             "control_kl": self._estimate("control", KL),
         }
 
-    def swap(self, *, fills_site: bool) -> dict[str, Any]:
+    def swap(self, *, fills_site: bool, share_left: float | None) -> dict[str, Any]:
         """Judged as if it were the run's only erasure."""
         real, control = self._change("swap"), self._change("swap_control")
         margin = self._margin()
         has_skill_to_lose = margin is None or margin.above_zero
-        p_value = swap_p(real, control) if has_skill_to_lose and not fills_site else None
+        has_enough_left = share_left is None or share_left >= LEAST_SHARE_LEFT
+        p_value = swap_p(real, control) if has_skill_to_lose and has_enough_left and not fills_site else None
         return {
             "swap_increase": real.estimate(),
             "swap_control_increase": control.estimate(),
@@ -100,6 +101,7 @@ class Damage:
             "swap_kl": self._estimate("swap", KL),
             "swap_control_kl": self._estimate("swap_control", KL),
             "fills_site": fills_site,
+            "share_left": share_left,
             "uncorrected_p": p_value,
             "p_value": p_value,
             "beats_controls": is_significant(p_value),
@@ -188,7 +190,7 @@ class NewErasures:
         ]
         update = {
             "erasure": entries,
-            "verdict": result.verdict.model_copy(update={"causal": _causal(entries)}),
+            "verdict": result.verdict.model_copy(update={"causal": _causal(standing(entries))}),
             "findings": {name: text for name, text in result.findings.items() if name != "erasure"},
         }
         return replace(

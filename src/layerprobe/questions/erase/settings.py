@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, field_serializer, model_validator
 
 from layerprobe.errors import marked
-from layerprobe.settings.base import Layers
+from layerprobe.settings.base import Layers, Names
 from layerprobe.settings.data import MinimalPairSettings
 from layerprobe.settings.reuse import InterventionSettings
 
@@ -25,6 +25,10 @@ class EraseSettings(MinimalPairSettings, InterventionSettings):
     )
     method: Literal["leace", "inlp", "mean"] = Field(
         "leace", description="How to find the part of a state that carries the property."
+    )
+    confound: Names | None = Field(
+        None,
+        description="Columns of the run's data that its use must be shown beyond, or none. By default the sweep's.",
     )
     scrub: bool = Field(
         False, description="Erase at all the chosen layers or heads at once, not one at a time."

@@ -17,7 +17,7 @@ Described = TypeVar("Described", bound=Erasure | Steering | Evaluation)
 Edit = TypeVar("Edit", bound=Erasure | Steering)
 Drawing = Sequence[Panel] | Sequence[HeatMap]  # what one figure shows
 # Commands that differ only in these belong on one chart.
-_PLACEMENT_OPTIONS = {"layers", "band", "site", "head", "heads", "device"}
+_PLACEMENT_OPTIONS = {"layers", "band", "site", "head", "heads", "device", "confound"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Answer(NamedTuple):
     question: str
     answer: str
     meaning: str
+    scope: str = ""  # what the answer holds for, where it could be taken for more
 
 
 def with_texts(entries: Iterable[Described], write: Callable[[Described], str]) -> list[Any]:
