@@ -36,6 +36,7 @@ def capture(
             [batch, channels, height, ...] over space. A layer may also give [tokens, batch, width].
             "flatten" keeps every value. Or give a function, which gets the output as it came:
             `pool(states)`, or `pool(states, mask)` to be handed the batch's mask, or None, as it came.
+        module: Any torch module. It is run in eval mode, without gradients.
     """
     known = dict(module.named_modules())
     layers = [layers] if isinstance(layers, str) else list(layers)

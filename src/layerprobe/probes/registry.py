@@ -36,7 +36,12 @@ _BUILT_IN = frozenset(_MAKERS)
 
 
 def register_probe(name: str, make: Maker) -> None:
-    """Let `probe=name` choose the kind of probe that `make` builds from a sweep's settings."""
+    """Add a kind of probe of your own.
+
+    Args:
+        name: What `probe=` then chooses it by.
+        make: Builds the ProbeKind from a sweep's settings.
+    """
     if name in _BUILT_IN:
         raise LayerprobeError(f"{name!r} is a built-in probe. Choose another name.")
     _MAKERS[name] = make

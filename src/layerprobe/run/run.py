@@ -80,7 +80,12 @@ class Run:
 
     @entry_point()
     def plot(self, name: str = "overview", *, statistic: str | None = None) -> "Figure":
-        """One of the report's figures, as a matplotlib Figure. `statistic` chooses what a heat map shows."""
+        """One of the report's figures, as a matplotlib Figure.
+
+        Args:
+            name: The figure's, as in the run's folder of figures.
+            statistic: What a heat map shows, by its name in layers.csv.
+        """
         return draw(self.result, name, statistic)
 
     @entry_point()
@@ -93,7 +98,12 @@ class Run:
         model: Any = None,
         data: Any = None,
     ) -> "Probe":
-        """The fitted probe at a site, named as in `Result.at`; the verdict's site by default."""
+        """The fitted probe at a site.
+
+        Args:
+            layer, head, offset: The site, as in `Result.at`. The verdict's by default.
+            model, data: The run's own, where it cannot load them again by name.
+        """
         from layerprobe.monitor.probe import Probe
 
         self.result.require_probes()
@@ -114,10 +124,14 @@ class Run:
         scrub: bool | None = None,
         id: str | None = None,
     ) -> "Eraser":
-        """An eraser that `erase` fitted, at a layer or at a site's key, such as "layer_3.mlp".
+        """An eraser that `erase` fitted. Of several, LEACE's comes first, and one that is no part of a scrub.
 
-        Of several, LEACE's comes first, and one that is no part of a scrub. An entry's `id` chooses in place of
-        `method` and `scrub`.
+        Args:
+            layer: A layer, or a site's key such as "layer_3.mlp". It can be left out where there is only one.
+            head: A head of that layer, from 0.
+            method: "leace", "inlp" or "mean".
+            scrub: Whether it is part of a scrub.
+            id: That of an entry in `result.erasure`, which chooses in place of `method` and `scrub`.
         """
         from layerprobe.edits.saved import Eraser
 
@@ -137,9 +151,14 @@ class Run:
         kind: str = "mean_difference",
         id: str | None = None,
     ) -> "Direction":
-        """A direction that `steer` found; `kind` is "mean_difference" or "probe".
+        """A direction that `steer` found.
 
-        An entry's `id` chooses in place of `source`, `target` and `kind`.
+        Args:
+            layer: A layer, or a site's key such as "layer_3.mlp". It can be left out where there is only one.
+            head: A head of that layer, from 0.
+            source, target: Its classes.
+            kind: "mean_difference" or "probe".
+            id: That of an entry in `result.steering`, which chooses in place of `source`, `target` and `kind`.
         """
         from layerprobe.edits.saved import Direction
 
@@ -179,7 +198,11 @@ class Run:
 
 
 def load(folder: str | PathLike) -> Run:
-    """Open a RUN folder. It needs neither the model, the data nor the store."""
+    """Open a RUN folder. It needs neither the model, the data nor the store.
+
+    Args:
+        folder: One that `save` or a command's `--out` wrote.
+    """
     path = user_path(folder)
     return Run(read_outcome(path), path)
 

@@ -67,6 +67,7 @@ def sweep_arrays(
         split: "train", "dev" or "test". By default a split is drawn.
         confound: {name: column} of what the label must be found beyond. With a file, the names alone.
         table: A CSV or TSV file with a header and one line for each row.
+        labels: Each row's class, or its numbers.
     """
     is_file = isinstance(states, str | PathLike)
     confounds = {} if is_file else _given_confounds(confound)

@@ -102,7 +102,13 @@ def structure(
     dry_run: bool = False,
     **options: Unpack[StructureOptions],
 ) -> Run | SweepPlan:
-    """Fit Hewitt and Manning's distance and depth probes to a treebank at each layer."""
+    """Fit Hewitt and Manning's distance and depth probes to a treebank at each layer.
+
+    Args:
+        model: A Hugging Face name, a folder, or a loaded (model, tokenizer) pair.
+        data: A treebank, in any form that `read` takes.
+        dry_run: Run nothing, and return the memory, disk and path that it would take.
+    """
     settings = StructureSettings.of_call(options, layers=layers, limit=limit, seed=seed, device=device)
     if dry_run:
         return structure_plan(model, data, settings)
