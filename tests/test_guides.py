@@ -22,6 +22,7 @@ LESS_WORK = {  # added to the end of each command
     "sweep": ["--no-untrained"],
     "erase": ["--draws", "2", "--fit-words", "500"],
     "patch": ["--limit", "6"],
+    "export": ["--min-recall", "0"],  # a random model's alarm catches nothing
 }
 
 

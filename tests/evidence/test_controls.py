@@ -23,8 +23,8 @@ def test_a_types_label_ignores_split_and_row_order(keys, order):
 def test_another_process_gets_the_same_table():
     keys = [f"word{number}" for number in range(50)]
     script = (
-        "import json, numpy; from layerprobe.evidence.task import control_labels\n"
-        f"print(json.dumps(control_labels(numpy.array({keys}), numpy.array({LABELS}), 7).tolist()))"
+        "import json, numpy; from layerprobe import control_labels\n"
+        f"print(json.dumps(control_labels(numpy.array({keys}), numpy.array({LABELS}), seed=7).tolist()))"
     )
     printed = subprocess.check_output(
         [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "123"}

@@ -61,7 +61,7 @@ def test_a_cell_that_could_not_be_saved_is_not_swept_again(study, tmp_path, empt
         patch.setattr(execution.CellFolder, "save", on_a_full_disk)
         status, comparison = study()
     assert status == 1 and "Run the study again" in comparison["failures"]["model / idle"]
-    monkeypatch.setattr(execution, "sweep", None)
+    monkeypatch.setattr(execution, "sweep_outcome", None)
     shutil.rmtree(empty_cache / "states")
     status, comparison = study()
     assert (status, len(comparison["runs"])) == (0, 2) and not list((empty_cache / "rescued").iterdir())
@@ -80,7 +80,7 @@ def test_scores_on_replaced_data_leave_the_comparison(study, tmp_path, monkeypat
     assert (status, names(comparison)) == (0, ["model / idle"])
     assert comparison["failures"] == {"model / read": "Not run since its inputs changed."}
     with monkeypatch.context() as patch:
-        patch.setattr(execution, "sweep", None)
+        patch.setattr(execution, "sweep_outcome", None)
         status, comparison = study()
     assert (status, names(comparison), comparison["differences"]) == (1, ["model / idle"], [])
     data.write_text(original.replace('"read"', '"renamed"').replace('"idle"', '"too"'))
@@ -117,7 +117,7 @@ def test_ctrl_c_while_a_cell_is_drawn_repeats_no_work(study, tmp_path, monkeypat
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("layerprobe.run.folder.write_report", press_ctrl_c)
         lp.study(tmp_path / "study.toml", tmp_path / "out")
-    monkeypatch.setattr(execution, "sweep", None)
+    monkeypatch.setattr(execution, "sweep_outcome", None)
     status, comparison = study("--cell", 0)
     assert status == 0 and (tmp_path / "out" / comparison["runs"][0]["link"]).exists()
 

@@ -47,8 +47,8 @@ def test_the_grid_is_the_product_of_its_axes(tmp_path):
         ("lables = ['upos']", "unknown key 'lables' at the top level. Did you mean 'labels'"),
         ("labels = ['upos', { label = 'Number', wher = 'a=b' }]", "entry 2 of labels. Did you mean 'where'"),
         ("[erase]\nmetod = 'inlp'", "Did you mean 'method'"),
-        ("[steer]\nsource = 'a'", "--target is required"),
-        ("layers = 'top'", "--layers"),
+        ("[steer]\nsource = 'a'", "`target` is required"),
+        ("layers = 'top'", "`layers`"),
         ("epochs = 3", "'epochs' applies to none"),
         ("labels = ['upos', 'upos']", "two cells are both called"),
         ("layers = ", "line 3"),
@@ -109,9 +109,9 @@ def test_failures_are_recorded_and_a_second_run_does_only_what_is_missing(
     ]
     assert "would fail" in costs[0]["state"] and not (tmp_path / "out").exists()
 
-    swept, sweep = [], execution.sweep
+    swept, sweep = [], execution.sweep_outcome
     monkeypatch.setattr(
-        execution, "sweep", lambda *arguments: swept.append(arguments[2].label) or sweep(*arguments)
+        execution, "sweep_outcome", lambda *arguments: swept.append(arguments[2].label) or sweep(*arguments)
     )
     status, printed, _ = cli(*command, "--cell", 3)
     assert (status, list(results_of(printed))) == (0, ["causal / Number"])
@@ -155,7 +155,7 @@ def test_an_edited_study_keeps_only_the_interventions_that_it_now_asks_for(tmp_p
 
     first = run("erase = true, steer = { source = 'lo', target = 'hi', doses = 1, generations = 1 }")
     assert first.verdict.causal == "used" and first.steering
-    monkeypatch.setattr(execution, "sweep", None)  # the probes stay
+    monkeypatch.setattr(execution, "sweep_outcome", None)  # the probes stay
     assert run("erase = { layers = 0 }", only=1) is None
     second = run("erase = { layers = 0 }")
     assert ([entry.layers for entry in second.erasure], second.steering) == ([[0]], [])

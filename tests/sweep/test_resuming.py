@@ -184,6 +184,6 @@ def test_every_probe_comes_back_exactly(probe, fitted, tiny_gpt2, monkeypatch):
 
 def test_a_warm_store_builds_no_twin(tiny_gpt2, few_sentences, monkeypatch):
     cold = lp.sweep(tiny_gpt2, few_sentences, twins=1, layers=1, **QUICK)
-    monkeypatch.setattr(extraction, "untrained_backbone", None)
+    monkeypatch.setattr(extraction, "untrained_network", None)
     warm = lp.sweep(tiny_gpt2, few_sentences, twins=1, layers=1, **QUICK)
     assert warm.result.baselines["untrained"] == cold.result.baselines["untrained"]

@@ -1,7 +1,7 @@
 """A run's probe at one site, on its own: applied to new text, saved as one file, or watching a generation."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -256,7 +256,7 @@ class Probe:
         saved = ProbeFile(self._outcome, self.site, alarms.calibration, alarms.alarm, *model.to_save())
         return write_probe_file(path, saved)
 
-    @contextmanager
+    @entry_point()
     def watching(
         self,
         model: Any,
@@ -264,7 +264,7 @@ class Probe:
         *,
         callback: Callable[[WatchedToken], None] | None = None,
         allow_other_model: bool = False,
-    ) -> Iterator[Watch]:
+    ) -> AbstractContextManager[Watch]:
         """Score the text so far at each token of the `generate` calls within a `with` block.
 
         Args:
@@ -279,11 +279,16 @@ class Probe:
             self.result, network_of(model), tokenizer, allow_other_model or self._model.allows_other
         )
         watch = Watch(self._reader, self._alarms, watched.tokens, bool(self.result.method.bos), callback)
-        try:
-            with following(model, watched.habits, self.site, watch):
-                yield watch
-        finally:
-            watch.close()
+
+        @contextmanager
+        def block() -> Iterator[Watch]:
+            try:
+                with following(model, watched.habits, self.site, watch):
+                    yield watch
+            finally:
+                watch.close()
+
+        return block()
 
     def _as_scores(self, outputs: Tensor) -> np.ndarray:
         return (outputs.softmax(-1) if self.classes else outputs).numpy()

@@ -39,7 +39,7 @@ from layerprobe.states.states import States
 
 _COMMON_SHARE, _COMMON_ROWS = 0.05, 20
 
-_FLAGS = {"labels": "`--label`", "groups": "`--group`", "keys": "`--control-key`", "split": "`--split`"}
+_FLAGS = {"labels": "--label", "groups": "--group", "keys": "--control-key", "split": "--split"}
 
 
 @entry_point(ArraySettings, label="labels", group="groups", control_key="keys")
@@ -285,7 +285,7 @@ def _from_files(
     states: Path, table: Path | None, names: Mapping[str, str | None], settings: ArraySettings
 ) -> _Origin:
     """`names` says which array, or column of the table, holds the labels, groups, keys and split."""
-    arguments = ["sweep-arrays", str(states), *(["`--table`", str(table)] if table else [])]
+    arguments = ["sweep-arrays", str(states), *(["--table", str(table)] if table else [])]
     arguments += [word for column, name in names.items() if name for word in (_FLAGS[column], name)]
     command = shell_command(arguments, settings.model_dump(exclude_defaults=True), settings)
     return _Origin(command, states.name, (table or states).name, names["labels"])
