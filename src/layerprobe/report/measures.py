@@ -208,7 +208,8 @@ def _conditional_finding(result: Result) -> str:
     if result.method.layer_0_sees_one_token:
         text += f" Layer 0 is read at the {result.method.rule} position alone, so those bits may be in the others."
     elif "within_words" in best.measures and not best.measures["within_words"].is_above(0.5):
-        text += " It cannot tell one word's labels apart, so those bits may be about the word alone."
+        word = wording.key_terms(result)["word"]
+        text += f" It cannot tell one {word}'s labels apart, so those bits may be about the {word} alone."
     return text
 
 

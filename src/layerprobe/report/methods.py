@@ -4,7 +4,7 @@ from layerprobe.errors import listing
 from layerprobe.report.kit import sites, wording
 from layerprobe.report.kit.sections import Section
 from layerprobe.report.kit.tables import Row
-from layerprobe.results.provenance import LEAKED, LONG_TEXT_FATES, MEDIA
+from layerprobe.results.provenance import LEAKED, LONG_TEXT_FATES
 from layerprobe.results.result import Result
 from layerprobe.site import position_name
 
@@ -44,6 +44,10 @@ _PREPARATION = {
 _POSITIONS = {"image": "its patches' states", "clip": "its frames' states, without any padding"}
 _RAW_FEATURES = {
     "pixels": "The pixel baseline is a linear model of the image at 32 by 32.",
+    "raw_input": (
+        "The raw-input baseline is a linear model of the input, with token ids as categories; for a position, of "
+        "the input there and the position's number."
+    ),
     "log_mel": (
         "The log-mel baseline is a linear model of 40 bands: their means in eight stretches of the clip, and "
         "their standard deviations."
@@ -68,7 +72,7 @@ def _subject(result: Result) -> list[str]:
     sentences = [f"We probed {_probed(result)} of {model_details(result)} for {target}."]
     if not result.ordered:
         return [*sentences, "The arrays were treated as having no order."]
-    if method.unit not in ("array", *MEDIA) and sites.layer_numbers(result)[0] == 0:
+    if method.unit != "array" and not method.medium and sites.layer_numbers(result)[0] == 0:
         sentences.append("Layer 0 is the embedding output.")
     if parts := [_COMPONENTS[kind] for kind in sites.components(result) if kind in _COMPONENTS]:
         sentences.append("The parts of layer k are those of the k-th block.")
@@ -118,7 +122,7 @@ def _states(result: Result) -> list[str]:
     if method.rule is None:
         return []
     if method.medium:
-        return _file_states(result)
+        return _input_states(result) if method.medium == "input" else _file_states(result)
     unit = {"pair": "word of a pair", "text_pair": "text of a pair"}.get(method.unit, _UNITS[method.unit])
     bos = {True: ", with a BOS token prepended", False: ", with no BOS token", None: ""}[method.bos]
     rule = _RULES.get(method.rule, f"the rule {method.rule}")
@@ -138,6 +142,22 @@ def _too_long(result: Result, inputs: str) -> list[str]:
     return [
         f"{inputs} longer than the model allows ({count:,}) were {LONG_TEXT_FATES[result.method.settings['long']]}."
     ]
+
+
+def _input_states(result: Result) -> list[str]:
+    model, method = result.model, result.method
+    sentences = [
+        "The model read the token ids exactly as they were given, and layer 0 is the embedding output."
+    ]
+    if model.layers:
+        sentences = [f"The layers, from 0, are the outputs of {listing(model.layers, len(model.layers))}."]
+    if model.shows_means:
+        sentences.append("They differ in their positions, so each was read, and edited, as its mean.")
+    elif method.unit == "input":
+        rules = {"mean": "the mean over its positions", "max": "the element-wise maximum over its positions"}
+        rule = rules.get(method.rule or "", f"the state at its {method.rule} position")
+        sentences.append(f"Each input was represented by {rule}.")
+    return sentences + _too_long(result, "Inputs")
 
 
 def _file_states(result: Result) -> list[str]:

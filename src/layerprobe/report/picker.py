@@ -33,7 +33,7 @@ def picker_data(result: Result) -> dict[str, Any]:
         "classes": result.data.classes,
         "metric": wording.METRICS[result.metric],
         "regression": result.metric == "r2",
-        "wholeTexts": result.method.unit in ("sentence", "text_pair"),
+        "wholeTexts": result.method.unit in ("sentence", "text_pair", "input"),
         "medium": result.method.medium,
         "layers": [
             _classes(entry, result.data.classes) | {"slices": list(map(_slice, entry.slices))}

@@ -1,6 +1,7 @@
 """What a run's steering shows: sentences, tables and charts."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 from operator import attrgetter
 
 from rich.console import Group, RenderableType
@@ -37,12 +38,16 @@ def sections() -> list[Section]:
 def _worded(result: Result) -> Result:
     if not result.steering:
         return result
-    entries = with_texts(result.steering, _text)
+    entries = with_texts(result.steering, partial(_text, prompt_noun(result)))
     findings = result.findings | {"steering": result.findings.get("steering") or _finding(entries)}
     return result.model_copy(update={"steering": entries, "findings": findings})
 
 
-def _text(entry: Steering) -> str:
+def prompt_noun(result: Result) -> str:
+    return result.method.medium or "prompt"
+
+
+def _text(noun: str, entry: Steering) -> str:
     dose = _nearest_to_one(entry)
     at_heads = (
         f" and {dose.random_heads_effect.value:+.2f} at random heads" if dose.random_heads_effect else ""
@@ -51,14 +56,14 @@ def _text(entry: Steering) -> str:
         f"At {wording.sites_phrase(entry.places)}, dose {dose.dose:g} of the "
         f"{_DIRECTIONS[entry.direction]} direction from {entry.source} to {entry.target} moves "
         f"{entry.measure} by {interval(dose.effect, '+.2f')}, against {dose.random_effect.value:+.2f} for random "
-        f"ones{at_heads}; {dose.wrong_way:.0%} of prompts move the wrong way. "
-        f"The trend over doses {_conclusion(entry)}."
+        f"ones{at_heads}; {dose.wrong_way:.0%} of {noun}s move the wrong way. "
+        f"The trend over doses {_conclusion(noun, entry)}."
     )
 
 
-def _conclusion(entry: Steering) -> str:
+def _conclusion(noun: str, entry: Steering) -> str:
     if entry.uncorrected_p is None:
-        return f"cannot be judged on under {LEAST_PROMPTS} prompts, or on copies of a few"
+        return f"cannot be judged on under {LEAST_PROMPTS} {noun}s, or on copies of a few"
     outcomes = {"random directions": entry.beats_random, "random heads": entry.beats_random_heads}
     return ", and ".join(
         f"{'beats' if beats else 'does not reliably beat'} {control}"
@@ -101,9 +106,9 @@ def steering_name(entry: Steering) -> str:
     return f"{entry.source} → {entry.target} at {where}, {_DIRECTIONS[entry.direction]} direction"
 
 
-def outcome(entry: Steering) -> str:
+def outcome(entry: Steering, noun: str = "prompt") -> str:
     if all(dose.effect.low is None for dose in entry.doses):
-        return "too few prompts to judge"
+        return f"too few {noun}s to judge"
     if entry.beats_random and entry.beats_random_heads is not None:
         return f"beats random directions {'and' if entry.beats_random_heads else 'but not'} random heads"
     return "beats random directions" if entry.beats_random else "no effect found"

@@ -85,6 +85,16 @@ def _of_words(targets: Targets, encoding: Encoding, gold: np.ndarray) -> list[Co
     ]
 
 
+def _of_inputs(targets: Targets, gold: np.ndarray) -> list[Confound]:
+    owners, places = targets.span_owners()[targets.spans[:, 0]].T
+    sizes = np.array([passage.file.values.size for passage in targets.passages if passage.file])[owners]
+    found = [read_confound("length", [sizes], gold, targets.groups)] if np.ptp(sizes) else []
+    if targets.unit == "input":
+        return found
+    remaining = np.array([len(passage.spans) for passage in targets.passages])[owners] - places
+    return [read_confound(_POSITION, [places, remaining], gold, targets.groups), *found]
+
+
 def _of_files(targets: Targets, gold: np.ndarray) -> list[Confound]:
     """The main ways in which the raw files differ, such as brightness, which a baseline's fit knows only roughly."""
     from sklearn.decomposition import PCA  # slow to import

@@ -32,6 +32,7 @@ _BASELINES = {
     "bag_of_words": ("Bag of words", "a bag of words"),
     "bag_of_words_conversation": ("Bag of words, conversation", "a bag of the conversation's words"),
     "bag_of_words_prompt": ("Bag of words, prompt", "a bag of the prompt's words"),
+    "raw_input": ("Raw input", "the raw input"),
     "pixels": ("Raw pixels", "raw pixels"),
     "log_mel": ("Log-mel features", "log-mel features"),
     "duration": ("Duration", "duration alone"),
@@ -63,7 +64,7 @@ _MEASURES = {
 _MEASURE_NOTES = {
     "seen": "the score on test rows whose {key} occurs in train",
     "unseen": "the score on test rows whose {key} does not occur in train",
-    "without_overlap": "the score on test rows that share no text or group with train",
+    "without_overlap": "the score on test rows that share no input or group with train",
     "ranking": "how well the probe orders the test rows, whatever its threshold (chance is {chance})",
     "within_words": "how well the probe orders the rows of one {type}, where identity is no help (chance is {chance})",
     "share_left": "how much of the probe's signal remains after adjusting for the confounds",
@@ -182,7 +183,7 @@ def key_terms(result: Result) -> dict[str, str]:
         "word": key,
         "words": f"each {key}",
         "type": key,
-        "types": f"values of {key}",
+        "types": "tokens" if key == "token" else f"values of {key}",
         "spelling": "the name alone",
     }
 
@@ -289,4 +290,4 @@ def input_noun(result: Result) -> str:
 
 def swapped_noun(result: Result) -> str:
     """What trades its component of the property with another in a swap."""
-    return result.method.medium or "token"
+    return "position" if result.method.unit == "position" else result.method.medium or "token"

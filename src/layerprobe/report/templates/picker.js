@@ -120,7 +120,7 @@ function thumbnails(at) {
 
 function examples(at) {
   if (!data.examples.length) return null;
-  if (data.medium) return thumbnails(at);
+  if (data.medium && data.medium !== "input") return thumbnails(at);
   const lines = data.examples.map(({ direction, segments }) => {
     const tokens = segments.map(({ text, rows }) => {
       const words = element("span", "text", text);
@@ -131,8 +131,9 @@ function examples(at) {
     });
     return Object.assign(element("p", "example", tokens), { dir: direction });
   });
-  const key = "True labels are under the text. Errors are shaded, with the wrong prediction struck out. " +
-    "Texts with errors at the best site were favoured, so these are worse than average.";
+  const noun = data.medium ?? "text";
+  const key = `True labels are under the ${noun}. Errors are shaded, with the wrong prediction struck out. ` +
+    `${data.medium ? "Inputs" : "Texts"} with errors at the best site were favoured, so these are worse than average.`;
   return block("", "Examples from the test set", data.regression ? null : hint(key), lines);
 }
 
