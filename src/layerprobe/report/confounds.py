@@ -12,7 +12,7 @@ from layerprobe.results.record import Estimate
 from layerprobe.results.result import Result
 
 _TOKENS = ("first token", "last token")
-_OF_WORDS = ("position", "text length")
+_OF_WORDS = ("position", "text length", "input length")
 _MOST_NAMES = 4
 _ANSWERS = {"beyond": "yes", "explained": "no (explained)", "cannot_tell": "cannot tell", None: "not tested"}
 # How each unasked confound is measured.
@@ -29,6 +29,7 @@ _MEASURED = {
         "baseline's logits."
     ),
 }
+_MEASURED_IN_INPUTS = {"the raw input": "The raw input was measured by the logits of its baseline."}
 
 
 def sections() -> list[Section]:
@@ -186,7 +187,7 @@ def _methods(result: Result) -> list[str]:
         "leverage and groups.",
         *(
             text
-            for name, text in _MEASURED.items()
+            for name, text in (_MEASURED_IN_INPUTS if result.method.medium == "input" else _MEASURED).items()
             if is_unasked and name in result.method.confounds and name not in named
         ),
     ]

@@ -130,7 +130,7 @@ def _obstacle(entry: Erasure) -> str:
         return (
             f"unedited, the model does not reliably prefer the good side (its margin is {interval(margin)})"
         )
-    return f"too few independent {'pairs' if entry.pairs else 'texts'} were measured"
+    return f"too few independent {'pairs' if entry.pairs else 'inputs'} were measured"
 
 
 def _swap(result: Result, entry: Erasure) -> str:

@@ -32,6 +32,7 @@ _MEASURED_BY = {
     "bag_of_words": "wording",
     "bag_of_words_conversation": "wording",
     "pixels": "pixels",
+    "raw_input": "the raw input",
     "log_mel": "spectrum",
 }
 _ALSO_IN_EMBEDDINGS = ("wording", "pixels")
@@ -54,6 +55,8 @@ def unasked_confounds(targets: Targets, encoding: Encoding, gold: np.ndarray) ->
     """What can be measured in each row's input with no fit. Wording comes later, from the baselines."""
     if targets.unit in WHOLE_TEXTS:
         return _of_texts(targets, encoding, gold)
+    if targets.unit == "input":
+        return _of_inputs(targets, gold)
     if targets.unit in ("image", "clip"):
         return _of_files(targets, gold)
     return _of_words(targets, encoding, gold) if targets.unit in ("word", "span", "pair", "position") else []
@@ -81,18 +84,19 @@ def _of_words(targets: Targets, encoding: Encoding, gold: np.ndarray) -> list[Co
     positions = [*places, *np.diff(places, axis=0), words - places[0], starts[targets.spans[:, 0]]]
     return [
         read_confound(_POSITION, positions, gold, targets.groups),
-        read_confound(_TEXT_LENGTH, [words, tokens], gold, targets.groups),
+        read_confound(
+            "input length" if targets.unit == "position" else _TEXT_LENGTH,
+            [words, tokens],
+            gold,
+            targets.groups,
+        ),
     ]
 
 
 def _of_inputs(targets: Targets, gold: np.ndarray) -> list[Confound]:
-    owners, places = targets.span_owners()[targets.spans[:, 0]].T
-    sizes = np.array([passage.file.values.size for passage in targets.passages if passage.file])[owners]
-    found = [read_confound("length", [sizes], gold, targets.groups)] if np.ptp(sizes) else []
-    if targets.unit == "input":
-        return found
-    remaining = np.array([len(passage.spans) for passage in targets.passages])[owners] - places
-    return [read_confound(_POSITION, [places, remaining], gold, targets.groups), *found]
+    files = (file for span in targets.spans[:, 0] if (file := targets.passages[span].file))
+    sizes = np.array([file.values.size for file in files])
+    return [read_confound("length", [sizes], gold, targets.groups)] if np.ptp(sizes) else []
 
 
 def _of_files(targets: Targets, gold: np.ndarray) -> list[Confound]:
@@ -240,6 +244,8 @@ class ConfoundTest:
         readings = [
             (name, baselines[baseline]) for baseline, name in _MEASURED_BY.items() if baseline in baselines
         ]
+        if self._tasks[0].keys is not None and _POSITION in (confound.name for confound in self._given):
+            return []  # the raw input at a position is its token, which is for the control task to rule out
         if embeddings:
             readings += [(name, embeddings) for name in _ALSO_IN_EMBEDDINGS if name in dict(readings)]
         return [self._from_scores(name, answers) for name, answers in readings]

@@ -211,6 +211,7 @@ _BASELINE_STYLES = {
     "bag_of_words": Style(AMBER, dashes=(6, 2, 1, 2, 1, 2)),
     "bag_of_words_conversation": Style(PINK, dashes=(2, 1)),
     "bag_of_words_prompt": Style(BLACK, dashes=(1, 4)),
+    "raw_input": Style(AMBER, dashes=(6, 2, 1, 2, 1, 2)),
     "pixels": Style(AMBER, dashes=(6, 2, 1, 2, 1, 2)),
     "log_mel": Style(AMBER, dashes=(6, 2, 1, 2, 1, 2)),
     "duration": Style(SKY, dashes=(4, 4)),
