@@ -40,7 +40,8 @@ bench-all: bench
 # It installs nothing: .venv may hold a torch for the CPU alone, and a GPU's machine may have no network.
 GPU_PYTHON ?= $(PYTHON)
 bench-gpu:
-	PYTHONPATH="src:$$PYTHONPATH" HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 $(GPU_PYTHON) -m benchmarks.gpu $(OPTIONS)
+	PYTHONPATH="src:$$PYTHONPATH" HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(GPU_PYTHON) -m benchmarks.gpu $(OPTIONS)
 
 lock:
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

@@ -54,11 +54,14 @@ print(len(lp.sweep(pair, lp.read({ROWS!r}), label="label").result.layers))
     assert int(done.stdout.split()[-1]) > 1
 
 
-def test_reading_and_arrays_import_no_transformers():
+def test_slow_libraries_are_imported_only_when_they_are_used():
     script = """
 import sys, numpy, layerprobe as lp
 lp.read("sample:")
 lp.sweep_arrays({0: numpy.random.default_rng(0).normal(size=(80, 4))}, ["a", "b"] * 40)
-sys.exit("transformers" in sys.modules)
+if "transformers" in sys.modules:
+    sys.exit("transformers")
+lp.sweep, lp.structure, lp.extract, lp.erase, lp.steer, lp.evaluate, lp.Probe
+sys.exit(" ".join({"sklearn", "matplotlib", "distributed"} & sys.modules.keys()) or None)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

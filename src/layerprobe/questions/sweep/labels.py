@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from layerprobe.evidence.measures import Answers, Measurer
 from layerprobe.evidence.scores import best_constant, plain_score
 from layerprobe.evidence.task import make_tasks
 from layerprobe.inputs.saved_probes import probe_files
-from layerprobe.network.text.alignment import Encoding
 from layerprobe.probes.probe import ProbeKind
 from layerprobe.probes.registry import probe_kind
 from layerprobe.questions.sweep.baselines import (
@@ -69,6 +68,9 @@ from layerprobe.settings.sweep import ProbeSettings
 from layerprobe.site import Site
 from layerprobe.states.states import States
 
+if TYPE_CHECKING:  # it brings transformers, which a sweep of arrays does without
+    from layerprobe.network.text.alignment import Encoding
+
 _CLEARLY_BETTER = 0.1  # a lead in score that matters even where too few rows make it reliable
 _EMBEDDINGS_L2 = (
     0.1  # where the sweep's own probe reads tokens, and its penalty says nothing of a pooled one's
@@ -86,7 +88,7 @@ class LabelExperiment(Experiment[SiteFit]):
         settings: ProbeSettings,
         widths: Mapping[Site, int],
         *,
-        encoding: Encoding | None = None,
+        encoding: "Encoding | None" = None,
         pieces: Pieces | None = None,
         word_is_hidden: bool = False,
         executor: Executor | None = None,
