@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import special
@@ -20,12 +21,14 @@ from layerprobe.evidence.confounds import (
 from layerprobe.evidence.measures import Answers
 from layerprobe.evidence.task import Task
 from layerprobe.media.file import raw_features
-from layerprobe.network.text.alignment import Encoding
 from layerprobe.results.layers import Confounding
 from layerprobe.results.provenance import WHOLE_TEXTS
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import BeyondConfounds
 from layerprobe.seeds import stable_hash
+
+if TYPE_CHECKING:  # it brings transformers, which a sweep of arrays does without
+    from layerprobe.network.text.alignment import Encoding
 
 # The baselines whose scores measure a confound, and that confound's name.
 _MEASURED_BY = {
@@ -51,7 +54,7 @@ _MOST_VALUES_TO_SPLIT = 100  # of a category
 _ROUNDING = 1e-3  # a smaller share is the solver's tolerance, however steady
 
 
-def unasked_confounds(targets: Targets, encoding: Encoding, gold: np.ndarray) -> list[Confound]:
+def unasked_confounds(targets: Targets, encoding: "Encoding", gold: np.ndarray) -> list[Confound]:
     """What can be measured in each row's input with no fit. Wording comes later, from the baselines."""
     if targets.unit in WHOLE_TEXTS:
         return _of_texts(targets, encoding, gold)
@@ -62,7 +65,7 @@ def unasked_confounds(targets: Targets, encoding: Encoding, gold: np.ndarray) ->
     return _of_words(targets, encoding, gold) if targets.unit in ("word", "span", "pair", "position") else []
 
 
-def _of_texts(targets: Targets, encoding: Encoding, gold: np.ndarray) -> list[Confound]:
+def _of_texts(targets: Targets, encoding: "Encoding", gold: np.ndarray) -> list[Confound]:
     owners = targets.span_owners()[targets.spans, 0].T  # [1 or 2 texts, rows]
     texts = [passage.text for passage in targets.passages]
     tokens = [[one.ids[piece] for piece in one.own_pieces] or [0] for one in encoding.passages]
@@ -75,7 +78,7 @@ def _of_texts(targets: Targets, encoding: Encoding, gold: np.ndarray) -> list[Co
     ]
 
 
-def _of_words(targets: Targets, encoding: Encoding, gold: np.ndarray) -> list[Confound]:
+def _of_words(targets: Targets, encoding: "Encoding", gold: np.ndarray) -> list[Confound]:
     """Counted in words and in tokens. A pair has both its words' places, and the distance between them."""
     owners, places = targets.span_owners()[targets.spans].T  # each [1 or 2 words, rows]
     starts = np.array([own[0] if own else 0 for one in encoding.passages for own in one.pieces])

@@ -5,6 +5,7 @@ tokens, the tokens that it weighed most.
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,12 +13,9 @@ from layerprobe.data.rows.rows import Targets
 from layerprobe.evidence.detection import errors_by_length
 from layerprobe.evidence.measures import Measurer
 from layerprobe.evidence.task import Task, class_numbers
-from layerprobe.inputs.preparation import Prepared
 from layerprobe.inputs.records import row_texts
 from layerprobe.inputs.saved_probes import stored_probe
 from layerprobe.media.file import thumbnail
-from layerprobe.monitor.scoring import ScoredText, scored_text
-from layerprobe.network.text.tokens import tokenize
 from layerprobe.probes.sequence.probe import SequenceProbe, TokenFeatures
 from layerprobe.results.layers import AttendedText, Example, ExampleRow, LengthErrors, TokenEvidence
 from layerprobe.results.provenance import MEDIA
@@ -25,6 +23,10 @@ from layerprobe.results.record import site_fields
 from layerprobe.results.result import Outcome, Sheet
 from layerprobe.seeds import generator
 from layerprobe.states.states import States
+
+if TYPE_CHECKING:  # these bring transformers, which a sweep of arrays does without
+    from layerprobe.inputs.preparation import Prepared
+    from layerprobe.monitor.scoring import ScoredText
 
 _EXAMPLES = 12
 _LONGEST_EXAMPLE = 400
@@ -118,7 +120,7 @@ def row_in_context(targets: Targets, owners: np.ndarray, row: int, offset: int) 
 
 
 def with_token_evidence(
-    outcome: Outcome, prepared: Prepared, states: States, split: Targets, measurer: Measurer
+    outcome: Outcome, prepared: "Prepared", states: States, split: Targets, measurer: Measurer
 ) -> Outcome:
     """`split` is that of the saved probes. Any other kind of probe gets nothing added."""
     if prepared.token_counts is None:
@@ -151,8 +153,11 @@ def _by_length(outcome: Outcome, measurer: Measurer, lengths: np.ndarray) -> lis
 
 
 def _attended(
-    outcome: Outcome, prepared: Prepared, probe: SequenceProbe, features: TokenFeatures, rows: np.ndarray
+    outcome: Outcome, prepared: "Prepared", probe: SequenceProbe, features: TokenFeatures, rows: np.ndarray
 ) -> Iterator[AttendedText]:
+    from layerprobe.monitor.scoring import scored_text  # which brings transformers
+    from layerprobe.network.text.tokens import tokenize
+
     targets, result = prepared.targets, outcome.result
     owners = targets.spans[rows, 0]
     tokenized = tokenize(
@@ -174,7 +179,7 @@ def _shown(texts: list[AttendedText]) -> list[AttendedText]:
     return [text.model_copy(update={"pieces": _excerpt(text.pieces)}) for text in right + wrong]
 
 
-def _excerpt(pieces: ScoredText) -> ScoredText:
+def _excerpt(pieces: "ScoredText") -> "ScoredText":
     centre = _heaviest_place(pieces)
     start, end = max(0, centre - _REACH), centre + _REACH
     kept: ScoredText = [("… ", None)] if start else []
@@ -195,5 +200,5 @@ def _heaviest(texts: list[AttendedText], whole_window: bool) -> dict[str, list[t
     return {name: counts[name].most_common(_MOST_HEAVIEST) for name in sorted(counts)}
 
 
-def _heaviest_place(pieces: ScoredText) -> int:
+def _heaviest_place(pieces: "ScoredText") -> int:
     return int(np.argmax([-1 if share is None else share for _, share in pieces]))
