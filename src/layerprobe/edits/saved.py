@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from layerprobe.devices import sent
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import output_file
 from layerprobe.network.discovery import find_sites
@@ -139,12 +140,12 @@ class Eraser(_SavedEdit):
 
     def components(self, states: Tensor) -> Tensor:
         """[..., rank] how much of each erased direction the states hold; none, for those it leaves alone."""
-        mean, read = self.mean.to(states.device), self.read.to(states.device)
+        mean, read = sent(self.mean, states.device), sent(self.read, states.device)
         return (states - mean) @ read.T * self.editable(states)
 
     def shift(self, states: Tensor) -> Tensor:
         """What erasing adds to float32 states [..., width]."""
-        return -self.components(states) @ self.write.to(states.device).T
+        return -self.components(states) @ sent(self.write, states.device).T
 
     def applied(
         self, model: Any, *, positions: str = "all", prompt_length: int | None = None
@@ -208,5 +209,5 @@ class Push:
         return self.direction.site
 
     def edited(self, states: Tensor, origins: Origins) -> Tensor:
-        vector = self.direction.vector.to(states.device)
+        vector = sent(self.direction.vector, states.device)
         return states + self.dose * vector * self.direction.editable(states)

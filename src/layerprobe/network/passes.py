@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from layerprobe.devices import sent
 from layerprobe.network.batches import Batch, hiding_inner_padding
 from layerprobe.network.clone import replaced_method
 from layerprobe.network.layout import Layout, whole_of
@@ -278,7 +279,7 @@ class ChosenTokens:
     def apply(self, edits: Intervention, states: Tensor) -> Tensor:
         """A copy of `states` [batch, tokens, width] after edits at their site."""
         # Indexing a GPU's states with the mask itself would make the host wait for it.
-        changed, places = states.clone(), tuple(self.mask.nonzero().to(states.device).T)
+        changed, places = states.clone(), tuple(sent(self.mask.nonzero(), states.device).T)
         some = states[places].float()
         for edit in edits:
             some = edit.edited(some, self.origins)

@@ -1,6 +1,7 @@
 """A run's probes, unchanged, on another labelled set of texts or of states."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -15,12 +16,14 @@ from layerprobe.data.rows.columns import Condition
 from layerprobe.data.rows.positions import with_positions
 from layerprobe.data.rows.rows import Targets, announce
 from layerprobe.data.rows.selection import build_targets, group_values
+from layerprobe.devices import Room
 from layerprobe.errors import LayerprobeError, listing, marked
 from layerprobe.inputs.preparation import align_targets
 from layerprobe.inputs.saved_probes import (
     HASHES_PATH,
     overlap_with_training,
     require_saved_probes,
+    row_hashes,
     run_file,
     stored_probe,
     trained_classes,
@@ -38,7 +41,7 @@ from layerprobe.monitor.probe import Probe
 from layerprobe.monitor.probe_file import is_probe_file
 from layerprobe.monitor.reading import Reader
 from layerprobe.monitor.scoring import ProbeRunner
-from layerprobe.probes.design import Features, read_in_parts
+from layerprobe.probes.design import Features
 from layerprobe.questions.evaluate.scoring import NewEvaluation, OtherSet, Probes, evaluation_of
 from layerprobe.questions.evaluate.settings import EvaluateSettings
 from layerprobe.results.result import Outcome, Result
@@ -113,7 +116,8 @@ def evaluate(
     else:
         _refuse_unused("texts", labels=labels, groups=groups, table=table)
         other = _texts(probes, data, settings, run.inputs(model)[0], allow_other_model)
-    run.add(NewEvaluation(evaluation_of(probes, other), is_named=settings.name is not None))
+    with closing(other.states.source):
+        run.add(NewEvaluation(evaluation_of(probes, other), is_named=settings.name is not None))
     return run
 
 
@@ -163,7 +167,9 @@ def _texts(
     announce(prepared.targets)
     prepared.encoding.warn()
     in_model = sorted({site.in_model for site in sites})
-    (states,) = run_extractions([Extraction(loaded, prepared.encoding, in_model, trained, corpus.name)])
+    extraction = Extraction(loaded, prepared.encoding, in_model, trained, corpus.name)
+    uses_store = loaded.device.type == "cpu" or extraction.is_stored
+    states = run_extractions([extraction])[0] if uses_store else extraction.hold(Room(loaded.device))
     peaks = None
     if alarm and alarm.at == "token":
         runner = ProbeRunner(loaded, sites[0], Reader.of(outcome, sites[0]), trained.batch_tokens)
@@ -284,10 +290,7 @@ def _features_of_run(outcome: Outcome, states: Any, rows: int, sites: Sequence[S
 
 
 def _checksum(features: Features) -> str:
-    checksum = xxhash.xxh3_64()
-    for part in read_in_parts(features, np.arange(features.shape[0])):
-        checksum.update(part.numpy().tobytes())
-    return checksum.hexdigest()
+    return xxhash.xxh3_64_hexdigest(row_hashes(features, np.arange(features.shape[0])).tobytes())
 
 
 def _without_training_rows(targets: Targets, trained_on: np.ndarray, name: str) -> Targets:

@@ -57,7 +57,8 @@ class OtherSet:
 def evaluation_of(probes: Probes, other: OtherSet) -> Evaluation:
     outcome, alarm, targets = probes.outcome, probes.alarm, other.targets
     scoring, layers = _Scoring(outcome, other), []
-    for site, features in other.states:
+    for site in other.states.sites:
+        features = other.states.features(site)
         entry = scoring.at(outcome.result.at(site), features)
         if alarm:
             alarm, found = scoring.of_alarm(alarm, stored_probe(outcome, site), features, other.peaks)

@@ -14,10 +14,11 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from layerprobe.devices import sent
 from layerprobe.network.text.model import TextModel
 from layerprobe.network.text.tokens import continuation_ids
 from layerprobe.progress import progress
-from layerprobe.questions.patch.effects import along, portions, random_directions, reaching
+from layerprobe.questions.patch.effects import along, portions, random_directions, reaching, rows_of
 from layerprobe.questions.patch.encoding import OTHER, EncodedPairs
 from layerprobe.questions.patch.passes import Engine, Passes, Replacements
 from layerprobe.seeds import generator
@@ -36,20 +37,20 @@ def fitted_directions(method: str, states: Tensor, present: np.ndarray, training
 
     `present` is [pairs, regions], and `training` [rounds, pairs].
     """
-    directions = torch.zeros(len(training), *states.shape[1:])
+    directions = states.new_zeros(len(training), *states.shape[1:])
     for round_, region, head in np.ndindex(*directions.shape[:3]):
-        used = torch.from_numpy(training[round_] & present[:, region])
-        bases, sources = states[0::2, region, head][used], states[1::2, region, head][used]
-        if not torch.equal(bases, sources):
-            directions[round_, region, head] = (
-                (sources - bases).mean(0) if method == "mean" else _probe_weights(bases, sources)
-            )
+        used = np.flatnonzero(training[round_] & present[:, region])
+        bases, sources = (rows_of(states[side::2, region, head], used) for side in (0, 1))
+        if method == "mean" and len(used):
+            directions[round_, region, head] = (sources - bases).mean(0)
+        elif not torch.equal(bases, sources):
+            directions[round_, region, head] = sent(_probe_weights(bases, sources), states.device)
     return normalize(directions, dim=-1)
 
 
 def _probe_weights(bases: Tensor, sources: Tensor) -> Tensor:
     """All features share one scale. Standardising each would turn the direction toward the quietest."""
-    rows = torch.cat([bases, sources]).double()
+    rows = torch.cat([bases, sources]).cpu().double()
     rows -= rows.mean(0)
     rows /= rows.square().mean().sqrt()
     probe = LogisticRegression(C=1 / (_PROBE_L2 * len(rows)), max_iter=1000)
@@ -104,7 +105,7 @@ class _Search:
         self._states = states  # [sides, regions, width]
         sides = np.arange(len(states))
         self._differences = states[sides ^ 1] - states
-        can_act = (self._differences.any(-1) & reaching(engine, pairs, site, sides)).numpy()
+        can_act = (self._differences.any(-1).cpu() & reaching(engine, pairs, site, sides)).numpy()
         self._shape = (len(training), *states.shape[1:])
         self._trainers = {  # by round and region, the sides to learn from
             (round_, region): sides[usable]
@@ -114,12 +115,14 @@ class _Search:
 
     def run(self, passes_for: Callable[[np.ndarray], Passes], steps: int, seed: int) -> Tensor:
         """[rounds, regions, width]; zero where there is nothing to learn from."""
-        found = torch.zeros(self._shape)
+        found = self._states.new_zeros(self._shape)
         if not self._trainers:
             return found
         identity = (seed, "das", self._site.key, self._head)
         rounds, regions = np.array(list(self._trainers)).T
-        vectors = random_directions(self._shape, *identity)[rounds, regions].requires_grad_()
+        vectors = sent(
+            random_directions(self._shape, *identity)[rounds, regions], found.device
+        ).requires_grad_()
         optimiser = torch.optim.Adam([vectors], _LEARNING_RATE)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, partial(_rate_share, steps))
         source = generator(*identity, "batches")

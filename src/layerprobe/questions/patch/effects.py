@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from layerprobe.devices import free_memory
+from layerprobe.devices import HOST, Room, free_memory, sent
 from layerprobe.errors import LayerprobeError
 from layerprobe.network.passes import resumed_from
 from layerprobe.network.runner import plain_runner
@@ -42,12 +42,13 @@ class Interchange:
         """[sides, regions, heads, width], given how the other side's states differ from these sides'."""
         if self.directions is None or self.rounds is None:
             return differences
-        directions = self.directions[site][self.rounds[sides]]
+        device = differences.device
+        directions = sent(rows_of(self.directions[site], self.rounds[sides]), device)
         if self.random is None or self.draws is None:
             return along(directions, differences)
-        distances = (directions * differences).sum(-1, keepdim=True)
-        distances[torch.from_numpy(self.draws[sides] < 0)] = 0
-        return distances * self.random[site][self.draws[sides]]
+        is_run = sent(torch.from_numpy(self.draws[sides] >= 0), device)[:, None, None, None]
+        distances = (directions * differences).sum(-1, keepdim=True) * is_run
+        return distances * sent(self.random[site][self.draws[sides]], device)
 
 
 def unedited_odds(engine: Engine, questions: Sequence[Question]) -> np.ndarray:
@@ -61,23 +62,25 @@ def unedited_odds(engine: Engine, questions: Sequence[Question]) -> np.ndarray:
 
 
 def region_states(engine: Engine, pairs: EncodedPairs, sites: Sequence[Site]) -> dict[Site, Tensor]:
-    """Float32 [sides, regions, heads, width] on the CPU. A site without heads counts as one head.
+    """Float32 [sides, regions, heads, width], on the device if they fit.
 
-    Where a pair has nothing to exchange, its two sides get exactly the same state.
+    A site without heads counts as one head. Where a pair has nothing to exchange, its two sides get exactly
+    the same state.
     """
-    model, same = engine.model, torch.from_numpy(~pairs.differing)
-    _require_room(4 * pairs.ends.size * sum(map(model.width, sites)))
+    model = engine.model
+    device = _place_for(4 * pairs.ends.size * sum(map(model.width, sites)), model.device)
+    same = sent(torch.from_numpy(~pairs.differing), device)[..., None]
     last_tokens = pairs.ends.clip(min=0)[..., None].tolist()
     passages = [Encoded(ids, 0, 0, own, own) for ids, own in zip(pairs.texts, last_tokens, strict=True)]
-    states = {site: torch.empty(*pairs.ends.shape, model.width(site)) for site in sites}
+    states = {site: torch.empty(*pairs.ends.shape, model.width(site), device=device) for site in sites}
     runner = plain_runner(model, engine.batch_tokens)
     for sides, pooled in pooled_in_parts(
         runner, passages, "last", sites, "Reading the pairs", engine.batch_tokens
     ):
         for site, found in pooled.items():
-            states[site][sides] = found.unflatten(0, (-1, pairs.ends.shape[1]))
+            states[site][sides].copy_(found.unflatten(0, (-1, pairs.ends.shape[1])))
     for found in states.values():
-        found[1::2][same] = found[0::2][same]
+        found[1::2] = torch.where(same, found[0::2], found[1::2])
     return {
         site: found.unflatten(-1, (len(model.layout.sites_at(site.layer, site.component)), -1))
         for site, found in states.items()
@@ -98,8 +101,8 @@ def swap_effects(
         for sides in portions(engine, pairs.questions):
             passes = Passes(engine, {side: pairs.questions[side] for side in sides}, list(states))
             for site, found in states.items():
-                own = found[sides]
-                differences = (found[sides ^ 1] - own) * reaching(engine, pairs, site, sides)[..., None, None]
+                own, reaches = rows_of(found, sides), sent(reaching(engine, pairs, site, sides), found.device)
+                differences = (rows_of(found, sides ^ 1) - own) * reaches[..., None, None]
                 shifts = torch.stack([swap.shifts(site, sides, differences) for swap in swaps.values()])
                 changes = _changes(engine, passes, site, sides, pairs.ends[sides], own, shifts)
                 for key, change in zip(swaps, changes, strict=True):
@@ -119,7 +122,7 @@ def _changes(
 ) -> np.ndarray:
     """[swaps, sides, regions, heads]. A shift of zero is not run."""
     changes = np.zeros(shifts.shape[:4])
-    moved = swap, row, region, head = shifts.any(-1).numpy().nonzero()
+    moved = swap, row, region, head = shifts.any(-1).cpu().numpy().nonzero()
     if len(swap):
         new = own[row, region, head] + shifts[moved]
         scores = passes.scores(site, Replacements(sides[row], ends[row, region], head, new))
@@ -157,6 +160,11 @@ def random_directions(shape: tuple[int, ...], *identity: str | int) -> Tensor:
     return normalize(torch.from_numpy(generator(*identity).standard_normal(shape, dtype=np.float32)), dim=-1)
 
 
+def rows_of(tensor: Tensor, rows: np.ndarray) -> Tensor:
+    """Without making the host wait for the tensor's device."""
+    return tensor[sent(torch.from_numpy(rows), tensor.device)]
+
+
 def along(directions: Tensor, differences: Tensor) -> Tensor:
     """The part of each difference that lies along its unit direction."""
     return directions * (directions * differences).sum(-1, keepdim=True)
@@ -169,9 +177,12 @@ def _require_finite(values: Tensor, engine: Engine) -> None:
         raise LayerprobeError(f"{model.name} gives non-finite values on these pairs. {remedy}")
 
 
-def _require_room(needed: int) -> None:
-    if needed > free_memory(torch.device("cpu")) / 2:
+def _place_for(needed: int, device: torch.device) -> torch.device:
+    if Room(device).take(needed) == device:
+        return device
+    if needed > free_memory(HOST) / 2:
         raise LayerprobeError(
             f"The states of these pairs would take {needed / 1e9:.1f} GB, over half of the free memory. "
             "Ask for less with `--limit`, `--layers` or `--positions`."
         )
+    return HOST
