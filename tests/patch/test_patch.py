@@ -320,7 +320,7 @@ def test_the_command_makes_a_run_like_any_other(wired, cli, tmp_path):
 @pytest.mark.checkpoint
 def test_gpt2_hands_number_over_from_the_subject_to_the_last_word(real_data):
     suite = real_data / "syntaxgym/number_prep.json"
-    result = lp.patch("gpt2", suite, layers="2,11", positions="1,4", limit=19).result
+    result = lp.patch("gpt2", suite, layers="2,11", positions="1,4", limit=19, draws=3).result
     gap = result.patch_summary.gap.value
     for method in ("whole", "mean"):
         share = {place: cell.effect.value / gap for place, cell in cells(result, method).items()}
