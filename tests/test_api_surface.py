@@ -1,6 +1,7 @@
 """What an editor, a type checker and `help` can tell of the Python API."""
 
 import inspect
+import json
 import os
 import re
 import subprocess
@@ -16,6 +17,7 @@ from pydantic import Field
 import layerprobe as lp
 from scripts.options.functions import SETTINGS
 from tests.internals import Settings, SweepSettings, flags_of
+from tests.surface import PROMISED
 
 ROOT = Path(__file__).parents[1]
 FUNCTIONS = [name for name in SETTINGS if name in lp.__all__]
@@ -80,6 +82,40 @@ def test_every_option_is_typed_once_and_listed_by_help(name):
     listed = " ".join(inspect.getdoc(function).split())
     for keyword, field in options.items():
         assert re.search(rf" {keyword}\b[^:]*: {re.escape(field.description.split()[0])}", listed), keyword
+
+
+def public_callables():
+    """Every exported function, and each method of an exported class that a release's docs or today's show."""
+    manual = "".join(
+        page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    )
+    promised = json.loads(PROMISED.read_text(encoding="utf-8"))
+    for name in lp.__all__:
+        exported = getattr(lp, name)
+        if inspect.isfunction(exported):
+            yield name, exported
+            continue
+        for member, method in inspect.getmembers(exported, inspect.isroutine):
+            is_ours = (getattr(method, "__module__", None) or "").startswith("layerprobe")
+            is_shown = (
+                f"member {name}.{member}" in promised or f".{member}(" in manual or member == "__call__"
+            )
+            if is_ours and is_shown:
+                yield f"{name}.{member}", method
+
+
+def test_every_public_docstring_explains_each_argument():
+    unexplained, callables = {}, dict(public_callables())
+    for name, function in callables.items():
+        entries = re.findall(
+            r"^    (\w+(?:, \w+)*)(?:[= ].*?)?: \S", inspect.getdoc(function) or "", re.MULTILINE
+        )
+        explained = {"self", *", ".join(entries).split(", ")}
+        parameters = inspect.signature(function).parameters.values()
+        if missing := [p.name for p in parameters if p.kind is not p.VAR_KEYWORD and p.name not in explained]:
+            unexplained[name] = missing
+    assert {"erase", "Run.probe", "Probe.predict", "Eraser.applied"} <= callables.keys()
+    assert unexplained == {}
 
 
 def test_a_keyword_left_at_its_default_is_not_given():

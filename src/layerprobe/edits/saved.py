@@ -131,7 +131,11 @@ class Eraser(_SavedEdit):
         return len(self.read)
 
     def __call__(self, states: Any) -> Tensor:
-        """The erased copy of states [..., width]."""
+        """An erased copy.
+
+        Args:
+            states: [..., width], a tensor or an array.
+        """
         states = torch.as_tensor(states)
         return states + self.shift(states.float()).to(states.dtype)
 
