@@ -148,12 +148,11 @@ def placed_words(seed: int) -> Study:
     return read_study(lp.sweep(pair, rows, label="tags", layers=[0], seed=seed))
 
 
-def _as_table(columns: dict, folder: str) -> Path:
-    from tests.media import files
-
-    return files.write_table(
-        Path(folder, "metadata.csv"), [list(columns), *zip(*columns.values(), strict=True)]
-    )
+def _paths(folder: str, labels: list[str], suffix: str) -> list[Path]:
+    return [
+        Path(folder, side, label, f"{n}.{suffix}")
+        for n, (side, label) in enumerate(zip(FILES, labels, strict=True))
+    ]
 
 
 def images(seed: int) -> Study:
@@ -162,36 +161,23 @@ def images(seed: int) -> Study:
     source = np.random.default_rng(seed)
     redness = source.standard_normal(len(FILES))
     with TemporaryDirectory() as folder:
-        paths = []
-        for number, red in enumerate(redness):
-            levels = (
-                source.normal(128, 30, (16, 16, 3)) + source.normal(0, 15, 3) * [0, 1, 1] + [20 * red, 0, 0]
-            )
-            paths.append(
-                files.save_image(levels.clip(0, 255).astype(np.uint8), Path(folder, f"{number}.png"))
-            )
-        columns = {
-            "file_name": [path.name for path in paths],
-            "split": FILES.tolist(),
-            "label": _drawn(source, redness),
-        }
-        return _sweep(networks.network("vit"), _as_table(columns, folder), seed)
+        for path, red in zip(_paths(folder, _drawn(source, redness), "png"), redness, strict=True):
+            levels = source.normal([128 + 20 * red, *source.normal(128, 15, 2)], 30, (16, 16, 3))
+            files.save_image(levels.clip(0, 255).astype(np.uint8), path)
+        return _sweep(networks.network("vit"), folder, seed)
 
 
 def clips(seed: int) -> Study:
     from tests.media import files, networks
 
     source = np.random.default_rng(seed)
-    height, length = source.standard_normal(len(FILES)), source.uniform(0.1, 0.2, len(FILES))
+    height, length = source.standard_normal(len(FILES)), source.uniform(0.1, 0.5, len(FILES))
     with TemporaryDirectory() as folder:
-        paths = []
-        for number, (pitch, seconds) in enumerate(zip(800 * 1.5**height, length, strict=True)):
+        paths = _paths(folder, _drawn(source, height, length), "wav")
+        for path, pitch, seconds in zip(paths, 800 * 1.5**height, length, strict=True):
             samples = files.tone(pitch, seconds)
-            samples += source.normal(0, 0.05, len(samples))
-            paths.append(files.save_sound(samples, Path(folder, f"{number}.wav")))
-        labels = _drawn(source, height, length)
-        columns = {"file_name": [path.name for path in paths], "split": FILES.tolist(), "label": labels}
-        return _sweep(networks.network("whisper"), _as_table(columns, folder), seed)
+            files.save_sound(samples + source.normal(0, 0.05, len(samples)), path)
+        return _sweep(networks.network("whisper"), folder, seed)
 
 
 _FOUND = (f"{BEYOND} with a signal",)

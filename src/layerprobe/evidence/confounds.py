@@ -7,6 +7,7 @@ holds if the regression describes either of them well.
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 from scipy import sparse, special
@@ -21,6 +22,7 @@ from layerprobe.results.record import Estimate
 
 _SPLINE_SIZES = (5, 30)
 _MOST_INDICATORS = 400  # besides those of the largest category, which cost nothing
+_MOST_PRODUCTS, _ROWS_FOR_A_PRODUCT = 40, 10
 _BLOCK_VALUES = 1 << 21
 _NO_VARIANCE = 1e-9  # of a direction of the design, whose columns have length 1
 _NO_FREEDOM = 1e-6  # of a row that the design fits whatever its value
@@ -59,13 +61,41 @@ def merged(confounds: Iterable[Confound]) -> list[Confound]:
     return list(found.values())
 
 
+def interactions(confounds: Sequence[Confound], rows: int) -> Confound:
+    """The products of two confounds' measures, for as many pairs as so many rows can spare, the smallest first."""
+    terms = [
+        _plain_terms(values, is_quantity)
+        for confound in confounds
+        for is_quantity, measures in ((True, confound.quantities), (False, confound.categories))
+        for values in measures
+    ]
+    products: list[np.ndarray] = []
+    for first, second in sorted(combinations(terms, 2), key=lambda pair: len(pair[0]) * len(pair[1])):
+        if len(products) + len(first) * len(second) <= min(rows // _ROWS_FOR_A_PRODUCT, _MOST_PRODUCTS):
+            products += [one * other for one in first for other in second]
+    return Confound("", lines=tuple(products))
+
+
+def _plain_terms(values: np.ndarray, is_quantity: bool) -> list[np.ndarray]:
+    """A quantity itself, or the indicators of a few values but the first."""
+    levels = _levels(values)
+    if is_quantity and levels.max() >= _SPLINE_SIZES[0]:
+        return [standardised(np.nan_to_num(values, nan=np.nanmean(values)))]
+    return (
+        [1.0 * (levels == level) for level in range(1, levels.max() + 1)]
+        if levels.max() <= _MOST_PRODUCTS
+        else []
+    )
+
+
 def named_confounds(
     targets: Targets, names: Sequence[str], gold: np.ndarray, decimal: str | None = None
 ) -> list[Confound]:
     """The columns that `--confound` names. `gold` is [rows] class numbers or [rows, outputs] values."""
     columns = {column.name: column for column in (targets.column(name, "`--confound`") for name in names)}
+    groups = [targets.groups] if targets.keys is None else [targets.groups, numbered(targets.keys)]
     return [
-        read_confound(name, [_usable_values(column, targets, decimal)], gold, targets.groups)
+        read_confound(name, [_usable_values(column, targets, decimal)], gold, *groups)
         for name, column in columns.items()
     ]
 
@@ -92,10 +122,13 @@ def _usable_values(column: Column, targets: Targets, decimal: str | None) -> np.
     return cells
 
 
-def read_confound(name: str, columns: Sequence[np.ndarray], gold: np.ndarray, groups: np.ndarray) -> Confound:
+def read_confound(
+    name: str, columns: Sequence[np.ndarray], gold: np.ndarray, *groups: np.ndarray
+) -> Confound:
     """Each column is [rows] numbers or cells. `gold` is [rows] class numbers or [rows, outputs] values.
 
     Numbers may be codes, as a template's is. They are taken one by one where the label does not follow them smoothly.
+    Each of `groups` is [rows] integers, equal for rows that may share a label for a reason of their own.
     """
     found = Confound(name)
     for column in columns:
@@ -169,9 +202,10 @@ def _bins(values: np.ndarray) -> np.ndarray:
     return _levels(np.where(np.isnan(values), -1, places + np.searchsorted(common, values)))
 
 
-def _is_uneven(values: np.ndarray, gold: np.ndarray, groups: np.ndarray) -> bool:
-    levels = _levels(values)
-    rows = np.unique(_crossed(groups, levels), return_index=True)[1]
+def _is_uneven(values: np.ndarray, gold: np.ndarray, groups: Sequence[np.ndarray]) -> bool:
+    levels, rows = _levels(values), np.arange(len(values))
+    for together in groups:
+        rows = rows[np.unique(_crossed(together[rows], levels[rows]), return_index=True)[1]]
     return _gain(_bins(values[rows]), levels[rows], gold[rows])[1] < _UNEVEN
 
 

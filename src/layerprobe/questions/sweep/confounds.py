@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import special
@@ -14,6 +14,7 @@ from layerprobe.evidence.confounds import (
     Adjustment,
     Confound,
     PartialCovariance,
+    interactions,
     merged,
     read_confound,
     standardised,
@@ -25,7 +26,7 @@ from layerprobe.results.layers import Confounding
 from layerprobe.results.provenance import WHOLE_TEXTS
 from layerprobe.results.record import Estimate
 from layerprobe.results.result import BeyondConfounds
-from layerprobe.seeds import stable_hash
+from layerprobe.seeds import generator
 
 if TYPE_CHECKING:  # it brings transformers, which a sweep of arrays does without
     from layerprobe.network.text.alignment import Encoding
@@ -39,7 +40,6 @@ _MEASURED_BY = {
     "log_mel": "spectrum",
 }
 _ALSO_IN_EMBEDDINGS = ("wording", "pixels")
-_POSITION, _TEXT_LENGTH = "position", "text length"
 
 _MOST_CLASSES = 30
 _ROWS_FOR_A_CLASS = 20  # each costs columns of the design
@@ -49,6 +49,8 @@ _COMPONENTS = 12
 _TREES = 16
 _ROWS_TO_LEARN_FROM = 3000
 _ROWS_IN_A_LEAF = 5
+_MOST_LEAVES = 16
+_CLEAR_STEP = 6  # times what a split gains by chance
 _MOST_VALUES_TO_SPLIT = 100  # of a category
 
 _ROUNDING = 1e-3  # a smaller share is the solver's tolerance, however steady
@@ -85,14 +87,10 @@ def _of_words(targets: Targets, encoding: "Encoding", gold: np.ndarray) -> list[
     tokens = np.array([len(one.ids) for one in encoding.passages])[owners[0]]
     words = np.array([len(one.spans) for one in targets.passages])[owners[0]]
     positions = [*places, *np.diff(places, axis=0), words - places[0], starts[targets.spans[:, 0]]]
+    noun = "input" if targets.unit == "position" else "text"
     return [
-        read_confound(_POSITION, positions, gold, targets.groups),
-        read_confound(
-            "input length" if targets.unit == "position" else _TEXT_LENGTH,
-            [words, tokens],
-            gold,
-            targets.groups,
-        ),
+        read_confound("position", positions, gold, targets.groups),
+        read_confound(f"{noun} length", [words, tokens], gold, targets.groups),
     ]
 
 
@@ -147,21 +145,27 @@ class ConfoundTest:
 
     def __init__(
         self,
-        confounds: Sequence[Confound],
+        unasked: Sequence[Confound],
+        named: Sequence[Confound],
         tasks: Sequence[Task],
         groups: np.ndarray,
         baselines: Mapping[str, Sequence[Answers]],
         embeddings: Sequence[Answers] | None,
         seed: int,
     ) -> None:
-        """`confounds` cover every row, and `groups` the tested ones, fold after fold."""
-        self._given, self._tasks, self._groups, self._seed = confounds, tasks, groups, seed
+        """The confounds cover every row, and `groups` the tested ones, fold after fold."""
+        self._given, self._tasks, self._groups, self._seed = [*unasked, *named], tasks, groups, seed
         self._outputs = _tested_outputs(tasks[0], len(groups))
         rows = _tested_rows(tasks)
         self._label = self._label_at(rows)
-        self._each = merged([*(one.at(rows) for one in confounds), *self._measured(baselines, embeddings)])
-        self._guess = self._guess_from_confounds(tasks)
-        self._plain, self._adjusted = self._given_these([]), self._given_these([*self._each, self._guess])
+        measured = self._measured(baselines, embeddings)
+        self._each = merged([*(one.at(rows) for one in unasked), *measured, *(one.at(rows) for one in named)])
+        self._are_places_alone = not named and not measured
+        self._guess = _learnt_by_trees(
+            self._given, self._label_at(np.arange(len(tasks[0].gold))), tasks, seed
+        )
+        self._all = [*self._each, self._guess, interactions([one.at(rows) for one in named], len(rows))]
+        self._plain, self._adjusted = self._given_these([]), self._given_these(self._all)
 
     @property
     def names(self) -> list[str]:
@@ -188,7 +192,7 @@ class ConfoundTest:
         found = ConfoundFindings(answer, record)
         if self._tasks[0].keys is None or not (answer == "explained" or self._may_matter()):
             return found
-        with_words = self._given_these([*self._each, self._guess, _words(answers, spelling)])
+        with_words = self._given_these([*self._all, _words(answers, spelling)])
         within = self.share_left(answers, with_words)
         return replace(
             found,
@@ -200,8 +204,11 @@ class ConfoundTest:
         self, answers: Sequence[Answers], spelling: Sequence[Answers], groups: np.ndarray
     ) -> Estimate | None:
         """For probes that were fitted anew, such as without some word types. `groups` are of their test rows."""
-        rows = _tested_rows([one.task for one in answers])
-        confounds = [*(one.at(rows) for one in self._given), _words(answers, spelling)]
+        tasks = [one.task for one in answers]
+        rows = _tested_rows(tasks)
+        label = self._label_at(np.arange(len(tasks[0].gold)))
+        trees = _learnt_by_trees(self._given, label, tasks, self._seed)
+        confounds = [*(one.at(rows) for one in self._given), trees, _words(answers, spelling)]
         plain, adjusted = (
             PartialCovariance(self._label_at(rows), Adjustment(some, groups), across_folds=True)
             for some in ([], confounds)
@@ -210,7 +217,7 @@ class ConfoundTest:
 
     def _may_matter(self) -> bool:
         """A word's place in its text stands in selectivity's way only where it is seen to go with the label."""
-        if not set(self.names) <= {_POSITION, _TEXT_LENGTH} or not self._guess.lines:
+        if not self._are_places_alone or not self._guess.lines:
             return True
         return self._plain.estimate(np.stack(self._guess.lines, axis=1)).above_zero
 
@@ -265,36 +272,44 @@ class ConfoundTest:
         chances = special.softmax(np.concatenate([self._logits(one) for one in answers]), axis=1)
         return replace(found, lines=(*found.lines, *chances.T))
 
-    def _guess_from_confounds(self, tasks: Sequence[Task]) -> Confound:
-        """Trees find in train what splines on the tested rows would miss: a sharp step, or two confounds together."""
-        from sklearn.tree import ExtraTreeRegressor  # slow to import
 
-        measures = [
-            np.nan_to_num(values, nan=np.nanmin(values)) for one in self._given for values in one.quantities
-        ]
-        measures += [
-            levels
-            for one in self._given
-            for levels in one.categories
-            if len(np.unique(levels)) <= _MOST_VALUES_TO_SPLIT
-        ]
-        if not measures:
-            return Confound("")
-        ranks = np.stack(
-            [np.unique(values, return_inverse=True)[1] for values in measures], 1, dtype=np.float32
-        )
-        label, guesses = self._label_at(np.arange(len(ranks))), []
-        for task in tasks:
-            train, tested = np.union1d(task.fold.train, task.fold.dev), ranks[task.fold.test]
-            total = np.zeros((len(tested), label.shape[1]))
-            for number in range(_TREES):
-                seed = stable_hash(self._seed, "confounds", number) % 2**32
-                rows = np.random.default_rng(seed).permutation(train)[:_ROWS_TO_LEARN_FROM]
-                tree = ExtraTreeRegressor(min_samples_leaf=_ROWS_IN_A_LEAF, random_state=seed)
-                tree.fit(ranks[rows], label[rows], check_input=False)
-                total += tree.predict(tested, check_input=False).reshape(total.shape)
-            guesses.append(total)
-        return Confound("", lines=tuple(np.concatenate(guesses).T))
+def _learnt_by_trees(
+    confounds: Sequence[Confound], label: np.ndarray, tasks: Sequence[Task], seed: int
+) -> Confound:
+    """What splines on the tested rows would miss, and trees can find in train. `label` is [all rows, outputs].
+
+    The leaves of one tree mark sharp steps. The guess of many random ones follows several confounds together.
+    """
+    from sklearn.tree import DecisionTreeRegressor, ExtraTreeRegressor  # slow to import
+
+    if (ranks := _ranks(confounds)) is None:
+        return Confound("")
+    source = generator(seed, "confounds")
+
+    def fitted(kind: type, task: Task, **options: float) -> Any:
+        rows = source.permutation(np.concatenate([task.fold.train, task.fold.dev]))[:_ROWS_TO_LEARN_FROM]
+        tree = kind(min_samples_leaf=_ROWS_IN_A_LEAF, random_state=source.integers(2**31), **options)
+        return tree.fit(ranks[rows], label[rows], check_input=False)
+
+    tested, guesses = _tested_rows(tasks), []
+    for task in tasks:
+        trees = (fitted(ExtraTreeRegressor, task) for _ in range(_TREES))
+        total = sum(tree.predict(ranks[task.fold.test], check_input=False) for tree in trees)
+        guesses.append(total.reshape(len(task.fold.test), -1))
+    least_gain = _CLEAR_STEP * label.var(0).mean() / min(len(tasks[0].fold.train), _ROWS_TO_LEARN_FROM)
+    leaves = int(np.clip(np.sqrt(len(tested)) / 2, 2, _MOST_LEAVES))
+    steps = fitted(DecisionTreeRegressor, tasks[0], max_leaf_nodes=leaves, min_impurity_decrease=least_gain)
+    return Confound("", categories=(steps.apply(ranks[tested]),), lines=tuple(np.concatenate(guesses).T))
+
+
+def _ranks(confounds: Sequence[Confound]) -> np.ndarray | None:
+    """[rows, measures], but for the categories whose values are too many for a tree to tell apart."""
+    ranks = []
+    for confound in confounds:
+        ranks += [np.unique(values, return_inverse=True)[1] for values in confound.quantities]
+        categories = (np.unique(levels, return_inverse=True)[1] for levels in confound.categories)
+        ranks += [levels for levels in categories if levels.max() < _MOST_VALUES_TO_SPLIT]
+    return np.stack(ranks, axis=1).astype(np.float32) if ranks else None
 
 
 def is_left(share: Estimate | None) -> bool:

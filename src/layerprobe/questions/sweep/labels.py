@@ -118,7 +118,7 @@ class LabelExperiment(Experiment[SiteFit]):
         )
         self._warnings: list[str] = []
         gold, decimal = self.task.gold, getattr(settings, "decimal", None)
-        self._confounds = unasked_confounds(targets, encoding, gold) if encoding else []
+        self._unasked = unasked_confounds(targets, encoding, gold) if encoding else []
         self._named = named_confounds(targets, settings.confound, gold, decimal)
         self._embeddings: list[Answers] = []
         self._confound_test: ConfoundTest | None = None
@@ -165,11 +165,11 @@ class LabelExperiment(Experiment[SiteFit]):
         if "bag_of_words_prompt" in found:
             prompt, trivial = found["bag_of_words_prompt"][0], next(iter(found.values()))[0]
             self._warnings += on_prompts(self.scored(prompt), self.scored(trivial))
-        if confounds := [*self._confounds, *self._named]:
+        if self._unasked or self._named:
             answers = {name: [fit.answers for fit in at[0]] for name, at in found.items()}
             tasks, groups = [fold.tasks[0] for fold in self.folds], self.measurer.groups
             self._confound_test = ConfoundTest(
-                confounds, tasks, groups, answers, self._embeddings, self.settings.seed
+                self._unasked, self._named, tasks, groups, answers, self._embeddings, self.settings.seed
             )
         return found
 
