@@ -254,7 +254,7 @@ class ConfoundTest:
         readings = [
             (name, baselines[baseline]) for baseline, name in _MEASURED_BY.items() if baseline in baselines
         ]
-        if self._tasks[0].keys is not None and _POSITION in (confound.name for confound in self._given):
+        if self._tasks[0].keys is not None and "position" in (confound.name for confound in self._given):
             return []  # the raw input at a position is its token, which is for the control task to rule out
         if embeddings:
             readings += [(name, embeddings) for name in _ALSO_IN_EMBEDDINGS if name in dict(readings)]
