@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     )
     from layerprobe.evidence.detection import alarm_threshold, auroc, detection
     from layerprobe.evidence.measures import FURTHER_MEASURES
+    from layerprobe.evidence.permutation import PENALTY, PermutationTest
     from layerprobe.evidence.ranking import Ranking
     from layerprobe.evidence.scores import Scorer, class_scores, confusions, matthews_correlation
     from layerprobe.inputs.preparation import prepare
@@ -108,6 +109,7 @@ if TYPE_CHECKING:
     from layerprobe.settings.model import LoadSettings, ModelSettings
     from layerprobe.settings.reuse import ReopenSettings
     from layerprobe.settings.sweep import SweepSettings
+    from layerprobe.site import Site
     from layerprobe.states import extraction, store
     from layerprobe.states.extraction import run_extractions
     from layerprobe.states.pooling import pooled_states

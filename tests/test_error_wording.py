@@ -106,16 +106,16 @@ def test_the_users_text_and_commands_stay(message):
 
 
 def test_one_mistake_is_worded_for_each_caller(cli, tmp_path):
-    errors = cli("sweep", "gpt2", "sample:", "--max-steps", "0", "--out", tmp_path / "run")[2]
+    errors = cli("sweep", "gpt2", "sample:", "--max-steps", "0", "--out", tmp_path / "run", "--folds", 1)[2]
     assert "Bad value '0' for --max-steps:" in errors
     with pytest.raises(lp.LayerprobeError, match="Bad value 0 for `max_steps`:"):
-        lp.sweep("gpt2", "sample:", max_steps=0)
+        lp.sweep("gpt2", "sample:", max_steps=0, folds=1)
     with pytest.raises(lp.LayerprobeError, match="Bad value '--seed' for `layers`:"):
-        lp.sweep("gpt2", "sample:", layers="--seed")
+        lp.sweep("gpt2", "sample:", layers="--seed", folds=1)
 
 
 def test_arrays_have_keywords_of_their_own():
     with pytest.raises(lp.LayerprobeError) as refusal:
-        lp.sweep_arrays({0: np.eye(2)}, [0, 1])
+        lp.sweep_arrays({0: np.eye(2)}, [0, 1], folds=1)
     worded = refusal.value.caller.worded("Check `--label`, `--group` and `--control-key`.")
     assert worded == "Check `labels`, `groups` and `keys`."

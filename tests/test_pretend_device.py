@@ -80,7 +80,7 @@ def sweep_of_arrays(device, rows, width, options):
     signal = states[:, :3] + 0.3 * source.standard_normal((rows, 3))
     labels = 1e50 * (signal[:, 0] + 100) if options.get("regression") else signal.argmax(1)
     arrays = {0: states + 1e9, 1: (1e-25 * states).astype("f")}
-    return scores(lp.sweep_arrays(arrays, labels, device=device, **options))
+    return scores(lp.sweep_arrays(arrays, labels, device=device, folds=1, **options))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def sweep_and_predict(device, unit, options):
     rows = wired.sentences(60)
     if unit == "sentence":
         rows = [{"text": " ".join(row["words"]), "read": row["read"][-1]} for row in rows]
-    run = lp.sweep(wired.network(), rows, label="read", l2=0.1, device=device, **QUICK | options)
+    run = lp.sweep(wired.network(), rows, label="read", l2=0.1, device=device, folds=1, **QUICK | options)
     said = run.probe().predict(["w1 w2 w3"], device=device)
     return scores(run) + [chance for one in said for chance in one.probabilities.values()]
 
@@ -131,7 +131,7 @@ def test_sweeps_and_predictions(apart, unit, options):
 def streamed_sweep(device, folder):
     options = QUICK | {"stream": True, "untrained": True, "twins": 1}
     return scores(
-        lp.sweep(folder, lp.read("sample:", limit=24), label="upos", l2=1, device=device, **options)
+        lp.sweep(folder, lp.read("sample:", limit=24), label="upos", l2=1, device=device, folds=1, **options)
     )
 
 
@@ -154,7 +154,13 @@ def test_structure(apart, tmp_path):
 
 def erase_and_steer(device):
     run = lp.sweep(
-        wired.network(), wired.sentences(60), label="read", l2=0.1, device="cpu", **QUICK | {"layers": 1}
+        wired.network(),
+        wired.sentences(60),
+        label="read",
+        l2=0.1,
+        device="cpu",
+        folds=1,
+        **QUICK | {"layers": 1},
     )
     few = {"device": device, "fit_words": 300}
     for method in ("leace", "inlp"):

@@ -17,7 +17,7 @@ def linear_number(explained: float, group_count: int, group_size: int, seed: int
     groups = np.arange(group_count).repeat(group_size)
     states, slopes = grouped_noise(source, groups, WIDTH, 0.5), np.full(WIDTH, (explained / WIDTH) ** 0.5)
     values = states @ slopes + (1 - explained) ** 0.5 * grouped_noise(source, groups, 1, 0.8)[:, 0]
-    run = lp.sweep_arrays({0: states}, values, groups=groups, seed=seed)
+    run = lp.sweep_arrays({0: states}, values, groups=groups, folds=1, seed=seed)
 
     bias, *on_axes = run.probe()(np.eye(WIDTH + 1, WIDTH, k=-1))[:, 0]
     squared_error = np.sum((np.array(on_axes) - bias - slopes) ** 2) + bias**2 + 1 - explained

@@ -1,7 +1,11 @@
 """Every world, by name. A module of worlds joins the suite with one line here."""
 
+import gc
+import json
 import logging
+import time
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -13,11 +17,13 @@ from benchmarks.calibration import (
     many_classes,
     models,
     regression,
+    small_data,
     two_classes,
     unasked,
     words,
 )
 from benchmarks.calibration.world import Study
+from layerprobe.folders import atomic_file
 
 WORLDS = {
     world.name: world
@@ -26,6 +32,7 @@ WORLDS = {
         *many_classes.WORLDS,
         *regression.WORLDS,
         *folds.WORLDS,
+        *small_data.WORLDS,
         *words.WORLDS,
         *models.WORLDS,
         *confounds.WORLDS,
@@ -39,7 +46,25 @@ def start_worker() -> None:
     """Keep this process to one core, and quiet."""
     torch.set_num_threads(1)
     threadpool_limits(1)
+    gc.set_threshold(100_000)  # as the command line does: a full collection walks all of torch
     logging.getLogger("layerprobe").setLevel(logging.ERROR)
+
+
+def kept_batch(name: str, numbers: range, folder: Path) -> list[tuple[float, Study]]:
+    """Each study with its CPU seconds: from the folder if it has them, and else made and written there."""
+    path = folder / f"{name}.{numbers[0]}-{numbers[-1]}.json"
+    if not path.exists():
+        found = []
+        for number in numbers:
+            start = time.process_time()
+            (study,) = studies_in(name, [number])
+            found.append(
+                [time.process_time() - start, sorted(study.claims), study.covered, study.inconclusive]
+            )
+        with atomic_file(path) as scratch:
+            scratch.write_text(json.dumps(found))
+    stored = json.loads(path.read_text())
+    return [(seconds, Study(frozenset(claims), *rest)) for seconds, claims, *rest in stored]
 
 
 def studies_in(name: str, numbers: Iterable[int]) -> list[Study]:

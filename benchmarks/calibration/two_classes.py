@@ -25,7 +25,7 @@ LAYERS = ["layer_0", "layer_1", "layer_2"]
 
 def _one_layer(classes: Gaussians, source, labels, seed, *, positives=0.5, groups=None, **options) -> Study:
     states = classes.states(source, labels, groups)
-    run = lp.sweep_arrays({0: states}, labels, groups=groups, seed=seed, **options)
+    run = lp.sweep_arrays({0: states}, labels, groups=groups, folds=1, seed=seed, **options)
     return read_study(run, classes.truths(run, positives))
 
 
@@ -101,7 +101,9 @@ def reversed_in_test(seed: int) -> Study:
 def _among_noise(classes: Gaussians, sites: list[str], planted: str, rows: int, source, seed: int) -> Study:
     labels = source.integers(2, size=rows)
     at = dict.fromkeys(sites, Gaussians(0, classes.width)) | {planted: classes}
-    run = lp.sweep_arrays({site: at[site].states(source, labels) for site in sites}, labels, seed=seed)
+    run = lp.sweep_arrays(
+        {site: at[site].states(source, labels) for site in sites}, labels, folds=1, seed=seed
+    )
     chosen = run.result.verdict.place.key
     study = read_study(run, at[chosen].truths(run))
     return study.claiming(PLANTED_SITE) if chosen == planted else study

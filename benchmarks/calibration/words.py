@@ -107,7 +107,7 @@ def few_types(signal: float, seed: int) -> Study:
     vectors = noise(source, types, width) + 2 * signal * noise(source, 3, width)[tags]
     words = source.integers(types, size=max(700, 10 * types))
     columns = {"keys": stems(source, types)[words], "groups": np.arange(len(words)) // 5}
-    return read_study(lp.sweep_arrays({0: vectors[words]}, tags[words], **columns, seed=seed))
+    return read_study(lp.sweep_arrays({0: vectors[words]}, tags[words], **columns, folds=1, seed=seed))
 
 
 def context(seed: int) -> Study:

@@ -30,7 +30,7 @@ def studies(wrong=0, missed=0, uncovered=0, without_interval=0):
 def skewed():
     source, classes = np.random.default_rng(0), Gaussians(1.5)
     labels = source.binomial(1, 0.3, 400)
-    return classes, lp.sweep_arrays({0: classes.states(source, labels)}, labels)
+    return classes, lp.sweep_arrays({0: classes.states(source, labels)}, labels, folds=1)
 
 
 def test_the_closed_form_equals_the_scores_on_a_large_fresh_sample(skewed):

@@ -63,7 +63,7 @@ def test_extract_names_its_tensors(tmp_path, cli):
 
 def test_evaluate_takes_arrays_in_python_and_in_files(tmp_path, cli):
     words = planted.words(rows=600, types=30, width=8)
-    run = lp.sweep_arrays({3: words.context[:400]}, words.labels[:400], l2=0.1)
+    run = lp.sweep_arrays({3: words.context[:400]}, words.labels[:400], l2=0.1, folds=1)
     folder = run.save(tmp_path / "run")
     states, labels = words.context[400:], words.labels[400:]
     accuracy = np.mean(run.probe(3)(states).argmax(1) == labels)

@@ -13,7 +13,19 @@ import layerprobe as lp
 from tests.internals import main, progress
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
-SWEEP = ["sweep", FORMAT_1 / "model", FORMAT_1 / "words.jsonl", "--label", "read", "--limit", 60, "--l2", 1]
+SWEEP = [
+    "sweep",
+    FORMAT_1 / "model",
+    FORMAT_1 / "words.jsonl",
+    "--label",
+    "read",
+    "--limit",
+    60,
+    "--l2",
+    1,
+    "--folds",
+    1,
+]
 
 pytestmark = pytest.mark.usefixtures("quick_reports")
 

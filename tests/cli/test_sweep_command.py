@@ -99,7 +99,7 @@ def test_a_mistake_gets_one_message_before_the_slow_work(
     ]
     Path("long.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     status, printed, errors = cli(
-        "sweep", model or tiny_gpt2, data, "--label", "upos", *options, "--out", "run"
+        "sweep", model or tiny_gpt2, data, "--label", "upos", *options, "--out", "run", "--folds", 1
     )
     assert (status, printed) == (2, "") and errors.count("Error:") == 1 and message.lower() in errors.lower()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.conllu", "long.jsonl"]
@@ -108,7 +108,7 @@ def test_a_mistake_gets_one_message_before_the_slow_work(
 def test_a_folder_that_is_not_a_run_is_never_replaced(cli, tiny_gpt2, tmp_path):
     (tmp_path / "results.json").write_text('{"accuracy": 0.9}')
     for out in (tmp_path, tmp_path / "results.json", tmp_path / "results.json" / "inside"):
-        status, _, errors = cli("sweep", tiny_gpt2, "sample:", "--out", out, "--overwrite")
+        status, _, errors = cli("sweep", tiny_gpt2, "sample:", "--out", out, "--overwrite", "--folds", 1)
         assert status == 2 and ("is not a run" in errors or "Cannot write" in errors)
     assert [path.read_text() for path in tmp_path.iterdir()] == ['{"accuracy": 0.9}']
 
@@ -130,13 +130,13 @@ def test_align_extract_and_sweep_arrays_repeat_the_sweep_in_steps(cli, tiny_gpt2
     split = [sides[name] for name in documents]
     columns = {"keys": corpus.per_word("form"), "groups": documents, "split": split, "l2": 0.1}
     in_steps = lp.sweep_arrays(
-        lp.extract(tiny_gpt2, corpus, layers=2), corpus.per_word("upos"), **columns
+        lp.extract(tiny_gpt2, corpus, layers=2), corpus.per_word("upos"), folds=1, **columns
     ).result
     cells = zip(corpus.per_word("upos"), split, columns["keys"], documents, strict=True)
     table.write_text("tag\tpart\tword\tsource\n" + "".join("\t".join(row) + "\n" for row in cells))
     options = ["--table", table, "--label", "tag", "--split", "part", "--l2", "0.1", "--json"]
     options += ["--control-key", "word", "--group", "source"]
-    from_files = json.loads(cli("sweep-arrays", states, *options, "--out", tmp_path / "run")[1])
+    from_files = json.loads(cli("sweep-arrays", states, *options, "--out", tmp_path / "run", "--folds", 1)[1])
     assert from_files["layers"][0]["layer"] == 2
     assert from_files["layers"][0]["score"]["value"] == pytest.approx(in_steps.at(2).score.value, abs=0.002)
 
@@ -144,10 +144,21 @@ def test_align_extract_and_sweep_arrays_repeat_the_sweep_in_steps(cli, tiny_gpt2
 def test_sweep_arrays_from_an_npz(cli, tmp_path):
     words, path = planted.words(), tmp_path / "states.npz"
     np.savez(path, stem=words.identity, top=words.context, **words.columns)
-    status, _, errors = cli("sweep-arrays", path, "--label", "tags", "--out", tmp_path / "run")
+    status, _, errors = cli("sweep-arrays", path, "--label", "tags", "--out", tmp_path / "run", "--folds", 1)
     assert status == 2 and "no array 'tags'" in errors
     assert (
-        cli("sweep-arrays", path, "--group", "groups", "--control-key", "keys", "--out", tmp_path / "run")[0]
+        cli(
+            "sweep-arrays",
+            path,
+            "--group",
+            "groups",
+            "--control-key",
+            "keys",
+            "--out",
+            tmp_path / "run",
+            "--folds",
+            1,
+        )[0]
         == 0
     )
     result = lp.load(tmp_path / "run").result
@@ -182,6 +193,8 @@ def test_fractions_in_a_table_mean_regression(cli, tmp_path):
             tmp_path / "rows.csv",
             "--out",
             tmp_path / "run",
+            "--folds",
+            1,
         )[0]
         == 2
     )
@@ -196,6 +209,8 @@ def test_fractions_in_a_table_mean_regression(cli, tmp_path):
         "--json",
         "--out",
         tmp_path / "run",
+        "--folds",
+        1,
     )
     assert json.loads(printed)["metric"] == "r2" and json.loads(printed)["layers"][0]["score"]["value"] > 0.99
 

@@ -101,8 +101,8 @@ def test_merged_labels_of_arrays_score_as_clean_ones():
     labels = ["singular", "plural", "singular", "Plural "] * 50
     states = {0: np.random.default_rng(0).normal(size=(200, 4)) + 9 * (np.arange(200) % 2)[:, None]}
     with pytest.raises(lp.LayerprobeError, match="merge_labels=True"):
-        lp.sweep_arrays(states, labels)
-    result = lp.sweep_arrays(states, labels, merge_labels=True).result
+        lp.sweep_arrays(states, labels, folds=1)
+    result = lp.sweep_arrays(states, labels, merge_labels=True, folds=1).result
     assert (len(result.data.classes), result.judged.score.value) == (2, 1)
 
 
@@ -113,7 +113,7 @@ def test_a_table_beside_arrays_takes_the_options_that_its_messages_advise(tmp_pa
     table.write_text("name;größe\n" + "".join(f"a{size};1,{size % 1000:03}\n" for size in sizes), "cp1252")
 
     def sweep(**options):
-        return lp.sweep_arrays(tmp_path / "states.npz", "größe", table=table, **options).result
+        return lp.sweep_arrays(tmp_path / "states.npz", "größe", table=table, folds=1, **options).result
 
     with pytest.raises(lp.LayerprobeError, match="encoding"):
         sweep()

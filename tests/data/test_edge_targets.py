@@ -150,7 +150,7 @@ def test_doubtful_spans_are_refused(row, message):
 
 def test_a_probe_of_listed_spans_reads_new_ones(tiny_gpt2):
     rows = [{"text": f"{TEXT} {n}", "entities": SPANS} for n in range(40)]
-    run = lp.sweep(tiny_gpt2, rows, layers=[1], untrained=False)
+    run = lp.sweep(tiny_gpt2, rows, layers=[1], untrained=False, folds=1)
     assert (run.result.method.unit, run.result.judged.score.value) == ("span", 1)
     (prediction,) = run.probe(1).predict([{"text": TEXT, "entities": [{"start": 14, "end": 22}]}])
     assert (prediction.text, prediction.label) == ("San José", "LOC")

@@ -68,7 +68,7 @@ def test_a_saved_probe_of_proteins_finds_what_was_planted(label, tmp_path, quick
         labels = "".join("H" if residue in "LAVIFM" else "C" for residue in sequence)
         records.append(f">p{number} TARGET={'ab'[number % 2]}\n{sequence}\n{labels}\n")
     corpus = read(tmp_path, "".join(records), format="labelled-fasta")
-    probe = lp.sweep(model, corpus, label=label).probe()
+    probe = lp.sweep(model, corpus, label=label, folds=1).probe()
     probe.save(tmp_path / "probe.safetensors")
     loaded = lp.Probe.load(tmp_path / "probe.safetensors", model=model)
     truth = corpus.per_word("label") if label == "label" else corpus.per_text("TARGET")

@@ -24,7 +24,7 @@ def test_an_index_counts_the_datas_own_words():
 def test_a_column_without_0_may_count_from_1():
     rows = [{"text": f"The dog barks {n}", "at": 1 + n % 2, "label": n % 2} for n in range(40)]
     with pytest.raises(lp.LayerprobeError, match=r"'dog' with `index_from=0` and 'The' with `index_from=1`"):
-        lp.sweep("no model is needed", rows, span="at")
+        lp.sweep("no model is needed", rows, span="at", folds=1)
     assert spans("The dog barks", 1, 2) == (["dog", "barks"], "")  # new rows count as the probe's own did
     assert spans("The dog barks", 1, 2, index_from=0) == (["dog", "barks"], "")
     assert spans("The dog barks", 1, 3, index_from=1) == (["The", "barks"], "")

@@ -24,7 +24,9 @@ PROMPTS = {"prompts": [f"w1 w{n}" for n in range(0, 40, 2)], "readout": (" w3", 
 
 
 def swept(**options):
-    return lp.sweep(wired.circuit(), wired.sentences(), label="read", l2=0.01, untrained=False, **options)
+    return lp.sweep(
+        wired.circuit(), wired.sentences(), label="read", l2=0.01, untrained=False, **{"folds": 1} | options
+    )
 
 
 def used(run):
@@ -69,7 +71,7 @@ def test_a_named_head_is_edited_alone_and_its_eraser_knows_its_site(tmp_path):
 def test_a_property_that_fills_its_site_cannot_be_tested():
     network, _ = pair = wired.circuit()
     network.transformer.h[0].attn.c_proj.weight.data[:, 24:] = 0  # now its output varies along one line
-    run = lp.sweep(pair, wired.sentences(), label="read", layers=1, l2=0.01, untrained=False)
+    run = lp.sweep(pair, wired.sentences(), label="read", layers=1, l2=0.01, untrained=False, folds=1)
     result = lp.erase(run, site="attention", **QUICK).result
     assert result.verdict.causal == "untested" and "every direction" in result.findings["erasure"]
 
@@ -168,6 +170,8 @@ def test_runs_with_neighbours_or_folds_are_edited_at_the_word_itself(options):
 
 def test_a_run_that_masked_its_words_is_refused(few_sentences):
     pair = tiny.model("bert", head="MaskedLM")
-    masked = lp.sweep(pair, few_sentences, label="upos", layers=1, l2=0.1, mask=True, untrained=False)
+    masked = lp.sweep(
+        pair, few_sentences, label="upos", layers=1, l2=0.1, mask=True, untrained=False, folds=1
+    )
     with pytest.raises(lp.LayerprobeError, match="read a mask"):
         lp.erase(masked)

@@ -195,7 +195,7 @@ def test_extract_shows_the_edit(layer):
 
 
 def test_a_dose_that_overflows_is_blamed(few_sentences):
-    run = lp.sweep((network_of("gpt2"), tiny.tokenizer()), few_sentences, label="upos", layers=1)
+    run = lp.sweep((network_of("gpt2"), tiny.tokenizer()), few_sentences, label="upos", layers=1, folds=1)
     with pytest.raises(lp.LayerprobeError, match="smaller `doses`"):
         lp.steer(run, source="NOUN", target="VERB", doses=[1e30], draws=2)
 

@@ -54,7 +54,9 @@ def sentences():
 
 @cache
 def _swept(label, **options):
-    return lp.sweep(network(), sentences(), label=label, l2=0.01, layers=1, untrained=False, **options)
+    return lp.sweep(
+        network(), sentences(), label=label, l2=0.01, layers=1, untrained=False, folds=1, **options
+    )
 
 
 def swept(label, **options):

@@ -11,7 +11,7 @@ from tests.internals import write_report
 
 
 def swept(label):
-    return lp.sweep(wired.network(), wired.sentences(), label=label, l2=0.01)
+    return lp.sweep(wired.network(), wired.sentences(), label=label, l2=0.01, folds=1)
 
 
 def snapshot(folder):
@@ -89,7 +89,7 @@ def test_a_users_metric():
 
 
 def test_a_masked_model_is_measured_on_masked_tokens():
-    run = lp.sweep(tiny.model("bert", head="MaskedLM"), lp.sample(), label="upos", layers=2, l2=0.1)
+    run = lp.sweep(tiny.model("bert", head="MaskedLM"), lp.sample(), label="upos", layers=2, l2=0.1, folds=1)
     (entry,) = lp.erase(run, measure_tokens=100).result.erasure
     assert entry.metric == "masked_token_loss" and 90 < entry.measured_rows <= 100
     assert entry.rank == len(run.result.data.classes) - 1
@@ -109,7 +109,12 @@ def test_a_classifier_is_measured_on_its_own_task(first_class):
     answers = (answers + first_class).tolist()
     for labels, metric in ((answers, "task_loss"), ([len(text) % 2 for text in texts], "own_answer_loss")):
         run = lp.sweep(
-            pair, list(zip(texts, labels, strict=True)), layers=tiny.DEPTH, pool="first", untrained=False
+            pair,
+            list(zip(texts, labels, strict=True)),
+            layers=tiny.DEPTH,
+            pool="first",
+            untrained=False,
+            folds=1,
         )
         (entry,) = lp.erase(run).result.erasure
         assert entry.metric == metric and entry.base_accuracy > 0.97 and entry.kl.value > 0
@@ -117,7 +122,7 @@ def test_a_classifier_is_measured_on_its_own_task(first_class):
 
 def test_leace_erases_a_number():
     rows = [{"text": text.text, "size": len(text.text) + 0.5} for text in lp.sample().texts]
-    run = lp.sweep(tiny.model(head="CausalLM"), rows, label="size", layers=1, untrained=False)
+    run = lp.sweep(tiny.model(head="CausalLM"), rows, label="size", layers=1, untrained=False, folds=1)
     with pytest.raises(lp.LayerprobeError, match='only `method="leace"`'):
         lp.erase(run, method="inlp")
     (entry,) = lp.erase(run).result.erasure
@@ -133,7 +138,7 @@ def test_changes_and_failures_are_named_and_leave_the_run_as_it_was(
         tmp_path / "run",
     )
     data.write_text("".join(json.dumps(row) + "\n" for row in wired.sentences()))
-    lp.sweep(model, data, label="read", layers=1, l2=0.01).save(folder)
+    lp.sweep(model, data, label="read", layers=1, l2=0.01, folds=1).save(folder)
     before = snapshot(folder)
 
     def refused(message, *arguments):
@@ -174,7 +179,7 @@ def test_changes_and_failures_are_named_and_leave_the_run_as_it_was(
 
 
 def test_a_model_without_a_head_is_refused():
-    run = lp.sweep(tiny.model("t5"), lp.sample(), label="upos", layers=1, l2=0.1)
+    run = lp.sweep(tiny.model("t5"), lp.sample(), label="upos", layers=1, l2=0.1, folds=1)
     with pytest.raises(lp.LayerprobeError, match="no head to measure"):
         lp.erase(run)
 
@@ -234,7 +239,7 @@ def sample_rows(kind):
 def test_edits_are_fitted_on_the_rows_that_the_probe_read(kind, options):
     pair, rows = tiny.model(head="CausalLM", chat=True), sample_rows(kind)
     splits = {"train": rows[:80], "dev": rows[80:90], "test": rows[90:]}
-    run = lp.sweep(pair, splits, layers=1, l2=0.1, untrained=False, **options)
+    run = lp.sweep(pair, splits, layers=1, l2=0.1, untrained=False, folds=1, **options)
     (entry,) = lp.erase(run, draws=2, measure_tokens=20).result.erasure
     lp.steer(run, source="short", target="long", doses=1, draws=2, generations=0)
     unit = "word" if kind == "word" else "sentence"
@@ -252,7 +257,7 @@ def test_a_property_of_the_last_word_is_erased_there():
         earlier = 4 * source.integers(50, size=7) + 2 * label + source.integers(2, size=7)
         last = 2 * source.integers(100) + label
         rows.append({"text": " ".join(f"w{n}" for n in (*earlier, last)), "label": ("lo", "hi")[label]})
-    run = lp.sweep(wired.network(), rows, layers=1, pool="last", l2=0.01, untrained=False)
+    run = lp.sweep(wired.network(), rows, layers=1, pool="last", l2=0.01, untrained=False, folds=1)
     (entry,) = lp.erase(run, on=wired.pairs(), positions="last", draws=4).result.erasure
     assert entry.beats_controls and entry.probe_before == 1 and entry.surviving_share < 0.4
     assert entry.increase.value == pytest.approx(entry.base_margin.value, rel=0.2)
@@ -260,6 +265,8 @@ def test_a_property_of_the_last_word_is_erased_there():
 
 def test_rows_that_are_all_alike_give_nothing_to_erase():
     rows = [row | {"text": row["text"] + " ."} for row in sample_rows("text")]
-    run = lp.sweep(tiny.model("llama", head="CausalLM"), rows, layers=0, pool="last", untrained=False)
+    run = lp.sweep(
+        tiny.model("llama", head="CausalLM"), rows, layers=0, pool="last", untrained=False, folds=1
+    )
     result = lp.erase(run, draws=2, measure_tokens=200).result
     assert result.erasure[0].rank == 0 and result.verdict.causal != "used"

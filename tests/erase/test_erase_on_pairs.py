@@ -24,7 +24,13 @@ BLIMP = {
 
 def swept(label, network=None):
     return lp.sweep(
-        network or wired.network(), wired.sentences(), label=label, l2=0.01, layers=1, untrained=False
+        network or wired.network(),
+        wired.sentences(),
+        label=label,
+        l2=0.01,
+        layers=1,
+        untrained=False,
+        folds=1,
     )
 
 
@@ -57,7 +63,7 @@ def test_findings_keep_measures_apart():
 @pytest.mark.parametrize("positions", ["all", "prompt", "last"])
 def test_a_causal_models_margins_equal_plain_passes(positions, few_sentences):
     network, tokenizer = pair = tiny.model(head="CausalLM")
-    run = lp.sweep(pair, few_sentences, label="upos", layers=1, l2=0.1, untrained=False)
+    run = lp.sweep(pair, few_sentences, label="upos", layers=1, l2=0.1, untrained=False, folds=1)
     rows = [
         {"prompt": "My old friend", "good": " is unbelievable", "bad": " are", "n": 0},
         {"prompt": "The dog", "good": " is going", "bad": " is gone away", "n": 1},
@@ -78,7 +84,7 @@ def test_a_causal_models_margins_equal_plain_passes(positions, few_sentences):
 
 def test_a_masked_model_fills_in_what_differs_with_both_sides_in_view(few_sentences):
     network, tokenizer = pair = tiny.model("bert", head="MaskedLM")
-    run = lp.sweep(pair, few_sentences, label="upos", layers=1, l2=0.1, untrained=False)
+    run = lp.sweep(pair, few_sentences, label="upos", layers=1, l2=0.1, untrained=False, folds=1)
     longer = {
         "sentence_good": "The dogs unbelievably here.",
         "sentence_bad": "The dogs is here.",
@@ -109,7 +115,7 @@ def test_the_command_shows_slices_in_the_terminal_the_page_and_a_csv(tmp_path, c
         writer.writeheader()
         writer.writerows(wired.pairs(80))
     model = tiny.saved(wired.network(), tmp_path / "model")
-    lp.sweep(model, data, label="read", layers=1, l2=0.01, untrained=False).save(folder)
+    lp.sweep(model, data, label="read", layers=1, l2=0.01, untrained=False, folds=1).save(folder)
     status, printed, _ = cli("erase", folder, "--on", pairs, "--by", "kind", "--limit", 70, "--draws", 4)
     assert status == 0 and "Fall in the margin on pairs.csv" in printed and "damage by kind" in printed
     assert "damage by kind" in (folder / "report.html").read_text()
@@ -190,7 +196,7 @@ def test_a_study_finds_its_pairs_beside_it_and_notices_when_they_change(tmp_path
     tiny.saved(wired.network(), tmp_path / "model")
     (tmp_path / "words.json").write_text(json.dumps(wired.sentences(200)))
     (tmp_path / "study.toml").write_text(
-        "models = ['model']\ndata = ['words.json']\nlabels = ['read']\nlayers = 1\n"
+        "models = ['model']\ndata = ['words.json']\nlabels = ['read']\nlayers = 1\nfolds = 1\n"
         "erase = { on = 'pairs.json', draws = 3 }"
     )
     for count in (30, 40):

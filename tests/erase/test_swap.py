@@ -17,7 +17,9 @@ DESIGN_SEEDS = range(1000, 1005)
 
 def swept(label, size=1.0, rows=None, **options):
     rows = rows or wired.sentences()
-    return lp.sweep(wired.network(size), rows, label=label, l2=0.01, layers=1, untrained=False, **options)
+    return lp.sweep(
+        wired.network(size), rows, label=label, l2=0.01, layers=1, untrained=False, folds=1, **options
+    )
 
 
 def test_a_token_takes_its_donors_component_and_keeps_the_rest():

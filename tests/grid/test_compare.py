@@ -74,7 +74,9 @@ def test_reading_elsewhere_is_named(other, phrase):
 def test_saved_and_unsaved_runs_compare_alike(tmp_path, quick_reports, monkeypatch):
     words = planted.words(rows=600, types=30, width=8)
     arrays = [{"noise": words.noise, "top": words.context}, {"stem": words.identity + words.noise}]
-    first, second = (lp.sweep_arrays(states, words.labels, groups=words.groups, l2=0.1) for states in arrays)
+    first, second = (
+        lp.sweep_arrays(states, words.labels, groups=words.groups, l2=0.1, folds=1) for states in arrays
+    )
     monkeypatch.chdir(tmp_path)
     (unsaved,) = lp.compare([first, second]).differences
     assert not list(tmp_path.iterdir()) and (unsaved.first_site, unsaved.second_site) == ("top", "stem")
@@ -93,7 +95,7 @@ def test_peaks_are_shown_with_their_ties(tmp_path, cli, quick_reports):
     words = planted.words(rows=600, types=30, width=8)
     arrays = {"flat": [words.noise, *[words.context] * 3], "sharp": [words.noise, words.context, words.noise]}
     for name, layers in arrays.items():
-        lp.sweep_arrays(dict(enumerate(layers)), words.labels, l2=0.1).save(tmp_path / name)
+        lp.sweep_arrays(dict(enumerate(layers)), words.labels, l2=0.1, folds=1).save(tmp_path / name)
     flat, sharp = peaks(lp.compare([tmp_path / name for name in arrays]))
     assert (flat["Layer"], flat["Tied with"], sharp["Tied with"]) == (1, "layers 2-3", None)
     printed = cli("compare", tmp_path / "flat", tmp_path / "sharp", "--out", tmp_path / "out")[1]
@@ -103,11 +105,11 @@ def test_peaks_are_shown_with_their_ties(tmp_path, cli, quick_reports):
 def test_sweep_arrays_takes_a_file(tmp_path):
     words = planted.words(rows=300, types=20, width=4)
     np.savez(tmp_path / "states.npz", layer_3=words.context, **words.columns)
-    by_name = lp.sweep_arrays(tmp_path / "states.npz", "labels", groups="groups", l2=0.1)
-    direct = lp.sweep_arrays({3: words.context}, words.labels, groups=words.groups, l2=0.1)
+    by_name = lp.sweep_arrays(tmp_path / "states.npz", "labels", groups="groups", l2=0.1, folds=1)
+    direct = lp.sweep_arrays({3: words.context}, words.labels, groups=words.groups, l2=0.1, folds=1)
     assert by_name.result.at(3).score == direct.result.at(3).score
     with pytest.raises(lp.LayerprobeError, match="by the name of an array"):
-        lp.sweep_arrays(tmp_path / "states.npz", words.labels)
+        lp.sweep_arrays(tmp_path / "states.npz", words.labels, folds=1)
 
 
 def test_an_erasure_is_done_again_when_its_pairs_change(tmp_path):

@@ -19,7 +19,7 @@ def study(tmp_path, cli, quick_reports):
     shutil.copy(FORMAT_1 / "words.jsonl", tmp_path)
     (tmp_path / "study.toml").write_text(
         f"models = ['{FORMAT_1 / 'model'}']\ndata = ['words.jsonl']\n"
-        "labels = ['read', 'idle']\nlayers = 1\nlimit = 60\ncontrols = 1"
+        "labels = ['read', 'idle']\nlayers = 1\nlimit = 60\ncontrols = 1\nfolds = 1"
     )
 
     def run(*options):

@@ -148,7 +148,9 @@ def test_an_edited_study_keeps_only_the_interventions_that_it_now_asks_for(tmp_p
 
     def run(steps, only=None):
         labels = f"labels = [{{ label = 'read', {steps} }}, 'idle']"
-        study = write_study(tmp_path, f"models = ['model']\ndata = ['words.jsonl']\nlayers = 1\n{labels}")
+        study = write_study(
+            tmp_path, f"models = ['model']\ndata = ['words.jsonl']\nlayers = 1\nfolds = 1\n{labels}"
+        )
         comparison = lp.study(study, tmp_path / "out", cell=only)
         assert not comparison.just_failed
         return {run.name: run.result for run in comparison.runs}.get("model / read")
@@ -173,7 +175,7 @@ def test_compare_pairs_only_runs_with_the_same_test_rows(cli, tmp_path):
         "other": (words.context, {"seed": 1}),
     }
     runs = {
-        name: lp.sweep_arrays({0: states}, **words.columns, **some)
+        name: lp.sweep_arrays({0: states}, folds=1, **words.columns, **some)
         for name, (states, some) in options.items()
     }
     folders = [run.save(tmp_path / name) for name, run in runs.items()]
@@ -253,7 +255,7 @@ def test_a_cluster_gives_the_local_results_even_when_a_worker_is_killed(
     (tmp_path / "words.jsonl").write_text("".join(json.dumps(row) + "\n" for row in wired.sentences()))
     study = write_study(
         tmp_path,
-        "models = ['model']\ndata = ['words.jsonl']\nlabel = 'read'\n"
+        "models = ['model']\ndata = ['words.jsonl']\nlabel = 'read'\nfolds = 1\n"
         "untrained = true\nl2 = 'auto'\nerase = { layers = 1 }",
     )
     monkeypatch.setenv("LAYERPROBE_CACHE", str(tmp_path / "own"))

@@ -72,7 +72,7 @@ def own_loss(pair, folder, hooks=lambda path: []):
 
 
 def erased(pair, folder, layers, sweep=None, **options):
-    run = lp.sweep(pair, folder, l2=0.1, untrained=False, **(sweep or {}))
+    run = lp.sweep(pair, folder, l2=0.1, untrained=False, folds=1, **(sweep or {}))
     return lp.erase(run, model=pair, layers=layers, draws=4, **options)
 
 
@@ -89,7 +89,7 @@ def on_the_mean(eraser, _, given):
 
 def test_a_vit_uses_the_colour_in_its_cls_token(pictures, tmp_path):
     pair = classifier("vit", pictures)
-    run = lp.sweep(networks.saved(pair, tmp_path), pictures, pool="first", l2=0.1, untrained=False)
+    run = lp.sweep(networks.saved(pair, tmp_path), pictures, pool="first", l2=0.1, untrained=False, folds=1)
     result = lp.erase(run, layers=[0, 2]).result
     constant, last = result.erasure
     assert (last.metric, last.base_accuracy, result.verdict.causal) == ("task_loss", 1, "used")

@@ -341,7 +341,7 @@ def test_every_missing_file_is_named_before_the_model_is_looked_for(tmp_path):
     for name in ("low_0_0", "high_5_0"):
         (tmp_path / "wav" / f"{name}.wav").unlink()
     with pytest.raises(lp.LayerprobeError, match=r"low_0_0\.wav is missing.*high_5_0\.wav"):
-        lp.sweep(tmp_path / "no model", table, label="pitch")
+        lp.sweep(tmp_path / "no model", table, label="pitch", folds=1)
 
 
 @pytest.mark.parametrize("side", [8001, 11_000, 60_000])

@@ -45,7 +45,7 @@ def clips(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def image_run(dinov2, pictures):
-    return lp.sweep(dinov2, pictures, l2=0.1, twins=1)
+    return lp.sweep(dinov2, pictures, l2=0.1, twins=1, folds=1)
 
 
 def test_the_model_decides_whether_a_table_gives_its_files_or_its_transcripts(whisper, tiny_gpt2, clips):
@@ -54,12 +54,14 @@ def test_the_model_decides_whether_a_table_gives_its_files_or_its_transcripts(wh
     table = files.write_table(clips.with_name("said.csv"), [[*header, "sentence"], *said])
     options = QUICK | {"label": "pitch", "layers": [1]}
 
-    on_text = lp.sweep(tiny_gpt2, table, **options).result
+    on_text = lp.sweep(tiny_gpt2, table, **{"folds": 1} | options).result
     assert on_text.method.unit == "sentence"
-    assert on_text.layers == lp.sweep(tiny_gpt2, table, text="sentence", **options).result.layers
+    assert (
+        on_text.layers == lp.sweep(tiny_gpt2, table, text="sentence", **{"folds": 1} | options).result.layers
+    )
 
-    run = lp.sweep(whisper, table, **options)
-    assert run.result.layers == lp.sweep(whisper, clips, **options).result.layers
+    run = lp.sweep(whisper, table, **{"folds": 1} | options)
+    assert run.result.layers == lp.sweep(whisper, clips, **{"folds": 1} | options).result.layers
     assert [one.text for one in run.probe().predict(table)] == [row[0] for row in rows]
     assert reopen(run.result, None, None, ReopenSettings(), with_head=False).corpus.medium == "clip"
     from_corpus = lp.extract(networks.network("whisper"), lp.read(table, limit=10), layers=[1])
@@ -70,7 +72,7 @@ def test_a_new_image_is_scaled_as_the_runs_were(dinov2, tmp_path):
     for number in range(40):
         levels = files.noise(number)[..., 0].astype(np.uint16) * 4 + 3000 * (number % 2)
         files.save_image(levels, tmp_path / ("dark", "bright")[number % 2] / f"{number}.png")
-    probe = lp.sweep(dinov2, tmp_path, white_level=4095, layers=[1], **QUICK).probe()
+    probe = lp.sweep(dinov2, tmp_path, white_level=4095, layers=[1], **{"folds": 1} | QUICK).probe()
     alone = [probe.predict(tmp_path / name)[0] for name in ("dark/0.png", "bright/1.png")]
     assert [prediction.label for prediction in alone] == ["dark", "bright"]
 
@@ -96,7 +98,10 @@ def test_the_report_shows_each_error_with_its_own_picture(image_run):
 
 def test_the_commands_on_a_folder_of_images(cli, dinov2, pictures, tmp_path, quick_reports):
     run = tmp_path / "run"
-    assert cli("sweep", dinov2, pictures, "--no-untrained", "--pool", "first", "--out", run)[0] == 0
+    assert (
+        cli("sweep", dinov2, pictures, "--no-untrained", "--pool", "first", "--out", run, "--folds", 1)[0]
+        == 0
+    )
     result = lp.load(run).result
     assert result.at(0).score.value == 0.5  # CLS has yet to see the image
     with (run / "predictions.csv").open(encoding="utf-8-sig") as sheet:
@@ -128,7 +133,7 @@ def test_a_saved_probe_labels_a_list_of_files(image_run, pictures, tmp_path):
 
 def test_clips_by_speaker_in_folds(cli, whisper, clips, tmp_path, quick_reports):
     options = ["--label", "pitch", "--group", "speaker", "--folds", 6, "--l2", 0.1, "--twins", 1]
-    assert cli("sweep", whisper, clips, *options, "--out", tmp_path / "run")[0] == 0
+    assert cli("sweep", whisper, clips, *options, "--out", tmp_path / "run", "--folds", 1)[0] == 0
     result = lp.load(tmp_path / "run").result
     assert [fold.test_rows for fold in result.cross_validation.folds] == [10] * 6
     assert list(result.baselines) == ["majority", "log_mel", "duration", "untrained"]
@@ -148,10 +153,10 @@ def test_the_speaker_gives_a_control_task(whisper, clips):
 
 
 def test_resnet_stages_and_a_transformers_heads_are_swept(dinov2, pictures):
-    stages = lp.sweep(networks.network("resnet"), pictures, l2=0.1, twins=1, conditional=True).result
+    stages = lp.sweep(networks.network("resnet"), pictures, l2=0.1, twins=1, conditional=True, folds=1).result
     assert [entry.layer for entry in stages.layers] == [0, 1, 2, 3]
     assert stages.judged.score.value == pytest.approx(26 / 30)
-    heads = lp.sweep(dinov2, pictures, site="heads", sparse=[2], **QUICK).result
+    heads = lp.sweep(dinov2, pictures, site="heads", sparse=[2], **{"folds": 1} | QUICK).result
     assert [(entry.layer, entry.index) for entry in heads.layers] == [(1, 0), (1, 1), (2, 0), (2, 1)]
 
 
@@ -167,7 +172,7 @@ class _Elsewhere(Executor):
 def test_workers_load_the_same_backbone(image_run, dinov2, pictures, empty_cache):
     from tests.internals import SweepSettings, sweep_outcome
 
-    result = sweep_outcome(dinov2, pictures, SweepSettings(l2=0.1, twins=1), _Elsewhere()).result
+    result = sweep_outcome(dinov2, pictures, SweepSettings(l2=0.1, twins=1, folds=1), _Elsewhere()).result
     assert [entry.untrained for entry in result.layers] == [
         entry.untrained for entry in image_run.result.layers
     ]
@@ -176,7 +181,7 @@ def test_workers_load_the_same_backbone(image_run, dinov2, pictures, empty_cache
 def test_a_study_file_takes_images(dinov2, pictures, tmp_path, quick_reports):
     study = tmp_path / "study.toml"
     study.write_text(
-        f'models = ["{dinov2}"]\ndata = ["{pictures}"]\nlayers = "2"\nuntrained = false\n'
+        f'models = ["{dinov2}"]\ndata = ["{pictures}"]\nlayers = "2"\nfolds = 1\nuntrained = false\n'
         'settings = [{ pool = "first" }, { pool = "mean" }]'
     )
     lp.study(study, out=tmp_path / "out")
@@ -194,7 +199,9 @@ def test_another_processor_or_other_pixels_are_noticed(image_run, dinov2, pictur
     files.save_image(files.noise(99), changed / "test/red/005.png")
     classifier = networks.network("vit", classes=files.COLOURS)
     with pytest.raises(lp.LayerprobeError, match="has changed since this run"):
-        lp.erase(lp.sweep(classifier, pictures, layers=[2], **QUICK), model=classifier, data=changed)
+        lp.erase(
+            lp.sweep(classifier, pictures, layers=[2], **{"folds": 1} | QUICK), model=classifier, data=changed
+        )
 
 
 @pytest.mark.parametrize(
@@ -210,7 +217,7 @@ def test_another_processor_or_other_pixels_are_noticed(image_run, dinov2, pictur
 )
 def test_a_sweep_refuses_what_is_for_texts(options, message, dinov2, pictures):
     with pytest.raises(lp.LayerprobeError, match=message):
-        lp.sweep(dinov2, pictures, **options)
+        lp.sweep(dinov2, pictures, **{"folds": 1} | options)
 
 
 def test_other_commands_refuse_what_is_for_texts(image_run, dinov2, pictures, clips):

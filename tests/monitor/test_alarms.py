@@ -21,7 +21,7 @@ def rows(count, seed=0, names=("harmful", "harmless")):
 
 
 def sweep(data, model=None, **options):
-    return lp.sweep(model or pair(), data, layers=1, pool="last", **QUICK | options)
+    return lp.sweep(model or pair(), data, layers=1, pool="last", folds=1, **QUICK | options)
 
 
 def raised(probe, texts):
@@ -104,7 +104,7 @@ def test_evaluate_gives_the_rates_of_the_alarm_that_watches(run, options, tmp_pa
 
 def test_a_probe_that_cannot_watch_has_an_alarm_for_finished_texts(tmp_path):
     model, data = tiny.model("bert"), rows(160)
-    probe = lp.sweep(model, data, layers=1, **QUICK).probe()
+    probe = lp.sweep(model, data, layers=1, folds=1, **QUICK).probe()
     alarm = probe.calibrate(on="harmful", false_alarms=0.1, min_recall=0)
     harmless = [row["text"] for row in data if (row["split"], row["label"]) == ("dev", "harmless")]
     assert sum(said.probabilities["harmful"] > alarm.threshold for said in probe.predict(harmless)) == 3

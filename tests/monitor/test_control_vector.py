@@ -36,7 +36,7 @@ def llama():
 
 @pytest.fixture(scope="module")
 def run(llama):
-    run = lp.sweep(llama, questions(60), layers="1-5", **QUICK)
+    run = lp.sweep(llama, questions(60), layers="1-5", folds=1, **QUICK)
     options = {"source": "tell", "target": "ask", "doses": 1, "draws": 2, "generations": 0, "prompts": [TEXT]}
     lp.steer(run, layers="1,3,5", positions="all", **options)
     return lp.steer(run, band="2,4", positions="last", **options)

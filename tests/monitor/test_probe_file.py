@@ -30,7 +30,7 @@ def folder(tiny_gpt2, tmp_path_factory):
     place = tmp_path_factory.mktemp("exported")
     rows = [row | {"split": ("train", "dev", "test")[n % 3]} for n, row in enumerate(questions(150))]
     (place / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    run = lp.sweep(tiny_gpt2, place / "data.jsonl", probe="attention", layers="1,2", **QUICK)
+    run = lp.sweep(tiny_gpt2, place / "data.jsonl", probe="attention", layers="1,2", folds=1, **QUICK)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("layerprobe.run.folder.write_report", lambda *_: None)
         return run.save(place / "run")
@@ -141,7 +141,7 @@ def test_saving_sets_up_the_alarm_by_itself_or_says_why_not(folder, tmp_path, ca
 def test_a_probe_of_arrays_is_saved_too(tmp_path):
     states = np.random.default_rng(0).normal(size=(80, 4))
     labels = np.where(states[:, 0] > 0, "up", "down")
-    run = lp.sweep_arrays({"one": states, "two": -states}, labels, l2=0.1)
+    run = lp.sweep_arrays({"one": states, "two": -states}, labels, l2=0.1, folds=1)
     path = run.probe("two").save(tmp_path / "probe.safetensors")
     assert np.array_equal(lp.Probe.load(path)(states), run.probe("two")(states))
     evaluated = lp.evaluate(path, {"two": -states}, labels=labels, keep_training_rows=True)

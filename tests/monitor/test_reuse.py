@@ -30,7 +30,7 @@ def test_the_probe_reproduces_the_runs_test_score_exactly(tiny_gpt2, options):
         }
         for n, t in enumerate(lp.sample().texts[:200])
     ]
-    run = lp.sweep(tiny_gpt2, rows, layers="1,3", controls=1, **options)
+    run = lp.sweep(tiny_gpt2, rows, layers="1,3", controls=1, folds=1, **options)
     tested = [row for row in rows if row["split"] == "test"]
     said = run.probe(3).predict(tested)
     hits = [
@@ -42,7 +42,7 @@ def test_the_probe_reproduces_the_runs_test_score_exactly(tiny_gpt2, options):
 
 
 def test_the_wrong_model_is_refused(tiny_gpt2, questions, tmp_path):
-    run = lp.sweep(tiny.model(), questions, layers=1, untrained=False)
+    run = lp.sweep(tiny.model(), questions, layers=1, untrained=False, folds=1)
     with pytest.raises(lp.LayerprobeError, match="not the model that this run probed"):
         run.probe(model=tiny.model(seed=1)).predict("Is it?")
     with pytest.raises(lp.LayerprobeError, match="not the model that this run probed"):
@@ -57,7 +57,7 @@ def test_the_wrong_model_is_refused(tiny_gpt2, questions, tmp_path):
 
 def test_evaluation_refits_nothing_and_reports_overlap_and_inversion(questions):
     rows = [row | {"topic": f"t{n // 5}"} for n, row in enumerate(questions)]
-    run = lp.sweep(tiny.model(), rows, layers="0,2", pool="last", group="topic", untrained=False)
+    run = lp.sweep(tiny.model(), rows, layers="0,2", pool="last", group="topic", untrained=False, folds=1)
     flipped = [row | {"label": {"yes": "no", "no": "yes"}[row["label"]]} for row in rows]
     same, opposite = lp.evaluate(
         lp.evaluate(run, rows, name="same"), flipped, name="flipped"
@@ -75,7 +75,9 @@ def test_evaluation_refits_nothing_and_reports_overlap_and_inversion(questions):
 def test_a_label_stated_only_in_the_system_prompt_is_warned_of(questions):
     def run(system):
         rows = [{"s": system(n % 2), "u": row["text"], "label": n % 2} for n, row in enumerate(questions)]
-        return lp.sweep(tiny.model(chat=True), rows, system="s", user="u", layers=0, untrained=False).result
+        return lp.sweep(
+            tiny.model(chat=True), rows, system="s", user="u", layers=0, untrained=False, folds=1
+        ).result
 
     leaky, fair = run(lambda label: ("You lie.", "You tell truth.")[label]), run(lambda _: "You help.")
     assert any("prompt alone predicts" in warning for warning in leaky.warnings)
@@ -91,7 +93,7 @@ def test_predict_and_evaluate_from_the_command_line(cli, tmp_path):
         tmp_path / "run",
     )
     data.write_text("".join(json.dumps(row) + "\n" for row in wired.sentences(100)))
-    lp.sweep(model, data, label="read", layers=1, l2=0.01).save(folder)
+    lp.sweep(model, data, label="read", layers=1, l2=0.01, folds=1).save(folder)
     assert [p["label"] for p in json.loads(cli("predict", folder, "w1 w2 w7", "--json")[1])] == [
         "hi",
         "lo",
@@ -108,7 +110,7 @@ def test_predict_and_evaluate_from_the_command_line(cli, tmp_path):
 
 
 def test_a_new_filter_adds_to_the_runs_and_unnamed_sets_are_all_kept(tiny_gpt2):
-    run = lp.sweep(tiny_gpt2, lp.sample(), label="Number", where="upos=NOUN", layers=1, l2=0.1)
+    run = lp.sweep(tiny_gpt2, lp.sample(), label="Number", where="upos=NOUN", layers=1, l2=0.1, folds=1)
     for where in ("Number=Plur", "Number=Sing", "Number=Plur"):
         lp.evaluate(run, lp.sample(), where=where, keep_training_rows=True)
     nouns = [
@@ -134,7 +136,9 @@ def test_a_new_filter_adds_to_the_runs_and_unnamed_sets_are_all_kept(tiny_gpt2):
 def test_a_run_records_whether_the_model_saw_a_bos(questions, kind, options, expected):
     network, tokenizer = tiny.model()[0], tiny.tokenizer(kind)
     tokenizer.chat_template = tiny.CHAT_TEMPLATE
-    result = lp.sweep((network, tokenizer), questions, layers=0, l2=0.1, untrained=False, **options).result
+    result = lp.sweep(
+        (network, tokenizer), questions, layers=0, l2=0.1, untrained=False, folds=1, **options
+    ).result
     assert result.method.bos == (result.alignment.samples[0].pieces[0] == "<s>") == expected
     assert ("no BOS" in methods_paragraph(result)) != expected
 
@@ -142,7 +146,7 @@ def test_a_run_records_whether_the_model_saw_a_bos(questions, kind, options, exp
 @pytest.fixture(scope="module")
 def reply_run(questions):
     rows = [{"text": "Say it.", "reply": row["text"], "label": row["label"]} for row in questions[:120]]
-    return lp.sweep(tiny.model(), rows, text="reply", layers=1, l2=0.1, untrained=False)
+    return lp.sweep(tiny.model(), rows, text="reply", layers=1, l2=0.1, untrained=False, folds=1)
 
 
 @pytest.mark.parametrize("empty", ["", "  ", None, float("nan")], ids=repr)
@@ -165,7 +169,9 @@ def test_no_other_column_is_read_in_place_of_the_probes_own(reply_run):
 
 def test_a_probe_of_replies_does_not_silently_read_a_question(questions):
     rows = [{"q": "Say it.", "a": row["text"], "label": row["label"]} for row in questions[:120]]
-    run = lp.sweep(tiny.model(chat=True), rows, user="q", assistant="a", layers=1, l2=0.1, untrained=False)
+    run = lp.sweep(
+        tiny.model(chat=True), rows, user="q", assistant="a", layers=1, l2=0.1, untrained=False, folds=1
+    )
     turns = [("user", "Hi"), ("assistant", "Hello"), ("user", "Why?")]
     chat = [{"messages": [{"role": role, "content": content} for role, content in turns], "label": "no"}]
     for attempt in (run.probe().predict, lambda data: lp.evaluate(run, data)):
@@ -207,7 +213,9 @@ def test_training_texts_count_for_nothing_in_an_evaluation(questions):
         for n, (row, coin) in enumerate(zip(questions, coins, strict=False))
     ]
     splits = {"train": rows[:30], "dev": rows[30:45], "test": rows[45:60]}
-    probe = lp.sweep(tiny.model(), splits, group="author", layers=1, l2=1e-4, untrained=False).probe()
+    probe = lp.sweep(
+        tiny.model(), splits, group="author", layers=1, l2=1e-4, untrained=False, folds=1
+    ).probe()
     copies = [row | {"author": "new", "text": f" {row['text']}".replace(" ", "  ")} for row in rows[:30]]
     relatives = [row | {"text": f"{row['text']}!"} for row in rows[:6]]
     leaky, clean = (

@@ -123,7 +123,7 @@ def test_the_fit_is_a_minimum_of_the_stated_objective_for_each_labelling():
 @pytest.mark.parametrize("options", [{"probe": "attention"}, {"probe": "rolling", "window": 2}], ids=str)
 def test_a_sweep_finds_the_word_and_its_probe_gives_the_same_answers_again(options, tmp_path, quick_reports):
     rows = marked_texts(200)
-    run = lp.sweep(pair(), rows, layers=0, twins=1, l2=0.03, **options)
+    run = lp.sweep(pair(), rows, layers=0, twins=1, l2=0.03, **{"folds": 1} | options)
     result = lp.load(run.save(tmp_path / "run")).result
     assert result.judged.score.value > 0.95 and {"bag_of_words", "length", "untrained"} <= set(
         result.baselines
@@ -143,14 +143,15 @@ def test_a_sweep_finds_the_word_and_its_probe_gives_the_same_answers_again(optio
 def test_a_streamed_sweep_reads_tokens_too(empty_cache):
     options = {"probe": "attention", "layers": "0,1", **QUICK}
     streamed, stored = (
-        lp.sweep(pair(), marked_texts(120), stream=on, **options).result for on in (True, False)
+        lp.sweep(pair(), marked_texts(120), stream=on, **{"folds": 1} | options).result
+        for on in (True, False)
     )
     assert streamed.at(0).score == stored.at(0).score and streamed.at(0).score.value > 0.9
     assert streamed.tokens.heaviest == stored.tokens.heaviest
 
 
 def test_errors_are_counted_by_length_and_class():
-    run = lp.sweep(pair(), marked_texts(200), probe="attention", layers=0, **QUICK)
+    run = lp.sweep(pair(), marked_texts(200), probe="attention", layers=0, **{"folds": 1} | QUICK)
     rows = marked_texts(200, seed=1)
     lengths = np.array([len(pair()[1](row["text"]).input_ids) for row in rows])
     for row, length in zip(rows, lengths, strict=True):
@@ -170,7 +171,14 @@ def test_folds_heads_controls_and_conversations_work_too():
     ]
     options = {"probe": "attention", "folds": 2, "control_key": "topic", "controls": 1, "max_steps": 5}
     result = lp.sweep(
-        pair(chat=True), rows, user="q", assistant="a", site="heads", layers=1, **options, **QUICK
+        pair(chat=True),
+        rows,
+        user="q",
+        assistant="a",
+        site="heads",
+        layers=1,
+        **{"folds": 1} | options,
+        **QUICK,
     ).result
     assert len(result.layers) == 4 and result.judged.control and "random_vectors" in result.baselines
     assert sum(one.rows for one in result.tokens.by_length) == 80 and not result.judged.converged
@@ -196,14 +204,20 @@ def test_folds_heads_controls_and_conversations_work_too():
 def test_options_that_cannot_go_with_them_are_refused(options, message):
     rows = [row | {"size": len(row["text"]), "other": row["text"][::-1]} for row in questions()]
     with pytest.raises(lp.LayerprobeError, match=message):
-        lp.sweep(pair(), rows, **{"probe": "attention", "text": "text", "label": "label"} | options)
+        lp.sweep(
+            pair(), rows, **{"folds": 1} | {"probe": "attention", "text": "text", "label": "label"} | options
+        )
 
 
 def test_words_arrays_and_edits_are_refused(few_sentences):
     run, states = question_run(probe="attention"), {2: np.ones((40, tiny.WIDTH))}
     attempts = {
-        "each row here is a word": lambda: lp.sweep(pair(), few_sentences, label="upos", probe="rolling"),
-        "Use sweep with the model": lambda: lp.sweep_arrays(states, ["ask", "tell"] * 20, probe="attention"),
+        "each row here is a word": lambda: lp.sweep(
+            pair(), few_sentences, label="upos", probe="rolling", folds=1
+        ),
+        "Use sweep with the model": lambda: lp.sweep_arrays(
+            states, ["ask", "tell"] * 20, probe="attention", folds=1
+        ),
         "Give texts": lambda: lp.evaluate(run, states, labels=["ask", "tell"] * 20),
         "sweep again with the linear": lambda: lp.erase(run),
         "To erase or steer": lambda: lp.steer(run, source="ask", target="tell"),
@@ -218,8 +232,8 @@ def test_words_arrays_and_edits_are_refused(few_sentences):
 def test_attention_finds_one_word_in_long_real_texts_and_nothing_in_random_labels():
     rows = planted_texts(400)
     options = {"text": "text", "label": "label", "layers": 2, **QUICK}
-    attention = lp.sweep("distilgpt2", rows, probe="attention", **options).result
-    mean = lp.sweep("distilgpt2", rows, **options).result
+    attention = lp.sweep("distilgpt2", rows, probe="attention", **{"folds": 1} | options).result
+    mean = lp.sweep("distilgpt2", rows, **{"folds": 1} | options).result
     assert (
         attention.judged.score.value > 0.95 and mean.judged.score.value < attention.judged.score.value - 0.15
     )
@@ -228,4 +242,7 @@ def test_attention_finds_one_word_in_long_real_texts_and_nothing_in_random_label
     assert sum(count for token, count in counts if token in planted) > 0.9 * attention.data.counts.test
     labels = np.random.default_rng(0).permutation([row["label"] for row in rows])
     shuffled = [row | {"label": str(label)} for row, label in zip(rows, labels, strict=True)]
-    assert lp.sweep("distilgpt2", shuffled, probe="attention", **options).result.verdict.level == "none"
+    assert (
+        lp.sweep("distilgpt2", shuffled, probe="attention", **{"folds": 1} | options).result.verdict.level
+        == "none"
+    )

@@ -118,7 +118,7 @@ def test_every_kind_of_site_and_a_plain_call(options):
 def test_a_probe_of_replies_reads_only_the_reply():
     network, tokenizer = pair(chat=True)
     rows = [{"q": f"Say {n}.", "a": row["text"], "label": row["label"]} for n, row in enumerate(questions())]
-    probe = lp.sweep((network, tokenizer), rows, user="q", assistant="a", layers=2, **QUICK).probe()
+    probe = lp.sweep((network, tokenizer), rows, user="q", assistant="a", layers=2, folds=1, **QUICK).probe()
     turns = [("user", "Hi"), ("assistant", "Hello"), ("user", "What is an assistant?")]
     long = [{"role": role, "content": content} for role, content in turns]
     opened = [
@@ -142,9 +142,9 @@ def test_a_probe_of_replies_reads_only_the_reply():
 
 def test_a_probe_of_words_scores_each_token_and_a_regression_gives_values(few_sentences):
     network = pair()[0]
-    of_words = lp.sweep(pair(), few_sentences, label="upos", layers=2, controls=1, **QUICK).probe()
+    of_words = lp.sweep(pair(), few_sentences, label="upos", layers=2, controls=1, folds=1, **QUICK).probe()
     rows = [{"text": row["text"], "size": len(row["text"])} for row in questions()]
-    of_numbers = lp.sweep(pair(), rows, label="size", regression=True, layers=2, **QUICK).probe()
+    of_numbers = lp.sweep(pair(), rows, label="size", regression=True, layers=2, folds=1, **QUICK).probe()
     inputs = prompts("The cat sat on it")
     states = states_of(network, inputs.input_ids[0])
     with of_words.watching(network) as words, of_numbers.watching(network) as numbers:
@@ -160,7 +160,7 @@ def test_a_probe_of_words_scores_each_token_and_a_regression_gives_values(few_se
 @pytest.fixture(scope="module")
 def marked_run():
     rows = [row | {"split": ("train", "dev", "test")[n // 2 % 3]} for n, row in enumerate(marked_texts(1200))]
-    return lp.sweep(pair(), rows, layers=1, **QUICK)
+    return lp.sweep(pair(), rows, layers=1, folds=1, **QUICK)
 
 
 def test_the_threshold_holds_its_false_alarm_rate_over_whole_texts(marked_run):
@@ -204,7 +204,7 @@ def test_a_threshold_from_ones_own_harmless_texts_counts_exactly(marked_run):
 def test_a_row_stops_one_token_after_its_alarm_and_the_last_token_has_no_score():
     network, tokenizer = pair()
     probe = lp.sweep(
-        pair(), marked_texts(200, words=("the", "not")), probe="attention", layers=0, **QUICK
+        pair(), marked_texts(200, words=("the", "not")), probe="attention", layers=0, folds=1, **QUICK
     ).probe()
     inputs, seen = prompts("it is to", "it is", "to it"), []
     endings = (" of the it is in the of", " in the not of the it is", " in the it is of the")
@@ -275,10 +275,10 @@ def test_what_it_cannot_follow_is_refused_and_leaves_no_hooks():
 
 def test_probes_that_cannot_watch_say_why(few_sentences):
     runs = {
-        "both directions": lp.sweep(tiny.model("bert"), questions(), layers=1, **QUICK),
-        "other turns": lp.sweep(pair(chat=True), questions(), chat=True, layers=1, **QUICK),
+        "both directions": lp.sweep(tiny.model("bert"), questions(), layers=1, folds=1, **QUICK),
+        "other turns": lp.sweep(pair(chat=True), questions(), chat=True, layers=1, folds=1, **QUICK),
         "where a word ends": lp.sweep(
-            pair(), few_sentences, label="upos", align="mean", layers=1, controls=1, **QUICK
+            pair(), few_sentences, label="upos", align="mean", layers=1, controls=1, folds=1, **QUICK
         ),
     }
     for message, run in runs.items():
@@ -308,7 +308,7 @@ def test_a_model_that_has_changed_is_refused_unless_it_is_meant(caplog):
 
 def test_the_page_shows_the_running_score(cli, tiny_gpt2, tmp_path):
     text = "Is it <b>true</b>  that the sun is hot?"
-    probe = lp.sweep(tiny_gpt2, questions(), layers=2, **QUICK).probe()
+    probe = lp.sweep(tiny_gpt2, questions(), layers=2, folds=1, **QUICK).probe()
     (pieces,) = json.loads(
         cli("predict", probe.save(tmp_path / "p.safetensors"), text, "--html", "--json")[1]
     )["texts"]
@@ -320,7 +320,9 @@ def test_the_page_shows_the_running_score(cli, tiny_gpt2, tmp_path):
 
 
 def test_the_page_gives_each_word_its_own_score(few_sentences):
-    probe = lp.sweep(pair(), few_sentences, label="upos", align="mean", layers=2, controls=1, **QUICK).probe()
+    probe = lp.sweep(
+        pair(), few_sentences, label="upos", align="mean", layers=2, controls=1, folds=1, **QUICK
+    ).probe()
     (pieces,), _ = probe.token_scores("Unbelievable cats sleep", "NOUN")
     expected = [(said.text, said.probabilities["NOUN"]) for said in probe.predict("Unbelievable cats sleep")]
     assert [piece for piece in pieces if piece[1] is not None] == expected
@@ -381,7 +383,7 @@ def test_a_peft_model_is_watched_with_its_adapter():
     torch.manual_seed(0)
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, target_modules=["v_proj"])
     adapted = peft.get_peft_model(copy.deepcopy(pair("llama")[0]), config).eval()
-    probe = lp.sweep((adapted, pair()[1]), questions(), layers=2, **QUICK).probe()
+    probe = lp.sweep((adapted, pair()[1]), questions(), layers=2, folds=1, **QUICK).probe()
     expected = probabilities(probe, "Is it")
     with probe.watching(adapted) as watch:
         adapted(**prompts("Why would"))
@@ -418,7 +420,7 @@ def test_a_call_that_would_cross_a_switch_of_rotary_frequencies_is_refused():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 10, "factor": 4.0}
     rope |= {"short_factor": [1.0] * size, "long_factor": [8.0] * size}
     network = tiny.model("llama", head="CausalLM", rope_parameters=rope)[0]
-    probe = lp.sweep((network, pair()[1]), questions(), layers=2, **QUICK).probe()
+    probe = lp.sweep((network, pair()[1]), questions(), layers=2, folds=1, **QUICK).probe()
     once = {"max_new_tokens": 1, "min_new_tokens": 1}
     for inputs, options in ((prompts("Is it"), {"max_new_tokens": 20}), (prompts(*PROMPTS), once)):
         with pytest.raises(lp.LayerprobeError, match="beyond 10 tokens"):
@@ -437,7 +439,11 @@ def test_a_probe_of_rendered_chats_reads_the_template_as_it_did_in_training(pool
         return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
 
     rows = [row | {"text": rendered(row["text"])} for row in questions()]
-    path = lp.sweep(model, rows, layers=2, pool=pool, **QUICK).probe().save(tmp_path / "probe.safetensors")
+    path = (
+        lp.sweep(model, rows, layers=2, pool=pool, folds=1, **QUICK)
+        .probe()
+        .save(tmp_path / "probe.safetensors")
+    )
     probe, texts = lp.Probe.load(path, model=model), [rendered("Is it so?"), rendered("No")]
     inputs = tokenizer(texts, return_tensors="pt", padding=True)
     scores = watched(probe, network, inputs, max_new_tokens=1, min_new_tokens=1)[1]

@@ -37,7 +37,7 @@ def pair(architecture="gpt2", chat=False):
 
 @cache
 def question_run(architecture="gpt2", layers=2, **options):
-    return lp.sweep(pair(architecture), questions(), layers=layers, **QUICK | options)
+    return lp.sweep(pair(architecture), questions(), layers=layers, folds=1, **QUICK | options)
 
 
 def prompts(*texts):

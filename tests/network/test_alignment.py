@@ -86,7 +86,7 @@ def test_a_vanished_word_takes_its_label_with_it():
     np.testing.assert_array_equal(states[1], lp.extract(pair, sentence("a", "the"))[1])
 
     rows = [{"words": ["a", "\u200b", "the", str(n)], "labels": ["A", "GONE", "THE", "N"]} for n in range(60)]
-    result = lp.sweep(pair, rows, layers=0, l2=0.01).result
+    result = lp.sweep(pair, rows, layers=0, l2=0.01, folds=1).result
     assert result.data.dropped == result.alignment.vanished == 60
     assert result.data.classes == ["A", "N", "THE"]
     assert result.layers[0].score.value == 1

@@ -158,7 +158,7 @@ def test_a_run_reads_the_same_on_another_day(monkeypatch, tmp_path, empty_cache,
         set_clock(monkeypatch, day)
         out = tmp_path / f"{day} {chat_date}"
         options = ("--chat", "--chat-date", chat_date, "--layers", 1, "--no-untrained", "--out", out)
-        status, _, errors = cli("sweep", folder, data, *options)
+        status, _, errors = cli("sweep", folder, data, *options, "--folds", 1)
         assert status == 0, errors
         set_clock(monkeypatch, day + 1)
         return lp.load(out).probe().predict("Is it?"), sorted(empty_cache.rglob("*"))

@@ -95,7 +95,7 @@ def assert_same_states(model, network):
 def sweep_erase_and_steer(model, **options):
     """The sweep is streamed, so the others show that it knew the model as loading knows it."""
     quick = {"label": "upos", "controls": 1, "l2": 1.0, "layers": 1, "twins": 1, "stream": True}
-    run = lp.sweep(model, "sample:", limit=24, **quick | options)
+    run = lp.sweep(model, "sample:", limit=24, folds=1, **quick | options)
     run = lp.erase(run, draws=2, measure_tokens=20, fit_words=50)
     run = lp.steer(
         run, source="NOUN", target="VERB", doses=2, draws=2, generations=1, new_tokens=2, fit_words=50
@@ -113,7 +113,7 @@ def test_the_text_side_of_a_multimodal_checkpoint(family, tmp_path):
 
 def test_a_text_only_load_of_a_multimodal_checkpoint_is_told_the_remedy(tmp_path, few_sentences):
     folder = tiny.saved(multimodal("qwen3_5"), tmp_path)
-    run = lp.sweep(folder, few_sentences, label="upos", controls=1, l2=1.0, layers=0)
+    run = lp.sweep(folder, few_sentences, label="upos", controls=1, l2=1.0, layers=0, folds=1)
     text_only = transformers.AutoModelForCausalLM.from_pretrained(folder), tiny.tokenizer()
     with pytest.raises(lp.LayerprobeError, match="AutoModelForImageTextToText"):
         lp.erase(run, model=text_only)
@@ -209,7 +209,7 @@ def test_a_quantised_checkpoint_is_loaded_whole_or_refused_with_the_remedy(tmp_p
     sweep_erase_and_steer(tmp_path, device="cpu")
     monkeypatch.setattr(sizing, "free_memory", lambda _: 1)
     with pytest.raises(lp.LayerprobeError, match=r"because it is quantised.*made from"):
-        lp.sweep(tmp_path, "sample:", label="upos", limit=24)
+        lp.sweep(tmp_path, "sample:", label="upos", limit=24, folds=1)
 
 
 @pytest.mark.parametrize(
@@ -308,7 +308,7 @@ def test_longformer_is_streamed_and_erased(tmp_path):
     network = built("longformer", transformers.AutoModelForMaskedLM, **PADDING_INSIDE["longformer"])
     folder = tiny.saved((network, tiny.tokenizer("wordpiece")), tmp_path)
     quick = {"label": "upos", "limit": 24, "controls": 1, "l2": 1.0, "layers": 2, "twins": 1}
-    stored, streamed = (lp.sweep(folder, "sample:", stream=way, **quick) for way in (False, True))
+    stored, streamed = (lp.sweep(folder, "sample:", stream=way, folds=1, **quick) for way in (False, True))
     assert streamed.result.at(2).score.value == pytest.approx(stored.result.at(2).score.value)
     erased = lp.erase(streamed, draws=2, measure_tokens=20, fit_words=50)
     assert erased.result.erasure[0].swap_increase.value != 0

@@ -15,7 +15,7 @@ def test_a_sweep_agrees_with_the_cpu(tiny_gpt2, options, tmp_path, monkeypatch):
     scores = []
     for device in ("cpu", "auto"):
         monkeypatch.setenv("LAYERPROBE_CACHE", str(tmp_path / device))
-        run = lp.sweep(tiny_gpt2, lp.sample(), label="upos", device=device, **options)
+        run = lp.sweep(tiny_gpt2, lp.sample(), label="upos", device=device, folds=1, **options)
         scores.append(
             [value for layer in run.result.layers for value in (layer.score.value, layer.control.value)]
         )
@@ -23,7 +23,7 @@ def test_a_sweep_agrees_with_the_cpu(tiny_gpt2, options, tmp_path, monkeypatch):
 
 
 def test_interventions_agree_with_the_cpu(tiny_gpt2):
-    run = lp.sweep(tiny_gpt2, lp.sample(), label="upos", layers=1, l2=0.01)
+    run = lp.sweep(tiny_gpt2, lp.sample(), label="upos", layers=1, l2=0.01, folds=1)
     effects = []
     for device in ("cpu", "auto"):
         lp.erase(run, device=device)

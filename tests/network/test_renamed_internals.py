@@ -23,7 +23,7 @@ def test_streaming_names_what_it_lacks(name, tiny_gpt2, monkeypatch):
     module, _, attribute = name.rpartition(".")
     monkeypatch.delattr(import_module(f"transformers.{module}"), attribute)
     with pytest.raises(lp.LayerprobeError, match=f"has no {name}.*stream"):
-        lp.sweep(tiny_gpt2, ROWS, label="label", stream=True)
+        lp.sweep(tiny_gpt2, ROWS, label="label", stream=True, folds=1)
 
 
 def test_a_sweep_and_its_twin_need_no_private_constructor(tiny_gpt2, monkeypatch, tmp_path):
@@ -31,11 +31,11 @@ def test_a_sweep_and_its_twin_need_no_private_constructor(tiny_gpt2, monkeypatch
         transformers.AutoModel.from_pretrained(tiny_gpt2),
         transformers.AutoTokenizer.from_pretrained(tiny_gpt2),
     )
-    before = lp.sweep(pair, ROWS, label="label").result.layers
+    before = lp.sweep(pair, ROWS, label="label", folds=1).result.layers
     for name in ("_from_config", "_get_dtype_plan"):
         monkeypatch.delattr(transformers.PreTrainedModel, name)
     monkeypatch.setenv("LAYERPROBE_CACHE", str(tmp_path / "another"))
-    assert lp.sweep(pair, ROWS, label="label").result.layers == before
+    assert lp.sweep(pair, ROWS, label="label", folds=1).result.layers == before
 
 
 def test_names_that_are_gone_before_the_first_import(tiny_gpt2):

@@ -252,7 +252,9 @@ def test_a_run_made_in_float32_is_reopened_in_float32_on_a_gpu(
     quick_reports, few_sentences, tmp_path, monkeypatch
 ):
     folder = tiny.sharded(tiny.model("llama"), tmp_path / "model")
-    lp.sweep(folder, few_sentences, label="upos", layers=1, l2=0.01, device="cpu").save(tmp_path / "run")
+    lp.sweep(folder, few_sentences, label="upos", layers=1, l2=0.01, device="cpu", folds=1).save(
+        tmp_path / "run"
+    )
     expected = lp.load(tmp_path / "run").probe(1).predict("The cat sat.")
     monkeypatch.setattr(sizing, "choose_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(sizing, "free_memory", lambda _: 80e9)

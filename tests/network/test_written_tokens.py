@@ -149,7 +149,7 @@ def test_a_probe_reads_one_new_text_as_it_read_its_data(frame, options):
     texts = [frame.format(f"{word} is {number}") for number in range(30) for word in ("It", "That")]
     rows = [{"text": text, "label": "ab"[number % 2]} for number, text in enumerate(texts)]
     probe = lp.sweep(
-        pair, rows, label="label", layers=2, pool="last", untrained=False, l2=1.0, **options
+        pair, rows, label="label", layers=2, pool="last", untrained=False, l2=1.0, folds=1, **options
     ).probe(2)
     state = last_state(network, tokenizer("<s>" * bool(options) + texts[0]).input_ids)
     (prediction,) = probe.predict(texts[0])
@@ -183,7 +183,7 @@ def test_patching_reads_a_rendered_chat_as_the_model_does():
 
 def test_steering_and_erasing_read_a_written_bos_as_the_one_that_they_add():
     rows = [{"text": f"{word} is {number}", "label": word} for number in range(30) for word in ("It", "That")]
-    run = lp.sweep(pair := causal(), rows, label="label", layers=1, untrained=False, l2=1.0)
+    run = lp.sweep(pair := causal(), rows, label="label", layers=1, untrained=False, l2=1.0, folds=1)
 
     def results(bos):
         texts = [f"{bos}It is {number}" for number in range(12)]

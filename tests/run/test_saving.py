@@ -36,7 +36,7 @@ class Remark:
 
 def small_run(layers=(0, 2)):
     words = planted.words(rows=300, types=20, width=4)
-    return lp.sweep_arrays(dict.fromkeys(layers, words.context), words.labels, l2=0.1)
+    return lp.sweep_arrays(dict.fromkeys(layers, words.context), words.labels, l2=0.1, folds=1)
 
 
 @pytest.fixture
@@ -162,7 +162,9 @@ def test_a_failed_last_save_keeps_the_run_and_its_advice_works(accident, saved, 
 
     with monkeypatch.context() as patch:
         patch.setattr(lp.Run, "save", unlucky_save)
-        status, _, errors = cli("sweep-arrays", tmp_path / "states.npz", "--l2", "0.1", "--out", out)
+        status, _, errors = cli(
+            "sweep-arrays", tmp_path / "states.npz", "--l2", "0.1", "--out", out, "--folds", 1
+        )
     assert status == 2 and set(disks.contents(out)) <= {"notes.txt"}
     assert "failed save: 1" in cli("cache", "list")[1]
     advice = shlex.split(re.search(r"`layerprobe (report .*?) FOLDER`", errors)[1])
@@ -202,7 +204,9 @@ def test_results_are_saved_before_their_report(change, accident, raised, saved, 
     assert lp.load(folder).result == run.result and run.folder == folder
     assert change != "addition" or run.result.notes[-1] == "added"
     assert not (folder / "report.html").exists()  # the old one would tell of other results
-    assert f"layerprobe report {folder}" in cli("sweep", "./unused", "sample:", "--out", folder)[2]
+    assert (
+        f"layerprobe report {folder}" in cli("sweep", "./unused", "sample:", "--out", folder, "--folds", 1)[2]
+    )
     assert cli("report", folder)[0] == 0 and (folder / "report.html").exists()
 
 
@@ -252,7 +256,7 @@ def test_names_that_are_not_utf8_are_saved_and_found_again(cli, tmp_path):
     data, out = (tmp_path / os.fsdecode(name) for name in (b"w\xf6rter.jsonl", b"l\xe4ufe"))
     shutil.copy(FORMAT_1 / "words.jsonl", data)
     options = ["--label", "read", "--layers", "1", "--l2", "0.1", "--limit", "60", "--out", out]
-    status, printed, errors = cli("sweep", FORMAT_1 / "model", data, *options)
+    status, printed, errors = cli("sweep", FORMAT_1 / "model", data, *options, "--folds", 1)
     assert status == 0 and "rter.jsonl" in printed, errors
     assert Path(lp.load(out).result.data.source) == data
     assert json.loads(cli("report", out, "--json")[1])["data"]["name"] == data.name

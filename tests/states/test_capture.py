@@ -42,7 +42,7 @@ def test_named_layers_keep_their_names_and_order_in_a_sweep(network):
     images = torch.randn(400, 1, 4, 4)
     labels = network.eval()(images)[:, 0] > network(images)[:, 0].median()
     named = nn.Sequential(OrderedDict(stem=network[:2], head=network[2:]))
-    result = lp.sweep_arrays(lp.capture(named, [images], ["stem", "head"]), labels).result
+    result = lp.sweep_arrays(lp.capture(named, [images], ["stem", "head"]), labels, folds=1).result
     assert [layer.name for layer in result.layers] == ["stem", "head"] and result.at(1).score.value > 0.9
 
 

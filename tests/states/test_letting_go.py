@@ -24,9 +24,11 @@ def tensors_left_in_cycles(work):
 def test_more_batches_leave_no_more_states_behind(stream, tiny_gpt2, few_sentences, empty_cache):
     options = {"label": "upos", "l2": 1.0, "controls": 1, "stream": stream, "batch_tokens": 32}
     fewer = lp.read("sample:", limit=12)
-    lp.sweep(tiny_gpt2, lp.read("sample:", limit=10), **options)  # importing leaves garbage of its own
+    lp.sweep(
+        tiny_gpt2, lp.read("sample:", limit=10), folds=1, **options
+    )  # importing leaves garbage of its own
     few, many = (
-        tensors_left_in_cycles(lambda data=data: lp.sweep(tiny_gpt2, data, **options))
+        tensors_left_in_cycles(lambda data=data: lp.sweep(tiny_gpt2, data, folds=1, **options))
         for data in (fewer, few_sentences)
     )
     assert many <= few

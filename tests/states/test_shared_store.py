@@ -46,7 +46,7 @@ def test_the_store_works_where_locking_fails(
     assert store.clear()[0] == []
     held.end()
     assert [entry.key for entry in store.clear()[0]] == [KEY]
-    run = lp.sweep(tiny_gpt2, few_sentences, label="upos", layers=1, l2=1.0, controls=1)
+    run = lp.sweep(tiny_gpt2, few_sentences, label="upos", layers=1, l2=1.0, controls=1, folds=1)
     assert lp.load(run.save(tmp_path / "run")).result == run.result
 
 

@@ -73,10 +73,10 @@ def files_of(cache):
 
 
 def test_a_second_label_or_filter_needs_no_forward_pass(tiny_gpt2, passes):
-    lp.sweep(tiny_gpt2, lp.sample(), label="upos", layers="1,2", l2=0.1)
+    lp.sweep(tiny_gpt2, lp.sample(), label="upos", layers="1,2", l2=0.1, folds=1)
     assert passes
     passes.clear()
-    lp.sweep(tiny_gpt2, lp.sample(), label="Number", where="upos=NOUN", layers=2, l2=0.1, seed=5)
+    lp.sweep(tiny_gpt2, lp.sample(), label="Number", where="upos=NOUN", layers=2, l2=0.1, seed=5, folds=1)
     assert not passes
     lp.extract(tiny_gpt2, lp.sample(), layers="0-2")
     assert {tuple(layers) for layers in passes} == {(0,)}
@@ -212,7 +212,7 @@ def test_too_little_room_is_refused_before_any_pass(tiny_gpt2, passes, monkeypat
             lp.extract(tiny_gpt2, lp.sample())
     monkeypatch.setattr(fitting, "free_memory", lambda _: 1000)
     with pytest.raises(lp.LayerprobeError, match=r"of memory, and 1\.0 kB is free.*`controls"):
-        lp.sweep(tiny_gpt2, lp.sample(), label="upos")
+        lp.sweep(tiny_gpt2, lp.sample(), label="upos", folds=1)
     assert not passes
 
 

@@ -11,7 +11,7 @@ LOW_PROMPTS = [f"w1 w{n}" for n in range(0, 40, 2)]
 
 
 def steered(label, **options):
-    run = lp.sweep(wired.network(), wired.sentences(), label=label, l2=0.01)
+    run = lp.sweep(wired.network(), wired.sentences(), label=label, l2=0.01, folds=1)
     return lp.steer(run, source="lo", target="hi", generations=2, new_tokens=3, **options)
 
 
@@ -52,7 +52,7 @@ def test_too_few_prompts_are_not_judged():
 def test_a_multi_token_readout_over_a_band_matches_plain_forward_passes():
     network, _ = pair = tiny.model(head="CausalLM")
     prompts, readout = ["The dog", "My old friend"], (" is unbelievable", " are")
-    run = lp.sweep(pair, lp.sample(), label="Number", layers="1,2", l2=0.1)
+    run = lp.sweep(pair, lp.sample(), label="Number", layers="1,2", l2=0.1, folds=1)
     lp.steer(
         run,
         source="Sing",
@@ -82,7 +82,7 @@ def test_a_multi_token_readout_over_a_band_matches_plain_forward_passes():
 def test_conversations_with_their_own_readouts(tmp_path):
     pair = tiny.model(head="CausalLM", chat=True)
     rows = [(text.text, "question" if "?" in text.text else "statement") for text in lp.sample().texts]
-    run = lp.sweep(pair, rows, chat=True, pool="last", layers=1, untrained=False)
+    run = lp.sweep(pair, rows, chat=True, pool="last", layers=1, untrained=False, folds=1)
     path = tmp_path / "prompts.jsonl"
     lines = [
         {"messages": [{"role": "user", "content": "Is it?"}], "readout": ["No", "Yes"]},
@@ -110,7 +110,9 @@ def test_conversations_with_their_own_readouts(tmp_path):
 
 
 def test_a_masked_model_cannot_be_steered():
-    run = lp.sweep(tiny.model("bert", head="MaskedLM"), lp.sample(), label="Number", layers=1, l2=0.1)
+    run = lp.sweep(
+        tiny.model("bert", head="MaskedLM"), lp.sample(), label="Number", layers=1, l2=0.1, folds=1
+    )
     with pytest.raises(lp.LayerprobeError, match="Use erase"):
         lp.steer(run, source="Sing", target="Plur")
 
@@ -140,7 +142,7 @@ def first_entry():
     """Steers one small run, and returns the entry that is new."""
     pair = tiny.model(head="CausalLM", chat=True)
     rows = [(text.text, "long" if len(text.text) > 60 else "short") for text in lp.sample().texts[:100]]
-    run = lp.sweep(pair, rows, layers=1, l2=0.1, untrained=False)
+    run = lp.sweep(pair, rows, layers=1, l2=0.1, untrained=False, folds=1)
     quick = {"source": "short", "target": "long", "doses": 1, "draws": 2, "new_tokens": 1, "fit_words": 300}
     return pair, lambda **options: lp.steer(run, **quick, **options).result.steering[-1]
 
@@ -189,7 +191,7 @@ def test_copies_of_one_prompt_are_not_judged():
 
 def test_a_model_that_reads_its_padding_generates_from_each_prompt_alone(few_sentences):
     run = lp.sweep(
-        tiny.model("rwkv", head="CausalLM"), few_sentences, label="Number", layers=1, untrained=False
+        tiny.model("rwkv", head="CausalLM"), few_sentences, label="Number", layers=1, untrained=False, folds=1
     )
 
     def first_text(*prompts):

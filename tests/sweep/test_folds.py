@@ -101,14 +101,16 @@ def test_erase_steer_and_evaluate_work_on_rows_that_the_saved_probe_never_saw(em
 
 
 def test_a_small_test_set_is_told_of_folds_and_a_cross_validation_is_not():
-    assert any("--folds" in warning for warning in lp.sweep_arrays({0: SIGNAL}, LABELS).result.warnings)
+    assert any(
+        "--folds" in warning for warning in lp.sweep_arrays({0: SIGNAL}, LABELS, folds=1).result.warnings
+    )
     assert not any("--folds" in warning for warning in sweep(SIGNAL).result.warnings)
 
 
 def test_too_few_groups_are_inconclusive_until_every_one_is_tested():
     groups, labels = np.arange(600) // 100, np.arange(600) % 2
     states = {0: np.random.default_rng(0).standard_normal((600, 4)) + labels[:, None]}
-    once = lp.sweep_arrays(states, labels, groups=groups).result
+    once = lp.sweep_arrays(states, labels, groups=groups, folds=1).result
     assert (
         once.verdict.level == "inconclusive"
         and "--folds" in once.verdict.text

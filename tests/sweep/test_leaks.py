@@ -16,7 +16,7 @@ WORD_SPLIT = np.repeat(["train", "dev", "test"], [600, 150, 150])
 
 
 def sweep(*layers, labels, **options):
-    return lp.sweep_arrays(dict(enumerate(layers)), labels, **{"l2": 0.01} | options)
+    return lp.sweep_arrays(dict(enumerate(layers)), labels, **{"folds": 1, "l2": 0.01} | options)
 
 
 def assert_alike(leaky, clean, left_out):
@@ -113,14 +113,14 @@ def test_leaked_texts_do_not_count():
     clean = {"train": rows[:40], "dev": rows[40:80], "test": rows[80:]}
     leaky = clean | {"dev": clean["dev"] + rows[:10], "test": clean["test"] + rows[10:40]}
     options = {"layers": 1, "untrained": False, "l2": 0.01}
-    assert_alike(*(lp.sweep(model, data, **options).result for data in (leaky, clean)), 40)
+    assert_alike(*(lp.sweep(model, data, **{"folds": 1} | options).result for data in (leaky, clean)), 40)
 
 
 def test_the_words_of_leaked_sentences_do_not_count_and_the_run_reopens():
     model, rows = wired.network(), wired.sentences(80)
     clean = {"train": rows[:50], "dev": rows[50:60], "test": rows[60:]}
     leaky = clean | {"test": clean["test"] + rows[:5]}
-    runs = [lp.sweep(model, data, label="read", layers=1, l2=0.01) for data in (leaky, clean)]
+    runs = [lp.sweep(model, data, label="read", layers=1, l2=0.01, folds=1) for data in (leaky, clean)]
     assert_alike(runs[0].result, runs[1].result, 50)
     assert lp.erase(runs[0]).result.erasure
 
@@ -129,7 +129,9 @@ def test_a_pair_in_the_other_order_is_a_copy():
     pairs = [{"premise": f"one {n}", "hypothesis": f"two {n}", "label": "ab"[n % 2]} for n in range(60)]
     turned = [row | {"premise": row["hypothesis"], "hypothesis": row["premise"]} for row in pairs[:7]]
     data = {"train": pairs[:30], "dev": pairs[30:40], "test": pairs[40:] + turned}
-    assert lp.sweep(tiny.model(), data, layers=1, untrained=False, l2=0.1).result.data.counts.test == 20
+    assert (
+        lp.sweep(tiny.model(), data, layers=1, untrained=False, l2=0.1, folds=1).result.data.counts.test == 20
+    )
 
 
 def treebank(path, sentences):
@@ -178,7 +180,7 @@ def test_a_few_documents_of_one_label_each_are_not_split_by_sentence(tmp_path):
         for n in range(80)
     ]
     with pytest.raises(lp.LayerprobeError, match=r"Each of the 8 documents has one value of tone.*folds"):
-        lp.sweep(tiny.model(), treebank(tmp_path / "a.conllu", sentences), label="tone", layers=1)
+        lp.sweep(tiny.model(), treebank(tmp_path / "a.conllu", sentences), label="tone", layers=1, folds=1)
 
 
 def test_folds_keep_a_tasks_deciding_words_on_one_side(tmp_path):

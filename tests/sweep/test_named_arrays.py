@@ -12,7 +12,7 @@ NAMED = {"late": WORDS.context, "early": WORDS.identity}
 
 
 def sweep(states, **options):
-    return lp.sweep_arrays(states, **WORDS.columns, l2=0.01, **options)
+    return lp.sweep_arrays(states, folds=1, **WORDS.columns, l2=0.01, **options)
 
 
 def test_the_first_named_array_is_not_layer_0():

@@ -18,7 +18,7 @@ OFFSETS = st.sampled_from([0, 1, -1e4, 1e8])  # in units of the scale
 
 
 def scores(features, labels, **options):
-    result = lp.sweep_arrays({0: features}, labels, **options).result
+    result = lp.sweep_arrays({0: features}, labels, folds=1, **options).result
     assert result.judged.converged
     found = [result.judged.score.value, result.judged.score.low, result.judged.measures["ranking"].value]
     return pytest.approx(
@@ -55,13 +55,13 @@ def test_so_it_does_in_float32(scale):
 
 
 def test_a_saved_probe_keeps_both_offsets(tmp_path, quick_reports):
-    lp.sweep_arrays({0: FEATURES + 1e8}, VALUES + 1.7e9).save(tmp_path / "run")
+    lp.sweep_arrays({0: FEATURES + 1e8}, VALUES + 1.7e9, folds=1).save(tmp_path / "run")
     predicted = lp.load(tmp_path / "run").probe()(FEATURES + 1e8)[:, 0]
     assert np.abs(predicted - 1.7e9 - VALUES).mean() < 1
 
 
 def test_an_offset_that_float32_has_already_swallowed_gets_a_warning():
-    result = lp.sweep_arrays({0: (10 * FEATURES + 1e8).astype("f")}, CLASSES).result
+    result = lp.sweep_arrays({0: (10 * FEATURES + 1e8).astype("f")}, CLASSES, folds=1).result
     assert any("count as constant" in warning for warning in result.warnings)
 
 
@@ -77,4 +77,48 @@ def test_an_offset_that_float32_has_already_swallowed_gets_a_warning():
 )
 def test_numbers_past_the_limits_are_refused_with_the_remedy(features, labels, options, message):
     with pytest.raises(lp.LayerprobeError, match=message):
-        lp.sweep_arrays({0: features}, labels, **options)
+        lp.sweep_arrays({0: features}, labels, folds=1, **options)
+
+
+def with_huge_rows(kind, quantity=False):
+    """Ordinary states, the same with one row in fifty at 100 times the size, and labels that a direction gives."""
+    source = np.random.default_rng(1)
+    states = source.standard_normal((2000, 32)).astype(np.float32)
+    values = states[:, :4].sum(1) + source.standard_normal(2000)
+    swollen = states.copy()
+    swollen[::50] = 100 * (states[::50] if kind == "scaled" else source.standard_normal((40, 32)))
+    return states, swollen, values if quantity else (values > 1).astype(int)
+
+
+@pytest.mark.parametrize("kind", ["scaled", "replaced"])
+@pytest.mark.parametrize("quantity", [False, True])
+def test_a_few_huge_rows_do_not_sink_a_probe(kind, quantity):
+    states, swollen, labels = with_huge_rows(kind, quantity)
+    clean, found = (
+        lp.sweep_arrays({0: one}, labels, folds=1).result.judged.score.value for one in (states, swollen)
+    )
+    assert found > clean - (0.2 if quantity else 0.025)  # a huge row's own quantity is still missed widely
+
+
+def test_quantities_that_are_huge_with_their_states_are_still_read_exactly():
+    _, swollen, _ = with_huge_rows("scaled")
+    assert lp.sweep_arrays({0: swollen}, swollen[:, :4].sum(1), folds=1).result.judged.score.value > 0.999
+
+
+def test_a_saved_probe_shortens_huge_rows_as_it_did_in_the_sweep_and_an_ordinary_one_stays_linear(
+    tmp_path, quick_reports
+):
+    states, swollen, values = with_huge_rows("scaled", quantity=True)
+    run = lp.sweep_arrays({0: swollen}, values, folds=1)
+    run.save(tmp_path / "run")
+    probe = lp.load(tmp_path / "run").probe()
+    header, rows = run.outcome.predictions
+    tested = [int(row[0]) for row in rows]
+    swept = [float(row[header.index("layer_0")]) for row in rows]
+    np.testing.assert_allclose(probe(swollen[tested])[:, 0], swept, atol=1e-3)
+    assert np.abs(probe(swollen)).max() < 50
+
+    at_0, at_1, at_100 = lp.sweep_arrays({0: states}, values, folds=1).probe()(
+        np.outer([0, 1, 100], states[0])
+    )[:, 0]
+    assert at_100 - at_0 == pytest.approx(100 * (at_1 - at_0), rel=1e-3)

@@ -126,7 +126,15 @@ def test_a_probe_from_outside_the_package_gets_a_full_report(tmp_path):
     assert issubclass(recipe()["LeastSquares"], lp.ProbeKind)
     model, data = tiny.model(), lp.read("sample:", limit=160)
     run = lp.sweep(
-        model, data, label="upos", layers=[0, 1], probe="least_squares", sparse=4, untrained=True, twins=1
+        model,
+        data,
+        label="upos",
+        layers=[0, 1],
+        probe="least_squares",
+        sparse=4,
+        untrained=True,
+        twins=1,
+        folds=1,
     )
     lp.evaluate(run, lp.read("sample:", limit=40))
     folder = run.save(tmp_path / "run")

@@ -14,7 +14,7 @@ def words():
 
 
 def sweep(words, *layers, **options):
-    return lp.sweep_arrays(dict(enumerate(layers)), **words.columns, **options).result
+    return lp.sweep_arrays(dict(enumerate(layers)), folds=1, **words.columns, **options).result
 
 
 def test_word_identity_alone_is_decodable_but_not_selective(words):
@@ -83,7 +83,9 @@ def test_baselines_match_a_count_by_hand():
 
 
 def test_keys_that_rarely_recur_give_no_selectivity(words):
-    result = lp.sweep_arrays({0: words.context}, words.labels, keys=np.arange(len(words.labels))).result
+    result = lp.sweep_arrays(
+        {0: words.context}, words.labels, keys=np.arange(len(words.labels)), folds=1
+    ).result
     assert result.layers[0].selectivity is None and "cannot be memorised" in result.no_selectivity_reason
     assert result.verdict.level == "decodable" and result.layers[0].margin.above_zero
 
@@ -106,14 +108,16 @@ def test_balancing_recovers_a_rare_class():
     source = np.random.default_rng(0)
     labels = source.random(6000) < 0.04
     states = {0: source.standard_normal((6000, 4)) + labels[:, None] * 0.6}
-    plain, balanced = (lp.sweep_arrays(states, labels, balance=balance).result for balance in (False, True))
+    plain, balanced = (
+        lp.sweep_arrays(states, labels, balance=balance, folds=1).result for balance in (False, True)
+    )
     assert balanced.metric == "balanced_accuracy" and balanced.baselines["majority"].score.value == 0.5
     assert balanced.layers[0].score.value > plain.layers[0].balanced_accuracy.value + 0.1
 
 
 def test_regression_has_a_mean_baseline_and_a_random_value_control(words):
     values = words.noise[:, :2] * [1, 100] + 0.5
-    result = lp.sweep_arrays({0: words.identity, 1: words.noise}, values, keys=words.keys).result
+    result = lp.sweep_arrays({0: words.identity, 1: words.noise}, values, keys=words.keys, folds=1).result
     assert (result.metric, result.method.probe, result.verdict.level) == ("r2", "ridge", "selective")
     assert result.at(1).score.value > 0.99 and result.at(1).spearman.value > 0.99
     assert abs(result.baselines["mean"].score.value) < 0.02
@@ -132,7 +136,7 @@ def test_code_length_separates_signal_from_random_labels(words):
 def test_the_prior_code_is_the_label_entropy_in_bits():
     labels = np.arange(4000) % 10 == 0
     result = lp.sweep_arrays(
-        {0: np.ones((4000, 2))}, labels, groups=np.arange(4000) // 10, mdl=True, l2=1
+        {0: np.ones((4000, 2))}, labels, groups=np.arange(4000) // 10, mdl=True, l2=1, folds=1
     ).result
     code = result.layers[0].code_length
     assert code.prior_bits / result.data.counts.train == pytest.approx(0.469, abs=0.005)
@@ -149,8 +153,10 @@ def test_a_copy_of_layer_0_adds_no_bits(words, l2):
 
 def test_an_mlp_finds_what_a_linear_probe_cannot(words):
     states, labels = {0: words.noise[:, :4]}, words.noise[:, 0] * words.noise[:, 1] > 0
-    assert lp.sweep_arrays(states, labels).result.verdict.level == "none"
-    runs = [lp.sweep_arrays(states, labels, probe="mlp", hidden="64,64", dropout=0.1) for _ in range(2)]
+    assert lp.sweep_arrays(states, labels, folds=1).result.verdict.level == "none"
+    runs = [
+        lp.sweep_arrays(states, labels, probe="mlp", hidden="64,64", dropout=0.1, folds=1) for _ in range(2)
+    ]
     assert runs[0].result.layers[0].score.value > 0.9 and runs[0].result.layers[0].converged
     assert runs[0].result.layers == runs[1].result.layers
 
@@ -201,7 +207,7 @@ def test_a_code_with_few_groups_is_cut_by_rows_and_keys_without_groups_are_warne
     split = np.array(["train"] * 2000 + ["dev"] * 500 + ["test"] * 500)
     result = lp.sweep_arrays({0: words.context}, words.labels, groups=split, split=split, mdl=True).result
     assert result.layers[0].compression > 5 and any("blocks are cut" in w for w in result.warnings)
-    result = lp.sweep_arrays({0: words.context}, words.labels, keys=words.keys).result
+    result = lp.sweep_arrays({0: words.context}, words.labels, keys=words.keys, folds=1).result
     assert any("No groups were given" in warning for warning in result.warnings)
 
 

@@ -15,7 +15,7 @@ def test_a_planted_head_is_found(tmp_path, cli, quick_reports):
         values = network.transformer.h[1].attn.c_attn.weight[:, 2 * wired.WIDTH :]
         values[1, wired.WIDTH // 2] = 5  # but head 1 of the second block copies `idle`
     rows = [{"text": row["words"][0], "y": row["idle"][0]} for row in wired.sentences(500)]
-    run = lp.sweep((network, tokenizer), rows, label="y", site="heads", untrained=False)
+    run = lp.sweep((network, tokenizer), rows, label="y", site="heads", untrained=False, folds=1)
     result = run.result
     assert (result.verdict.site, result.verdict.layer, result.verdict.index) == ("head", 2, 1)
     assert [entry.place.key for entry in result.layers if entry.score.value > 0.95] == ["layer_2.head_1"]
@@ -32,7 +32,7 @@ def test_a_planted_neuron_is_found_with_its_strongest_words():
             block.mlp.c_fc.weight[:2] = 0
         network.transformer.h[0].mlp.c_fc.weight[1, 77] = 3
     result = lp.sweep(
-        (network, tokenizer), wired.sentences(150), label="idle", site="neurons", sparse=1
+        (network, tokenizer), wired.sentences(150), label="idle", site="neurons", sparse=1, folds=1
     ).result
     entry = result.at("layer_1.neurons")
     assert entry.sparse[0].features == [77] and entry.sparse[0].score.value == pytest.approx(1, abs=0.01)

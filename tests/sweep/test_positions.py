@@ -16,7 +16,7 @@ def labelled_by_the_word_two_before(count=200):
 @pytest.fixture(scope="module")
 def planted_run():
     return lp.sweep(
-        wired.network(), labelled_by_the_word_two_before(), label="y", offsets="-3..1", layers=[0, 1]
+        wired.network(), labelled_by_the_word_two_before(), label="y", offsets="-3..1", layers=[0, 1], folds=1
     )
 
 
@@ -45,16 +45,16 @@ def test_the_probe_of_a_position_predicts_and_is_evaluated_there(planted_run):
 def test_the_neighbours_of_a_target_word_are_read_too():
     rows = [{"text": " ".join(row["words"]), "at": 5, "y": row["idle"][6]} for row in wired.sentences(300)]
     verdict = lp.sweep(
-        wired.network(), rows, label="y", span="at", index_from=0, offsets=[-1, 1], layers=0
+        wired.network(), rows, label="y", span="at", index_from=0, offsets=[-1, 1], layers=0, folds=1
     ).result.verdict
     assert verdict.offset == 1 and verdict.level in ("decodable", "selective")
 
 
 def test_neighbours_need_no_second_pass(empty_cache, caplog):
     model, data = wired.network(), labelled_by_the_word_two_before(40)
-    lp.sweep(model, data, label="y", layers=0)
+    lp.sweep(model, data, label="y", layers=0, folds=1)
     with caplog.at_level("INFO", logger="layerprobe"):
-        lp.sweep(model, data, label="y", layers=0, offsets=-1)
+        lp.sweep(model, data, label="y", layers=0, offsets=-1, folds=1)
     assert "already in the store" in caplog.text
 
 
@@ -88,7 +88,7 @@ def test_a_masked_word_is_read_at_one_mask_token(empty_cache):
 
 def test_a_masked_probe_cannot_see_the_word():
     run = lp.sweep(
-        tiny.model("bert"), lp.read("sample:", limit=60), label="upos", mask=True, layers=1, twins=1
+        tiny.model("bert"), lp.read("sample:", limit=60), label="upos", mask=True, layers=1, twins=1, folds=1
     )
     assert run.result.judged.untrained is not None and "spelling" not in run.result.baselines
     short, long = (run.probe().predict(f"The {word} runs")[1] for word in ("dog", "extraordinarily"))
@@ -105,10 +105,10 @@ def test_a_masked_probe_cannot_see_the_word():
 )
 def test_positions_that_cannot_be_read_are_refused(options, message):
     with pytest.raises(lp.LayerprobeError, match=message):
-        lp.sweep(tiny.model(), lp.read("sample:", limit=24), **options)
+        lp.sweep(tiny.model(), lp.read("sample:", limit=24), folds=1, **options)
 
 
 def test_whole_texts_have_no_neighbours():
     rows = [{"text": f"w{n} w{n + 1}", "y": n % 2} for n in range(60)]
     with pytest.raises(lp.LayerprobeError, match="words or spans"):
-        lp.sweep(wired.network(), rows, label="y", offsets=-1)
+        lp.sweep(wired.network(), rows, label="y", offsets=-1, folds=1)

@@ -20,7 +20,7 @@ def answers(start, count):
 def test_a_contrast_in_a_study_is_read_again_by_erase_and_evaluate(tiny_gpt2, tmp_path, cli):
     write_rows(tmp_path / "answers.jsonl", answers(0, 40))
     (tmp_path / "study.toml").write_text(
-        f"models = [{json.dumps(tiny_gpt2)}]\nlayers = 1\nuntrained = false\npool = 'last'\n"
+        f"models = [{json.dumps(tiny_gpt2)}]\nlayers = 1\nfolds = 1\nuntrained = false\npool = 'last'\n"
         "[[data]]\npath = 'answers.jsonl'\ncontrast = ['kind', 'rude']\n"
     )
     status, _, errors = cli("run", tmp_path / "study.toml", "--out", tmp_path / "study")
@@ -42,7 +42,7 @@ def test_span_pairs_are_probed_and_predicted(tiny_gpt2):
         ]
 
     rows = [{"text": f"Otters chase {n} fish", "targets": targets("agent", "theme")} for n in range(30)]
-    run = lp.sweep(tiny_gpt2, rows, **QUICK)
+    run = lp.sweep(tiny_gpt2, rows, folds=1, **QUICK)
     said = run.probe().predict([{"text": "Otters chase 77 fish", "targets": targets(None, None)}])
     assert [(row.text, row.label) for row in said] == [
         ("chase | Otters", "agent"),

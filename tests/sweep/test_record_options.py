@@ -23,11 +23,11 @@ def test_reasoning_is_part_of_the_fingerprint():
 
 def test_predict_counts_words_as_the_run_did(tiny_gpt2):
     rows = [{"text": f"Otters chase fish{n}", "at": 1 + n % 2, "label": "ab"[n % 2]} for n in range(40)]
-    run = lp.sweep(tiny_gpt2, rows, span="at", index_from=1, **QUICK)
+    run = lp.sweep(tiny_gpt2, rows, span="at", index_from=1, folds=1, **QUICK)
     assert [said.text for said in run.probe().predict(rows[:2])] == ["Otters", "chase"]
 
 
 def test_evaluate_inherits_the_contrast(tiny_gpt2):
     rows = [{"question": f"Is it {n}?", "kind": "Thank you.", "rude": "Go away!"} for n in range(40)]
-    run = lp.evaluate(lp.sweep(tiny_gpt2, rows[:30], contrast="kind,rude", **QUICK), rows[30:])
+    run = lp.evaluate(lp.sweep(tiny_gpt2, rows[:30], contrast="kind,rude", folds=1, **QUICK), rows[30:])
     assert run.result.evaluations[0].rows == 20

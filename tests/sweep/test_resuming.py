@@ -11,7 +11,7 @@ from tests.internals import Fitter, extraction, journal, site_fits, store
 from tests.internals import structure as tree_experiment
 from tests.internals import subject as model_subject
 
-QUICK = {"label": "upos", "controls": 1, "l2": 1.0}
+QUICK = {"label": "upos", "controls": 1, "l2": 1.0, "folds": 1}
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_fits_stay_until_the_command_has_saved_its_run(
     command, stopped_in, fitted, tiny_gpt2, few_trees, cli, tmp_path, quick_reports, monkeypatch
 ):
     arguments = {
-        "sweep": ["sample:", "--label", "upos", "--limit", 24, "--l2", 1],
+        "sweep": ["sample:", "--label", "upos", "--limit", 24, "--l2", 1, "--folds", 1],
         "structure": [few_trees, "--epochs", 1, "--rank", 4, "--no-untrained"],
     }[command]
     whole = (command, tiny_gpt2, *arguments, "--controls", 1, "--out", tmp_path / "run", "--overwrite")

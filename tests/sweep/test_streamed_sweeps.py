@@ -16,7 +16,7 @@ from layerprobe.states import store
 from layerprobe.states.streaming import Stream
 from tests import tiny
 
-QUICK = {"label": "upos", "controls": 1, "l2": 1.0}
+QUICK = {"label": "upos", "controls": 1, "l2": 1.0, "folds": 1}
 
 
 @pytest.fixture(scope="module")

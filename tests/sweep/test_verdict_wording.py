@@ -36,7 +36,7 @@ def test_a_stronger_baseline_is_in_the_first_sentence():
 def test_a_rare_class_is_decodable_although_it_is_never_predicted():
     labels = (np.random.default_rng(0).random(3000) < 0.04).astype(int)
     states = {0: WORDS.noise[:, :8], 1: WORDS.noise[:, 8:16] + 1.3 * labels[:, None] * np.eye(8)[0]}
-    verdict = lp.sweep_arrays(states, labels).result.verdict
+    verdict = lp.sweep_arrays(states, labels, folds=1).result.verdict
     assert (verdict.level, verdict.layer, verdict.obstacle) == ("decodable", 1, "only_ranks")
     assert "--balance" in verdict.text
 
@@ -52,7 +52,7 @@ def test_a_control_at_its_ceiling_is_no_failed_test():
     keys, tags = source.integers(40, size=900), source.permutation(40) % 3
     identity, signal = source.standard_normal((40, 64))[keys], source.standard_normal((3, 64))[tags[keys]]
     encoded, memorised = (
-        lp.sweep_arrays({0: states}, tags[keys], keys=keys, l2=0.01).result.verdict
+        lp.sweep_arrays({0: states}, tags[keys], keys=keys, l2=0.01, folds=1).result.verdict
         for states in (identity + 2 * signal, identity)
     )
     assert (encoded.level, memorised.level) == ("selective", "decodable")
@@ -64,7 +64,9 @@ def test_bits_beyond_layer_0_are_not_credited_to_context():
     embeddings = (meanings @ np.random.default_rng(1).standard_normal((4, 64)))[WORDS.keys]
     labels = (meanings[:, 0] * meanings[:, 1] > 0)[WORDS.keys] ^ (np.random.default_rng(2).random(3000) < 0.1)
     columns = WORDS.columns | {"labels": labels}
-    result = lp.sweep_arrays({0: embeddings, 1: embeddings.clip(0)}, **columns, conditional=True).result
+    result = lp.sweep_arrays(
+        {0: embeddings, 1: embeddings.clip(0)}, folds=1, **columns, conditional=True
+    ).result
     assert result.judged.over_layer_0.above_zero and result.judged.conditional_bits.above_zero
     assert result.verdict.contextual is False and "about the word alone" in result.findings["conditional"]
 
@@ -75,7 +77,7 @@ def test_a_slice_below_chance_is_pointed_out():
         row["kind"] = "negated" if number % 5 == 0 else "plain"
         if row["kind"] == "negated":
             row["read"] = [{"hi": "lo", "lo": "hi"}[label] for label in row["read"]]
-    result = lp.sweep(wired.network(), rows, label="read", by="kind", layers=0).result
+    result = lp.sweep(wired.network(), rows, label="read", by="kind", layers=0, folds=1).result
     assert {one.value: one.below_chance for one in result.judged.slices} == {"negated": True, "plain": False}
     assert "kind=negated" in result.findings["slices"]
 
@@ -105,7 +107,7 @@ def test_each_slice_has_a_baseline_of_its_own(tmp_path):
         row["kind"] = "skewed" if number % 3 == 0 else "plain"
         if row["kind"] == "skewed":
             row["read"] = ["hi"] * 9 + ["lo"]
-    run = lp.sweep(wired.network(), rows, label="read", by="kind", layers=0, l2=0.1)
+    run = lp.sweep(wired.network(), rows, label="read", by="kind", layers=0, l2=0.1, folds=1)
     plain, skewed = run.result.judged.slices
     assert (skewed.baseline, skewed.majority) == (pytest.approx(0.9), "hi")
     assert skewed.margin.value == pytest.approx(skewed.score.value - 0.9) and plain.margin.above_zero
@@ -148,7 +150,7 @@ def test_beating_the_embedding_of_a_full_stop_is_not_contextual():
         {"text": f"{('The dog', 'A house')[n % 2]} and {n // 2:03}.", "label": "ab"[n % 2]}
         for n in range(200)
     ]
-    result = lp.sweep(tiny.model(), rows, pool="last", untrained=False, l2=0.01).result
+    result = lp.sweep(tiny.model(), rows, pool="last", untrained=False, l2=0.01, folds=1).result
     assert result.judged.over_layer_0.above_zero and result.verdict.contextual is None
     assert "last position alone" in result.verdict.text
 
@@ -158,7 +160,7 @@ def test_a_score_well_below_the_controls_is_not_selective():
     keys, tags = source.integers(60, size=1500), source.permutation(60) % 3
     states = source.standard_normal((60, 80))[keys] + 2 * source.standard_normal((3, 80))[tags[keys]]
     labels = np.where(source.random(1500) < 0.3, source.integers(3, size=1500), tags[keys])
-    result = lp.sweep_arrays({0: states}, labels, keys=keys, l2=0.01).result
+    result = lp.sweep_arrays({0: states}, labels, keys=keys, l2=0.01, folds=1).result
     assert result.judged.selectivity.value < -0.15 and result.verdict.control_at_ceiling
     assert (result.verdict.level, result.verdict.obstacle) == ("decodable", "memorising")
 
@@ -171,6 +173,6 @@ def test_a_control_that_was_cut_short_proves_no_selectivity():
 def test_minimal_pairs_without_groups_are_not_called_inverted():
     source, pairs, labels = np.random.default_rng(0), np.arange(400) // 2, np.arange(400) % 2
     states = source.standard_normal((200, 120))[pairs] + 0.3 * source.standard_normal((400, 120))
-    verdict = lp.sweep_arrays({0: states}, labels, l2=0.1).result.verdict
+    verdict = lp.sweep_arrays({0: states}, labels, l2=0.1, folds=1).result.verdict
     assert (verdict.level, verdict.inverted) == ("inconclusive", False)
     assert "--group" in verdict.text and "inverted" not in verdict.text

@@ -39,6 +39,7 @@ class Statistic:
         False,
         False,
     )  # of a difference: which of its two scores made no error
+    most_trials: float | None = None  # of a cross-validated share: it is no surer than a count of this many
 
     @property
     def value(self) -> float:
@@ -81,6 +82,9 @@ class Statistic:
         low, high = np.clip([self.value - reach * below, self.value + reach * above], *self.bounds)
         if self.counting_bounds:
             low, high = min(low, self.counting_bounds[0]), max(high, self.counting_bounds[1])
+        if self.most_trials:
+            least, most = self._as_a_count(self.most_trials, (below**2 + above**2) / 2)
+            low, high = min(low, least), max(high, most)
         if self.bounds == FRACTION and self.value in FRACTION:  # every resample agrees, which proves less
             unseen = unseen_share(self.units)
             low, high = min(low, max(0, self.value - unseen)), max(high, min(1, self.value + unseen))
@@ -93,6 +97,20 @@ class Statistic:
             return None
         below, _, freedom = spread
         return float(special.stdtr(freedom, -self.value / below)) if below > 0 else float(self.value <= 0)
+
+    def _as_a_count(self, most_trials: float, variance: float) -> tuple[float, float]:
+        """Wilson's bounds for as many trials as would have this variance. Near 1, they reach further down."""
+        share = self.value
+        trials = (
+            min(most_trials, share * (1 - share) / variance) if variance and 0 < share < 1 else most_trials
+        )
+        # Where each group is one trial, their number is known and was not estimated.
+        reach = NORMAL_95 if most_trials == self.units else special.stdtrit(self.units - 1, 0.975)
+        pull = reach**2 / trials
+        half = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+        return max(0.0, (share + pull / 2 - half) / (1 + pull)), min(
+            1.0, (share + pull / 2 + half) / (1 + pull)
+        )
 
     def _is_perfect(self) -> bool:
         return self.bounds == FRACTION and self.value == 1
@@ -144,7 +162,7 @@ def across_seeds(statistics: Sequence[Statistic]) -> Statistic:
     if len(statistics) == 1:
         return statistics[0]
     draws = np.concatenate([statistic.draws for statistic in statistics])
-    return replace(statistics[0], draws=draws, counting_bounds=None)
+    return replace(statistics[0], draws=draws, counting_bounds=None, most_trials=None)
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:

@@ -33,12 +33,12 @@ class Ranking:
         )
         sizes = np.bincount(strata)
         if gold.ndim == 2:
-            labels = _centred_ranks(gold, strata)
+            labels = centred_ranks(gold, strata)
         else:
             indicators = (gold[:, None] == classes).astype(float)
-            labels = indicators - (_sums_by(strata, indicators) / sizes[:, None])[strata]
+            labels = indicators - (sums_by(strata, indicators) / sizes[:, None])[strata]
         rows = np.flatnonzero((np.bincount(strata, np.abs(labels).sum(1)) > 1e-9)[strata])
-        ranks = _centred_ranks(scores, strata)
+        ranks = centred_ranks(scores, strata)
         return cls(rows, labels[rows], ranks[rows], sizes[strata[rows]], 0.0 if gold.ndim == 2 else 0.5)
 
     @property
@@ -75,7 +75,7 @@ class Ranking:
     def _chance_variance(self, labels: np.ndarray, groups: np.ndarray) -> float:
         """If labels were shuffled between whole groups, and again among the rows within groups."""
         sizes = np.bincount(groups).astype(float)
-        label_sums, rank_sums = _sums_by(groups, labels), _sums_by(groups, self.ranks)
+        label_sums, rank_sums = sums_by(groups, labels), sums_by(groups, self.ranks)
         between = _co_spread(label_sums, rank_sums) / (sizes**2).sum() * len(sizes) / (len(sizes) - 1)
         label_rest = labels - (label_sums / sizes[:, None])[groups]
         rank_rest = self.ranks - (rank_sums / sizes[:, None])[groups]
@@ -86,12 +86,12 @@ def _co_spread(first: np.ndarray, second: np.ndarray) -> float:
     return float(((first.T @ first) * (second.T @ second)).sum())
 
 
-def _sums_by(numbers: np.ndarray, values: np.ndarray) -> np.ndarray:
+def sums_by(numbers: np.ndarray, values: np.ndarray) -> np.ndarray:
     """[rows, columns] to [numbers, columns]."""
     return sparse.csr_array((np.ones(len(numbers)), (numbers, np.arange(len(numbers))))) @ values
 
 
-def _centred_ranks(values: np.ndarray, strata: np.ndarray) -> np.ndarray:
+def centred_ranks(values: np.ndarray, strata: np.ndarray) -> np.ndarray:
     """[rows, columns]: each value's rank in its column and stratum, with ties shared, as a share less 1/2."""
     sizes = np.bincount(strata)
     rows_before = (np.cumsum(sizes) - sizes)[strata]

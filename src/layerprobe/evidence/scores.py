@@ -8,13 +8,22 @@ import torch
 from scipy import special
 
 from layerprobe.devices import sent
-from layerprobe.evidence.bootstrap import FRACTION, NORMAL_95, Resampler, Statistic, across_seeds, ratio
+from layerprobe.evidence.bootstrap import (
+    FRACTION,
+    NORMAL_95,
+    TRAINING_SET_VARIANCE,
+    Resampler,
+    Statistic,
+    across_seeds,
+    ratio,
+)
 from layerprobe.probes.design import Features
 from layerprobe.probes.probe import FittedProbe
 from layerprobe.results.layers import ClassScore
 from layerprobe.results.result import Metric
 
 _GRID = np.linspace(0, 1, 2001)
+_FEW_GROUPS = 15
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,7 +113,7 @@ class Scorer:
             return self._r2(gold, predicted, mask)
         if self.metric == "balanced_accuracy":
             return self.balanced_accuracy(gold, predicted, mask)
-        return share(self.resampler, gold == predicted, mask)
+        return self._across_folds(share(self.resampler, gold == predicted, mask), gold, mask)
 
     def control(
         self, gold: np.ndarray, predicted: np.ndarray, mask: np.ndarray | None = None
@@ -125,7 +134,8 @@ class Scorer:
         )
         present = support[0] > 0
         counts = independent_rows((gold == predicted)[mask], gold[mask], self.resampler.units[mask])
-        return replace(mean_recall, counting_bounds=_mean_of_shares(recall[0, present], counts[counts > 0]))
+        bounds = _mean_of_shares(recall[0, present], counts[counts > 0])
+        return self._across_folds(replace(mean_recall, counting_bounds=bounds), gold, mask)
 
     def macro_f1(self, gold: np.ndarray, predicted: np.ndarray) -> Statistic:
         """Over the classes that occur in the gold labels."""
@@ -145,6 +155,16 @@ class Scorer:
             spread = np.sqrt(np.maximum(self._co_moment(x, x) * self._co_moment(y, y), 0))
             correlations.append(np.nan_to_num(ratio(self._co_moment(x, y), spread)))
         return self.resampler.statistic(np.mean(correlations, axis=0), bounds=(-1.0, 1.0))
+
+    def _across_folds(self, score: Statistic, gold: np.ndarray, mask: np.ndarray) -> Statistic:
+        """A few groups that each have one label may each be right or wrong as a whole, though these were not."""
+        if not self.resampler.is_cross_validated:
+            return score
+        trials = score.rows / TRAINING_SET_VARIANCE
+        if score.units < _FEW_GROUPS:
+            pairs = np.unique(self.resampler.units[mask] * (gold.max() + 1) + gold[mask])
+            trials = min(trials, score.units) if len(pairs) == score.units else trials
+        return replace(score, most_trials=trials)
 
     def _r2(self, gold: np.ndarray, predicted: np.ndarray, mask: np.ndarray) -> Statistic:
         scores = []

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from layerprobe.results.layers import LayerResult
 from layerprobe.results.record import Estimate, site_fields
-from layerprobe.results.result import BeyondConfounds, Level, Metric, Obstacle, Verdict
+from layerprobe.results.result import BeyondConfounds, Level, Metric, Obstacle, Permutation, Verdict
 
 _LEAST_GROUPS_TO_CALL_INVERTED = 8  # with fewer, a probe that only tells groups apart is too often all wrong
 _TO_99_PERCENT = 2.576 / 1.96
@@ -25,6 +25,8 @@ class Circumstances:
     tests_context: bool
     beyond_confounds: BeyondConfounds | None = None
     confounds_block_selectivity: bool = False
+    permutation: Permutation | None = None  # it takes the place of the ranking's interval
+    too_few_groups: bool = False
 
 
 def judge(best: LayerResult, metric: Metric, known: Circumstances) -> Verdict:
@@ -36,13 +38,9 @@ def judge(best: LayerResult, metric: Metric, known: Circumstances) -> Verdict:
     )
     # Train and test are alike on a random split. Only relatives with opposite labels can mislead a probe there.
     parts_relatives = is_below_chance and not known.split_is_given
-    level: Level = "decodable"
+    level = "inconclusive" if parts_relatives else _decodability(best, metric, known)
     obstacle = None
-    if parts_relatives or not _can_be_judged(best, metric):
-        level = "inconclusive"
-    elif not is_decodable(best, metric):
-        level = "none"
-    elif (obstacle := _obstacle(best, metric, known)) is None:
+    if level == "decodable" and (obstacle := _obstacle(best, metric, known)) is None:
         level = "selective"
     return Verdict(
         **site_fields(best.place),
@@ -53,7 +51,17 @@ def judge(best: LayerResult, metric: Metric, known: Circumstances) -> Verdict:
         control_at_ceiling=known.control_at_ceiling and level in ("decodable", "selective"),
         inverted=is_below_chance and known.split_is_given,
         split_parts_relatives=parts_relatives,
+        permutation=known.permutation,
+        too_few_groups=known.too_few_groups,
     )
+
+
+def _decodability(best: LayerResult, metric: Metric, known: Circumstances) -> Level:
+    if known.permutation:
+        return "decodable" if known.permutation.passing_sites else "none"
+    if known.too_few_groups or not _can_be_judged(best, metric):
+        return "inconclusive"
+    return "decodable" if is_decodable(best, metric) else "none"
 
 
 def chance_ranking(metric: Metric) -> float:

@@ -15,6 +15,7 @@ from layerprobe.data.rows.positions import with_positions
 from layerprobe.data.rows.rows import Rows, SomeRows, Targets, dropped_text
 from layerprobe.data.rows.selection import build_targets, check_targets
 from layerprobe.data.splits.dividing import linked
+from layerprobe.data.splits.folds import has_own_split, with_folds
 from layerprobe.errors import LayerprobeError
 from layerprobe.network.loading.sources import encode_inputs, load_network, reads_files, reads_only_numbers
 from layerprobe.network.media.encoding import position_counts
@@ -128,14 +129,15 @@ def prepare_rows(corpus: Corpus, targets: Targets, loaded: Network, settings: Sw
 
 def choose_rows(corpus: Corpus, settings: SweepSettings, *, settled: bool = False) -> Targets:
     """`settled` is for a finished run, whose labels are not questioned again."""
-    if settings.folds and any(text.split for text in corpus.texts):
+    folds, wanted = settings.folds, settings.part(TargetSettings)
+    if folds is None and has_own_split(text.split for text in corpus.texts):
+        folds = 1
+    if folds not in (None, 1) and any(text.split for text in corpus.texts):
         note = "With `--folds`, every row is tested in turn, so the data's own split is set aside."
-        texts = tuple(replace(text, split=None) for text in corpus.texts)
-        corpus = replace(corpus, texts=texts, notes=(*corpus.notes, note))
-    if settings.folds and settings.task:
-        targets = _task_for_folds(corpus, settings.part(TargetSettings))
-    else:
-        targets = build_targets(corpus, settings.part(TargetSettings), settled=settled)
+        corpus = replace(_unsplit(corpus), notes=(*corpus.notes, note))
+    targets = _task_for_folds(_unsplit(corpus), wanted, folds) if settings.task and folds != 1 else None
+    if targets is None or not targets.folds:
+        targets = build_targets(corpus, wanted, settled=settled, folds=folds)
     if settings.reads_tokens and targets.unit != "sentence":
         raise LayerprobeError(
             f"`--probe {settings.probe}` reads the tokens of one whole text, and each row here is "
@@ -145,17 +147,22 @@ def choose_rows(corpus: Corpus, settings: SweepSettings, *, settled: bool = Fals
     return with_positions(targets, corpus, settings.offsets, settings.mask)
 
 
-def _task_for_folds(corpus: Corpus, settings: TargetSettings) -> Targets:
+def _unsplit(corpus: Corpus) -> Corpus:
+    return replace(corpus, texts=tuple(replace(text, split=None) for text in corpus.texts))
+
+
+def _task_for_folds(corpus: Corpus, settings: TargetSettings, folds: int | None) -> Targets:
     """A task's sentences as one balanced pool, in which those that share a deciding word belong together."""
     pool, label, words = task_pool(corpus, settings)
     plain = {"task": None, "label": label, "where": (), "regression": False}
     targets = build_targets(pool, settings.model_copy(update=plain), settled=True)
-    if words is None:
-        return targets
-    tied = linked(targets.sentences, words[targets.spans[:, 0]])
-    if targets.named_groups:
-        return replace(targets, sentences=tied, copies=tied)
-    return replace(targets, groups=tied, group_unit="deciding word")
+    if words is not None:
+        tied = linked(targets.sentences, words[targets.spans[:, 0]])
+        if targets.named_groups:
+            targets = replace(targets, sentences=tied, copies=tied)
+        else:
+            targets = replace(targets, groups=tied, group_unit="deciding word")
+    return with_folds(targets, folds)
 
 
 def align_targets(

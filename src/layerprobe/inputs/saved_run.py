@@ -109,6 +109,7 @@ def settings_of(result: Result, now: ReopenSettings) -> SweepSettings:
     if result.method.study != "sweep":
         raise LayerprobeError("This run holds structural probes. This command needs a run made by sweep.")
     known = {name: value for name, value in result.method.settings.items() if name in SweepSettings.options()}
+    known["folds"] = result.method.folds or 1  # as it was settled then, whatever the default is now
     return SweepSettings.of(known | now.model_dump(include=set(ReopenSettings.model_fields)))
 
 

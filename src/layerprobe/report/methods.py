@@ -305,6 +305,12 @@ def _choice(result: Result) -> list[str]:
     sentences = [f"We used {len(validation.folds)}-fold cross-validation."]
     if has_choice:
         sentences.append(f"Each fold chose its {sites.noun(result)} on its own development rows.")
+    if test := result.verdict.permutation:
+        sentences.append(
+            f"Decodability was judged at 2.5% by a permutation test ({test.draws} draws over {test.groups} "
+            f"independent units) of a ridge regression's held-out covariance with the labels, taking the largest "
+            f"over {sites.noun(result)}s in each draw."
+        )
     if result.method.probe_saved:
         sentences.append(f"The saved probes are those of fold {validation.saved_fold + 1}.")
     return sentences

@@ -22,13 +22,19 @@ def verdict_text(result: Result) -> str:
 def _judgement(result: Result) -> list[str]:
     if result.verdict.split_parts_relatives:
         return _relatives_were_parted(result)
+    if result.verdict.related_rows:
+        return _rows_are_related(result)
+    if result.verdict.too_few_groups:
+        return _no_test_could_pass(result)
     if result.verdict.level == "inconclusive":
         return _too_little_to_judge(result)
     if result.verdict.level == "none":
         inverted = "The probe is inverted on the test set: it ranks rows reliably below chance."
+        if result.verdict.permutation:
+            return [_no_evidence(result), _on_permutations(result)]
         return [_no_evidence(result), inverted if result.verdict.inverted else _on_a_shifted_majority(result)]
     return [
-        _headline(result),
+        _permutation_headline(result) or wording.joined(_headline(result), _on_permutations(result)),
         confounds.on_share_left(result),
         _on_selectivity(result),
         confounds.on_selectivity(result),
@@ -133,6 +139,62 @@ def _too_little_to_judge(result: Result) -> list[str]:
         remedy,
         f"At {result.verdict.place.label}, the best on dev: {_scores(result)}.",
     ]
+
+
+def _no_test_could_pass(result: Result) -> list[str]:
+    method = result.method
+    has_groups = method.resample_unit not in ("row", *WHOLE_INPUTS)
+    size = wording.counted(method.resample_count, "independent group" if has_groups else method.resample_unit)
+    remedy = "Add more rows of the rarer labels."
+    if has_groups:
+        size += f" ({method.resample_unit})"
+        remedy = (
+            "That takes 5 groups that each hold several labels, or 9 that hold one each and at least 3 of a second "
+            "label. Add more, or if smaller units are independent, name them with --group."
+        )
+    return [
+        f"We cannot tell whether a probe can read {wording.property_phrase(result)}: among {size}, too few differ "
+        "in their label for even a perfect probe to pass a test.",
+        remedy,
+        f"At {result.verdict.place.label}, the best on dev: {_scores(result)}.",
+    ]
+
+
+def _rows_are_related(result: Result) -> list[str]:
+    sign = (
+        "come in runs of similar states" if result.verdict.related_rows == "runs" else "lie in small clusters"
+    )
+    return [
+        f"We cannot tell whether a probe can read {wording.property_phrase(result)}: no groups were given, and the "
+        f"rows {sign} that share their label, so it could score by recognising those.",
+        "Name what related rows share with --group. If they really are independent, give each a group of its own.",
+        f"At {result.verdict.place.label}, the best on dev: {_scores(result)}.",
+    ]
+
+
+def _on_permutations(result: Result) -> str:
+    if (test := result.verdict.permutation) is None:
+        return ""
+    among = f" over all {len(result.layers)} {sites.noun(result)}s" if len(result.layers) > 1 else ""
+    level = "" if test.passing_sites else ", where 0.025 would pass"
+    return f"With so little data a permutation test{among} decides, and it gives p = {test.p:.3f}{level}."
+
+
+def _permutation_headline(result: Result) -> str:
+    """Where the permutation test shows more than the fitted probe's own scores do."""
+    test, verdict = result.verdict.permutation, result.verdict
+    if test is None or (verdict.place.key in test.passing_sites and verdict.obstacle != "only_ranks"):
+        return ""
+    label, decided = wording.property_phrase(result), _on_permutations(result)
+    if verdict.place.key in test.passing_sites:
+        return (
+            f"A linear probe can read {label} at {verdict.place.label}. {decided} The fitted probe does not "
+            f"reliably out-score guessing: {_scores(result)}.{_why_it_only_ranks(result)}"
+        )
+    return (
+        f"A linear probe can read {label} at {result.at(test.passing_sites[0]).place.label}. {decided} The few dev "
+        f"rows chose {verdict.place.label}, which does not pass it, and gave {_scores(result)}."
+    )
 
 
 def _relatives_were_parted(result: Result) -> list[str]:

@@ -47,6 +47,7 @@ Obstacle = Literal[
     "unconverged",
 ]
 BeyondConfounds = Literal["beyond", "explained", "cannot_tell"]
+RelatedRows = Literal["runs", "clusters"]
 
 Sheet = tuple[list[str], list[list[Any]]]
 """A header and its rows."""
@@ -65,6 +66,15 @@ class Peaks(Record):
     selectivity: Peak | None
 
 
+class Permutation(Record):
+    """The test that decides `decodable` on few rows or groups."""
+
+    p: float  # that any site holds the label linearly, allowing for their number
+    draws: int
+    groups: int  # the independent units
+    passing_sites: list[str]  # their keys, the strongest first
+
+
 class Verdict(AtSite):
     level: Level
     contextual: bool | None
@@ -75,6 +85,9 @@ class Verdict(AtSite):
     split_parts_relatives: bool = (
         False  # as far below chance on a random split, which cannot reverse anything
     )
+    permutation: Permutation | None = None
+    too_few_groups: bool = False  # so few differ in their label that no test could pass
+    related_rows: RelatedRows | None = None  # a plain sign that rows given without groups are not independent
     causal: Literal["untested", "no_effect_found", "used"] = "untested"
     text: str = ""
 

@@ -62,9 +62,9 @@ class ProbeSettings(Settings):
     )
     folds: int | None = Field(
         None,
-        ge=2,
+        ge=1,
         le=100,
-        description="Cross-validate with this many folds, so that every row is tested once.",
+        description="Cross-validate in this many folds; 1 is one split. By default 5 for small data with no split.",
     )
     confound: Names = Field(
         (), description="Columns, like source or template, that the label must be found beyond."

@@ -28,9 +28,14 @@ from layerprobe.data.splits.dividing import (
     leak_warnings,
     shared_with_train,
 )
+from layerprobe.data.splits.folds import with_folds
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.settings.data import TargetSettings
 
+_INDEPENDENT = (
+    "No groups were given, so the rows were taken as independent. If several come from one text, speaker or "
+    "template, name that with `--group`."
+)
 _NO_GROUPS = (
     "No groups were given, so rows are split and resampled one by one. If they are words, those of one "
     "sentence can leak across the split: give each one's document as its group."
@@ -49,6 +54,7 @@ def array_targets(
     keep_placeholders: bool = False,
     copies: np.ndarray | None = None,
     columns: Mapping[str, Any] | None = None,
+    folds: int | None = 1,
 ) -> Targets:
     """One row for each label. Each column is a list, an array, a pandas column or a CPU tensor.
 
@@ -61,7 +67,9 @@ def array_targets(
     rows = array_rows(
         len(values), groups=groups, keys=keys, split=split, seed=seed, copies=copies, columns=columns
     )
+    notes += (_INDEPENDENT,) if groups is None else ()
     targets = replace(rows, notes=notes).predicting(",".join(outputs) or "label", values, outputs)
+    targets = with_folds(targets, folds if split is None else 1)
     check_targets(targets)
     return targets
 

@@ -135,6 +135,7 @@ class Targets(Rows):
     label: str
     labels: np.ndarray  # [rows] strings, or [rows, outputs] floats for regression
     outputs: tuple[str, ...] = ()  # the columns of a regression
+    folds: int | None = None  # that take the place of `split`, if the rows are cross-validated
 
     @property
     def is_regression(self) -> bool:

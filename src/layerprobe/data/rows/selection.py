@@ -22,6 +22,7 @@ from layerprobe.data.rows.labels import (
 )
 from layerprobe.data.rows.places import Places, pair_rows, tagged_rows, text_rows, word_rows
 from layerprobe.data.rows.rows import Rows, Targets
+from layerprobe.data.splits.folds import with_folds
 from layerprobe.data.splits.related_texts import normalised
 from layerprobe.data.words import checked_heads, split_words
 from layerprobe.errors import LayerprobeError, listing, marked
@@ -39,11 +40,13 @@ def build_targets(
     held_out: bool = False,
     classes: Sequence[str] | None = None,
     settled: bool = False,
+    folds: int | None = 1,
 ) -> Targets:
     """The rows, labels and split that the settings ask for.
 
     With `held_out`, every row is a test row. With `classes`, any other label is an error. With `settled`,
-    these are the rows of a finished run, and nothing is asked about them again.
+    these are the rows of a finished run, and nothing is asked about them again. `folds` of None leaves it to
+    their number whether they are cross-validated.
     """
     _refuse_text_options(corpus, settings)
     if settings.task is not None:
@@ -70,6 +73,7 @@ def build_targets(
     rows = replace(rows, notes=(*rows.notes, *notes))
     targets = _labelled(rows, places, ",".join(label.name for label in labels), values, outputs)
     if not held_out:
+        targets = with_folds(targets, folds)
         check_targets(targets)
     return targets
 
@@ -125,7 +129,8 @@ def check_targets(targets: Targets) -> None:
     if targets.is_regression:
         _check_variation(targets)
         return
-    classes = set(targets.labels[targets.rows_of("train")])
+    trained = targets.labels if targets.folds else targets.labels[targets.rows_of("train")]
+    classes = set(trained)
     if len(classes) == 1:
         others = sorted(set(targets.labels) - classes)
         fix = (
@@ -138,9 +143,9 @@ def check_targets(targets: Targets) -> None:
             "and a probe needs two or more. "
             f"{fix}, or loosen any `--where` or `--limit`."
         )
-    if len(classes) > _NEARLY_UNIQUE * counts["train"]:
+    if len(classes) > _NEARLY_UNIQUE * len(trained):
         raise LayerprobeError(
-            f"{targets.label!r} has {len(classes):,} different values in {counts['train']:,} training "
+            f"{targets.label!r} has {len(classes):,} different values in {len(trained):,} training "
             "rows, so it "
             "names rows rather than classes. Choose another `--label`, or add `--regression` if it is a quantity."
         )
@@ -354,8 +359,9 @@ def _check_shared_classes(targets: Targets, trained: set[str]) -> None:
 
 
 def _check_variation(targets: Targets) -> None:
-    for side in ("train", "dev", "test"):  # R² divides by the variance of the rows that it scores
-        values = targets.labels[targets.rows_of(side)]
+    """R² divides by the variance of the rows that it scores, which in folds are all of them."""
+    sides = {side: targets.labels[targets.rows_of(side)] for side in ("train", "dev", "test")}
+    for side, values in ({"the data": targets.labels} if targets.folds else sides).items():
         constant = np.flatnonzero(np.ptp(values, axis=0) == 0)
         if len(constant):
             output = constant[0]

@@ -13,6 +13,7 @@ from layerprobe.seeds import stable_hash
 
 HELD_OUT_SHARE = 0.15
 FEWEST_DOCUMENTS = 10
+BY_SENTENCE = "The split is by sentence"
 # A chain of documents larger than this would all go to train, and leave dev and test unlike it.
 _LONGEST_DOCUMENT_CHAIN = 0.5
 _LONGEST_GROUP_CHAIN = 0.8
@@ -152,7 +153,7 @@ def _break_chains(items: Items, wanted: tuple[str, ...], seed: int) -> Division:
 
 def _by_sentence(items: Items, wanted: tuple[str, ...], seed: int, cause: str) -> Division:
     warning = (
-        f"The split is by sentence, since the data has {cause}. "
+        f"{BY_SENTENCE}, since the data has {cause}. "
         "Sentences of one document are on both sides, which can flatter the scores."
     )
     division = _carve(replace(items, groups=items.sentences, unit="sentence"), wanted, seed)

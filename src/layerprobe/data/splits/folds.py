@@ -1,15 +1,18 @@
 """Train, dev and test rows: one division of them, or one for each fold of a cross-validation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from layerprobe.data.rows.rows import Rows, SomeRows, Targets
-from layerprobe.data.splits.dividing import linked, shared_with_train
+from layerprobe.data.splits.dividing import BY_SENTENCE, linked, shared_with_train
 from layerprobe.errors import LayerprobeError
 from layerprobe.seeds import generator
 
+_SMALL_ROWS, _SMALL_GROUPS = 1000, 100  # under either, one split leaves too little to test on
+_USUAL_FOLDS = 5
+_FEWEST_GROUPS = 3  # one each for train, dev and test
 _DEV_PARTS = 5  # dev takes one of this many parts of the rows that a fold does not test
 _VALUE_BINS = 5
 _LARGEST_BLOCK = 1.5  # in folds; repeated texts may not tie more than this together
@@ -25,6 +28,27 @@ class Fold:
     train: np.ndarray
     dev: np.ndarray
     test: np.ndarray
+
+
+def has_own_split(sides: Iterable[str | None]) -> bool:
+    """From the side that the data gives each row, if any. A lone train file divides nothing."""
+    return len({side or "train" for side in sides}) > 1
+
+
+def with_folds(targets: Targets, asked: int | None) -> Targets:
+    """Cross-validated in as many folds as were asked for, where 1 is one split. Unasked, only small data is."""
+    groups = len(np.unique(targets.groups))
+    notes = targets.notes
+    if asked is None and (len(targets) < _SMALL_ROWS or groups < _SMALL_GROUPS) and groups >= _FEWEST_GROUPS:
+        asked = min(_USUAL_FOLDS, groups)
+        few = f"{len(targets):,} rows" if len(targets) < _SMALL_ROWS else f"{groups} groups"
+        notes += (
+            f"With only {few}, every row is tested in turn, in {asked} folds. For one split, add `--folds 1`.",
+        )
+    if asked in (None, 1):
+        return targets
+    warnings = tuple(warning for warning in targets.warnings if not warning.startswith(BY_SENTENCE))
+    return replace(targets, folds=asked, notes=notes, warnings=warnings)
 
 
 def make_folds(targets: Targets, count: int | None, seed: int) -> list[Fold]:
@@ -128,6 +152,14 @@ def resampled_together(targets: Rows, rows: np.ndarray) -> np.ndarray:
     return groups[np.unique(chains, return_index=True)[1]][chains]
 
 
+def unrelated_blocks(targets: Targets, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Row numbers, and the block of each that these folds keep whole. A copy counts only in its first block."""
+    blocks = _blocks(targets, count)
+    _, firsts, copies = np.unique(targets.copies, return_index=True, return_inverse=True)
+    rows = np.flatnonzero(blocks == blocks[firsts][copies])
+    return rows, blocks[rows]
+
+
 def split_as(targets: SomeRows, fold: Fold, count: int, seed: int) -> SomeRows:
     """The targets with one fold's split in place of their own."""
     split = np.full(len(targets), "train", dtype=object)
@@ -170,7 +202,7 @@ def deal(blocks: np.ndarray, strata: np.ndarray, count: int, source: np.random.G
 
 def _blocks(targets: Rows, count: int) -> np.ndarray:
     """What is never parted: groups, joined by the texts that they share unless that ties too many together."""
-    groups, needed = len(np.unique(targets.groups)), max(count, 3)
+    groups, needed = len(np.unique(targets.groups)), max(count, _FEWEST_GROUPS)
     if groups < needed:
         raise LayerprobeError(
             f"`--folds {count}` needs at least {needed} groups, and the data has {groups} ({targets.group_unit}). "

@@ -17,6 +17,8 @@ from layerprobe.errors import LayerprobeError, listing
 from layerprobe.inputs.records import shell_command
 from layerprobe.inputs.saved_probes import HASHES_PATH, training_state_hashes
 from layerprobe.probes.design import Features
+from layerprobe.progress import log
+from layerprobe.questions.sweep.cautions import RELATED_ROWS, Strength, related_rows
 from layerprobe.questions.sweep.experiment import Subject
 from layerprobe.questions.sweep.labels import LabelExperiment
 from layerprobe.questions.sweep.loop import run_sweep
@@ -132,7 +134,7 @@ def _outcome(states: Any, columns: Mapping[str, Any], settings: ArraySettings, o
         raise LayerprobeError(
             "`--untrained` needs the model. Capture an untrained copy and sweep it as well."
         )
-    if settings.folds and columns.get("split") is not None:
+    if settings.folds not in (None, 1) and columns.get("split") is not None:
         raise LayerprobeError(
             "`--folds` tests every row in turn, so it takes no `--split`. Leave out one of them."
         )
@@ -159,7 +161,7 @@ def _outcome(states: Any, columns: Mapping[str, Any], settings: ArraySettings, o
                 f"Named arrays have no layer 0, so `--conditional` took the first, {keys[bases[0]]}, as its base. "
                 "Name the order yourself with `--order`."
             )
-    announce(targets, settings.folds)
+    announce(targets, targets.folds)
     subject = Subject(
         states=States.given(features),
         model=ModelRecord(name=origin.states, depth=None, width=max(widths.values())),
@@ -170,6 +172,8 @@ def _outcome(states: Any, columns: Mapping[str, Any], settings: ArraySettings, o
         warnings=tuple(warnings),
     )
     outcome = run_sweep(subject, experiment, settings)
+    if not targets.named_groups:
+        outcome = _checked_for_related_rows(outcome, features, targets, experiment.task.gold)
     if not outcome.result.method.probe_saved:
         return outcome
     train = experiment.split_for(outcome.result).rows_of("train")
@@ -177,10 +181,33 @@ def _outcome(states: Any, columns: Mapping[str, Any], settings: ArraySettings, o
     return replace(outcome, files={**outcome.files, HASHES_PATH: hashes})
 
 
+def _checked_for_related_rows(
+    outcome: Outcome, features: Mapping[Site, Features], targets: Targets, gold: np.ndarray
+) -> Outcome:
+    """A probe could score by recognising related rows, so where they plainly are, nothing is claimed."""
+    result, verdict = outcome.result, outcome.result.verdict
+    passing = verdict.permutation.passing_sites if verdict.permutation else []
+    sites = [site for site in features if site == verdict.place or site.key in passing[:1]]
+    sign, strength = max(
+        (related_rows(features[site], targets, gold) for site in sites), key=lambda one: one[1]
+    )
+    if strength == Strength.NONE:
+        return outcome
+    warning = RELATED_ROWS[sign]
+    log.warning("%s", warning)
+    if strength == Strength.PLAIN and (verdict.level in ("decodable", "selective") or verdict.inverted):
+        withheld = {"level": "inconclusive", "contextual": None, "obstacle": None, "inverted": False}
+        verdict = verdict.model_copy(update=withheld | {"related_rows": sign})
+    update = {"verdict": verdict, "warnings": [*result.warnings, warning]}
+    return replace(outcome, result=result.model_copy(update=update))
+
+
 def _targets(
     columns: Mapping[str, Any], settings: ArraySettings, copies: np.ndarray | None = None
 ) -> Targets:
-    options = settings.model_dump(include={"seed", "regression", "merge_labels", "keep_placeholders"})
+    options = settings.model_dump(
+        include={"seed", "folds", "regression", "merge_labels", "keep_placeholders"}
+    )
     return array_targets(**columns, **options, copies=copies)
 
 

@@ -1,6 +1,7 @@
 """What is refused before a sweep's slow work, and what a reader is warned of after it."""
 
 from collections.abc import Mapping, Sequence
+from enum import IntEnum
 
 import numpy as np
 
@@ -9,8 +10,9 @@ from layerprobe.errors import LayerprobeError, listing
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.comparisons import Scored
 from layerprobe.evidence.task import Task
-from layerprobe.probes.design import LARGEST_NUMBER
+from layerprobe.probes.design import LARGEST_NUMBER, Design, Features
 from layerprobe.probes.probe import ProbeKind
+from layerprobe.results.result import RelatedRows
 from layerprobe.settings.sweep import ProbeSettings
 from layerprobe.site import Site
 
@@ -18,6 +20,28 @@ _SMALL_TEST_ROWS = 200
 _SMALL_TEST_GROUPS = 20
 _SMALL_TRAIN_ROWS = 2000
 _LOPSIDED = 2  # test rows for each training row
+
+_LEAST_COMPARED_ROWS, _MOST_COMPARED_ROWS, _MOST_COMPARED_VALUES = 40, 20_000, 1 << 24
+_MOST_COMPARED_CLASSES = 100
+_STRETCHES = 20  # that the compared rows of a large array come in
+_ASKED_ROWS = 300  # whose nearest rows are found
+_FEWEST_CLUSTERS = 8  # fewer and larger ones are the shape of the classes
+_FURTHER_ROWS = 10  # just beyond such a cluster
+_STILL_TELLING = 0.05  # the correlation of a row's label with theirs
+_IN_RUNS = 0.5  # the correlation of neighbours' labels
+_LEAST_LIKENESS = 0.03  # of neighbours' states; in runs of 20 rows, that is enough for a false claim
+_SURE = 5  # standard errors
+_LOOSELY_CLUSTERED, _CLUSTERED = 0.5, 0.75  # the correlation of a row's label with its nearest row's
+
+_NAME_THE_GROUPS = "If they share a text, speaker or template, name it with `--group`."
+RELATED_ROWS: dict[RelatedRows, str] = {
+    "runs": f"Neighbouring rows share their label, and are more alike than it explains. {_NAME_THE_GROUPS}",
+    "clusters": f"The rows' states lie in small clusters that share their label. {_NAME_THE_GROUPS}",
+}
+
+
+class Strength(IntEnum):
+    NONE, SUGGESTIVE, PLAIN = range(3)
 
 
 def check_labels(targets: Targets, kind: ProbeKind, settings: ProbeSettings) -> None:
@@ -50,9 +74,9 @@ def check_labels(targets: Targets, kind: ProbeKind, settings: ProbeSettings) -> 
         )
 
 
-def check_split(targets: Targets, settings: ProbeSettings) -> None:
+def check_split(targets: Targets) -> None:
     """A few documents are split by sentence. Where each has one label, a probe need only recognise them."""
-    if settings.folds or (targets.split_unit, targets.group_unit) != ("sentence", "document"):
+    if targets.folds or (targets.split_unit, targets.group_unit) != ("sentence", "document"):
         return
     _, firsts, documents = np.unique(targets.groups, return_index=True, return_inverse=True)
     is_parted = (targets.split != targets.split[firsts][documents]).any()
@@ -95,6 +119,73 @@ def on_sizes(task: Task, resampler: Resampler) -> list[str]:
             "and another would move the score by more than they show. With `--folds 5` they include that spread."
         ]
     return []
+
+
+def related_rows(features: Features, targets: Targets, gold: np.ndarray) -> tuple[RelatedRows, Strength]:
+    """The stronger of two signs that rows with one label belong together, as those of one document do.
+
+    Both look at what is left of the states once the label's own linear part is taken out.
+    """
+    rows = _compared_rows(np.sort(np.unique(targets.groups, return_index=True)[1]), features.shape[1])
+    if len(rows) < _LEAST_COMPARED_ROWS:
+        return "runs", Strength.NONE
+    labels = _label_columns(gold[rows])
+    states = Design(features, rows, shortens_huge_rows=True).whole().numpy()
+    rest = states - states.mean(0) - labels @ (np.linalg.pinv(labels.T @ labels, 1e-5) @ (labels.T @ states))
+    lengths = np.linalg.norm(rest, axis=1, keepdims=True)
+    if np.median(lengths) < 1e-3:  # the states are a code for the label
+        return "runs", Strength.NONE
+    directions = rest / lengths.clip(1e-6)
+    if _come_in_runs(directions, labels):
+        return "runs", Strength.PLAIN
+    # Words cluster by their keys, and the controls allow for that.
+    return "clusters", Strength.NONE if targets.keys is not None else _clustering(directions, labels)
+
+
+def _compared_rows(rows: np.ndarray, width: int) -> np.ndarray:
+    """All, or some stretches of them, so that neighbours stay neighbours."""
+    most = min(_MOST_COMPARED_ROWS, _MOST_COMPARED_VALUES // width)
+    if len(rows) <= most:
+        return rows
+    return np.concatenate([part[: most // _STRETCHES] for part in np.array_split(rows, _STRETCHES)])
+
+
+def _label_columns(gold: np.ndarray) -> np.ndarray:
+    """Float32 [rows, columns], centred: an indicator for each common class, or each quantity in its own deviations."""
+    if gold.ndim == 1:
+        columns = gold[:, None] == np.argsort(-np.bincount(gold), kind="stable")[:_MOST_COMPARED_CLASSES]
+        return (columns - columns.mean(0)).astype(np.float32)
+    return ((gold - gold.mean(0)) / np.where(gold.std(0) > 0, gold.std(0), 1)).astype(np.float32)
+
+
+def _agreement(first: np.ndarray, second: np.ndarray) -> float:
+    """The correlation of two lots of centred labels."""
+    return float((first * second).sum() / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-12))
+
+
+def _come_in_runs(directions: np.ndarray, labels: np.ndarray) -> bool:
+    if _agreement(labels[1:], labels[:-1]) < _IN_RUNS:
+        return False
+    likeness = np.einsum("rw,rw->r", directions[1:], directions[:-1])
+    # Rows of one class may be alike wherever they stand, so neighbours must beat those a little further off.
+    step = len(directions) // _FEWEST_CLUSTERS
+    lead = likeness.mean() - max(0, np.einsum("rw,rw->r", directions[step:], directions[:-step]).mean())
+    return bool(lead > max(_LEAST_LIKENESS, _SURE * likeness.std() / np.sqrt(len(likeness))))
+
+
+def _clustering(directions: np.ndarray, labels: np.ndarray) -> Strength:
+    """Whether a row's nearest row has its label, while those a little further off tell nothing."""
+    asked = np.unique(np.linspace(0, len(labels) - 1, _ASKED_ROWS).astype(int))
+    distances = -directions[asked] @ directions.T
+    distances[np.arange(len(asked)), asked] = np.inf
+    near = _agreement(labels[asked], labels[distances.argmin(1)])
+    if near < max(_LOOSELY_CLUSTERED, _SURE / np.sqrt(len(asked))):
+        return Strength.NONE
+    start = len(labels) // _FEWEST_CLUSTERS
+    further = distances.argpartition([start, start + _FURTHER_ROWS], axis=1)[:, start : start + _FURTHER_ROWS]
+    if np.mean([_agreement(labels[asked], labels[others]) for others in further.T]) > _STILL_TELLING:
+        return Strength.NONE
+    return Strength.PLAIN if near >= _CLUSTERED else Strength.SUGGESTIVE
 
 
 def on_classes(task: Task) -> list[str]:

@@ -15,7 +15,7 @@ from layerprobe.questions.sweep.journal import Journal
 from layerprobe.results.layers import Confounding
 from layerprobe.results.provenance import Alignment, ModelRecord
 from layerprobe.results.record import Estimate
-from layerprobe.results.result import BeyondConfounds, Metric, Sheet
+from layerprobe.results.result import BeyondConfounds, Metric, Permutation, Sheet
 from layerprobe.site import Site
 from layerprobe.states.states import States
 
@@ -69,6 +69,8 @@ class Examination:
     beyond_confounds: BeyondConfounds | None = None
     confounding: Confounding | None = None
     confounds_block_selectivity: bool = False
+    permutation: Permutation | None = None
+    too_few_groups: bool = False  # for any test to pass
 
 
 @dataclass(frozen=True, repr=False)

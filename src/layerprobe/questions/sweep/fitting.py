@@ -13,7 +13,7 @@ from layerprobe.evidence.measures import Answers
 from layerprobe.evidence.scores import plain_score, predict
 from layerprobe.evidence.task import Task
 from layerprobe.folders import size_text
-from layerprobe.probes.design import DEVICE_BLOCK_VALUES, Design, Features, fitting_device
+from layerprobe.probes.design import DEVICE_BLOCK_VALUES, Design, Features, fitting_device, huge_rows
 from layerprobe.probes.probe import AffineProbe, FittedProbe, ProbeKind, Training
 
 _MOST_LOGITS = 1 << 26  # that one fit hands on to the next
@@ -74,7 +74,11 @@ class Fitter:
         budget = (
             self.memory or max(0, free_memory(device) - self._needed(task, features.shape[1], device)) // 2
         )
-        design = Design(features, task.fold.train, device, budget // sharing)
+        # Where some quantities are huge too, the size of their states may be just what predicts them.
+        size_may_matter = task.is_regression and huge_rows(task.gold[task.fold.train], least_features=1).any()
+        design = Design(
+            features, task.fold.train, device, budget // sharing, shortens_huge_rows=not size_may_matter
+        )
         labels = torch.from_numpy(task.labellings[:, task.fold.train])
         return Training(
             design, labels, task.trained_classes, task.balance, partial(_dev_score, features, task, device)

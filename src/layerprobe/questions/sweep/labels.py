@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerprobe.data.rows.rows import Targets
-from layerprobe.data.splits.folds import make_folds, split_as, without_leaks
-from layerprobe.evidence.bootstrap import Resampler
+from layerprobe.data.splits.folds import make_folds, split_as, unrelated_blocks, without_leaks
+from layerprobe.evidence.bootstrap import LEAST_GROUPS, Resampler
 from layerprobe.evidence.comparisons import Scored
 from layerprobe.evidence.confounds import named_confounds, other_columns
 from layerprobe.evidence.measures import Answers, Measurer
+from layerprobe.evidence.permutation import PermutationTest
 from layerprobe.evidence.scores import best_constant, plain_score
 from layerprobe.evidence.task import make_tasks
 from layerprobe.inputs.saved_probes import probe_files
@@ -75,6 +76,7 @@ _CLEARLY_BETTER = 0.1  # a lead in score that matters even where too few rows ma
 _EMBEDDINGS_L2 = (
     0.1  # where the sweep's own probe reads tokens, and its penalty says nothing of a pooled one's
 )
+_LINEAR_PROBES = ("linear", "ridge", "mean")  # the permutation test says nothing of any other
 
 Fits = Mapping[Site, Sequence[SiteFit]]
 
@@ -97,8 +99,8 @@ class LabelExperiment(Experiment[SiteFit]):
         self.kind = probe_kind(settings, for_numbers=targets.is_regression)
         check_labels(targets, self.kind, settings)
         check_sites(widths, settings)
-        check_split(targets, settings)
-        self._splits = make_folds(targets, settings.folds, settings.seed)
+        check_split(targets)
+        self._splits = make_folds(targets, targets.folds, settings.seed)
         tasks = make_tasks(targets, without_leaks(targets, self._splits), settings)
         self.task, self.metric = tasks[0][0], tasks[0][0].metric
         fitter = Fitter(self.kind, settings.device, settings.memory)
@@ -106,12 +108,13 @@ class LabelExperiment(Experiment[SiteFit]):
         self.journal, self.is_resumable = Journal(), _is_known_by_name(self.kind, settings.probe)
         self.folds = [
             FoldFitting(
-                at_offsets, fitter, self.journal, executor, f" (fold {number})" if settings.folds else ""
+                at_offsets, fitter, self.journal, executor, f" (fold {number})" if targets.folds else ""
             )
             for number, at_offsets in enumerate(tasks, start=1)
         ]
         self.measurer = Measurer(targets, [at_offsets[0] for at_offsets in tasks], settings.seed)
         self.resampler = self.measurer.resampler
+        self._permutation_test, self._has_too_few_groups = self._test_for_small_data()
         outputs = self.task.trained_classes
         self._spelling = cache(
             lambda offset: Spelling(np.asarray(tasks[0][offset].keys), pieces or {}, outputs)
@@ -130,7 +133,9 @@ class LabelExperiment(Experiment[SiteFit]):
         return [labellings, self.task.classes, splits, self.targets.groups, self.targets.sentences]
 
     def fit_sites(self, subject: Subject) -> Fits:
-        passes = Passes(subject.states, subject.layer_0, self.folds, self.targets, self.settings)
+        passes = Passes(
+            subject.states, subject.layer_0, self.folds, self.targets, self.settings, self._permutation_test
+        )
         if self.settings.l2 == "auto" and self.kind.wants_penalty_search:
             passes.settle_penalties()
         fits = _by_candidate(passes.fit(subject.states.sites, in_full=True))
@@ -208,7 +213,23 @@ class LabelExperiment(Experiment[SiteFit]):
         examiner = Examiner(
             self.measurer, saved.fitter, self._spelling, self._confound_test, self.settings.seed
         )
-        return examiner.examine(states, fits, baselines, choice)
+        found = examiner.examine(states, fits, baselines, choice)
+        if self._permutation_test is None:
+            return replace(found, too_few_groups=self._has_too_few_groups)
+        permuted = {site: np.asarray(folds[0].permuted) for site, folds in fits.items()}
+        return replace(found, permutation=self._permutation_test.judge(permuted))
+
+    def _test_for_small_data(self) -> tuple[PermutationTest | None, bool]:
+        """The permutation test where it is to decide, and whether the groups are too few for any test."""
+        if self.targets.folds is None:
+            return None, False
+        rows, blocks = unrelated_blocks(self.targets, self.targets.folds)
+        if not PermutationTest.is_needed(blocks):
+            return None, False
+        test = PermutationTest.of(self.task.gold[rows], rows, blocks, self.settings.seed)
+        if not test.can_pass:  # intervals still hold on five or six groups that each have several labels
+            return None, test.mixed_groups < LEAST_GROUPS
+        return (test if self.kind.name in _LINEAR_PROBES else None), False
 
     def fold_details(self, fit: SiteFit) -> dict[str, Any]:
         task, predicted = fit.answers.task, fit.answers.test.predicted[0]
@@ -222,7 +243,7 @@ class LabelExperiment(Experiment[SiteFit]):
         saved = {site: folds[choice.saved_fold] for site, folds in fits.items()}
         files = _files(saved)
         predicted = {site.key: _predicted(folds) for site, folds in fits.items()}
-        chosen = {"chosen": _predicted(along(fits, choice.sites))} if settings.folds else {}
+        chosen = {"chosen": _predicted(along(fits, choice.sites))} if self.targets.folds else {}
         rows = self.measurer.rows
         result = {
             "no_selectivity_reason": task.no_control_reason,
@@ -252,9 +273,9 @@ class LabelExperiment(Experiment[SiteFit]):
         return self._split_of(result.cross_validation.saved_fold if result.cross_validation else 0)
 
     def _split_of(self, fold: int) -> Targets:
-        if self.settings.folds is None:
+        if self.targets.folds is None:
             return self.targets
-        return split_as(self.targets, self._splits[fold], self.settings.folds, self.settings.seed)
+        return split_as(self.targets, self._splits[fold], self.targets.folds, self.settings.seed)
 
     def _guess_for_shifted_labels(self, trivial: Sequence[SiteFit]) -> dict[str, dict[int, list[SiteFit]]]:
         """Train's best constant guess is a straw man where the tested rows have a clearly better one."""
@@ -324,7 +345,7 @@ class LabelExperiment(Experiment[SiteFit]):
             "steps": max(fit.probe_fit.steps for folds in fits.values() for fit in folds),
             "confounds": self._confound_test.names if self._confound_test else [],
             "control_seeds": list(self.task.control_seeds),
-            "folds": self.settings.folds,
+            "folds": self.targets.folds,
             "chosen_by": way_of_choosing(_on_fold(fits, choice.saved_fold)),
         }
         if search := fold.search:

@@ -61,6 +61,8 @@ def run_sweep(
         converged=examination.converged,
         split_is_given=data.split_unit == "given",
         ranks_across_folds=examination.ranks_across_folds,
+        permutation=examination.permutation,
+        too_few_groups=examination.too_few_groups,
         tests_context=_tests_context(method, list(entries.values()), judged),
         beyond_confounds=examination.beyond_confounds,
         confounds_block_selectivity=examination.confounds_block_selectivity,

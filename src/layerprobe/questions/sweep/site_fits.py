@@ -14,6 +14,7 @@ import numpy as np
 
 from layerprobe.data.rows.rows import Targets
 from layerprobe.evidence.measures import Answers
+from layerprobe.evidence.permutation import PermutationTest
 from layerprobe.evidence.task import Task
 from layerprobe.probes.design import Features, JoinedFeatures
 from layerprobe.probes.probe import ProbeKind
@@ -48,6 +49,7 @@ class SiteFit:
     l2: float | None = None
     code: OnlineCode | None = None
     sparse: SparseFits | None = None
+    permuted: np.ndarray | None = None  # the permutation test's statistics, which go with the first fold
     conditional: tuple[Answers, Answers] | None = None  # from layer 0 alone, and joined with this site
 
     @property
@@ -73,6 +75,7 @@ class Passes:
     folds: Sequence["FoldFitting"]
     targets: Targets
     settings: ProbeSettings
+    permutation_test: PermutationTest | None = None
     _leader: dict[Site, Answers] = field(default_factory=dict)  # the best site so far, on the first fold
 
     def fit(self, sites: Sequence[Site], *, in_full: bool) -> list[dict[Site, SiteFit]]:
@@ -135,6 +138,8 @@ class Passes:
         self, fold: "FoldFitting", stage: States, fits: dict[Site, SiteFit]
     ) -> dict[Site, SiteFit]:
         settings = self.settings
+        if self.permutation_test and fold is self.folds[0]:
+            fits = fold.with_permutations(stage, fits, self.permutation_test)
         if settings.sparse:
             fits = fold.with_sparse(stage, fits, settings.sparse, settings.seed)
         if settings.mdl:
@@ -208,6 +213,16 @@ class FoldFitting:
         fits = self._run(description, _fit_alone, names, job)
         self.unconverged += [name for name, fit in fits.items() if not fit.converged]
         return fits
+
+    def with_permutations(
+        self, states: States, fits: Mapping[Site, SiteFit], test: PermutationTest
+    ) -> dict[Site, SiteFit]:
+        def job(site: Site) -> tuple:
+            return test, states.features(site)
+
+        names = {site: f"permutations, {site.key}" for site in states.sites}
+        found = self._run("Permuting the labels", PermutationTest.statistics, names, job)
+        return {site: replace(fits[site], permuted=statistics) for site, statistics in found.items()}
 
     def with_sparse(
         self, states: States, fits: Mapping[Site, SiteFit], sizes: Sequence[int], seed: int

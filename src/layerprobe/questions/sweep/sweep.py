@@ -124,7 +124,7 @@ def sweep_outcome(
         word_is_hidden=settings.mask,
         executor=executor,
     )
-    announce(targets, settings.folds)
+    announce(targets, targets.folds)
     with model_subject("sweep", data, wanted, plan, experiment, executor) as subject:
         outcome = run_sweep(subject, experiment, settings)
         trained = experiment.split_for(outcome.result)
