@@ -96,10 +96,9 @@ if TYPE_CHECKING:
     from layerprobe.report.kit.spreadsheet import read_csv, write_csv
     from layerprobe.report.page import figures, methods_paragraph, render_report, write_report
     from layerprobe.report.picker import picker_data
-    from layerprobe.results.comparison import Compared, Difference
     from layerprobe.results.migration import KNOWN_SAFE, packing_warning
     from layerprobe.results.patching import Patch
-    from layerprobe.results.result import Outcome
+    from layerprobe.results.result import Compared, Difference, Outcome
     from layerprobe.run import folder
     from layerprobe.run.folder import read_outcome
     from layerprobe.run.ownership import owned_files

@@ -30,13 +30,13 @@ from layerprobe.questions.steer.steer import steer as steer
 from layerprobe.questions.sweep.arrays import sweep_arrays as sweep_arrays
 from layerprobe.questions.sweep.structure import structure as structure
 from layerprobe.questions.sweep.sweep import sweep as sweep
-from layerprobe.results.alarm import Alarm as Alarm
-from layerprobe.results.comparison import CellPlan as CellPlan
-from layerprobe.results.comparison import Comparison as Comparison
 from layerprobe.results.layers import LayerResult as LayerResult
 from layerprobe.results.provenance import Alignment as Alignment
 from layerprobe.results.provenance import SweepPlan as SweepPlan
+from layerprobe.results.record import Alarm as Alarm
 from layerprobe.results.record import Estimate as Estimate
+from layerprobe.results.result import CellPlan as CellPlan
+from layerprobe.results.result import Comparison as Comparison
 from layerprobe.results.result import Result as Result
 from layerprobe.run.run import Run as Run
 from layerprobe.run.run import load as load

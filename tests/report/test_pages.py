@@ -8,7 +8,7 @@ from layerprobe.report.comparison import comparison_figures, write_comparison
 from layerprobe.report.kit import wording
 from layerprobe.report.sweep import baselines
 from layerprobe.report.texts import render_token_scores
-from layerprobe.results.comparison import Compared, Comparison
+from layerprobe.results.result import Compared, Comparison
 from tests.report import synthetic
 
 pytestmark = pytest.mark.filterwarnings("error")

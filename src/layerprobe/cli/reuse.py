@@ -17,7 +17,7 @@ from layerprobe.questions.steer.settings import SteerSettings
 from layerprobe.settings.reuse import PredictSettings
 
 if TYPE_CHECKING:
-    from layerprobe.results.alarm import Moment
+    from layerprobe.results.record import Moment
 
 
 RunOrProbe = Annotated[

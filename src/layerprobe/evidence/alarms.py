@@ -16,7 +16,7 @@ from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.detection import alarm_threshold, harmless_needed
 from layerprobe.evidence.scores import share
-from layerprobe.results.alarm import Alarm, Moment
+from layerprobe.results.record import Alarm, Moment
 
 _USEFUL_SHARE = 0.5  # of what an alarm at the end catches, that one at any token must catch to be preferred
 

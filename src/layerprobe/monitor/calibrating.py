@@ -15,8 +15,8 @@ from layerprobe.inputs.preparation import Prepared
 from layerprobe.monitor.scoring import NewTexts, ProbeRunner
 from layerprobe.network.text.alignment import Encoded
 from layerprobe.progress import log
-from layerprobe.results.alarm import Alarm, Moment
 from layerprobe.results.provenance import Unit
+from layerprobe.results.record import Alarm, Moment
 from layerprobe.settings.sweep import SweepSettings
 
 _MIN_RECALL = 0.2

@@ -37,8 +37,8 @@ from layerprobe.network.network import Network
 from layerprobe.network.text.model import TextModel
 from layerprobe.passage import Passage, Span
 from layerprobe.progress import log
-from layerprobe.results.alarm import Alarm, Moment
 from layerprobe.results.provenance import WHOLE_INPUTS
+from layerprobe.results.record import Alarm, Moment
 from layerprobe.results.result import Outcome, Result
 from layerprobe.settings.base import NameLike
 from layerprobe.settings.describing import entry_point

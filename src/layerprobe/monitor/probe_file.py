@@ -25,7 +25,7 @@ from layerprobe.inputs.saved_probes import (
     stored_probe,
     trained_classes,
 )
-from layerprobe.results.alarm import Alarm
+from layerprobe.results.record import Alarm
 from layerprobe.results.result import Outcome, Result, parse_result
 from layerprobe.site import Site
 

@@ -20,7 +20,7 @@ from layerprobe.network.live.following import Habits, Prompts, stopping_criteria
 from layerprobe.network.text.model import TextModel
 from layerprobe.network.text.tokens import TextTokens
 from layerprobe.progress import log
-from layerprobe.results.alarm import Alarm, Moment
+from layerprobe.results.record import Alarm, Moment
 from layerprobe.results.result import Result
 from layerprobe.settings.reuse import ReopenSettings
 from layerprobe.site import Site

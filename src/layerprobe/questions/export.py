@@ -9,9 +9,9 @@ from layerprobe.edits.saved import Direction
 from layerprobe.errors import LayerprobeError, listing, marked
 from layerprobe.folders import check_new_file, output_file, user_path
 from layerprobe.progress import log
-from layerprobe.results.alarm import Moment
 from layerprobe.results.interventions import Steering
 from layerprobe.results.provenance import ModelRecord
+from layerprobe.results.record import Moment
 from layerprobe.run.run import Run, load
 from layerprobe.settings.base import ModelSource, NameLike, PathArgument
 from layerprobe.settings.describing import entry_point

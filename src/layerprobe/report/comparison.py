@@ -25,9 +25,8 @@ from layerprobe.report.kit.sections import Drawing
 from layerprobe.report.kit.spreadsheet import write_csv
 from layerprobe.report.kit.tables import Row, filled, grouped, latex_table
 from layerprobe.report.kit.terminal import lines, only, spaced, table
-from layerprobe.results.comparison import Compared, Comparison
 from layerprobe.results.layers import LayerResult
-from layerprobe.results.result import Result
+from layerprobe.results.result import Compared, Comparison, Result
 from layerprobe.site import Site
 
 _HEADER = [

@@ -2,8 +2,7 @@
 
 from typing import Any, ClassVar
 
-from layerprobe.results.alarm import Alarm
-from layerprobe.results.record import AtSite, Estimate, Record
+from layerprobe.results.record import Alarm, AtSite, Estimate, Record
 
 
 class Baseline(Record):

@@ -1,6 +1,6 @@
-"""The building blocks of a result."""
+"""The building blocks of a result: an estimate, a place in the network, and a monitor's alarm."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -54,3 +54,20 @@ def site_fields(site: Site) -> dict[str, Any]:
     """The keywords that put an `AtSite` record there."""
     where = {"layer": site.layer, "site": site.component, "index": site.index, "offset": site.offset}
     return where | {"name": site.name}
+
+
+Moment = Literal["token", "end"]
+
+
+class Alarm(Record):
+    """A text raises it if its score for the class `on` exceeds the threshold."""
+
+    on: str
+    threshold: float  # a probability
+    log_odds: float  # the same, which keeps its precision near 1
+    false_alarms: float  # the share of harmless whole texts that was allowed to raise it
+    harmless_texts: int  # those that it was set on
+    at: Moment = "token"  # which score counts: the running one at any token, or that of the finished text
+    warm_up: int = 0  # tokens at the start of a text that cannot raise it
+    test_false_alarms: Estimate | None = None  # the share of harmless test texts that do raise it
+    test_recall: Estimate | None = None  # and of the test texts that should

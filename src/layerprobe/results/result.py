@@ -1,4 +1,4 @@
-"""A whole result, and reading one back."""
+"""A whole result, reading one back, and several side by side."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ from layerprobe.results.layers import (
 from layerprobe.results.migration import from_format_1, packing_warning
 from layerprobe.results.patching import Patch, PatchSummary
 from layerprobe.results.provenance import Alignment, DataRecord, Method, ModelRecord
-from layerprobe.results.record import AtSite, Record, site_fields
+from layerprobe.results.record import AtSite, Estimate, Record, site_fields
 from layerprobe.site import Site
 
 log = logging.getLogger("layerprobe")
@@ -248,3 +248,38 @@ class Addition(Protocol):
     """Finished work, such as an erasure, that joins whatever a run holds by then."""
 
     def added_to(self, outcome: Outcome) -> Outcome: ...
+
+
+class Compared(Record):
+    name: str  # unique within the comparison
+    result: Result
+    link: str | None = None  # its report, relative to the comparison's page
+
+
+class Difference(Record):
+    """First minus second, each at the site that its verdict judges, paired over the same test rows."""
+
+    first: str
+    second: str
+    first_layer: int
+    second_layer: int
+    first_site: str = ""  # a site's key, an array's name, or "chosen" where each fold chose its own
+    second_site: str = ""
+    score: Estimate
+
+
+class Comparison(Record):
+    runs: list[Compared]
+    differences: list[Difference] = []
+    warnings: list[str] = []
+    failures: dict[str, str] = {}  # a grid's failed or unfinished cells, with the cause
+    just_failed: list[str] = []  # those of them that were tried this time
+
+
+class CellPlan(Record):
+    """What running a study would do for one cell."""
+
+    cell: int
+    name: str
+    bytes: int  # of states that neither the store nor an earlier cell provides
+    state: str  # "done", "to run", "to erase or steer", or "would fail: ..."

@@ -23,9 +23,8 @@ from layerprobe.inputs.saved_probes import stored_probe, stored_sparse_probe, tr
 from layerprobe.probes.design import Features, SomeColumns
 from layerprobe.probes.probe import FittedProbe
 from layerprobe.probes.sequence.probe import TokenFeatures
-from layerprobe.results.alarm import Alarm
 from layerprobe.results.layers import Detection, EvaluatedLayer, Evaluation, LayerResult
-from layerprobe.results.record import site_fields
+from layerprobe.results.record import Alarm, site_fields
 from layerprobe.results.result import Outcome
 from layerprobe.site import Site
 from layerprobe.states.states import States

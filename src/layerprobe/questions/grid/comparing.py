@@ -15,9 +15,8 @@ from layerprobe.evidence.scores import Scorer
 from layerprobe.evidence.trees import uuas
 from layerprobe.folders import try_writing, user_path, writing_to
 from layerprobe.report.comparison import write_comparison
-from layerprobe.results.comparison import Compared, Comparison, Difference
 from layerprobe.results.record import Estimate
-from layerprobe.results.result import Outcome, Result
+from layerprobe.results.result import Compared, Comparison, Difference, Outcome, Result
 from layerprobe.run.folder import PREDICTIONS, has_own_predictions, with_checksums
 from layerprobe.run.run import Run, load
 from layerprobe.settings.base import PathArgument

@@ -44,9 +44,8 @@ from layerprobe.questions.sweep.structure import (
     structure_plan,
 )
 from layerprobe.questions.sweep.sweep import sweep_extractions, sweep_outcome, sweep_plan
-from layerprobe.results.comparison import CellPlan, Comparison
 from layerprobe.results.interventions import Erasure, Steering
-from layerprobe.results.result import Addition, Outcome
+from layerprobe.results.result import Addition, CellPlan, Comparison, Outcome
 from layerprobe.results.saved_edits import paths_of
 from layerprobe.run.folder import (
     PREDICTIONS,

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from layerprobe.errors import LayerprobeError, listing, suggestion
 from layerprobe.report.kit import sites
-from layerprobe.results.comparison import Comparison
 from layerprobe.results.layers import LayerResult
 from layerprobe.results.record import Estimate
-from layerprobe.results.result import Result
+from layerprobe.results.result import Comparison, Result
 
 _ON_THE_PAGE = ("score", "selectivity", "margin", "control")
 _NARROWEST_SCALE = 0.01
