@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from layerprobe.data.rows.rows import Targets
+from layerprobe.devices import HOST, Room, sent
 from layerprobe.errors import LayerprobeError
 from layerprobe.network.batches import Batch
 from layerprobe.network.heads import Head
@@ -139,8 +140,8 @@ class PieceStates:
     def by_row(self, rule: str) -> tuple[np.ndarray, Tensor]:
         """The rows that have a piece, and their states [rows, width] as the run's probe reads them."""
         rows, slots = np.unique(self.rows[self.pooled], return_inverse=True)
-        pool = Pool(len(rows), self.states.shape[1], rule)
-        pool.add(self.states[self.pooled], torch.from_numpy(slots))
+        pool = Pool(len(rows), self.states.shape[1], rule, self.states.device)
+        pool.add(_chosen(self.states, self.pooled), torch.from_numpy(slots))
         return rows, pool.finish()
 
 
@@ -162,7 +163,11 @@ class Walk:
         self._read: dict[Site, Tensor] = {}
         # The climber is handed the lists and not this object, which a cycle would keep alive with its states.
         editors = partial(_editors, self._edits, positions, model.layout.causal)
-        self._climber = Climber(model, default_batch_tokens(model), carries=model.can_resume, edits=editors)
+        carried_bytes = 4 * sum(len(text.ids) for text in texts) * max(model.layout.widths)
+        shelf = Room(model.device).take(carried_bytes) or HOST
+        self._climber = Climber(
+            model, default_batch_tokens(model), carries=model.can_resume, shelf=shelf, edits=editors
+        )
 
     @classmethod
     def over(cls, model: Network, texts: Iterator[LabelledText], words: int, sites: Sequence[Site]) -> Self:
@@ -170,11 +175,10 @@ class Walk:
         return cls(model, within(words, ((text, text.words) for text in texts)), sites)
 
     def states(self, site: Site) -> Tensor:
-        """Float32 [pieces, width], before any edit at this site. A layer's heads are read in one pass."""
+        """Float32 [pieces, width] on the device, before any edit here. A layer's heads are read in one pass."""
         if site not in self._read:
             alike = [other for other in self.sites if other.layer == site.layer]
-            pooled = pooled_states(self._climber, self._passages, "last", alike)
-            self._read = {site: states.cpu() for site, states in pooled.items()}
+            self._read = pooled_states(self._climber, self._passages, "last", alike)
         return self._read[site]
 
     def edit(self, edit: Edit) -> None:
@@ -184,10 +188,12 @@ class Walk:
     def usual_at(self, site: Site, norm_limit: float | None = None) -> PieceStates:
         """By default, the limit is set from these pieces."""
         states = self.states(site)
-        norms = states.norm(dim=1)
+        norms = states.norm(dim=1).cpu()
         limit = self._norm_limit(site, norms) if norm_limit is None else norm_limit
         usual = (norms <= limit).numpy() & ~self.is_sink
-        return PieceStates(states[usual], self.rows[usual], self._pooled[usual], limit, int((~usual).sum()))
+        return PieceStates(
+            _chosen(states, usual), self.rows[usual], self._pooled[usual], limit, int((~usual).sum())
+        )
 
     def _norm_limit(self, site: Site, norms: Tensor) -> float:
         if not self._has_sinks:  # in a sparse code, the few large states are the ones that matter
@@ -199,6 +205,10 @@ class Walk:
         # The tokens that the probe read are no outliers for being large, as those that end a turn may all be.
         read = norms[self._pooled & ~self.is_sink]
         return _OUTLIER_FACTOR * max(usual, float(read.median()) if len(read) else 0)
+
+
+def _chosen(states: Tensor, mask: np.ndarray) -> Tensor:
+    return states.index_select(0, sent(torch.from_numpy(np.flatnonzero(mask)), states.device))
 
 
 def _editors(

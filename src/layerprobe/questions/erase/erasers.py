@@ -8,12 +8,13 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
-from layerprobe.devices import eigh_on_device, finest
+from layerprobe.devices import eigh_on_device, finest, sent
 from layerprobe.edits.saved import Eraser
 from layerprobe.evidence.confounds import Adjustment, standardised
 from layerprobe.network.passes import Origins
-from layerprobe.probes.design import ArrayFeatures, Design
+from layerprobe.probes.design import ArrayFeatures, Design, moments
 from layerprobe.probes.linear import LinearProbe
 from layerprobe.probes.probe import Training
 from layerprobe.seeds import generator
@@ -38,8 +39,7 @@ class EraserFitter:
     `tokens` [tokens, width], LEACE erases the rows by the edit that is smallest on those. Whitened by the rows
     alone, it would throw single tokens far along directions in which the rows hardly vary.
 
-    The covariance and INLP's probes are worked out on `device`. The rest is small and needs float64, so it
-    stays on the CPU.
+    Sums over the rows, and INLP's probes, are worked out on `device`. The rest needs float64, and is done on the CPU.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class EraserFitter:
             norm_limit=norm_limit,
             spares_first=spares_first,
             method="none",
-            mean=self.mean.float() if centre is None else centre,
+            mean=self.mean.float() if centre is None else centre.cpu(),
             read=torch.zeros(0, self.width),
             write=torch.zeros(self.width, 0),
         )
@@ -105,7 +105,7 @@ class EraserFitter:
                 Design(ArrayFeatures(rest), train, self.device), labels[None, train], len(classes)
             )
             (probe,) = LinearProbe(l2).fit(training)
-            scores.append(float((probe(rest[check]).argmax(1) == labels[check]).float().mean()))
+            scores.append(float((probe(rest[check]).argmax(1).cpu() == labels[check]).float().mean()))
             if (rank is None and scores[-1] <= majority + _INLP_SLACK) or len(scores) > _INLP_MOST_ROUNDS:
                 break
             weights = probe.raw_weights().double()
@@ -136,18 +136,25 @@ class EraserFitter:
         if self.device.type == "cpu":
             variances, basis = torch.linalg.eigh(self._covariance())
         else:
-            # One float32 covariance would lose the faint directions beside the strong. Along its own axes
-            # they are apart, so a second one is exact enough.
-            _, axes = eigh_on_device(self._covariance())
+            axes, inverse = self._axes
             variances, turn = torch.linalg.eigh(self._covariance(axes).cpu().double())
-            basis = torch.linalg.solve(axes.cpu().double().T, turn)
+            basis = inverse.T @ turn
         kept = variances > _FLAT_VARIANCE * variances[-1]
         return basis[:, kept], variances[kept].sqrt()
+
+    @cached_property
+    def _axes(self) -> tuple[Tensor, Tensor]:
+        """The covariance's rough eigenvectors on the device, and their exact inverse on the CPU.
+
+        Float32 sums would lose the faint directions beside the strong. Along these axes they are apart.
+        """
+        _, axes = eigh_on_device(self._covariance())
+        return axes, torch.linalg.inv(axes.cpu().double())
 
     def _covariance(self, axes: Tensor | None = None) -> Tensor:
         """[width, width] on the device, in its finest type; of the tokens along `axes`, if there are any."""
         scatter, mean = (
-            finest(torch.zeros(self.width, self.width), self.device),
+            finest(torch.zeros(self.width, self.width, device=self.device)),
             finest(_mean(self.tokens), self.device),
         )
         for part in self.tokens.split(_ROWS_AT_ONCE):
@@ -162,12 +169,24 @@ class EraserFitter:
         total = torch.zeros(outputs, self.width, dtype=torch.float64)
         if self._rows_are_alike:
             return total
+        if self.device.type != "cpu":
+            return self._weighted_sums(labels.double() if labels.ndim == 2 else one_hot(labels).double())
         for part, some in zip(self.states.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE), strict=True):
             if labels.ndim == 2:
                 total += (some - labels.mean(0)).double().T @ (part.double() - self.mean)
             else:
                 total.index_add_(0, some, part.double() - self.mean)
         return total
+
+    def _weighted_sums(self, values: Tensor) -> Tensor:
+        """The same in float32, on a device. It sums under orthonormal weights, so that rounding adds no rank."""
+        (axes, inverse), mean = self._axes, finest(self.mean, self.device)
+        weights, mixing = torch.linalg.qr(values - values.mean(0))
+        parts = zip(self.states.split(_ROWS_AT_ONCE), weights.split(_ROWS_AT_ONCE), strict=True)
+        sums = [
+            finest(some, self.device).T @ ((finest(part, self.device) - mean) @ axes) for part, some in parts
+        ]
+        return mixing.T @ torch.stack(sums).sum(0).cpu().double() @ inverse
 
     def _projection(self, method: str, orthonormal_rows: Tensor) -> Eraser:
         return self._eraser(method, orthonormal_rows, orthonormal_rows.T)
@@ -177,6 +196,9 @@ class EraserFitter:
 
 
 def _mean(states: Tensor) -> Tensor:
+    """Float64 [width], on the CPU."""
+    if not states.is_cpu:
+        return moments([states])[0]
     sums = [part.double().sum(0) for part in states.split(_ROWS_AT_ONCE)]
     return torch.stack(sums).sum(0) / len(states)
 
@@ -321,13 +343,13 @@ class Swap:
     @classmethod
     def of(cls, eraser: Eraser, donors: Donors, held_out: Tensor) -> Self:
         """`held_out` [pieces, width] are the states, at the eraser's site, that `donors` were drawn from."""
-        return cls(eraser, donors, eraser.components(held_out[donors.pieces]))
+        return cls(eraser, donors, eraser.components(held_out[donors.pieces]).cpu())
 
     @property
     def site(self) -> Site:
         return self.eraser.site
 
     def edited(self, states: Tensor, origins: Origins) -> Tensor:
-        lent = self.components[self.donors.lending_to(origins)].to(states.device)
+        lent = sent(self.components[self.donors.lending_to(origins)], states.device)
         change = lent * self.eraser.editable(states) - self.eraser.components(states)
-        return states + change @ self.eraser.write.to(states.device).T
+        return states + change @ sent(self.eraser.write, states.device).T

@@ -305,9 +305,9 @@ class _SurvivalCheck:
         labels, l2 = torch.from_numpy(known)[None], self.prior / design.count
         if known.ndim == 2:
             (ridge,) = RidgeProbe(l2).fit(Training(design, labels))
-            return ridge(states[self.scoring]).numpy()
+            return ridge(states[self.scoring]).cpu().numpy()
         (linear,) = LinearProbe(l2).fit(Training(design, labels, int(known.max()) + 1))
-        return linear(states[self.scoring]).argmax(1).numpy()
+        return linear(states[self.scoring]).argmax(1).cpu().numpy()
 
 
 def _some_groups(targets: Targets, rows: np.ndarray, share: float, seed: int) -> np.ndarray:

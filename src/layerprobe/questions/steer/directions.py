@@ -68,7 +68,7 @@ def find_directions(
             if is_target.all() or not is_target.any():
                 lacking = settings.source if is_target.any() else settings.target
                 raise LayerprobeError(f"The sample to fit on lacks {lacking!r}. Raise `--fit-words`.")
-            gap = pooled[is_target].mean(0) - pooled[~is_target].mean(0)
+            gap = (pooled[is_target].mean(0) - pooled[~is_target].mean(0)).cpu()
             vectors: dict[DirectionKind, Tensor] = {"mean_difference": gap}
             if (unit := _probe_direction(outcome, site, settings)) is not None:
                 vectors["probe"] = (gap @ unit) * unit
