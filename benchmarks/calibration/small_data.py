@@ -8,16 +8,18 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
+from scipy.special import ndtr
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.metrics import log_loss, mean_squared_error
+from sklearn.preprocessing import StandardScaler
 
 import layerprobe as lp
 from benchmarks.calibration.sampling import grouped_noise, noise
 from benchmarks.calibration.world import DECODABLE, INVERTED, Study, World, read_study
 
 QUANTITY = 0  # in place of a number of classes
+NEAR_THE_BEST = "an accuracy within 3 points of the best"
 _TRAINING_SETS, _FRESH_GROUPS = 60, 300
-_PENALTIES = (0.03, 0.3, 3.0)
+_PENALTIES = (0.01, 0.1, 1.0)
 
 
 @dataclass(frozen=True)
@@ -74,32 +76,45 @@ def mean_score(world: Small) -> float:
         dev = groups < dev_groups
         while world.classes and not len(set(labels[dev])) > 1 < world.classes == len(set(labels[~dev])):
             dev = np.isin(groups, source.choice(groups.max() + 1, dev_groups, replace=False))
-        fits = [
-            (number, *_fitted(x, labels, dev, l2)) for number, x in enumerate(layers) for l2 in _PENALTIES
-        ]
-        number, probe, _ = min(fits, key=lambda fit: fit[2])
         fresh, fresh_labels, _ = world.draw(source, _FRESH_GROUPS)
-        scores.append(probe.score(fresh[number], fresh_labels))
+        on_dev, on_fresh = [], []
+        for states, new in zip(layers, fresh, strict=True):
+            scale = StandardScaler().fit(states[~dev]).transform
+            scaled = scale(states)
+            probe, _ = min((_fitted(scaled, labels, dev, l2) for l2 in _PENALTIES), key=lambda fit: fit[1])
+            on_dev.append(_dev_score(probe.predict(scaled[dev]), labels[dev]))
+            on_fresh.append(probe.score(scale(new), fresh_labels))
+        scores.append(on_fresh[np.argmax(on_dev)])
     return float(np.mean(scores))
 
 
-def _fitted(states: np.ndarray, labels: np.ndarray, dev: np.ndarray, l2: float) -> tuple[object, float]:
+def _fitted(states: np.ndarray, labels: np.ndarray, dev: np.ndarray, l2: float) -> tuple:
     """The probe, and its loss on dev."""
     penalty, train = l2 * (~dev).sum(), (states[~dev], labels[~dev])
     if labels.dtype == float:
         ridge = Ridge(penalty).fit(*train)
-        return ridge, mean_squared_error(labels[dev], ridge.predict(states[dev]))
+        return ridge, -_dev_score(ridge.predict(states[dev]), labels[dev])
     probe = LogisticRegression(C=1 / penalty).fit(*train)
-    return probe, log_loss(labels[dev], probe.predict_proba(states[dev]), labels=probe.classes_)
+    return probe, -probe.predict_log_proba(states[dev])[np.arange(dev.sum()), labels[dev]].mean()
 
 
-def huge_rows(distance: float, seed: int) -> Study:
-    """The truth is what scikit-learn scores on as many rows of which none is huge."""
-    source = np.random.default_rng(seed)
-    layers, labels, _ = Small(1500, distance=distance, width=32).draw(source, 1500)
-    states = np.where(source.random((1500, 1)) < 0.02, 100, 1) * layers[1]
+def _dev_score(predicted: np.ndarray, labels: np.ndarray) -> float:
+    return -np.mean((predicted - labels) ** 2) if labels.dtype == float else np.mean(predicted == labels)
+
+
+def huge_rows(seed: int) -> Study:
+    """The best possible accuracy is .841. With no huge rows, a probe on as many is about a point under that."""
+    source, world = np.random.default_rng(seed), Small(1500, distance=2, width=32)
+
+    def draw(count: int) -> tuple[np.ndarray, np.ndarray]:
+        (_, states), labels, _ = world.draw(source, count)
+        return np.where(source.random((count, 1)) < 0.02, 100, 1) * states, labels
+
+    (states, labels), (fresh, fresh_labels) = draw(world.groups), draw(10_000)
     run = lp.sweep_arrays({0: states}, labels, seed=seed)
-    return read_study(run, {"score": mean_score(Small(1600, distance=distance, width=32))})
+    accuracy = np.mean(run.probe()(fresh).argmax(1) == fresh_labels)
+    study = read_study(run, {"score": accuracy})
+    return study.claiming(NEAR_THE_BEST) if accuracy > ndtr(world.distance / 2) - 0.03 else study
 
 
 def _pair(name: str, data: str, world: Small) -> tuple[World, World]:
@@ -137,7 +152,7 @@ WORLDS = (
     World(
         "huge-rows",
         "Accuracy .83 on 1,500 rows, of which 2% are 100 times the size",
-        lambda seed: huge_rows(2, seed),
-        clear=(DECODABLE,),
+        huge_rows,
+        clear=(DECODABLE, NEAR_THE_BEST),
     ),
 )

@@ -8,6 +8,7 @@ from scipy.special import ndtr
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import layerprobe as lp
+from benchmarks.calibration import suite
 from benchmarks.calibration.gaussians import Gaussians
 from benchmarks.calibration.tally import Tally, table
 from benchmarks.calibration.world import Study, World, read_study, whether
@@ -89,3 +90,10 @@ def test_each_study_of_each_world_has_its_own_seed():
         assert [world.study(number).claims for number in range(100)] == [frozenset()] * 100
     assert len(set(seeds)) == 200
     assert WORLD.study(0).claims == {"used"}
+
+
+def test_finished_studies_are_read_back_and_not_made_again(tmp_path, monkeypatch):
+    study = Study(frozenset(["right"]), {"score": True, "auroc": None}, inconclusive=True)
+    for simulate in (lambda seed: study, None):
+        monkeypatch.setitem(suite.WORLDS, "toy", replace(WORLD, simulate=simulate))
+        assert [found for _, found in suite.kept_batch("toy", range(3), tmp_path)] == [study] * 3

@@ -1,5 +1,7 @@
 """A few seeded studies in some planted worlds. `python -m benchmarks.calibration` runs them all in full."""
 
+from math import comb
+
 import pytest
 from scipy.stats import binom
 
@@ -29,6 +31,11 @@ STUDIES = {
     "learnt-sentences": 3,
 }
 
+# Worlds in which CI must be able to catch a false claim. Each costs the time of ENOUGH studies.
+ABLE_TO_FAIL = ("60-rows-null", "10-groups-null", "label-shift-null")
+ENOUGH, MOST_FALSE_CLAIMS = 60, 7
+UNSEEN_SEED = 500  # the rules were designed on seeds from 1000 up, and the table has those under 200
+
 
 def most_lapses(total, rate):
     """What a world at the very edge of its promise would stay within 98 times in 100."""
@@ -46,3 +53,20 @@ def test_verdicts_and_intervals_keep_their_promises(name, count):
     for rate in tally.coverage:
         if rate.total:
             assert rate.total - rate.count <= most_lapses(rate.total, 1 - LEAST_COVERED), shown
+
+
+def test_that_many_studies_catch_a_false_claim_rate_of_a_fifth_and_spare_one_that_is_promised():
+    def chance_of_failing(rate):
+        return sum(
+            comb(ENOUGH, count) * rate**count * (1 - rate) ** (ENOUGH - count)
+            for count in range(MOST_FALSE_CLAIMS + 1, ENOUGH + 1)
+        )
+
+    assert chance_of_failing(0.2) > 0.9
+    assert chance_of_failing(MOST_FALSE) < 0.01
+
+
+@pytest.mark.parametrize("name", ABLE_TO_FAIL)
+def test_false_claims_are_rare_on_seeds_that_no_rule_was_designed_with(name):
+    tally = Tally(WORLDS[name], studies_in(name, range(UNSEEN_SEED, UNSEEN_SEED + ENOUGH)))
+    assert max(rate.count for rate in tally.false_claims) <= MOST_FALSE_CLAIMS, table([tally])

@@ -222,6 +222,8 @@ def _cells(given: Any, argument: str, most_dimensions: int = 1) -> np.ndarray:
             f"{argument} must be a list or array with one entry for each row; its shape is {table.shape}."
         )
     table = table.reshape(len(table), -1)
+    if isinstance(given, np.ndarray) and not np.ma.is_masked(given) and given.dtype.kind in "iub":
+        return table  # no whole number is missing or nested
     for place, cell in np.ndenumerate(table):
         if hasattr(cell, "tolist"):
             table[place] = cell = cell.tolist()

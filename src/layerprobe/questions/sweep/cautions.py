@@ -27,7 +27,7 @@ _STRETCHES = 20  # that the compared rows of a large array come in
 _ASKED_ROWS = 300  # whose nearest rows are found
 _FEWEST_CLUSTERS = 8  # fewer and larger ones are the shape of the classes
 _FURTHER_ROWS = 10  # just beyond such a cluster
-_STILL_TELLING = 0.05  # the correlation of a row's label with theirs
+_STILL_TELLING = 0.1  # the correlation of a row's label with theirs
 _IN_RUNS = 0.5  # the correlation of neighbours' labels
 _LEAST_LIKENESS = 0.03  # of neighbours' states; in runs of 20 rows, that is enough for a false claim
 _SURE = 5  # standard errors
@@ -181,9 +181,15 @@ def _clustering(directions: np.ndarray, labels: np.ndarray) -> Strength:
     near = _agreement(labels[asked], labels[distances.argmin(1)])
     if near < max(_LOOSELY_CLUSTERED, _SURE / np.sqrt(len(asked))):
         return Strength.NONE
-    start = len(labels) // _FEWEST_CLUSTERS
-    further = distances.argpartition([start, start + _FURTHER_ROWS], axis=1)[:, start : start + _FURTHER_ROWS]
-    if np.mean([_agreement(labels[asked], labels[others]) for others in further.T]) > _STILL_TELLING:
+    nearest_first = distances.argsort(1)
+
+    def agreement_from(start: int) -> float:
+        others = nearest_first[:, start : start + _FURTHER_ROWS].T
+        return float(np.mean([_agreement(labels[asked], labels[rows]) for rows in others]))
+
+    # A curved boundary fades slowly. A cluster ends soon, or else leaves the rest of its class on the far side.
+    soon, *later = (agreement_from(len(labels) // (_FEWEST_CLUSTERS * finer)) for finer in (4, 2, 1))
+    if soon > _STILL_TELLING and min(later) > -_STILL_TELLING / 2:
         return Strength.NONE
     return Strength.PLAIN if near >= _CLUSTERED else Strength.SUGGESTIVE
 

@@ -16,6 +16,7 @@ from layerprobe.folders import size_text
 from layerprobe.probes.design import DEVICE_BLOCK_VALUES, Design, Features, fitting_device, huge_rows
 from layerprobe.probes.probe import AffineProbe, FittedProbe, ProbeKind, Training
 
+_ALWAYS_FREE = 1 << 20  # bytes; asking the system would take longer than fitting so few rows
 _MOST_LOGITS = 1 << 26  # that one fit hands on to the next
 _LOGIT_COPIES = 4  # while a start is made from them
 _BLOCK_COPIES = 4  # of a GPU's block, during a pass
@@ -71,9 +72,9 @@ class Fitter:
     def training(self, features: Features, task: Task, sharing: int = 1) -> Training:
         """`sharing` is how many sites divide the memory between them."""
         device = fitting_device(self.device, features)
-        budget = (
-            self.memory or max(0, free_memory(device) - self._needed(task, features.shape[1], device)) // 2
-        )
+        budget = self.memory or _ALWAYS_FREE
+        if not self.memory and 8 * sharing * len(task.fold.train) * features.shape[1] > _ALWAYS_FREE:
+            budget = max(0, free_memory(device) - self._needed(task, features.shape[1], device)) // 2
         # Where some quantities are huge too, the size of their states may be just what predicts them.
         size_may_matter = task.is_regression and huge_rows(task.gold[task.fold.train], least_features=1).any()
         design = Design(
