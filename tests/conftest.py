@@ -23,6 +23,15 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Drawing takes most of the time of a save, so only the report's tests and those marked `figures` do it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.path.parent.name != "report" and not item.get_closest_marker("figures"):
+            patch.setattr("layerprobe.report.kit.drawing.pictures", lambda *_: {})
+        return (yield)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of public data sets, which are not part of the repository."""
@@ -72,7 +81,7 @@ def few_trees(tmp_path_factory):
 
 @pytest.fixture
 def quick_reports(monkeypatch):
-    """Figures are slow. A stand-in page and figure name the run that they were drawn for."""
+    """A stand-in page and figure name the run that they were drawn for."""
 
     def write_report(result, folder):
         (folder / "figures").mkdir()

@@ -11,7 +11,7 @@ from layerprobe.settings.describing import entry_point
 from layerprobe.settings.sweep import SweepSettings
 
 if TYPE_CHECKING:
-    from layerprobe import devices, memory
+    from layerprobe import LayerprobeError, devices, memory
     from layerprobe.cli import app, command_caller, main
     from layerprobe.cli.options import flags_of
     from layerprobe.data.readers import decoding, formats, large_files, workbooks
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from layerprobe.data.readers.table import ReadingLog
     from layerprobe.data.readers.word_lists import text_of_words
     from layerprobe.data.rows.selection import check_targets, group_values
-    from layerprobe.data.splits.folds import make_folds
+    from layerprobe.data.splits.folds import Fold, make_folds
     from layerprobe.data.splits.related_texts import text_identity
     from layerprobe.data.words import checked_heads
     from layerprobe.edits.samples import LabelledText, Piece, Walk
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from layerprobe.evidence.permutation import PENALTY, PermutationTest
     from layerprobe.evidence.ranking import Ranking
     from layerprobe.evidence.scores import Scorer, class_scores, confusions, matthews_correlation
+    from layerprobe.folders import PARTIAL_SUFFIX
     from layerprobe.inputs.preparation import prepare
     from layerprobe.inputs.records import data_fingerprint
     from layerprobe.inputs.saved_run import reopen
@@ -54,20 +55,30 @@ if TYPE_CHECKING:
     from layerprobe.network.loading.deferred import DeferredWeight
     from layerprobe.network.loading.text import load_model, measure_model
     from layerprobe.network.passes import Origins, resumed_from, visiting
-    from layerprobe.network.runner import Runner, Streamer, proved_tuning
+    from layerprobe.network.runner import Runner, Streamer, plain_runner, proved_tuning
     from layerprobe.network.text.alignment import Encoded, encode
     from layerprobe.network.text.chat import uses_date
     from layerprobe.network.text.model import Prefixes
     from layerprobe.network.text.tokens import tokenize
     from layerprobe.network.untrained import untrained_twin
     from layerprobe.passage import Message, Passage, ToolCall
-    from layerprobe.probes import structural
+    from layerprobe.probes import design, linear, products, structural
+    from layerprobe.probes.closed_form import MeanProbe, RidgeProbe
     from layerprobe.probes.design import ArrayFeatures, Design, Scaling
+    from layerprobe.probes.linear import LinearProbe, LowRankProbe
     from layerprobe.probes.sequence import probe
     from layerprobe.probes.sequence.fitting import Attention, AttentionProbe, Rolling, RollingProbe
     from layerprobe.probes.sequence.probe import SequenceProbe, TokenFeatures
     from layerprobe.progress import progress
-    from layerprobe.questions.erase.erasers import Donors, EraserFitter, ScaledErasure, Swap, rms_length
+    from layerprobe.questions.erase.erasers import (
+        Donors,
+        EraserFitter,
+        Residual,
+        ScaledErasure,
+        Swap,
+        control_residuals,
+        rms_length,
+    )
     from layerprobe.questions.erase.judging import NewErasures
     from layerprobe.questions.erase.settings import EraseSettings
     from layerprobe.questions.grid import cluster, execution
@@ -83,19 +94,50 @@ if TYPE_CHECKING:
     from layerprobe.questions.patch.settings import PatchSettings
     from layerprobe.questions.steer.bench import generations
     from layerprobe.questions.steer.prompts import Prompt
-    from layerprobe.questions.sweep import journal, site_fits, structure, subject
+    from layerprobe.questions.sweep import fitting, journal, site_fits, structure, subject
+    from layerprobe.questions.sweep.choosing import PenaltySearch
     from layerprobe.questions.sweep.fitting import Fitter
     from layerprobe.questions.sweep.further import block_ends
     from layerprobe.questions.sweep.structure import fit_trees
     from layerprobe.questions.sweep.sweep import sweep_extractions, sweep_outcome
     from layerprobe.report import erasure
-    from layerprobe.report.comparison import peaks
+    from layerprobe.report.breakdowns import fold_table, sparse_table
+    from layerprobe.report.comparison import (
+        comparison_figures,
+        comparison_statistic,
+        comparison_view,
+        peaks,
+        run_maps,
+        write_comparison,
+    )
+    from layerprobe.report.erasure import erasure_view
+    from layerprobe.report.evaluation import evaluation_view
     from layerprobe.report.kit import wording
     from layerprobe.report.kit.drawing import compose
     from layerprobe.report.kit.panels import Panel, curve
     from layerprobe.report.kit.spreadsheet import read_csv, write_csv
-    from layerprobe.report.page import figures, methods_paragraph, render_report, write_report
+    from layerprobe.report.kit.tables import latex_table
+    from layerprobe.report.kit.terminal import plain
+    from layerprobe.report.page import (
+        REPORT_FILES,
+        figures,
+        methods_paragraph,
+        render_report,
+        write_maps,
+        write_report,
+    )
     from layerprobe.report.picker import picker_data
+    from layerprobe.report.steering import steering_view
+    from layerprobe.report.sweep import (
+        baselines,
+        further_measures,
+        head_maps,
+        leads,
+        position_maps,
+        site_table,
+    )
+    from layerprobe.report.texts import alignment_view, prediction_view, render_token_scores
+    from layerprobe.report.verdict import answers
     from layerprobe.results.migration import KNOWN_SAFE, packing_warning
     from layerprobe.results.patching import Patch
     from layerprobe.results.result import Compared, Difference, Outcome
@@ -110,8 +152,10 @@ if TYPE_CHECKING:
     from layerprobe.settings.sweep import SweepSettings
     from layerprobe.site import Site
     from layerprobe.states import extraction, store
-    from layerprobe.states.extraction import run_extractions
+    from layerprobe.states.extraction import Extraction, run_extractions
     from layerprobe.states.pooling import pooled_states
+    from layerprobe.states.stored import Shards
+    from layerprobe.states.streaming import Stream
 
 _LISTED = next(part for part in ast.parse(Path(__file__).read_bytes()).body if isinstance(part, ast.If))
 _HOMES = {name.asname or name.name: (line.module, name.name) for line in _LISTED.body for name in line.names}

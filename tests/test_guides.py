@@ -21,7 +21,7 @@ GUIDES = ROOT / "docs/guides"
 LESS_WORK = {  # added to the end of each command
     "sweep": ["--no-untrained"],
     "erase": ["--draws", "2", "--fit-words", "500"],
-    "patch": ["--limit", "6"],
+    "patch": ["--limit", "6", "--draws", "2"],
     "export": ["--min-recall", "0"],  # a random model's alarm catches nothing
 }
 
@@ -66,7 +66,8 @@ def test_every_guide_is_followed_here_and_listed_in_the_readme_and_has_a_picture
         assert ".png)" in page.read_text()
 
 
-def test_the_study_of_number(follow):
+def test_the_study_of_number(follow, monkeypatch):
+    monkeypatch.setitem(LESS_WORK, "sweep", ["--no-untrained", "--l2", "0.01", "--folds", "1"])
     gpt2 = tiny.model("gpt2", head="CausalLM", num_hidden_layers=12, num_attention_heads=12, hidden_size=24)
     tiny.saved(gpt2, "gpt2")
     (_, predicted), _ = follow("own-file")

@@ -27,6 +27,7 @@ def contains(now, then):
     return now == then
 
 
+@pytest.mark.figures
 def test_a_format_1_run_opens_whole_and_still_works(folder, cli):
     run, stored = lp.load(folder), json.loads((folder / "results.json").read_text())
     assert stored.pop("format_version") == 1 and contains(run.result.model_dump(mode="json"), stored)

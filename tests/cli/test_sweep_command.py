@@ -10,13 +10,13 @@ import pytest
 import safetensors.numpy
 
 import layerprobe as lp
-from layerprobe.network.runner import Runner
-from layerprobe.report.kit.spreadsheet import read_csv
 from tests import planted
+from tests.internals import Runner, read_csv
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 
+@pytest.mark.figures
 def test_a_run_folder_from_start_to_finish(cli, tiny_gpt2, tmp_path, empty_cache):
     out = tmp_path / "runs" / "number"
     command = [

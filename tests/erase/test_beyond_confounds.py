@@ -9,10 +9,8 @@ import torch
 import layerprobe as lp
 from benchmarks.calibration import causal
 from benchmarks.calibration.suite import studies_in
-from layerprobe.evidence.confounds import Adjustment, Confound
-from layerprobe.questions.erase.erasers import Residual, control_residuals
-from layerprobe.report.verdict import answers
 from tests import wired
+from tests.internals import Adjustment, Confound, Residual, answers, control_residuals
 
 QUICK = {"layers": 1, "measure_tokens": 800, "fit_words": 2000, "draws": 5}
 AGREEMENT = 0.85

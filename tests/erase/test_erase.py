@@ -129,6 +129,7 @@ def test_leace_erases_a_number():
     assert entry.rank == 1 and entry.probe_after < entry.probe_before
 
 
+@pytest.mark.figures
 def test_changes_and_failures_are_named_and_leave_the_run_as_it_was(
     tmp_path, cli, monkeypatch, quick_reports
 ):

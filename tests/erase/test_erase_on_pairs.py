@@ -190,9 +190,7 @@ def planted_run():
     return swept("read")
 
 
-def test_a_study_finds_its_pairs_beside_it_and_notices_when_they_change(tmp_path, monkeypatch):
-    monkeypatch.setattr("layerprobe.run.folder.write_report", lambda *_: None)  # figures are slow
-    monkeypatch.setattr("layerprobe.questions.grid.comparing.write_comparison", lambda *_: None)
+def test_a_study_finds_its_pairs_beside_it_and_notices_when_they_change(tmp_path):
     tiny.saved(wired.network(), tmp_path / "model")
     (tmp_path / "words.json").write_text(json.dumps(wired.sentences(200)))
     (tmp_path / "study.toml").write_text(

@@ -143,8 +143,6 @@ def test_failures_are_recorded_and_a_second_run_does_only_what_is_missing(
 def test_an_edited_study_keeps_only_the_interventions_that_it_now_asks_for(tmp_path, monkeypatch):
     tiny.saved(wired.network(), tmp_path / "model")
     (tmp_path / "words.jsonl").write_text("".join(json.dumps(row) + "\n" for row in wired.sentences(200)))
-    monkeypatch.setattr("layerprobe.run.folder.write_report", lambda *_: None)  # figures are slow
-    monkeypatch.setattr("layerprobe.questions.grid.comparing.write_comparison", lambda *_: None)
 
     def run(steps, only=None):
         labels = f"labels = [{{ label = 'read', {steps} }}, 'idle']"

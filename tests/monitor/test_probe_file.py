@@ -31,9 +31,7 @@ def folder(tiny_gpt2, tmp_path_factory):
     rows = [row | {"split": ("train", "dev", "test")[n % 3]} for n, row in enumerate(questions(150))]
     (place / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     run = lp.sweep(tiny_gpt2, place / "data.jsonl", probe="attention", layers="1,2", folds=1, **QUICK)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("layerprobe.run.folder.write_report", lambda *_: None)
-        return run.save(place / "run")
+    return run.save(place / "run")
 
 
 @pytest.mark.parametrize(

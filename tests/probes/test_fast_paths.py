@@ -10,14 +10,20 @@ import pytest
 import torch
 from sklearn import linear_model, preprocessing
 
-from layerprobe.data.splits.folds import Fold
-from layerprobe.probes import design as designs
-from layerprobe.probes import linear, products
-from layerprobe.probes.closed_form import MeanProbe, RidgeProbe
-from layerprobe.probes.design import ArrayFeatures, Design
-from layerprobe.probes.linear import LinearProbe, LowRankProbe
-from layerprobe.probes.probe import Training
-from layerprobe.questions.sweep.fitting import Fitter
+import layerprobe as lp
+from tests.internals import (
+    ArrayFeatures,
+    Design,
+    Fitter,
+    Fold,
+    LinearProbe,
+    LowRankProbe,
+    MeanProbe,
+    RidgeProbe,
+    linear,
+    products,
+)
+from tests.internals import design as designs
 from tests.probes.test_solvers import design_of, objective, problem
 
 # Without the processor's help oneDNN refuses bfloat16, so a plain product rounds in its place.
@@ -67,7 +73,7 @@ def test_a_start_from_the_layer_before_reaches_the_same_objective_sooner(balance
 @pytest.mark.parametrize("rows", [30, 1500])
 def test_misleading_logits_cost_only_time(rows):
     features, labellings = problem(rows=rows)
-    training = Training(design_of(features), torch.tensor(labellings), 5)
+    training = lp.Training(design_of(features), torch.tensor(labellings), 5)
     wrong = 30 * torch.randn(5, 2, rows, generator=torch.Generator().manual_seed(0))
     misled = LinearProbe().fit(replace(training, earlier_logits=wrong))
     expected = objectives(LinearProbe().fit(training), features, labellings, 0.01)
@@ -96,7 +102,7 @@ def test_bfloat16_takes_the_early_steps_and_float32_the_last(classes, exact, mon
     if exact is products.ONEDNN and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     features, labellings = problem(classes)
-    training = Training(design_of(features), torch.tensor(labellings), classes)
+    training = lp.Training(design_of(features), torch.tensor(labellings), classes)
     expected = objectives(LinearProbe(1e-3).fit(training), features, labellings, 1e-3)
     passes, one_pass = [], linear.mean_cross_entropy
     monkeypatch.setattr(linear, "choose_arithmetic", lambda *_: (exact, ROUGH))
@@ -128,7 +134,7 @@ def _with_outliers(rng, features, labels):
 def test_rounding_to_bfloat16_neither_stops_the_search_early_nor_stalls_it(spoil, l2, monkeypatch):
     features, labellings = problem(5)
     features = spoil(np.random.default_rng(0), features, labellings[0]).astype(np.float32)
-    training = Training(design_of(features), torch.tensor(labellings), 5)
+    training = lp.Training(design_of(features), torch.tensor(labellings), 5)
     plain = LinearProbe(l2).fit(training)
     monkeypatch.setattr(linear, "choose_arithmetic", lambda *_: (products.PLAIN, ROUGH))
     probes = LinearProbe(l2).fit(training)
@@ -142,7 +148,7 @@ def test_the_memory_budget_does_not_change_what_bfloat16_finds(monkeypatch):
     features, labellings = problem(5)
     monkeypatch.setattr(linear, "choose_arithmetic", lambda *_: (products.PLAIN, ROUGH))
     both = [Design(ArrayFeatures(features), np.arange(len(features)), memory=size) for size in (None, 1)]
-    held, streamed = (LinearProbe().fit(Training(one, torch.tensor(labellings), 5))[0] for one in both)
+    held, streamed = (LinearProbe().fit(lp.Training(one, torch.tensor(labellings), 5))[0] for one in both)
     assert torch.equal(held.maps[0][0], streamed.maps[0][0])
 
 
@@ -159,13 +165,13 @@ def test_only_a_clear_winner_of_the_race_is_taken(shares, expected, monkeypatch)
 def test_a_labelling_with_one_class_is_solved_at_once():
     features, _ = problem(rows=60)
     for classes in (1, 3):
-        (probe,) = LinearProbe().fit(Training(design_of(features), torch.zeros(1, 60, dtype=int), classes))
+        (probe,) = LinearProbe().fit(lp.Training(design_of(features), torch.zeros(1, 60, dtype=int), classes))
         assert probe.converged and probe.steps < 3 and not probe(torch.tensor(features)).argmax(1).any()
 
 
 def test_large_designs_go_through_one_by_one_to_the_same_probes(monkeypatch):
     problems = [problem(width=8, seed=seed) for seed in range(3)]
-    trainings = [Training(design_of(x), torch.tensor(labellings), 5) for x, labellings in problems]
+    trainings = [lp.Training(design_of(x), torch.tensor(labellings), 5) for x, labellings in problems]
     side_by_side = LinearProbe().fit_together(trainings)
     monkeypatch.setattr(designs, "_OUTPUT_VALUES", 1)
     for ours, theirs, data in zip(LinearProbe().fit_together(trainings), side_by_side, problems, strict=True):
@@ -175,7 +181,7 @@ def test_large_designs_go_through_one_by_one_to_the_same_probes(monkeypatch):
 def test_a_feature_that_the_spectrums_sample_misses_is_still_fitted():
     features, labellings = problem(rows=9000, width=8)
     features[:, 7] = (np.arange(9000) % 2 == 1) & (labellings[0] == 4)
-    (probe,) = LinearProbe(1e-4).fit(Training(design_of(features), torch.tensor(labellings[:1]), 5))
+    (probe,) = LinearProbe(1e-4).fit(lp.Training(design_of(features), torch.tensor(labellings[:1]), 5))
     scaled = preprocessing.scale(features.astype(float))
     oracle = linear_model.LogisticRegression(C=1 / 0.9, tol=1e-8, max_iter=5000).fit(scaled, labellings[0])
     expected = objective(oracle.predict_log_proba(scaled), oracle.coef_, labellings[0], 1e-4)
@@ -192,8 +198,8 @@ def wide_training(kind, width):
     features[:2] = features[2:4]
     design, labels = Design(ArrayFeatures(features), np.arange(50)), torch.tensor(labellings[:, :50])
     if kind.predicts_classes:
-        return Training(design, labels, 5), features
-    return Training(design, 1e60 * labels[..., None].double()), features
+        return lp.Training(design, labels, 5), features
+    return lp.Training(design, 1e60 * labels[..., None].double()), features
 
 
 @pytest.mark.parametrize("kind", WIDE_KINDS, ids=repr)

@@ -5,11 +5,9 @@ import pytest
 import torch
 from sklearn import discriminant_analysis, linear_model, neighbors, preprocessing
 
-from layerprobe.probes import design as designs
-from layerprobe.probes.closed_form import MeanProbe, RidgeProbe
-from layerprobe.probes.design import ArrayFeatures, Design
-from layerprobe.probes.linear import LinearProbe, LowRankProbe
-from layerprobe.probes.probe import Training
+import layerprobe as lp
+from tests.internals import ArrayFeatures, Design, LinearProbe, LowRankProbe, MeanProbe, RidgeProbe
+from tests.internals import design as designs
 
 
 def problem(classes=5, rows=1500, width=40, seed=0):
@@ -28,7 +26,7 @@ def design_of(features, **options):
 
 
 def fit_linear(design, labels, classes, l2, balance=False, max_steps=1000):
-    return LinearProbe(l2, max_steps).fit(Training(design, labels, classes, balance))
+    return LinearProbe(l2, max_steps).fit(lp.Training(design, labels, classes, balance))
 
 
 def objective(logits, weights, labels, l2, balance=False):
@@ -95,7 +93,7 @@ def test_scaling_comes_from_the_training_rows_alone():
 def test_rank_is_limited_and_a_full_rank_is_the_linear_probe():
     features, labellings = problem()
     design, labels = design_of(features), torch.tensor(labellings[:1])
-    probes = [LowRankProbe(rank, 0.01).fit(Training(design, labels, 5))[0] for rank in (1, 2, 4)]
+    probes = [LowRankProbe(rank, 0.01).fit(lp.Training(design, labels, 5))[0] for rank in (1, 2, 4)]
     probes += fit_linear(design, labels, 5, 0.01)
     values = [
         objective(probe(torch.tensor(features)), probe.maps[0][0], labellings[0], 0.01) for probe in probes
@@ -107,7 +105,7 @@ def test_rank_is_limited_and_a_full_rank_is_the_linear_probe():
 def test_ridge_matches_scikit_learn():
     features, _ = problem()
     values = features[:, 20:22] + np.random.default_rng(1).standard_normal((len(features), 2))
-    (probe,) = RidgeProbe(0.1).fit(Training(design_of(features), torch.tensor(values)[None]))
+    (probe,) = RidgeProbe(0.1).fit(lp.Training(design_of(features), torch.tensor(values)[None]))
     scaled = preprocessing.scale(features.astype(float))
     expected = linear_model.Ridge(alpha=0.1 * len(features)).fit(scaled, values).predict(scaled)
     np.testing.assert_allclose(probe(torch.tensor(features)), expected, atol=1e-3)
@@ -121,7 +119,7 @@ def test_the_mean_probe_is_the_nearest_centroid_or_lda():
     ).astype("f")
     oracles = {False: neighbors.NearestCentroid(), True: discriminant_analysis.LinearDiscriminantAnalysis()}
     for covariance, oracle in oracles.items():
-        (probe,) = MeanProbe(covariance).fit(Training(design_of(features), torch.tensor(labels)[None], 3))
+        (probe,) = MeanProbe(covariance).fit(lp.Training(design_of(features), torch.tensor(labels)[None], 3))
         assert (
             probe(torch.tensor(features)).argmax(1).tolist()
             == oracle.fit(features, labels).predict(features).tolist()
@@ -132,7 +130,9 @@ def test_the_mean_probe_is_the_nearest_centroid_or_lda():
 def test_designs_solved_together_get_the_probes_that_each_gets_alone(balance):
     """They differ in their labels and in how many steps they need, so they finish at different times."""
     problems = [problem(width=8, seed=seed) for seed in range(5)]
-    trainings = [Training(design_of(x), torch.tensor(labellings), 5, balance) for x, labellings in problems]
+    trainings = [
+        lp.Training(design_of(x), torch.tensor(labellings), 5, balance) for x, labellings in problems
+    ]
     together = LinearProbe(1e-3).fit_together(trainings)
     assert len({probe.steps for probes in together for probe in probes}) > 2
     for probes, training in zip(together, trainings, strict=True):

@@ -2,16 +2,15 @@
 
 import pytest
 
-from layerprobe.report.breakdowns import (
+from tests.internals import (
+    REPORT_FILES,
+    evaluation_view,
+    figures,
     fold_table,
+    further_measures,
+    leads,
     sparse_table,
 )
-from layerprobe.report.evaluation import evaluation_view
-from layerprobe.report.page import (
-    REPORT_FILES,
-    figures,
-)
-from layerprobe.report.sweep import further_measures, leads
 from tests.report import synthetic, synthetic_sites
 from tests.report.test_figures import plotted
 from tests.report.test_terminal import cells, printed

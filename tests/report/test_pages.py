@@ -4,11 +4,15 @@ import re
 
 import pytest
 
-from layerprobe.report.comparison import comparison_figures, write_comparison
-from layerprobe.report.kit import wording
-from layerprobe.report.sweep import baselines
-from layerprobe.report.texts import render_token_scores
-from layerprobe.results.result import Compared, Comparison
+import layerprobe as lp
+from tests.internals import (
+    Compared,
+    baselines,
+    comparison_figures,
+    render_token_scores,
+    wording,
+    write_comparison,
+)
 from tests.report import synthetic
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -134,7 +138,7 @@ def test_a_comparison_writes_its_page_tables_and_figures(tmp_path):
 
 
 def test_a_grid_whose_cells_all_failed_still_has_a_page(tmp_path):
-    page = write_comparison(Comparison(runs=[], failures={"cell 1": "No such model."}), tmp_path)
+    page = write_comparison(lp.Comparison(runs=[], failures={"cell 1": "No such model."}), tmp_path)
     assert "cell 1: No such model." in page.read_text(encoding="utf-8")
 
 
@@ -143,9 +147,9 @@ def test_arrays_have_no_relative_depth(tmp_path):
         Compared(name="arrays", result=synthetic.arrays()),
         Compared(name="text", result=synthetic.tiny()),
     ]
-    by_depth = comparison_figures(Comparison(runs=runs))["by_depth"]
+    by_depth = comparison_figures(lp.Comparison(runs=runs))["by_depth"]
     assert [len(panel.curves) for panel in by_depth] == [1, 1]
-    page = write_comparison(Comparison(runs=runs[:1]), tmp_path).read_text(encoding="utf-8")
+    page = write_comparison(lp.Comparison(runs=runs[:1]), tmp_path).read_text(encoding="utf-8")
     assert "by relative depth" not in page
     assert {row["relative_depth"] for row in records(tmp_path / "comparison.csv")} == {""}
 
@@ -155,7 +159,7 @@ def test_a_threshold_has_no_interval_and_is_not_compared(tmp_path, report):
         synthetic.sentences(), lambda entry: {"detection": entry["detection"] | {"threshold": 1.5}}
     )
     assert [name for name in report(result).table("layers")[0] if "threshold" in name] == ["threshold"]
-    write_comparison(Comparison(runs=[Compared(name="a", result=result)]), tmp_path)
+    write_comparison(lp.Comparison(runs=[Compared(name="a", result=result)]), tmp_path)
     assert "threshold" not in {row["measure"] for row in records(tmp_path / "comparison.csv")}
 
 

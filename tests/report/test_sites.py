@@ -4,17 +4,20 @@ import re
 
 import pytest
 
-from layerprobe.errors import LayerprobeError
-from layerprobe.report.comparison import (
+import layerprobe as lp
+from tests.internals import (
     comparison_figures,
     comparison_statistic,
+    figures,
+    head_maps,
+    latex_table,
     peaks,
+    position_maps,
     run_maps,
+    site_table,
     write_comparison,
+    write_maps,
 )
-from layerprobe.report.kit.tables import latex_table
-from layerprobe.report.page import figures, write_maps
-from layerprobe.report.sweep import head_maps, position_maps, site_table
 from tests.report import synthetic, synthetic_sites
 from tests.report.test_figures import plotted
 from tests.report.test_pages import records
@@ -152,7 +155,7 @@ def test_the_one_sided_ties_of_an_older_run_are_not_called_indistinguishable(rep
     ],
 )
 def test_a_statistic_that_cannot_be_shown_is_refused(kind, name, statistic, message):
-    with pytest.raises(LayerprobeError, match=message):
+    with pytest.raises(lp.LayerprobeError, match=message):
         synthetic.plot(kind(), name, statistic)
 
 
@@ -184,7 +187,7 @@ def test_compared_arrays_meet_by_name():
 
 def test_a_comparison_names_sites_in_its_tables(tmp_path):
     comparison = synthetic_sites.compared(heads=synthetic_sites.heads(3, 4), folds=synthetic_sites.folds())
-    with pytest.raises(LayerprobeError, match="was not measured"):
+    with pytest.raises(lp.LayerprobeError, match="was not measured"):
         write_comparison(comparison, tmp_path, "auroc")
     write_comparison(comparison, tmp_path, "control")
     assert ">Control<" in (tmp_path / "figures" / "heat_map.svg").read_text(encoding="utf-8")

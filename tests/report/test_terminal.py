@@ -3,13 +3,16 @@ import io
 import pytest
 from rich.console import Console
 
-from layerprobe.report.comparison import comparison_view
-from layerprobe.report.erasure import erasure_view
-from layerprobe.report.evaluation import evaluation_view
-from layerprobe.report.kit.terminal import plain
-from layerprobe.report.steering import steering_view
-from layerprobe.report.texts import alignment_view, prediction_view
-from layerprobe.results.provenance import Alignment
+import layerprobe as lp
+from tests.internals import (
+    alignment_view,
+    comparison_view,
+    erasure_view,
+    evaluation_view,
+    plain,
+    prediction_view,
+    steering_view,
+)
 from tests.report import synthetic
 
 
@@ -79,7 +82,7 @@ def test_a_comparison_lists_differences_and_failures():
 def test_a_shared_piece_is_marked_only_for_the_word_that_reads_it():
     sample = {"origin": "x", "pieces": ["Don", "'t"], "words": ["Do", "n't"], "word_pieces": [[0], [0, 1]]}
     fields = synthetic.sweep().alignment.model_dump() | {"samples": [sample | {"pooled": [0, 1]}]}
-    output = printed(alignment_view(Alignment(**fields)))
+    output = printed(alignment_view(lp.Alignment(**fields)))
     assert (cells(output, "Do"), cells(output, "n't")) == (["Do", "[Don]"], ["n't", "Don", "['t]"])
 
 

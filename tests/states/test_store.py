@@ -14,10 +14,8 @@ import safetensors.numpy
 import torch
 
 import layerprobe as lp
-from layerprobe.network.runner import Runner
-from layerprobe.questions.sweep import fitting
-from layerprobe.states import extraction, store
 from tests import tiny
+from tests.internals import Runner, extraction, fitting, store
 
 SHARD_TOKENS = 1500
 

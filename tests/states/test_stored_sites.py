@@ -6,29 +6,30 @@ import numpy as np
 import pytest
 import torch
 
-from layerprobe.data.rows.selection import build_rows
-from layerprobe.folders import PARTIAL_SUFFIX
-from layerprobe.network.loading.text import load_model
-from layerprobe.network.runner import plain_runner
-from layerprobe.network.text.alignment import encode
-from layerprobe.settings.data import TargetSettings
-from layerprobe.settings.model import LoadSettings, ModelSettings
-from layerprobe.site import Site
-from layerprobe.states import extraction
-from layerprobe.states.extraction import Extraction
-from layerprobe.states.pooling import pooled_states
-from layerprobe.states.stored import Shards
+import layerprobe as lp
 from tests import tiny
+from tests.internals import (
+    PARTIAL_SUFFIX,
+    Extraction,
+    ModelSettings,
+    Shards,
+    encode,
+    extraction,
+    network_of,
+    plain_runner,
+    pooled_states,
+    rows_of,
+)
 
-HEADS = [Site(2, "head", index) for index in (3, 0, 2)]
-MIXED = [Site(0), *HEADS, Site(1, "neurons"), Site(2, "mlp"), Site(2)]
+HEADS = [lp.Site(2, "head", index) for index in (3, 0, 2)]
+MIXED = [lp.Site(0), *HEADS, lp.Site(1, "neurons"), lp.Site(2, "mlp"), lp.Site(2)]
 
 
 @pytest.fixture
 def extract(few_sentences, monkeypatch, empty_cache):
     monkeypatch.setattr(extraction, "_SHARD_TOKENS", 100)
-    model = load_model(tiny.model(), LoadSettings())
-    rows = build_rows(few_sentences, TargetSettings())
+    model = network_of(tiny.model())
+    rows = rows_of(few_sentences)
     encoding = encode(model, rows.passages, rows.unit, ModelSettings())
     unstored = pooled_states(plain_runner(model), encoding.passages, encoding.rule, MIXED)
     return lambda sites, **options: Extraction(
@@ -49,19 +50,19 @@ def test_a_mix_of_sites_comes_back_as_it_went_in(extract, precision, tolerance):
 
 
 def test_only_a_long_abandoned_draft_of_a_file_is_removed(tmp_path):
-    shards = Shards(tmp_path, (2,), {Site(0): 3}, "float32")
-    shards.write(0, Site(0), torch.ones(2, 3))
+    shards = Shards(tmp_path, (2,), {lp.Site(0): 3}, "float32")
+    shards.write(0, lp.Site(0), torch.ones(2, 3))
     (file,) = tmp_path.iterdir()
     old, live = (tmp_path / f".{file.name}.{writer}{PARTIAL_SUFFIX}" for writer in "ab")
     old.touch()
     live.touch()
     os.utime(old, (0, 0))
-    shards.write(0, Site(0), torch.ones(2, 3))
+    shards.write(0, lp.Site(0), torch.ones(2, 3))
     assert live.exists() and not old.exists()
 
 
 def test_a_layers_heads_are_stored_once_for_all_of_them(extract):
     plan, _ = extract
-    assert plan([HEADS[0]]).missing_bytes == plan(HEADS).missing_bytes == plan([Site(2)]).missing_bytes
-    plan([HEADS[0], Site(2)]).run()
-    assert plan(HEADS).missing_bytes == plan([Site(2)]).missing_bytes == 0
+    assert plan([HEADS[0]]).missing_bytes == plan(HEADS).missing_bytes == plan([lp.Site(2)]).missing_bytes
+    plan([HEADS[0], lp.Site(2)]).run()
+    assert plan(HEADS).missing_bytes == plan([lp.Site(2)]).missing_bytes == 0

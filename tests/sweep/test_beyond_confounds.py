@@ -10,9 +10,7 @@ from scipy.special import expit
 
 import layerprobe as lp
 from benchmarks.calibration.unasked import SPLIT, Speaker, bag_of_words
-from layerprobe import LayerprobeError
-from layerprobe.report.page import methods_paragraph
-from layerprobe.report.verdict import answers
+from tests.internals import LayerprobeError, answers, methods_paragraph
 
 ROWS = 2000
 UNASKED = ["length", "first token", "last token", "wording"]
@@ -105,6 +103,7 @@ def test_a_label_of_the_word_stays_selective_by_held_out_words(planted):
     assert result.judged.measures["held_out_types_share_left"].above_zero
 
 
+@pytest.mark.figures
 def test_the_command_reads_confounds_from_a_table_and_reports_them(planted, cli, tmp_path):
     states, labels, columns = planted
     np.savez(tmp_path / "states.npz", **{f"layer_{layer}": rows for layer, rows in states.items()})

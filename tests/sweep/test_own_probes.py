@@ -122,6 +122,7 @@ def recipe():
     return run_all(source for source in blocks("docs/architecture.md", "python") if "ProbeKind" in source)
 
 
+@pytest.mark.figures
 def test_a_probe_from_outside_the_package_gets_a_full_report(tmp_path):
     assert issubclass(recipe()["LeastSquares"], lp.ProbeKind)
     model, data = tiny.model(), lp.read("sample:", limit=160)

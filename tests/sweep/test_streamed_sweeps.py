@@ -8,13 +8,8 @@ import pytest
 import safetensors.numpy
 
 import layerprobe as lp
-from layerprobe import devices
-from layerprobe.network.loading import sizing
-from layerprobe.questions.sweep import site_fits
-from layerprobe.questions.sweep.choosing import PenaltySearch
-from layerprobe.states import store
-from layerprobe.states.streaming import Stream
 from tests import tiny
+from tests.internals import PenaltySearch, Stream, devices, site_fits, sizing, store
 
 QUICK = {"label": "upos", "controls": 1, "l2": 1.0, "folds": 1}
 
