@@ -202,3 +202,15 @@ def test_whisper_tiny(tmp_path):
     encoder = transformers.AutoModel.from_pretrained(name).encoder
     passes = sound_passes(encoder, transformers.AutoFeatureExtractor.from_pretrained(name), tmp_path)
     assert_pooled(lp.extract(name, tmp_path), passes, lambda s: s.mean(0), 1e-4)
+
+
+@pytest.mark.parametrize("family", [*networks.IMAGE_FAMILIES, *networks.SOUND_FAMILIES])
+def test_a_checkpoint_in_half_precision_runs_in_it_as_on_a_gpu(
+    family, pictures, clips, tmp_path, monkeypatch
+):
+    model, processor = networks.network(family)
+    folder = networks.saved((model.bfloat16(), processor), tmp_path)
+    monkeypatch.setattr("layerprobe.network.loading.sizing.computes_in", lambda *_: True)
+    data = pictures if family in networks.IMAGE_FAMILIES else clips
+    exact, halved = (lp.extract(folder, data, device="cpu", dtype=dtype)[1] for dtype in (None, "auto"))
+    assert 1e-4 < np.linalg.norm(halved - exact) / np.linalg.norm(exact) < 0.05
