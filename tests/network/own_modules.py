@@ -42,13 +42,14 @@ class Wired(nn.Module):
 
     def __init__(self, each_position):
         super().__init__()
-        self.each_position, self.embed, self.mix = each_position, nn.Embedding(64, 12), nn.Linear(12, 12)
-        self.head, ids = nn.Linear(12, 2, bias=False), torch.arange(64)
+        self.each_position, self.embed, self.mix = each_position, nn.Embedding(256, 48), nn.Linear(48, 48)
+        self.head, ids = nn.Linear(48, 2, bias=False), torch.arange(256)
         with torch.no_grad():
-            noise = torch.randn(16, 12, generator=torch.Generator().manual_seed(0))[ids // 4]
+            noise = torch.randn(64, 48, generator=torch.Generator().manual_seed(0))[ids // 4]
             self.embed.weight.copy_(noise)
             self.embed.weight[:, 0], self.embed.weight[:, 1] = 2.0 * (ids % 2) - 1, 2.0 * (ids // 2 % 2) - 1
-            self.mix.weight.copy_(torch.eye(12))
+            self.mix.weight.copy_(torch.eye(48))
+            self.mix.bias.zero_()
             self.head.weight.zero_()[:, 0] = torch.tensor([-2.0, 2.0])
 
     def forward(self, ids):
@@ -56,10 +57,10 @@ class Wired(nn.Module):
         return self.head(states if self.each_position else states.mean(1))
 
 
-def wired_data(each_position, rows=200):
+def wired_data(each_position, rows=400):
     source = torch.Generator().manual_seed(1)
     read, carried = torch.randint(2, (2, rows, 6 if each_position else 1), generator=source)
-    ids = 4 * torch.randint(16, (rows, 6), generator=source) + 2 * carried + read
+    ids = 4 * torch.randint(64, (rows, 6), generator=source) + 2 * carried + read
     return {"input": ids, "read": read.squeeze(1), "carried": carried.squeeze(1)}
 
 

@@ -1,7 +1,10 @@
-"""Recording named layers of any torch module."""
+"""Recording named layers of any torch module, on batches that the user makes and pools.
+
+A batch may hold several arguments and a mask, and a pool is handed an output as it came. A `Network` makes its own
+batches, and so can do more than record.
+"""
 
 import inspect
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -10,11 +13,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from layerprobe.errors import LayerprobeError, listing, suggestion
+from layerprobe.errors import LayerprobeError
+from layerprobe.network.outputs import (
+    at_outputs,
+    checked_names,
+    evaluating,
+    first_tensor,
+    require_one_run,
+    states_in,
+)
 
 Pool = str | Callable[[Tensor], Tensor] | Callable[[Tensor, Any], Tensor]
 
@@ -38,22 +48,13 @@ def capture(
             `pool(states)`, or `pool(states, mask)` to be handed the batch's mask, or None, as it came.
         module: Any torch module. It is run in eval mode, without gradients.
     """
-    known = dict(module.named_modules())
-    layers = [layers] if isinstance(layers, str) else list(layers)
-    for name in layers:
-        if name not in known:
-            raise LayerprobeError(
-                f"No module is named {name!r}.{suggestion(name, known)} There are: {listing(known)}."
-            )
+    layers = checked_names(module, layers)
     if pool not in ("mean", "flatten") and not callable(pool):
         raise LayerprobeError(f"pool must be 'mean', 'flatten' or a function, not {pool!r}.")
     _require_order(batches)
     device = next((weight.device for weight in module.parameters()), torch.device("cpu"))
     recorder = _Recorder(module, layers, pool)
-    with ExitStack() as undo, torch.no_grad():
-        for part in module.modules():
-            undo.callback(setattr, part, "training", part.training)
-        module.eval()
+    with evaluating(module):
         found = [recorder.rows(_on_device(_inputs_of(batch), device)) for batch in batches]
     if not found or not layers:
         raise LayerprobeError("Give at least one batch and one layer.")
@@ -74,14 +75,15 @@ class _Recorder:
 
     def rows(self, inputs: Any) -> dict[str, Tensor]:
         """Float32 [examples, width] of each layer."""
-        size, runs = _examples_in(inputs), Counter[str]()
+        size = _examples_in(inputs)
+        ran: list[str] = []
         rows: dict[str, Tensor] = {}
         doubtful: dict[str, Tensor] = {}
         suspects: set[str] = set()
 
         def record(name: str, output: Any) -> None:
-            states = _states_in(name, output)
-            runs[name] += 1
+            states = states_in(name, output).float()
+            ran.append(name)
             if name not in self._is_time_first and states.ndim > 2 and states.shape[1] == size:
                 if len(states) % size == 0 and (size > 1 or len(states) == 1):
                     doubtful[name] = states.clone()
@@ -90,18 +92,13 @@ class _Recorder:
             rows[name] = self._pooled(name, states, inputs)
 
         def witness(name: str, output: Any) -> None:
-            states = _first_tensor(output)
+            states = first_tensor(output)
             if states is not None and states.ndim == 3 and len(states) == size:
                 suspects.add(name)
 
         self._run(inputs, (self._layers, record), (self._witnesses, witness))
         self._witnesses = []
-        for name in self._layers:
-            if runs[name] != 1:
-                raise LayerprobeError(
-                    f"{name!r} ran {runs[name]} times for one batch, so its rows would not match the labels. "
-                    "Name a module that runs exactly once."
-                )
+        require_one_run(self._layers, ran)
         if doubtful or suspects:
             self._settle_axes(inputs, size, list(doubtful), suspects)
         return rows | {name: self._pooled(name, states, inputs) for name, states in doubtful.items()}
@@ -111,13 +108,13 @@ class _Recorder:
         longer = tree_map_only(Tensor, partial(_with_one_more, size), inputs)
 
         def record(name: str, output: Any) -> None:
-            states = _states_in(name, output)
+            states = states_in(name, output).float()
             self._is_time_first[name] = states.shape[1] == size + 1
             if self._is_time_first[name]:
                 self._pooled(name, states, longer)  # which shows a function that keeps the wrong axis
 
         def witness(name: str, output: Any) -> None:
-            if len(_states_in(name, output)) == size + 1:
+            if len(states_in(name, output)) == size + 1:
                 raise LayerprobeError(
                     f"{name or type(self._module).__name__!r} takes time first, and so do these batches. "
                     f"Put the examples on their first axis. {_TIME_FIRST_POOL}"
@@ -135,13 +132,9 @@ class _Recorder:
                 ) from error
 
     def _run(self, inputs: Any, *hooked: tuple[Iterable[str], Callable[[str, Any], None]]) -> None:
-        def call(hook: Callable[[str, Any], None], name: str, _: nn.Module, __: tuple, output: Any) -> None:
-            hook(name, output)
-
         with ExitStack() as hooks:
             for names, hook in hooked:
-                for name in names:
-                    hooks.enter_context(self._parts[name].register_forward_hook(partial(call, hook, name)))
+                hooks.enter_context(at_outputs(self._module, {name: partial(hook, name) for name in names}))
             if isinstance(inputs, dict):
                 self._module(**inputs)
             else:
@@ -254,27 +247,6 @@ def _mask_in(inputs: Any) -> Any:
     if isinstance(inputs, tuple | list):
         return next((item for item in inputs[1:] if _masks(item, inputs[0])), None)
     return None
-
-
-def _first_tensor(output: Any) -> Tensor | None:
-    if isinstance(output, Mapping):
-        output = list(output.values())
-    items = output if isinstance(output, tuple | list) else [output]
-    return next((item for item in items if isinstance(item, Tensor)), None)
-
-
-def _states_in(name: str, output: Any) -> Tensor:
-    if isinstance(output[0] if isinstance(output, tuple) and output else None, PackedSequence):
-        output = output[0]
-    if isinstance(output, PackedSequence):
-        raise LayerprobeError(
-            f"{name!r} returns a PackedSequence, whose rows are not examples. Name a module that comes after "
-            "it is unpacked."
-        )
-    states = _first_tensor(output)
-    if states is None or states.ndim < 2:
-        raise LayerprobeError(f"{name!r} does not return a tensor of shape [batch, ...].")
-    return states.float()
 
 
 def _pooled_by(pool: Callable[..., Tensor], name: str, states: Tensor, mask: Any) -> Tensor:

@@ -105,7 +105,10 @@ def with_first_tensor(output: Any, states: Tensor) -> Any:
 
 
 def states_in(name: str, output: Any) -> Tensor:
-    if any(isinstance(item, PackedSequence) for item in (output, *(output if type(output) is tuple else ()))):
+    if any(
+        isinstance(item, PackedSequence)
+        for item in (output, *(output[:1] if isinstance(output, tuple) else ()))
+    ):
         raise LayerprobeError(
             f"{name!r} returns a PackedSequence, whose rows are not examples. Name a module that comes after "
             "it is unpacked."
