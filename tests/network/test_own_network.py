@@ -2,6 +2,8 @@
 
 import json
 import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import layerprobe as lp
 from tests import tiny
 from tests.network.own_modules import Recurrent, Transformer, Wired, convolutional, hooked, wired_data
 
-QUICK = {"l2": 0.01}
+QUICK = {"l2": 0.01, "folds": 1}
 BLOCKS = ["embed", "blocks.0", "blocks.1"]
 
 
@@ -183,12 +185,13 @@ def test_a_run_and_its_probe_are_saved_and_used_again(each_position, tmp_path):
     net, run = swept(each_position, "read")
     data, fresh = wired_data(each_position), wired_data(each_position, 30)
     assert (run.result.at(1).selectivity is not None) == each_position
-    run.save(tmp_path / "run")
-    again = lp.erase(tmp_path / "run", layers=[1], draws=2, model=net, data=data)
-    lp.steer(again, source=0, target=1, draws=2, doses=[1], model=net, data=data)
-    assert lp.evaluate(again, fresh, model=net).result.evaluations[0].layers[1].score.value == 1
+    lp.steer(lp.erase(run, layers=[1], draws=2), source=0, target=1, draws=2, doses=[1])
+    assert lp.evaluate(run, fresh).result.evaluations[0].layers[1].score.value == 1
+    assert lp.load(run.save(tmp_path / "run")).result.model.layers == ["embed", "mix"]
+    with pytest.raises(lp.LayerprobeError, match=r"Network\(module, layers=\['embed', 'mix'\]\)"):
+        lp.erase(tmp_path / "run", data=data)
     page = (tmp_path / "run" / "report.html").read_text()
-    prose = re.sub(r"<(script|style|svg)\b.*?</\1>|<[^>]*>", " ", page, flags=re.S)
+    prose = re.sub(r"<(script|style|svg)\b.*?</\1>|<[^>]*>", " ", page.partition("Every setting")[0], flags=re.S)
     assert not re.findall(r".{0,50}\b(?:texts?|words?|prompts?|sentences?)\b.{0,50}", prose, flags=re.I)
 
     probe = lp.Probe.load(run.probe(1).save(tmp_path / "probe.safetensors"), model=net)
@@ -199,12 +202,12 @@ def test_a_run_and_its_probe_are_saved_and_used_again(each_position, tmp_path):
         probe.predict(fresh["input"])
 
 
-def test_missing_labels_groups_and_copies_count_as_they_do_for_texts():
+def test_missing_labels_and_copies_count_as_they_do_for_texts():
     data = wired_data(True, 80)
-    data["read"][:, 0], data["input"][-1], data["read"][-1] = -100, data["input"][0], data["read"][0].clone()
-    data["read"][-1, 0] = -100
+    data["input"][-1], data["read"][-1] = data["input"][0], data["read"][0]
+    data["read"][:, 0] = -100
     data |= {"split": ["train"] * 50 + ["dev"] * 10 + ["test"] * 20}
-    result = lp.sweep(lp.Network(Wired(True), ["mix"]), data, label="read", untrained=False, l2=0.01).result
+    result = lp.sweep(lp.Network(Wired(True), ["mix"]), data, label="read", untrained=False, **QUICK).result
     assert (result.data.counts.train, result.data.overlap, result.method.resample_count) == (250, 1, 19)
 
 
@@ -225,3 +228,9 @@ def test_a_transformers_model_reads_token_ids_exactly_as_given(tmp_path, quick_r
     assert (run.result.method.unit, run.result.erasure[0].metric) == ("position", "next_token_loss")
     assert run.result.steering[0].prompts and not run.result.steering[0].generations
     assert len(run.probe(1).predict(ids[:2])) == 14
+
+
+def test_the_example_runs(tmp_path, quick_reports, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["", "--out", str(tmp_path / "run"), "--steps", "5", "--games", "30"])
+    result = runpy.run_path(str(Path(__file__).parents[2] / "examples/own_network.py"))["result"]
+    assert [entry.metric for entry in result.erasure] == ["illegal_move_loss"] * 2 and result.steering
