@@ -120,3 +120,8 @@ def test_images_and_speech(follow):
     assert "pixels" in result_of("shapes").baselines
     assert "log_mel" in result_of("digits").baselines and result_of("control").judged.selectivity
     assert len(result_of("vit").erasure) == 2
+
+
+def test_a_network_of_ones_own(follow):
+    _, names = follow("own-network")
+    assert names["run"].result.erasure and names["run"].result.steering and len(names["predictions"]) == 24

@@ -105,12 +105,12 @@ def test_a_walk_with_edits_equals_whole_passes_under_the_same_edits(architecture
     walk.edit(push.at_dose(1))
     seen = []
     with (
-        push.applied(model.network, positions="all"),
+        push.applied(model.module, positions="all"),
         torch.no_grad(),
-        visiting(model.trunk, model.sites, {last: lambda states: seen.append(states[0, 1:])}, first=False),
+        visiting(model.trunk, model.layout, {last: lambda states: seen.append(states[0, 1:])}, first=False),
     ):
         for ids in sequences:
-            model.network(torch.tensor([ids]))
+            model.module(torch.tensor([ids]))
     torch.testing.assert_close(walk.states(last), torch.cat(seen), atol=1e-4, rtol=0)
 
 

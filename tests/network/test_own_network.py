@@ -154,6 +154,15 @@ def test_a_metric_and_a_saved_edit_reach_the_users_own_module():
         lp.erase(run, metric=lambda _: torch.ones(9))
 
 
+def test_an_mlp_is_scrubbed_and_steered_on_given_splits_with_truth_values_for_labels():
+    module, rows = nn.Sequential(nn.Linear(5, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(200, 5)
+    data = {name: {"input": x, "y": x[:, 0] > 0} for name, x in (("train", rows[:140]), ("test", rows[140:]))}
+    run = lp.sweep(lp.Network(module, ["0", "1"]), data, label="y", untrained=False, **QUICK)
+    lp.steer(lp.erase(run, scrub=True, draws=2), source=False, target=True, draws=2, doses=[1])
+    assert run.result.erasure[0].measured_rows == 60 and run.result.steering[0].target == "true"
+    assert [one.label for one in run.probe(0).predict([[3.0, 0, 0, 0, 0]])] == ["true"]
+
+
 def test_edits_that_could_not_be_measured_are_refused():
     data = {"input": torch.randint(5, (80, 6)), "y": torch.arange(80) % 2}
     run = lp.sweep(lp.Network(Recurrent(), ["rnn"]), data, label="y", untrained=False, **QUICK)
@@ -191,7 +200,9 @@ def test_a_run_and_its_probe_are_saved_and_used_again(each_position, tmp_path):
     with pytest.raises(lp.LayerprobeError, match=r"Network\(module, layers=\['embed', 'mix'\]\)"):
         lp.erase(tmp_path / "run", data=data)
     page = (tmp_path / "run" / "report.html").read_text()
-    prose = re.sub(r"<(script|style|svg)\b.*?</\1>|<[^>]*>", " ", page.partition("Every setting")[0], flags=re.S)
+    prose = re.sub(
+        r"<(script|style|svg)\b.*?</\1>|<[^>]*>", " ", page.partition("Every setting")[0], flags=re.S
+    )
     assert not re.findall(r".{0,50}\b(?:texts?|words?|prompts?|sentences?)\b.{0,50}", prose, flags=re.I)
 
     probe = lp.Probe.load(run.probe(1).save(tmp_path / "probe.safetensors"), model=net)

@@ -38,7 +38,7 @@ def _has_decoder(model: Any) -> bool:
 def find_sites(model: Any) -> Layout:
     """Locate the layers, and confirm them against what transformers itself calls `hidden_states`."""
     trunk = share_weights(trunk_of(model), keep_hooks=False)
-    remedy = "Record its modules by name with layerprobe.capture and probe them with sweep_arrays."
+    remedy = "Name its layers with layerprobe.Network and give it token ids, or record them with layerprobe.capture."
     with searching_for(f"the layers of {type(model).__name__}", remedy):
         return find_layers(trunk, TrialInputs.of_ids(trial_ids(trunk)))
 

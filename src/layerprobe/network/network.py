@@ -92,14 +92,6 @@ class Network:
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.name}, layers 0 to {self.layout.depth}>"
 
-    @property
-    def sites(self) -> Layout:
-        return self.layout
-
-    @property
-    def network(self) -> Any:
-        return self.module
-
     # What it is.
 
     @cached_property

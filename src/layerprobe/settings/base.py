@@ -127,6 +127,8 @@ def _comma_separated(given: Any) -> Any:
 
 
 def _as_text(given: Any) -> Any:
+    if isinstance(given, bool):  # as a label is read
+        return str(given).lower()
     return str(given) if isinstance(given, PurePath | int) else given
 
 

@@ -40,7 +40,7 @@ class Stream(Extracted):
         self._streamer, self._holds_rows = streamer, holds_rows
         self._jobs = all_work(plan, self.shards, encoding)
         self._tokens = sum(job.tokens for job in self._jobs)
-        carried_bytes = self._tokens * max(model.layout.widths) * model.trunk.dtype.itemsize
+        carried_bytes = self._tokens * max(model.layout.widths) * model.itemsize
         shelf = Room(model.device).take(carried_bytes) or lease.folder
         self._runners = [streamer.runner(shelf) for _ in self._jobs]
         self._reached = 0  # how many blocks the carried states have been through

@@ -154,6 +154,6 @@ def control_tokens(model: TextModel, pairs: EncodedPairs, seed: int) -> list[int
     usual = [continuation_ids(model, pairs.texts[0], word) for word in _CONTROL_WORDS]
     if all(len(ids) == 1 and ids[0] not in taken for ids in usual):
         return [ids[0] for ids in usual]
-    vocabulary = min(len(model.tokenizer), len(model.trunk.get_input_embeddings().weight))
+    vocabulary = min(len(model.tokenizer), model.vocabulary)
     shuffled = generator(seed, "control tokens").permutation(vocabulary).tolist()
     return sorted(shuffled, key=taken.__contains__)[:2]

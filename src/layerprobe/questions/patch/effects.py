@@ -146,7 +146,7 @@ def portions(
     """Questions of like length, as many at a time as there is room to keep the unedited pass of."""
     model = engine.model
     room = min(_MOST_KEPT_BYTES, free_memory(model.device) // 4)
-    tokens = room // (_KEPT_COPIES * model.trunk.dtype.itemsize * sum(model.layout.widths))
+    tokens = room // (_KEPT_COPIES * model.itemsize * sum(model.layout.widths))
     lengths = np.array([sum(len(reading.ids) for reading in question.readings()) for question in questions])
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):

@@ -93,7 +93,7 @@ class Passes:
             self._needs_vocabulary += [normalised or not question.is_one_choice] * len(readings)
         self._batch_tokens = engine.batch_tokens
         if any(self._needs_vocabulary) or not self._shortcuts.narrow_head:
-            vocabulary = len(self._model.trunk.get_input_embeddings().weight)
+            vocabulary = self._model.vocabulary
             self._batch_tokens = min(self._batch_tokens, _MOST_LOGITS // vocabulary)
         ids = [torch.tensor(reading.ids) for reading in self._readings]
         # On the right, where a causal model's real tokens cannot see it.
