@@ -42,7 +42,7 @@ def two_gpus(monkeypatch):
 
 
 def study_of(model, folder, labels):
-    options = "data = ['sample:']\nlimit = 24\nlayers = 1\ncontrols = 1"
+    options = "data = ['sample:']\nlimit = 24\nlayers = 1\ncontrols = 1\nfolds = 1"
     (folder / "study.toml").write_text(f"models = [{json.dumps(model)}]\nlabels = {labels}\n{options}")
     return folder / "study.toml"
 

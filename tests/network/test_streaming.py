@@ -263,7 +263,7 @@ def test_a_run_made_in_float32_is_reopened_in_float32_on_a_gpu(
     assert lp.load(tmp_path / "run").probe(1).predict("The cat sat.") == expected
 
 
-def test_proofs_are_remembered_until_anything_changes(fast_paths, empty_cache, tmp_path, monkeypatch):
+def test_proofs_are_remembered_until_anything_changes(fast_paths, cli, empty_cache, tmp_path, monkeypatch):
     def tuning_and_passes(source):
         model, passes = network_of(source, device="cpu"), []
         with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: passes.append(1)):
@@ -278,6 +278,7 @@ def test_proofs_are_remembered_until_anything_changes(fast_paths, empty_cache, t
     for memo, damage in zip(memos, [b"", b"\xff", memos[0].read_bytes(), *[b"holds 0"] * 9], strict=False):
         memo.write_bytes(damage)
     assert tuning_and_passes(folder) == (tuning, first)
+    assert cli("cache", "clear")[0] == 0 and tuning_and_passes(folder)[1] == first
     with monkeypatch.context() as other:
         other.setattr(proof, "_machine_and_code", lambda: ["another processor"])
         assert tuning_and_passes(folder)[1] == first
