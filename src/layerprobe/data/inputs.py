@@ -77,7 +77,7 @@ def _columns_of(source: Any, name: str, is_wanted: bool) -> dict[str, Any]:
         }
     if not isinstance(source, Mapping):
         is_list = isinstance(source, list) and (is_wanted or all(map(_holds_integers, source[:1])))
-        source = {"input": source} if is_list or getattr(source, "shape", ()) else {}
+        source = {"input": source} if is_list or len(getattr(source, "shape", ())) else {}
     if not _input_among(source):
         return {}
     columns = {str(key): _on_the_host(cells) for key, cells in source.items()}
@@ -209,7 +209,7 @@ def _without_padding(
             f"{origin}: an attention_mask has a 1 for each real position along the input's first axis, and a 0 for "
             f"padding. This one does not fit an input of {values.shape}, or leaves none of it."
         )
-    kept = np.flatnonzero(marks)
+    kept = np.flatnonzero(np.array(marks))
     # Values that were given without padding are already in step.
     return values[kept], {
         key: tuple(cells[at] for at in kept) if len(cells) == len(marks) else cells

@@ -308,8 +308,7 @@ def _labelled(
     targets = rows.predicting(label, values, outputs)
     if not outputs:
         targets = replace(targets, warnings=(*targets.warnings, *_contradictions(places, targets)))
-    noun = medium_of_unit(places.unit) or "text"
-    noun = "file" if noun in ("image", "clip") else noun
+    noun = {None: "text", "input": "input"}.get(medium_of_unit(places.unit), "file")
     return targets.without(targets.split == "", f"a copy of a {noun} in another split's group")
 
 

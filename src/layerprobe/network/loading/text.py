@@ -30,6 +30,7 @@ from layerprobe.network.loading.checkpoints import (
 )
 from layerprobe.network.loading.failures import explaining_failure, quiet_transformers
 from layerprobe.network.loading.sizing import Placement, headless_loader, place_checkpoint, place_loaded
+from layerprobe.network.network import Network
 from layerprobe.network.text.model import TextModel
 from layerprobe.settings.model import LoadSettings
 
@@ -54,6 +55,8 @@ def load_model(
     """
     if isinstance(source, TextModel):
         return source
+    if isinstance(source, Network):
+        raise LayerprobeError(f"This reads texts with a transformers model, and {source.name} is a Network.")
     with quiet_transformers():
         if isinstance(source, str | PathLike):
             model = _load_checkpoint(checked_name(source), settings, with_head, on_demand, reads_ids)

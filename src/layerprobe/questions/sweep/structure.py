@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, Unpack, cast, overload
 
 import numpy as np
 import safetensors.torch
@@ -122,7 +122,9 @@ def structure_outcome(
     corpus = read_corpus(data, settings)
     gold = tree_targets(corpus, settings.part(TargetSettings))
     plan = plan_sweep(model, gold[0], settings, with_twin=settings.untrained)
-    prepared, task = _aligned_trees(corpus, gold, load_as_planned(model, settings, plan), settings)
+    prepared, task = _aligned_trees(
+        corpus, gold, cast(TextModel, load_as_planned(model, settings, plan)), settings
+    )
     announce(prepared.targets)
     experiment = _TreeExperiment(prepared.targets, task, settings, executor)
     with model_subject("structure", data, _wanted(prepared, settings), plan, experiment, executor) as subject:
