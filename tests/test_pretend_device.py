@@ -3,27 +3,38 @@
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing import get_context
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.preprocessing import scale
 
 import layerprobe as lp
+from layerprobe import devices
 from layerprobe.edits import trials
 from layerprobe.network.loading.text import load_model
+from layerprobe.network.pretrained import Pretrained
 from layerprobe.probes.design import ArrayFeatures, Design
 from layerprobe.probes.linear import LinearProbe
 from layerprobe.probes.probe import Training
 from layerprobe.probes.products import has_tensor_cores
 from layerprobe.questions.erase.erasers import EraserFitter
+from layerprobe.questions.sweep.fitting import Fitter
 from layerprobe.settings.model import LoadSettings
 from layerprobe.site import Site
-from tests import tiny, wired
+from layerprobe.states.stored import Shards
+from layerprobe.states.streaming import Stream
+from tests import tiny, wired, wired_patching
+from tests.media import files, networks
 from tests.pretend_device import IS_POSSIBLE, NAME, pretend_device
+from tests.probes.test_solvers import objective, problem
 
 pytestmark = pytest.mark.skipif(not IS_POSSIBLE, reason="this torch cannot define a device in Python")
 
@@ -39,12 +50,16 @@ def apart():
 
 def on_both(study, *arguments):
     """What `study(device, ...)` finds on the CPU and on the device, and the operations that ran there."""
-    with tempfile.TemporaryDirectory() as store:
-        os.environ["LAYERPROBE_CACHE"] = f"{store}/cpu"
+    with own_cache():
         expected = study("cpu", *arguments)
-        os.environ["LAYERPROBE_CACHE"] = f"{store}/device"
-        with pretend_device() as counts:
-            return expected, study(NAME, *arguments), counts.operations
+    with own_cache(), pretend_device() as counts:
+        return expected, study(NAME, *arguments), counts.operations
+
+
+@contextmanager
+def own_cache():
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, LAYERPROBE_CACHE=folder):
+        yield Path(folder)
 
 
 def scores(run):
@@ -227,3 +242,215 @@ def test_a_step_is_one_block_and_three_reads_however_many_probes_share_it(apart,
         apart(reads_of_a_fit, designs, labellings, n) for n in (1, 2)
     )
     assert (more_reads - reads, more_blocks - blocks) == (3, 1)
+
+
+@contextmanager
+def watching_files():
+    """Yields a list that gains an entry for each file of states that is written."""
+    written, write = [], Shards.write
+    with patch.object(Shards, "write", lambda *given: (written.append(given[2]), write(*given))):
+        yield written
+
+
+def traffic_of_a_sweep(options):
+    """What reaches the host, as a share of the states; the waits for each layer; and the files written."""
+    width, rows = 384, wired.sentences(400)
+    network, tokenizer = wired.network()
+    config = network.config.to_dict() | {"n_embd": width, "n_layer": 3, "n_inner": 8}
+    pair = type(network)(type(network.config)(**config)).eval(), tokenizer
+    with own_cache(), watching_files() as written, pretend_device() as counts:
+        model = load_model(pair, LoadSettings(device=NAME))
+        assert model.record() and model.computation  # loading, which reads every weight once
+        loading = np.array([counts.bytes_to_host, counts.waits])
+        run = lp.sweep(model, rows, label="read", l2=1.0, folds=1, **options)
+        moved, waits = np.array([counts.bytes_to_host, counts.waits]) - loading
+    layers = len(run.result.layers) * (1 + options.get("twins", 0))
+    return moved / (layers * 4000 * width * 4), waits / layers, len(written), counts.operations
+
+
+def test_only_answers_reach_the_host(apart):
+    share, waits, written, operations = apart(traffic_of_a_sweep, {"twins": 1})
+    assert share < 0.02 and waits < 100 and not written and operations["linalg_cholesky_ex"]
+
+
+def traffic_of_arrays(width, rows):
+    source = torch.Generator().manual_seed(0)
+    states = torch.randn(2, rows, width, generator=source)
+    states[1, :, 0] += 1e5  # too far from zero for a float32 mean
+    with own_cache(), pretend_device() as counts:
+        there = dict(enumerate(states.to(NAME)))
+        labels = (states[0, :, 1] > 0).numpy()
+        run = lp.sweep_arrays(there, labels, l2=1.0, folds=1)
+        share = counts.bytes_to_host / states.nbytes
+        again = lp.evaluate(run, there, labels=labels).result.evaluations[0]
+    on_host = lp.evaluate(run, dict(enumerate(states.double().numpy())), labels=labels).result.evaluations[0]
+    return share, [again.shared_texts, on_host.shared_texts, run.result.data.counts.train]
+
+
+@pytest.mark.parametrize(("width", "rows", "most"), [(768, 2000, 0.02), (2048, 400, 0.04)])
+def test_given_tensors_stay_on_their_device(apart, width, rows, most):
+    """Beside a few hundred rows, the probes' own weights and scalings count for more."""
+    share, training_rows = apart(traffic_of_arrays, width, rows)
+    assert share < most and len(set(training_rows)) == 1
+
+
+def sweep_with_room(device, on_device, on_host):
+    """`on_device` and `on_host` are the bytes that seem free there."""
+    room = {"cpu": on_host if device == NAME else 1e9, NAME: on_device}
+    options = QUICK | {"label": "read", "l2": 10, "conditional": True, "folds": 1, "device": device}
+    options |= {"offsets": -1, "layers": 2, "folds": 2} if on_device else {}
+    with patch.object(devices, "free_memory", lambda place: room[place.type]), watching_files() as written:
+        run = lp.sweep(wired.network(), wired.sentences(30), **options)
+    return scores(run), len(written), list(Path(os.environ["LAYERPROBE_CACHE"]).rglob("*.bin"))
+
+
+@pytest.mark.parametrize(("on_device", "on_host"), [(1e9, 1e9), (0, 1e9), (0, 0)])
+def test_what_does_not_fit_spills_to_pinned_memory_and_then_to_disk(apart, on_device, on_host):
+    (expected, *_), (found, written, left), operations = apart(on_both, sweep_with_room, on_device, on_host)
+    assert found == pytest.approx(expected, abs=2e-3) and not left
+    assert (bool(operations["copy to pinned memory"]), bool(written)) == (on_host > on_device, not on_host)
+
+
+def blocks_streamed_by(*runs):
+    """For each sweep on one cache: its scores, the layers that were streamed, and how many sites it fitted."""
+    found, pair, rows = [], wired.network(), wired.sentences(30)
+    run_layer, fit = Stream._run, Fitter.fit
+
+    def fit_or_stop(*given):
+        if len(fits) == stop_at:
+            raise KeyboardInterrupt
+        fits.append(1)
+        return fit(*given)
+
+    with (
+        own_cache(),
+        pretend_device(),
+        patch.object(Stream, "_run", lambda *given: (layers.append(given[1]), run_layer(*given))),
+        patch.object(Fitter, "fit", fit_or_stop),
+    ):
+        for options in runs:
+            layers, fits, stop_at, said = [], [], options.pop("stop_at", None), None
+            with suppress(KeyboardInterrupt):
+                said = scores(
+                    lp.sweep(pair, rows, label="read", l2=10, device=NAME, folds=1, **QUICK | options)
+                )
+            found.append((said, layers, len(fits)))
+    return found
+
+
+def test_a_stream_resumes_and_uses_the_store_only_if_asked_or_if_it_has_the_states(apart):
+    runs = apart(blocks_streamed_by, {"stop_at": 1}, {}, {"stream": False}, {})
+    (_, resumed, asked, later), layers, fits = zip(*runs, strict=True)
+    assert layers == ([1, 2], [1, 2], [], []) and resumed == pytest.approx(asked) and later == asked
+    assert fits[1] == 2  # layer 2 and the floor
+
+
+def sweep_in_one_pass(device, kind, folder):
+    """Of a model that does not go block by block."""
+    options = {"layers": 2, "l2": 10, "twins": 1, "folds": 1, "device": device}
+    with (
+        watching_files() as written,
+        patch.object(Pretrained, "resuming_fault", lambda *_: "it cannot"),
+    ):
+        if kind == "text":
+            run = lp.sweep(wired.network(), wired.sentences(30), label="read", controls=1, **options)
+        else:
+            run = lp.sweep(networks.network("vit"), folder, **options)
+    return scores(run), len(written)
+
+
+@pytest.mark.parametrize("kind", ["text", "images"])
+def test_what_cannot_stream_is_held_on_the_device(apart, kind, tmp_path):
+    folder = files.coloured(tmp_path, 30)
+    (expected, stored), (found, written), _ = apart(on_both, sweep_in_one_pass, kind, folder)
+    assert found == pytest.approx(expected, abs=0.01) and stored and not written
+
+
+def patch_and_evaluate(device):
+    patched = lp.patch(
+        wired_patching.network(),
+        wired_patching.pairs(8),
+        method="mean,probe,das",
+        das_steps=2,
+        layers=2,
+        draws=2,
+        device=device,
+    )
+    run = lp.sweep(wired.network(), wired.sentences(60), label="read", l2=0.1, device="cpu", folds=1, **QUICK)
+    with watching_files() as written:
+        lp.evaluate(run, wired.sentences(90)[60:], device=device)
+    evaluated = [layer.score.value for layer in run.result.evaluations[0].layers]
+    return [*estimates(patched.result.model_dump()), *evaluated], len(written)
+
+
+def estimates(tree):
+    if isinstance(tree, dict) and "low" in tree:
+        return [tree["value"]]
+    parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ()
+    return [value for part in parts for value in estimates(part)]
+
+
+def test_patching_and_evaluation(apart):
+    (expected, _), (found, written), _ = apart(on_both, patch_and_evaluate)
+    assert len(found) > 10 and found == pytest.approx(expected, abs=0.01) and not written
+
+
+def awkward(kind, features):
+    """Ways to break float16."""
+    source = np.random.default_rng(1)
+    if kind == "offset":
+        return features + 1e5 * features.std(0).astype("f")
+    if kind == "beyond float16":
+        return features * np.geomspace(1e-12, 1e12, features.shape[1], dtype="f")
+    if kind == "outlying rows":
+        return features * np.where(source.random((len(features), 1)) < 0.005, 300, 1).astype("f")
+    if kind == "copied features":
+        return np.tile(features[:, :20], 7) + 1e-4 * source.standard_normal(features.shape, dtype="f")
+    return features
+
+
+def objectives_reached(device, kind, l2):
+    features, labellings = problem(rows=600, width=140)
+    features, balance = awkward(kind, features), kind == "rare class"
+    labellings[:, 0] = 5 if balance else labellings[:, 0]
+    design = Design(ArrayFeatures(features), np.arange(len(features)), torch.device(device))
+    training = Training(design, torch.tensor(labellings), 5 + balance, balance)
+    start = LinearProbe(10 * l2).fit(training)
+    probes = LinearProbe(l2).fit(replace(training, starts=start))
+    found = [
+        objective(probe(torch.tensor(features)), probe.maps[0][0], labels, l2, balance)
+        for probe, labels in zip(probes, labellings, strict=True)
+    ]
+    return found, all(probe.converged for probe in probes), list(design._copies)
+
+
+@pytest.mark.parametrize(
+    ("kind", "l2"),
+    [
+        ("plain", 1e-4),
+        ("offset", 0.01),
+        ("beyond float16", 0.01),
+        ("outlying rows", 1e-3),
+        ("copied features", 1e-4),
+        ("rare class", 0.01),
+    ],
+)
+def test_tensor_cores_reach_the_same_objective(apart, kind, l2):
+    (expected, *_), (found, converged, precisions), _ = apart(on_both, objectives_reached, kind, l2)
+    assert converged and precisions == [torch.float16]
+    assert found == pytest.approx(expected, rel=5e-4)
+
+
+def test_tensor_cores_reach_scikit_learns_objective(apart):
+    features, (labels, _) = problem(rows=600, width=140)
+    scaled = scale(features.astype(float))
+    oracle = LogisticRegression(C=1 / (0.01 * 600), tol=1e-9, max_iter=5000).fit(scaled, labels)
+    _, (found, *_), _ = apart(on_both, objectives_reached, "plain", 0.01)
+    assert found[0] == pytest.approx(
+        objective(oracle.predict_log_proba(scaled), oracle.coef_, labels, 0.01), rel=5e-4
+    )
+
+
+def test_a_penalty_too_weak_to_hide_rounding_keeps_float32(apart):
+    (expected, *_), (found, _, precisions), _ = apart(on_both, objectives_reached, "copied features", 1e-6)
+    assert torch.float32 in precisions and found == pytest.approx(expected, rel=5e-4)

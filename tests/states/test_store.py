@@ -219,3 +219,23 @@ def test_a_swapped_module_is_not_served_the_originals_states(few_sentences):
     before = lp.extract(pair, few_sentences)[2]
     network.h[0].mlp.act = torch.nn.Identity()
     assert not np.allclose(lp.extract(pair, few_sentences)[2], before, atol=0.01)
+
+
+def test_new_states_reach_the_fit_from_memory_and_the_store_gets_them_all(tiny_gpt2, passes, monkeypatch):
+    options = {"label": "upos", "layers": "1,2", "l2": 10, "controls": 1, "folds": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(extraction.Shards, "read", None)
+        cold = lp.sweep(tiny_gpt2, lp.sample(), **options)
+    passes.clear()
+    assert lp.sweep(tiny_gpt2, lp.sample(), **options).result.layers == cold.result.layers and not passes
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_write_that_fails_behind_the_pass_stops_the_sweep(is_last, tiny_gpt2, passes, monkeypatch):
+    def write(shards, shard, *_):
+        if shard == (len(shards.sizes) - 1 if is_last else 0):
+            raise store.write_failure(OSError("No space left on device"))
+
+    monkeypatch.setattr(extraction.Shards, "write", write)
+    with pytest.raises(lp.LayerprobeError, match="No space left"):
+        lp.sweep(tiny_gpt2, lp.sample(), label="upos", layers=1)

@@ -84,7 +84,7 @@ class Extraction:
         return sum(self.missing_files.values())
 
     def run(self, executor: Executor | None = None, room: Room | None = None) -> States:
-        """Make what the store lacks. New sites that fit in `room` stay there too, and are not read back."""
+        """Make what the store lacks. If the new sites fit in `room`, they stay there too, and are not read back."""
         model, jobs, source = self._model, self._missing, Extracted(self._lease, self._shards, self.plan.key)
         if not jobs:
             log.info("The states of %s are already in the store.", self._name)
@@ -172,7 +172,10 @@ class Extracted(Source):
     def store(self, jobs: Sequence["ShardJob"], runner: Runner, room: Room | None, advance: Advance) -> None:
         """Write the jobs' files. Where the rows are held anyway, a shard is written while the next one runs."""
         if len(jobs) == len(self.shards.sizes):
-            self._hold([site for site in jobs[0].sites if all(site in job.sites for job in jobs)], room)
+            new = [site for site in jobs[0].sites if all(site in job.sites for job in jobs)]
+            self._hold(new, room)
+            if len(self._held) < len(new):  # the memory is better left to the fits and the file cache
+                self._held.clear()
         with ExitStack() as behind:
             for job in jobs:
                 with ExitStack() as writing:
