@@ -112,9 +112,9 @@ def test_a_saved_probe_shortens_huge_rows_as_it_did_in_the_sweep_and_an_ordinary
     run = lp.sweep_arrays({0: swollen}, values, folds=1)
     run.save(tmp_path / "run")
     probe = lp.load(tmp_path / "run").probe()
-    header, rows = run.outcome.predictions
+    _, rows = run.outcome.predictions
     tested = [int(row[0]) for row in rows]
-    swept = [float(row[header.index("layer_0")]) for row in rows]
+    swept = [float(row[-1]) for row in rows]
     np.testing.assert_allclose(probe(swollen[tested])[:, 0], swept, atol=1e-3)
     assert np.abs(probe(swollen)).max() < 50
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy.stats import binomtest
+from sklearn.datasets import load_digits, load_wine
 
 import layerprobe as lp
 from tests import wired
@@ -142,3 +143,9 @@ def test_independent_rows_are_said_to_be_taken_so_and_keep_their_verdict(shape):
     result = lp.sweep_arrays({0: states}, labels, l2=0.1).result
     assert (result.verdict.level, result.warnings) == ("decodable", [])
     assert any("taken as independent" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("load", [load_wine, load_digits])
+def test_an_effect_far_beyond_what_related_rows_could_give_keeps_its_verdict(load):
+    states, labels = load(return_X_y=True)
+    assert lp.sweep_arrays({0: states}, labels, l2=0.1, folds=1).result.verdict.level == "decodable"

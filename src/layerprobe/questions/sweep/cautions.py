@@ -30,6 +30,7 @@ _FURTHER_ROWS = 10  # just beyond such a cluster
 _STILL_TELLING = 0.1  # the correlation of a row's label with theirs
 _IN_RUNS = 0.5  # the correlation of neighbours' labels
 _LEAST_LIKENESS = 0.03  # of neighbours' states; in runs of 20 rows, that is enough for a false claim
+_BEYOND_RELATIVES = 3  # times what they could explain; the label is then there, though its score may flatter
 _SURE = 5  # standard errors
 _LOOSELY_CLUSTERED, _CLUSTERED = 0.5, 0.75  # the correlation of a row's label with its nearest row's
 
@@ -136,10 +137,17 @@ def related_rows(features: Features, targets: Targets, gold: np.ndarray) -> tupl
     if np.median(lengths) < 1e-3:  # the states are a code for the label
         return "runs", Strength.NONE
     directions = rest / lengths.clip(1e-6)
-    if _come_in_runs(directions, labels):
-        return "runs", Strength.PLAIN
-    # Words cluster by their keys, and the controls allow for that.
-    return "clusters", Strength.NONE if targets.keys is not None else _clustering(directions, labels)
+    sign: RelatedRows = "runs"
+    strength, relatives = _runs(directions, labels)
+    if (
+        strength == Strength.NONE and targets.keys is None
+    ):  # words cluster by their keys, as the controls allow
+        sign, (strength, relatives) = "clusters", _clustering(directions, labels)
+    # If the label were random, each column of it would explain as much as a row and its relatives have in common.
+    explained = ((states - states.mean(0) - rest) ** 2).sum() / max(1, np.linalg.matrix_rank(labels))
+    if explained > _BEYOND_RELATIVES * (1 + relatives) * np.mean(lengths**2):
+        strength = min(strength, Strength.SUGGESTIVE)
+    return sign, strength
 
 
 def _compared_rows(rows: np.ndarray, width: int) -> np.ndarray:
@@ -163,24 +171,34 @@ def _agreement(first: np.ndarray, second: np.ndarray) -> float:
     return float((first * second).sum() / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-12))
 
 
-def _come_in_runs(directions: np.ndarray, labels: np.ndarray) -> bool:
+def _runs(directions: np.ndarray, labels: np.ndarray) -> tuple[Strength, float]:
+    """Whether neighbours share their label and are alike, and a row's summed likeness to all its neighbours."""
+
+    def likeness(step: int) -> np.ndarray:
+        return np.einsum("rw,rw->r", directions[step:], directions[:-step])
+
     if _agreement(labels[1:], labels[:-1]) < _IN_RUNS:
-        return False
-    likeness = np.einsum("rw,rw->r", directions[1:], directions[:-1])
+        return Strength.NONE, 0
     # Rows of one class may be alike wherever they stand, so neighbours must beat those a little further off.
-    step = len(directions) // _FEWEST_CLUSTERS
-    lead = likeness.mean() - max(0, np.einsum("rw,rw->r", directions[step:], directions[:-step]).mean())
-    return bool(lead > max(_LEAST_LIKENESS, _SURE * likeness.std() / np.sqrt(len(likeness))))
+    adjacent, further = likeness(1), len(directions) // _FEWEST_CLUSTERS
+    lead = adjacent.mean() - max(0, likeness(further).mean())
+    if lead <= max(_LEAST_LIKENESS, _SURE * adjacent.std() / np.sqrt(len(adjacent))):
+        return Strength.NONE, 0
+    steps = 2 ** np.arange(further.bit_length())  # each stands for those up to the next
+    return Strength.PLAIN, 2 * sum(step * max(0, likeness(step).mean()) for step in steps)
 
 
-def _clustering(directions: np.ndarray, labels: np.ndarray) -> Strength:
-    """Whether a row's nearest row has its label, while those a little further off tell nothing."""
+def _clustering(directions: np.ndarray, labels: np.ndarray) -> tuple[Strength, float]:
+    """Whether a row's nearest row has its label, while those a little further off tell nothing.
+
+    Also a row's summed likeness to the rows of its cluster.
+    """
     asked = np.unique(np.linspace(0, len(labels) - 1, _ASKED_ROWS).astype(int))
     distances = -directions[asked] @ directions.T
     distances[np.arange(len(asked)), asked] = np.inf
     near = _agreement(labels[asked], labels[distances.argmin(1)])
     if near < max(_LOOSELY_CLUSTERED, _SURE / np.sqrt(len(asked))):
-        return Strength.NONE
+        return Strength.NONE, 0
     nearest_first = distances.argsort(1)
 
     def agreement_from(start: int) -> float:
@@ -188,10 +206,13 @@ def _clustering(directions: np.ndarray, labels: np.ndarray) -> Strength:
         return float(np.mean([_agreement(labels[asked], labels[rows]) for rows in others]))
 
     # A curved boundary fades slowly. A cluster ends soon, or else leaves the rest of its class on the far side.
-    soon, *later = (agreement_from(len(labels) // (_FEWEST_CLUSTERS * finer)) for finer in (4, 2, 1))
-    if soon > _STILL_TELLING and min(later) > -_STILL_TELLING / 2:
-        return Strength.NONE
-    return Strength.PLAIN if near >= _CLUSTERED else Strength.SUGGESTIVE
+    starts = len(labels) // (_FEWEST_CLUSTERS * np.array([4, 2, 1]))
+    agreements = np.array([agreement_from(start) for start in starts])
+    if agreements[0] > _STILL_TELLING and agreements.min() > -_STILL_TELLING / 2:
+        return Strength.NONE, 0
+    cluster = nearest_first[:, : starts[np.argmax(agreements <= _STILL_TELLING)] + _FURTHER_ROWS]
+    relatives = -np.take_along_axis(distances, cluster, axis=1).clip(max=0).sum(1).mean()
+    return Strength.PLAIN if near >= _CLUSTERED else Strength.SUGGESTIVE, relatives
 
 
 def on_classes(task: Task) -> list[str]:
