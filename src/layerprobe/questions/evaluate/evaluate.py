@@ -96,7 +96,8 @@ def evaluate(
         run = Probe.load(run)
     if isinstance(run, Probe):
         own_model, allow_other_model = run.inputs(model, allow_other_model)
-        run, probes = Run(run.outcome, model=own_model), Probes(run.outcome, [run.site], run.alarm)
+        probes = Probes(run.outcome, [run.site], run.alarm)
+        run = Run(run.outcome, model=own_model)
     else:
         run = ready_for_addition(run)
         probes = Probes(run.outcome, [entry.place for entry in run.result.layers])
