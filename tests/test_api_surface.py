@@ -100,7 +100,7 @@ def public_callables():
             is_shown = (
                 f"member {name}.{member}" in promised or f".{member}(" in manual or member == "__call__"
             )
-            if is_ours and is_shown:
+            if is_ours and is_shown and member != "__init__":  # a guide calls that of a torch module
                 yield f"{name}.{member}", method
 
 
