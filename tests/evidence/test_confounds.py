@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import layerprobe as lp
 from tests.internals import (
     Adjustment,
     Confound,
@@ -11,6 +12,7 @@ from tests.internals import (
     columns_going_with,
     confounds,
     read_confound,
+    targets_of,
 )
 
 ROWS = 240
@@ -107,3 +109,13 @@ def test_the_columns_that_go_with_a_label_are_found_in_order():
     found = columns_going_with(gold, columns, rows)
     assert list(found) == ["size", "source"]
     assert found["source"] == pytest.approx(0.25, abs=0.06)
+
+
+def test_some_sentences_of_a_treebank_show_which_columns_go_with_its_label(monkeypatch):
+    targets = targets_of(lp.read("sample:"), label="upos")
+    gold = np.unique(targets.labels, return_inverse=True)[1]
+    in_all = confounds.other_columns(targets, gold)
+    monkeypatch.setattr(confounds, "_ROWS_TO_SEARCH", len(targets) // 3)
+    in_some = confounds.other_columns(targets, gold)
+    assert in_all["Number"] > 0.1 and not {"upos", "form"} & set(in_all)
+    assert 0 < abs(in_some["Number"] - in_all["Number"]) < 0.05

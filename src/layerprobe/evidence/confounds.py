@@ -19,6 +19,7 @@ from layerprobe.data.rows.rows import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.evidence.bootstrap import LEAST_GROUPS, TRAINING_SET_VARIANCE, equal_groups
 from layerprobe.results.record import Estimate
+from layerprobe.seeds import generator
 
 _SPLINE_SIZES = (5, 30)
 _MOST_INDICATORS = 400  # besides those of the largest category, which cost nothing
@@ -30,6 +31,7 @@ _LEAST_FREEDOM = 10
 
 _NEARLY_UNIQUE = 0.8
 _WORD_ITSELF = ("form", "lemma")  # the control task allows for these
+_ROWS_TO_SEARCH = 10_000
 _BINS = 20
 _UNEVEN = 0.01  # a p-value
 _LEAST_SHARE = 0.04  # of the label's variance: a correlation of 0.2
@@ -144,14 +146,19 @@ def read_confound(
 
 def other_columns(targets: Targets, gold: np.ndarray, besides: Collection[str] = ()) -> dict[str, float]:
     """`columns_going_with` the label, among the data's own but for the label and those in `besides`."""
-    columns = {}
-    for name in targets.column_names:
-        if name not in (targets.label, *targets.outputs, *besides):
-            with suppress(LayerprobeError):  # a column of words has no one value for a whole text
-                column = targets.column(name, "`--confound`")
-                if not (column.per_word and name in _WORD_ITSELF):
-                    columns[name] = column.values
-    return columns_going_with(gold, columns, targets.groups)
+    others = set(targets.column_names) - {targets.label, *targets.outputs, *besides}
+    if not others:
+        return {}
+    # A treebank has dozens of columns, and some of its sentences tell enough.
+    draws = generator(0, "other columns").random(targets.sentences.max() + 1)
+    rows = np.flatnonzero(draws[targets.sentences] < _ROWS_TO_SEARCH / len(targets))
+    source, columns = targets.source.of_rows(targets.source_rows[rows]), {}
+    for name in filter(others.__contains__, source.names):
+        with suppress(LayerprobeError):  # a column of words has no one value for a whole text
+            column = source.cells(name, "`--confound`")
+            if not (column.per_word and name in _WORD_ITSELF):
+                columns[name] = column.values
+    return columns_going_with(gold[rows], columns, targets.groups[rows])
 
 
 def columns_going_with(

@@ -156,6 +156,10 @@ class _GivenColumns:
     def origin(self, row: int) -> str:
         return f"Row {row}"
 
+    def of_rows(self, rows: np.ndarray) -> "_GivenColumns":
+        given = {name: _names(column, name, self.count)[rows] for name, column in self.given.items()}
+        return _GivenColumns(given, len(rows))
+
 
 def _read_labels(
     labels: Any, settings: TargetSettings, known: Sequence[str] = ()

@@ -48,6 +48,14 @@ class Places:
         column = self.column(name, option)
         return replace(column, values=self.values(column))
 
+    def of_rows(self, rows: np.ndarray) -> "Places":
+        """These alone, with their texts, so that reading a column costs no more than they do."""
+        kept, text = np.unique(self.text[rows], return_inverse=True)
+        columns = Columns([self.columns.texts[number] for number in kept])
+        moved = self.columns.word_starts[kept] - columns.word_starts[:-1]
+        words = None if self.words is None else self.words[rows] - moved[text, None]
+        return Places(self.unit, columns, text, words)
+
     def keep(self, wanted: np.ndarray, reason: str) -> "Places":
         """The rows where the mask is True, with the others counted under `reason`."""
         return replace(

@@ -27,6 +27,8 @@ class Source(Protocol):
 
     def origin(self, row: int) -> str: ...
 
+    def of_rows(self, rows: np.ndarray) -> "Source": ...
+
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Rows:
