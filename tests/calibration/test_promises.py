@@ -29,6 +29,9 @@ STUDIES = {
     "few-types": 4,
     "untrained-words-twin": 5,
     "learnt-sentences": 3,
+    "confound-several": 4,
+    "confound-groups": 3,
+    "confound-words": 3,
 }
 
 # Worlds in which CI must be able to catch a false claim. Each costs the time of ENOUGH studies.

@@ -68,7 +68,7 @@ def test_a_label_that_the_confound_fixes_cannot_be_tested(planted):
     states, _, columns = planted
     result = lp.sweep_arrays(states, columns["length"] > 20, layers=[1], confound=columns).result
     assert result.verdict.beyond_confounds == "cannot_tell" and result.confounding.free_rows < 40
-    assert "hardly varies" in result.verdict.text
+    assert "all but fixed by length" in result.verdict.text
 
 
 def test_nothing_is_claimed_with_no_confound_or_no_signal(planted):
@@ -149,6 +149,7 @@ def test_texts_are_tested_beyond_length_and_wording_unasked(speaker):
     speaker, texts, columns = speaker
     by_order = columns | {"label": _noisy(speaker.order(texts))}
     by_order |= {"source": [label if row % 4 else "web" for row, label in enumerate(by_order["label"])]}
+    by_order |= {"same": by_order["label"]}
     result = lp.sweep(speaker.pair, by_order, label="label", untrained=False).result
     assert (result.method.confounds, result.verdict.beyond_confounds) == (UNASKED, "beyond")
     assert [one.question for one in answers(result)] == ["Decodable?", "Beyond length and wording?", "Used?"]
@@ -159,6 +160,14 @@ def test_texts_are_tested_beyond_length_and_wording_unasked(speaker):
     assert next(iter(named.confounding.alone)) == "source"
     with pytest.raises(LayerprobeError, match="the label itself"):
         lp.sweep(speaker.pair, by_order, label="label", confound="label")
+
+
+def test_a_label_of_length_is_put_down_to_length_though_the_embeddings_hold_it_too(speaker):
+    speaker, texts, columns = speaker
+    data = columns | {"label": _noisy(np.array([len(words) % 2 for words in texts]))}
+    result = lp.sweep(speaker.pair, data, label="label", layers=[0], untrained=False).result
+    assert result.verdict.beyond_confounds == "explained"
+    assert "mostly explained by length" in result.verdict.text
 
 
 def test_wording_includes_the_mean_of_layer_0_whatever_is_swept(speaker):

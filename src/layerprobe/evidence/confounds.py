@@ -146,19 +146,23 @@ def read_confound(
 
 def other_columns(targets: Targets, gold: np.ndarray, besides: Collection[str] = ()) -> dict[str, float]:
     """`columns_going_with` the label, among the data's own but for the label and those in `besides`."""
-    others = set(targets.column_names) - {targets.label, *targets.outputs, *besides}
-    if not others:
+    own = {targets.label, *targets.outputs}
+    if not set(targets.column_names) - own - set(besides):
         return {}
     # A treebank has dozens of columns, and some of its sentences tell enough.
     draws = generator(0, "other columns").random(targets.sentences.max() + 1)
     rows = np.flatnonzero(draws[targets.sentences] < _ROWS_TO_SEARCH / len(targets))
     source, columns = targets.source.of_rows(targets.source_rows[rows]), {}
-    for name in filter(others.__contains__, source.names):
+    for name in source.names:
         with suppress(LayerprobeError):  # a column of words has no one value for a whole text
             column = source.cells(name, "`--confound`")
-            if not (column.per_word and name in _WORD_ITSELF):
+            if name not in besides and not (column.per_word and name in _WORD_ITSELF):
                 columns[name] = column.values
-    return columns_going_with(gold[rows], columns, targets.groups[rows])
+    labels = [cells for name, cells in columns.items() if name in own]  # a reader may give one two names
+    others = {
+        name: cells for name, cells in columns.items() if not any((cells == one).all() for one in labels)
+    }
+    return columns_going_with(gold[rows], others, targets.groups[rows])
 
 
 def columns_going_with(

@@ -236,15 +236,20 @@ def _headline(result: Result) -> str:
         else f"{lets} a probe read {label}"
     )
     claim += confounds.qualifier(result)
-    if not best.margin.below_zero:
+    if not _headline_gives_margin(result):
         return f"{where} {claim}: {_scores(result)}."
     rival = wording.baseline_phrase(result.best_baseline, result)
-    but = "and it reads it" if result.verdict.beyond_confounds == "explained" else "but"
     return (
-        f"{where} {claim}, {but} reliably worse than {rival} "
+        f"{where} {claim}, but reliably worse than {rival} "
         f"({result.baselines[result.best_baseline].score.value:.3f}), by a margin of {interval(best.margin)}: "
         f"{_scores(result)}."
     )
+
+
+def _headline_gives_margin(result: Result) -> bool:
+    """A lost margin belongs there, unless the confounds already qualify the claim."""
+    is_qualified = result.verdict.beyond_confounds != "beyond" and bool(confounds.qualifier(result))
+    return result.judged.margin.below_zero and not is_qualified
 
 
 def _why_it_only_ranks(result: Result) -> str:
@@ -307,12 +312,14 @@ def _on_untrained(result: Result) -> str:
 
 def _on_margin(result: Result) -> str:
     best, name = result.judged, result.best_baseline
-    is_said_already = best.margin.below_zero or name in wording.GUESSES
+    is_said_already = _headline_gives_margin(result) or name in wording.GUESSES
     if is_said_already or result.verdict.obstacle == "only_ranks":
         return ""
     rival = f"the best baseline, {wording.baseline_phrase(name, result)} ({result.baselines[name].score.value:.3f})"
     if best.margin.above_zero:
         return "" if result.verdict.level == "selective" else f"It beats {rival}, by {interval(best.margin)}."
+    if best.margin.below_zero:
+        return f"It is reliably worse than {rival}: the margin is {interval(best.margin)}."
     return f"It does not reliably beat {rival}: the margin is {interval(best.margin)}."
 
 

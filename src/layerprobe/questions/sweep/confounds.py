@@ -53,6 +53,7 @@ _MOST_LEAVES = 16
 _CLEAR_STEP = 6  # times what a split gains by chance
 _MOST_VALUES_TO_SPLIT = 100  # of a category
 
+_NEAR_TIE = 0.1  # between two shares
 _ROUNDING = 1e-3  # a smaller share is the solver's tolerance, however steady
 
 
@@ -185,10 +186,8 @@ class ConfoundTest:
             one.name: self.share_left(answers, self._given_these([one])) if len(self._each) > 1 else share
             for one in self._each
         }
-        left = {name: one for name, one in alone.items() if one}
-        record = Confounding(
-            free_rows=self._adjusted.free_rows, alone=dict(sorted(left.items(), key=lambda n: n[1].value))
-        )
+        left = sorted(((name, one) for name, one in alone.items() if one), key=_closest_first)
+        record = Confounding(free_rows=self._adjusted.free_rows, alone=dict(left))
         found = ConfoundFindings(answer, record)
         if self._tasks[0].keys is None or not (answer == "explained" or self._may_matter()):
             return found
@@ -316,6 +315,12 @@ def is_left(share: Estimate | None) -> bool:
     return share is not None and share.above_zero and share.value > _ROUNDING
 
 
+def _closest_first(alone: tuple[str, Estimate]) -> float:
+    """The embeddings hold a text's length and its tokens too, so a near tie goes to the plainer confound."""
+    name, share = alone
+    return max(share.value, 0) + (_NEAR_TIE if name in _MEASURED_BY.values() else 0)
+
+
 def _answer(share: Estimate | None, free_rows: float) -> BeyondConfounds:
     if is_left(share):
         return "beyond"
@@ -328,7 +333,7 @@ def _share(scores: np.ndarray, adjusted: PartialCovariance, plain: PartialCovari
     if not whole.above_zero:
         return None
     left = adjusted.estimate(scores).model_dump(exclude_none=True)
-    return Estimate(**{name: value / whole.value for name, value in left.items()})
+    return Estimate(**{name: round(value / whole.value, 9) for name, value in left.items()})
 
 
 def _tested_rows(tasks: Sequence[Task]) -> np.ndarray:
