@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from layerprobe.data.rows.rows import Targets
+from layerprobe.devices import sent
 from layerprobe.errors import LayerprobeError, listing
 from layerprobe.evidence.bootstrap import Resampler
 from layerprobe.evidence.comparisons import Scored
@@ -131,10 +134,12 @@ def related_rows(features: Features, targets: Targets, gold: np.ndarray) -> tupl
     if len(rows) < _LEAST_COMPARED_ROWS:
         return "runs", Strength.NONE
     labels = _label_columns(gold[rows])
-    states = Design(features, rows, shortens_huge_rows=True).whole().numpy()
-    rest = states - states.mean(0) - labels @ (np.linalg.pinv(labels.T @ labels, 1e-5) @ (labels.T @ states))
-    lengths = np.linalg.norm(rest, axis=1, keepdims=True)
-    if np.median(lengths) < 1e-3:  # the states are a code for the label
+    states = Design(features, rows, features.device, shortens_huge_rows=True).whole()
+    fitting = labels @ np.linalg.pinv(labels.T @ labels, 1e-5)
+    fitting, columns = (sent(torch.from_numpy(matrix), states.device) for matrix in (fitting, labels))
+    rest = states - states.mean(0) - fitting @ (columns.T @ states)
+    lengths = rest.norm(dim=1, keepdim=True)
+    if lengths.median() < 1e-3:  # the states are a code for the label
         return "runs", Strength.NONE
     directions = rest / lengths.clip(1e-6)
     sign: RelatedRows = "runs"
@@ -144,8 +149,8 @@ def related_rows(features: Features, targets: Targets, gold: np.ndarray) -> tupl
     ):  # words cluster by their keys, as the controls allow
         sign, (strength, relatives) = "clusters", _clustering(directions, labels)
     # If the label were random, each column of it would explain as much as a row and its relatives have in common.
-    explained = ((states - states.mean(0) - rest) ** 2).sum() / max(1, np.linalg.matrix_rank(labels))
-    if explained > _BEYOND_RELATIVES * (1 + relatives) * np.mean(lengths**2):
+    explained = float(((states - states.mean(0) - rest) ** 2).sum()) / max(1, np.linalg.matrix_rank(labels))
+    if explained > _BEYOND_RELATIVES * (1 + relatives) * float((lengths**2).mean()):
         strength = min(strength, Strength.SUGGESTIVE)
     return sign, strength
 
@@ -171,11 +176,11 @@ def _agreement(first: np.ndarray, second: np.ndarray) -> float:
     return float((first * second).sum() / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-12))
 
 
-def _runs(directions: np.ndarray, labels: np.ndarray) -> tuple[Strength, float]:
+def _runs(directions: Tensor, labels: np.ndarray) -> tuple[Strength, float]:
     """Whether neighbours share their label and are alike, and a row's summed likeness to all its neighbours."""
 
     def likeness(step: int) -> np.ndarray:
-        return np.einsum("rw,rw->r", directions[step:], directions[:-step])
+        return torch.linalg.vecdot(directions[step:], directions[:-step]).cpu().numpy()
 
     if _agreement(labels[1:], labels[:-1]) < _IN_RUNS:
         return Strength.NONE, 0
@@ -188,18 +193,18 @@ def _runs(directions: np.ndarray, labels: np.ndarray) -> tuple[Strength, float]:
     return Strength.PLAIN, 2 * sum(step * max(0, likeness(step).mean()) for step in steps)
 
 
-def _clustering(directions: np.ndarray, labels: np.ndarray) -> tuple[Strength, float]:
+def _clustering(directions: Tensor, labels: np.ndarray) -> tuple[Strength, float]:
     """Whether a row's nearest row has its label, while those a little further off tell nothing.
 
     Also a row's summed likeness to the rows of its cluster.
     """
     asked = np.unique(np.linspace(0, len(labels) - 1, _ASKED_ROWS).astype(int))
     distances = -directions[asked] @ directions.T
-    distances[np.arange(len(asked)), asked] = np.inf
-    near = _agreement(labels[asked], labels[distances.argmin(1)])
+    distances.scatter_(1, sent(torch.from_numpy(asked[:, None]), distances.device), torch.inf)
+    near = _agreement(labels[asked], labels[distances.argmin(1).cpu().numpy()])
     if near < max(_LOOSELY_CLUSTERED, _SURE / np.sqrt(len(asked))):
         return Strength.NONE, 0
-    nearest_first = distances.argsort(1)
+    nearest_first = distances.argsort(1).cpu().numpy()
 
     def agreement_from(start: int) -> float:
         others = nearest_first[:, start : start + _FURTHER_ROWS].T
@@ -211,7 +216,7 @@ def _clustering(directions: np.ndarray, labels: np.ndarray) -> tuple[Strength, f
     if agreements[0] > _STILL_TELLING and agreements.min() > -_STILL_TELLING / 2:
         return Strength.NONE, 0
     cluster = nearest_first[:, : starts[np.argmax(agreements <= _STILL_TELLING)] + _FURTHER_ROWS]
-    relatives = -np.take_along_axis(distances, cluster, axis=1).clip(max=0).sum(1).mean()
+    relatives = -np.take_along_axis(distances.cpu().numpy(), cluster, axis=1).clip(max=0).sum(1).mean()
     return Strength.PLAIN if near >= _CLUSTERED else Strength.SUGGESTIVE, relatives
 
 
