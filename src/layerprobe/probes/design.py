@@ -462,8 +462,8 @@ def _sums_about(origin: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
     shifted = block.float() - sent(origin.float(), block.device)
     sizes = shifted.abs().amax(0).clamp_(min=torch.finfo(torch.float32).tiny)
     variances, means = torch.var_mean(shifted.div_(sizes), dim=0, correction=0)
-    sizes, variances, means = torch.stack([sizes, variances, means]).cpu().double()
-    return len(block) * sizes * means, len(block) * sizes**2 * (variances + means**2)
+    deviations, means = torch.stack([variances.sqrt_(), means]).mul_(sizes).cpu().double()
+    return len(block) * means, len(block) * (deviations**2 + means**2)
 
 
 def is_rounding_noise(mean: Tensor, deviation: Tensor, precision: float) -> Tensor:
