@@ -1,4 +1,4 @@
-"""Writing down what a study ran on."""
+"""Writing down what a question was asked of."""
 
 import json
 import shlex

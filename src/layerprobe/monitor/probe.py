@@ -108,7 +108,7 @@ class Probe:
         return self._alarms.alarm
 
     def inputs(self, model: Any = None, allow_other_model: bool = False) -> tuple[Any, bool]:
-        """The model for a further study, and whether it may be another: as given, or else as the probe has them."""
+        """The model for a further question, and whether it may be another: as given, or else as the probe has them."""
         own = self._model
         return own.source if model is None else model, allow_other_model or own.allows_other
 

@@ -37,7 +37,7 @@ class ModelRecord(Record):
 
 
 class Method(Record):
-    """Enough to write a methods paragraph and to run the study again."""
+    """Enough to write a methods paragraph and to make the run again."""
 
     study: Literal["sweep", "structure", "patch"]
     label: str

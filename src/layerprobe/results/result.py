@@ -34,6 +34,7 @@ FORMAT_VERSION = 2
 
 Metric = Literal["accuracy", "balanced_accuracy", "r2", "uuas", "log_odds"]
 Level = Literal["untested", "inconclusive", "none", "decodable", "selective"]  # a patching run is "untested"
+Causal = Literal["untested", "no_effect_found", "used"]
 Obstacle = Literal[
     "no_control",
     "only_ranks",
@@ -88,7 +89,7 @@ class Verdict(AtSite):
     permutation: Permutation | None = None
     too_few_groups: bool = False  # so few differ in their label that no test could pass
     related_rows: RelatedRows | None = None  # a plain sign that rows given without groups are not independent
-    causal: Literal["untested", "no_effect_found", "used"] = "untested"
+    causal: Causal = "untested"
     text: str = ""
 
 
@@ -111,8 +112,7 @@ class Result(Record):
     cross_validation: CrossValidation | None = None
     peaks: Peaks
     verdict: Verdict
-    # One plain sentence on each further question: slices, untrained, sparse, code_length, conditional, detection,
-    # erasure, steering.
+    # One plain sentence for each further section of the report, by its name, such as "erasure".
     findings: dict[str, str] = {}
     confounding: Confounding | None = None
     capacity: Capacity | None = None
@@ -131,12 +131,10 @@ class Result(Record):
 
     @classmethod
     def of_patching(
-        cls, cells: list[Patch], summary: PatchSummary, method: dict[str, Any], **records: Any
+        cls, cells: list[Patch], summary: PatchSummary, causal: Causal, method: dict[str, Any], **records: Any
     ) -> "Result":
         """The format asks every run for a sweep's fields. Those that patching has no use for are filled in here."""
-        chosen = summary.judged_patch
-        place, causal = site_fields(chosen.place), "used" if chosen.reliable else "no_effect_found"
-        is_tested = summary.does_task and chosen.effect.low is not None
+        place = site_fields(summary.judged_patch.place)
         no_probe = {
             "probe": "none",
             "probe_saved": False,
@@ -151,9 +149,7 @@ class Result(Record):
             best_baseline="",
             layers=[],
             peaks=Peaks(score=Peak(**place, ties=[]), selectivity=None),
-            verdict=Verdict(
-                **place, level="untested", contextual=None, causal=causal if is_tested else "untested"
-            ),
+            verdict=Verdict(**place, level="untested", contextual=None, causal=causal),
             patching=cells,
             patch_summary=summary,
             **records,

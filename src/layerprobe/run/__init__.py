@@ -1,1 +1,1 @@
-"""A finished study: its result, its probes and its folder."""
+"""A finished run: its result, its probes and its folder."""

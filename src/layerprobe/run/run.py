@@ -53,7 +53,7 @@ class Run:
 
     @property
     def outcome(self) -> Outcome:
-        """The result with the predictions and saved objects, which is what a further study starts from."""
+        """The result with the predictions and saved objects, which is what a further question starts from."""
         return self._outcome
 
     @entry_point()
@@ -176,7 +176,7 @@ class Run:
         return notebook_html(self.result)
 
     def inputs(self, model: Any = None, data: Any = None) -> tuple[Any, Any]:
-        """The model and data for a further study: those given, or else the objects that the run was made with."""
+        """The model and data for a further question: those given, or else the objects that the run was made with."""
         return self._model if model is None else model, self._data if data is None else data
 
     def check_can_add(self) -> None:

@@ -171,7 +171,7 @@ class ExtractSettings(ModelSettings, TargetSettings, ReadSettings):
 
 
 class StreamSettings(ExtractSettings):
-    """The same, for a study that can fit each layer as soon as it has been computed."""
+    """The same, for a sweep that can fit each layer as soon as it has been computed."""
 
     stream: bool | None = Field(
         None,

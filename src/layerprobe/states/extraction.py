@@ -44,7 +44,7 @@ Advance = Callable[[float], None]
 
 
 class Extraction:
-    """The states that a study needs. `run` puts them in the store, and `hold` makes them without it."""
+    """The states that a question needs. `run` puts them in the store, and `hold` makes them without it."""
 
     def __init__(
         self,

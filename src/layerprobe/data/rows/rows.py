@@ -17,7 +17,7 @@ from layerprobe.progress import log
 from layerprobe.results.provenance import Unit
 
 
-class Source(Protocol):
+class ColumnSource(Protocol):
     """The user's data, with an entry for each of the rows that were first built from it."""
 
     @property
@@ -27,7 +27,7 @@ class Source(Protocol):
 
     def origin(self, row: int) -> str: ...
 
-    def of_rows(self, rows: np.ndarray) -> "Source": ...
+    def of_rows(self, rows: np.ndarray) -> "ColumnSource": ...
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -39,7 +39,7 @@ class Rows:
     # another label on the same corpus finds its states in the store.
     passages: tuple[Passage, ...]
     spans: np.ndarray  # [rows, 1 or 2] indices into all the passages' spans, counted in order
-    source: Source
+    source: ColumnSource
     source_rows: np.ndarray  # [rows] each one's place in `source`
     split: np.ndarray  # [rows] train, dev or test
     ids: np.ndarray  # [rows] a name that finds the row in its source, unique

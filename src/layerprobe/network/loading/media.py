@@ -38,7 +38,7 @@ from layerprobe.network.recording import searching_for
 from layerprobe.progress import log
 from layerprobe.settings.model import LoadSettings
 
-_BACKBONES: dict[Medium, type[MediaModel]] = {"image": ImageModel, "clip": AudioModel}
+_NETWORKS: dict[Medium, type[MediaModel]] = {"image": ImageModel, "clip": AudioModel}
 _PROCESSOR_NAMES: dict[Medium, str] = {"image": "image_processor", "clip": "feature_extractor"}
 
 
@@ -97,7 +97,7 @@ def _load_checkpoint(name: str, medium: Medium, settings: LoadSettings, with_hea
     if lacks_any_weight(name, network, trunk, sites, needed) or not is_classifier(type(network).__name__):
         network = trunk
     revision = commit_of(name, settings.revision)
-    return _BACKBONES[medium](name, sites, network, processor, revision=revision, reloadable=True)
+    return _NETWORKS[medium](name, sites, network, processor, revision=revision, reloadable=True)
 
 
 def _load_processor(name: str, medium: Medium, origin: dict[str, Any]) -> Any:
@@ -122,10 +122,10 @@ def _wrap_objects(source: Any, medium: Medium, settings: LoadSettings) -> MediaM
     original, given = checked_pair(source, medium)
     name, processor = name_of(original), copy.deepcopy(getattr(given, _PROCESSOR_NAMES[medium], given))
     network = private_network(original, settings)
-    return _BACKBONES[medium](name, _find_sites(network, processor, medium), network, processor)
+    return _NETWORKS[medium](name, _find_sites(network, processor, medium), network, processor)
 
 
 def _find_sites(network: Any, processor: Any, medium: Medium) -> Layout:
     remedy = "Check that its processor is its own, or record its modules by name with layerprobe.capture."
     with searching_for(f"the layers of {type(network).__name__}", remedy):
-        return _BACKBONES[medium].find_sites(network, processor)
+        return _NETWORKS[medium].find_sites(network, processor)

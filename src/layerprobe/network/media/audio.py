@@ -1,4 +1,4 @@
-"""The backbone for sound: Whisper's encoder, and wav2vec2 with its kin."""
+"""The network for sound: Whisper's encoder, and wav2vec2 with its kin."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace

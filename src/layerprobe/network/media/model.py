@@ -1,4 +1,4 @@
-"""What the backbones for images and for sound share: a file stands where a text's token ids would."""
+"""What the networks for images and for sound share: a file stands where a text's token ids would."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""The backbone for images: vision transformers, and ResNets."""
+"""The network for images: vision transformers, and ResNets."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass

@@ -46,7 +46,7 @@ _PADDING_TOLERANCE = 1e-3  # in float32, a batch's shape alone moves the states 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TextModel(Pretrained):
-    """The backbone for text."""
+    """The network for text."""
 
     tokenizer: Any  # with `reads_ids` it may be None, and is no part of the model's identity
     chat_date: date = CHAT_DATE  # what its chat template takes for today

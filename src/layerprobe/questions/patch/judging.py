@@ -18,8 +18,9 @@ from layerprobe.evidence.bootstrap import (
     weakest_p,
 )
 from layerprobe.questions.patch.measuring import Effects, Folds, Measurements
-from layerprobe.results.patching import ChosenPatch, Patch, PatchMethod, Stage
+from layerprobe.results.patching import ChosenPatch, Patch, PatchMethod, PatchSummary, Stage
 from layerprobe.results.record import Estimate, site_fields
+from layerprobe.results.result import Causal
 
 LEAST_PAIRS = LEAST_ROWS // 2  # each is two interventions
 _ROUNDING = 1e-4  # nats; between batches, float32 logits differ by about this
@@ -86,7 +87,8 @@ class Judge:
         """
         effects, whole = measured.effects[method].at(cells), measured.effects["whole"].at(cells)
         present = measured.present[cells, np.arange(len(effects.own))]
-        if not present.any():  # every fold chose a region that its test pairs lack, so nothing was swapped
+        pairs = int(present.sum())
+        if not pairs:  # every fold chose a region that its test pairs lack, so nothing was swapped
             present = ~present
         resampler = self._unfitted if method == "whole" else self._fitted
         effect, signed = (resampler.mean(factor * effects.own, present) for factor in (1, sign))
@@ -103,7 +105,7 @@ class Judge:
             )
             leads.append(resampler.mean(sign * (effects.own - effects.control), present))
         p_value = weakest_p(leads, LEAST_PAIRS) if min(lead.value for lead in leads) > _ROUNDING else 1.0
-        return found | {"method": method, "pairs": int(present.sum())}, p_value
+        return found | {"method": method, "pairs": pairs}, p_value
 
     def _over_draws(self, values: np.ndarray, present: np.ndarray, measured: Measurements) -> Statistic:
         """Each draw has its own share of the pairs, so their spread holds sampling noise too, and errs wide."""
@@ -117,8 +119,19 @@ class Judge:
         return _is_above(excess, 0) and excess.value > max(_EXCESS_SHARE * abs(self.gap.value), _ROUNDING)
 
 
+def causal_verdict(summary: PatchSummary) -> Causal:
+    """Nothing is tested where the model cannot do the task, or the pairs are too few for an interval."""
+    chosen = summary.judged_patch
+    if not summary.does_task or chosen.effect.low is None:
+        return "untested"
+    return "used" if chosen.reliable else "no_effect_found"
+
+
 def judged_method(chosen: Sequence[ChosenPatch], gap: Estimate, *, two_classes: bool) -> PatchMethod:
-    """The first direction, unless there is none to find, or it misses what the whole state plainly carries."""
+    """The first of mean, probe and das that was run.
+
+    It is the whole state where there is no direction to find, or that misses what the whole state plainly carries.
+    """
     whole, *directions = chosen
     is_plain = whole.reliable and whole.effect.value >= _NOTABLE_SHARE * abs(gap.value)
     if not directions or not two_classes or (is_plain and not directions[0].reliable):

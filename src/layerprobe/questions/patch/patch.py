@@ -23,7 +23,7 @@ from layerprobe.progress import log
 from layerprobe.questions.patch.directions import control_tokens
 from layerprobe.questions.patch.effects import region_states, unedited_odds
 from layerprobe.questions.patch.encoding import EncodedPairs, encode_pairs
-from layerprobe.questions.patch.judging import LEAST_PAIRS, Judge, judged_method, route
+from layerprobe.questions.patch.judging import LEAST_PAIRS, Judge, causal_verdict, judged_method, route
 from layerprobe.questions.patch.measuring import Folds, SwapMeasurer, pairs_to_turn
 from layerprobe.questions.patch.pairs import read_counterfactuals
 from layerprobe.questions.patch.passes import Engine, proved_shortcuts
@@ -106,6 +106,7 @@ def patch(
     result = Result.of_patching(
         cells,
         summary,
+        causal_verdict(summary),
         model=loaded.record(),
         method=_method_record(loaded.name, pairs, data, folds, settings, encoded.has_bos),
         data=_data_record(data, folds),

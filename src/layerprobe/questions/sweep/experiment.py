@@ -96,7 +96,7 @@ class Experiment(ABC, Generic[Fit]):
     is_resumable = True  # False where a fit depends on code of the user's, which may have changed
 
     @abstractmethod
-    def question(self) -> list[Any]:
+    def journal_key_parts(self) -> list[Any]:
         """Whatever a fit depends on besides the states and the settings, as arrays and plain values."""
 
     @abstractmethod

@@ -62,7 +62,7 @@ class Journal:
 
     @contextmanager
     def on_disk(self, key: str, model: str, data: str) -> Iterator[None]:
-        """`key` must cover everything that a fit depends on. The files stay only if the block does not finish."""
+        """`key` must cover everything that a fit depends on. The files stay until the outermost `keeping_fits` ends."""
         lease = Lease(key, model, f"{data} (fits of an unfinished sweep)")
         self._folder = lease.folder
         if any(lease.folder.glob(f"*{_SUFFIX}")):

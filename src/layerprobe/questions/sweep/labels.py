@@ -61,7 +61,7 @@ from layerprobe.questions.sweep.further import (
     summarise_code,
 )
 from layerprobe.questions.sweep.journal import Journal
-from layerprobe.questions.sweep.site_fits import FoldFitting, Passes, SiteFit
+from layerprobe.questions.sweep.site_fits import FitSchedule, FoldFitting, SiteFit
 from layerprobe.results.layers import Capacity
 from layerprobe.results.provenance import medium_of_unit
 from layerprobe.results.result import Result
@@ -126,14 +126,14 @@ class LabelExperiment(Experiment[SiteFit]):
         self._embeddings: list[Answers] = []
         self._confound_test: ConfoundTest | None = None
 
-    def question(self) -> list[Any]:
+    def journal_key_parts(self) -> list[Any]:
         labellings = [(task.labellings, task.keys) for task in self.folds[0].tasks.values()]
         folds = [fold.tasks[0].fold for fold in self.folds]
         splits = [(fold.train, fold.dev, fold.test) for fold in folds]
         return [labellings, self.task.classes, splits, self.targets.groups, self.targets.sentences]
 
     def fit_sites(self, subject: Subject) -> Fits:
-        passes = Passes(
+        passes = FitSchedule(
             subject.states, subject.layer_0, self.folds, self.targets, self.settings, self._permutation_test
         )
         if self.settings.l2 == "auto" and self.kind.wants_penalty_search:

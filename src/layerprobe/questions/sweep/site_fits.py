@@ -1,6 +1,6 @@
 """Fitting every site on every fold, under one penalty that is chosen where the signal is.
 
-`Passes` decides the order. `FoldFitting` makes each kind of fit on one fold, and writes it in the journal.
+`FitSchedule` decides the order. `FoldFitting` makes each kind of fit on one fold, and writes it in the journal.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -64,7 +64,7 @@ class SiteFit:
 
 
 @dataclass
-class Passes:
+class FitSchedule:
     """Going over the model's sites on every fold.
 
     A pass is free at any site that an earlier one fitted under the same penalty: the journal has its fits.

@@ -204,7 +204,7 @@ class _TreeExperiment(Experiment[TreeFit]):
         self.resampler = Resampler(targets.groups[self.first_rows], settings.seed, targets.group_unit)
         self.journal = Journal()
 
-    def question(self) -> list[Any]:
+    def journal_key_parts(self) -> list[Any]:
         task = self.task
         sentences = [(split, rows) for split, by_length in task.sentences.items() for rows in by_length]
         return [sentences, task.parents, task.is_word, task.control_points, self.targets.keys]

@@ -72,7 +72,7 @@ class Wanted:
 def model_subject(
     study: str, data: Any, wanted: Wanted, plan: SweepPlan, experiment: Experiment, executor: Executor | None
 ) -> Iterator[Subject]:
-    """Within it, the experiment's fits are written down. They are removed if the block finishes."""
+    """Within it, the experiment's fits are written down. They stay until the outermost `keeping_fits` ends."""
     prepared, settings = wanted.prepared, wanted.settings
     sites = prepared.at_every_offset(wanted.sites)
     with ExitStack() as cleanup:
@@ -107,8 +107,10 @@ class _ModelStates:
     def __init__(self, wanted: Wanted, plan: SweepPlan, executor: Executor | None) -> None:
         self._wanted, self._plan, self._executor = wanted, plan, executor
         self._device = wanted.prepared.model.device
-        self._is_free = self._device.type != "cpu" and wanted.settings.stream is None
-        self._stores = plan.path == "stored" or (self._is_free and executor is not None and not plan.reason)
+        self._may_choose_path = self._device.type != "cpu" and wanted.settings.stream is None
+        self._stores = plan.path == "stored" or (
+            self._may_choose_path and executor is not None and not plan.reason
+        )
         self._twin: States | None = None
         self._pooled_anew: _ModelStates | None = None
         if self._stores:  # there must be room for both before either starts
@@ -152,7 +154,7 @@ class _ModelStates:
         return run_extractions([self._wanted.extraction(twin)], self._executor, self._room_beside_store())[0]
 
     def _unstored(self, twin: int | None) -> States:
-        if self._is_free:
+        if self._may_choose_path:
             extraction = self._wanted.extraction(twin)
             if extraction.is_stored:
                 return extraction.run()
@@ -203,7 +205,7 @@ def _journal_key(states: _ModelStates, wanted: Wanted, experiment: Experiment) -
     spans = [targets.spans_at(offset) for offset in targets.offsets]
     # A sweep that ran out of memory is resumed with less, which changes no fit.
     options = wanted.settings.model_dump(mode="json", exclude={"memory"})
-    parts = [states.key, spans, experiment.question(), options, library_versions()]
+    parts = [states.key, spans, experiment.journal_key_parts(), options, library_versions()]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=_array_summary).encode())
 
 
