@@ -288,7 +288,7 @@ class Design:
 
     def _standardised(self, start: int, end: int) -> Iterator[Tensor]:
         """Float32 parts of these rows, which are read from the features unless they are held."""
-        held = self._copies.get(torch.float32, ())
+        held = self._copies.get(torch.float32, torch.empty(0))
         for first in range(start, end, self._part_rows):
             last = min(first + self._part_rows, end)
             is_held = last <= len(held)

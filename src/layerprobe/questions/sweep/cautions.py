@@ -189,7 +189,7 @@ def _runs(directions: Tensor, labels: np.ndarray) -> tuple[Strength, float]:
     lead = adjacent.mean() - max(0, likeness(further).mean())
     if lead <= max(_LEAST_LIKENESS, _SURE * adjacent.std() / np.sqrt(len(adjacent))):
         return Strength.NONE, 0
-    steps = 2 ** np.arange(further.bit_length())  # each stands for those up to the next
+    steps = [2**power for power in range(further.bit_length())]  # each stands for those up to the next
     return Strength.PLAIN, 2 * sum(step * max(0, likeness(step).mean()) for step in steps)
 
 
