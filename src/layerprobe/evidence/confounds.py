@@ -125,7 +125,7 @@ def _usable_values(column: Column, targets: Targets, decimal: str | None) -> np.
 
 
 def read_confound(
-    name: str, columns: Sequence[np.ndarray], gold: np.ndarray, *groups: np.ndarray
+    name: str, columns: Iterable[np.ndarray], gold: np.ndarray, *groups: np.ndarray
 ) -> Confound:
     """Each column is [rows] numbers or cells. `gold` is [rows] class numbers or [rows, outputs] values.
 
@@ -328,7 +328,7 @@ def _spline(values: np.ndarray, groups: np.ndarray, sharing: int) -> sparse.csr_
     levels, is_known = _levels(values), ~np.isnan(values)
     distinct, counts = np.unique(values[is_known], return_counts=True)
     independent = _crossed(groups, levels).max() + 1
-    size = int(np.clip(round(0.75 * np.sqrt(independent / sharing)), *_SPLINE_SIZES))
+    size = int(np.clip(round(0.9 * np.sqrt(independent / sharing)), *_SPLINE_SIZES))
     if len(distinct) <= size:
         return _indicators(levels)
     # Knots by rank alone would leave a long tail without any, and knots by size alone the crowded part.

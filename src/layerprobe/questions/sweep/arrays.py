@@ -78,7 +78,7 @@ def sweep_arrays(
         options, confound=(confound or ()) if is_file else tuple(confounds), **explicit
     )
     columns = {"labels": labels, "groups": groups, "keys": keys, "split": split}
-    if is_file:
+    if isinstance(states, str | PathLike):
         if labels is None or not all(isinstance(name, str | None) for name in columns.values()):
             raise LayerprobeError(
                 "With a file of states, give the labels, groups, keys and split by the name of an array or a column."

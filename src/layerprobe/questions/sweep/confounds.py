@@ -50,7 +50,7 @@ _TREES = 16
 _ROWS_TO_LEARN_FROM = 3000
 _ROWS_IN_A_LEAF = 5
 _MOST_LEAVES = 16
-_CLEAR_STEP = 6  # times what a split gains by chance
+_CLEAR_STEP = 8  # times what a split gains by chance
 _MOST_VALUES_TO_SPLIT = 100  # of a category
 
 _NEAR_TIE = 0.1  # between two shares
@@ -150,21 +150,21 @@ class ConfoundTest:
         named: Sequence[Confound],
         tasks: Sequence[Task],
         groups: np.ndarray,
+        every_group: np.ndarray,
         baselines: Mapping[str, Sequence[Answers]],
         embeddings: Sequence[Answers] | None,
         seed: int,
     ) -> None:
-        """The confounds cover every row, and `groups` the tested ones, fold after fold."""
+        """The confounds and `every_group` cover every row, and `groups` the tested ones, fold after fold."""
         self._given, self._tasks, self._groups, self._seed = [*unasked, *named], tasks, groups, seed
+        self._every_group = every_group
         self._outputs = _tested_outputs(tasks[0], len(groups))
         rows = _tested_rows(tasks)
         self._label = self._label_at(rows)
         measured = self._measured(baselines, embeddings)
         self._each = merged([*(one.at(rows) for one in unasked), *measured, *(one.at(rows) for one in named)])
         self._are_places_alone = not named and not measured
-        self._guess = _learnt_by_trees(
-            self._given, self._label_at(np.arange(len(tasks[0].gold))), tasks, seed
-        )
+        self._guess = self._trees(tasks)
         self._all = [*self._each, self._guess, interactions([one.at(rows) for one in named], len(rows))]
         self._plain, self._adjusted = self._given_these([]), self._given_these(self._all)
 
@@ -205,9 +205,7 @@ class ConfoundTest:
         """For probes that were fitted anew, such as without some word types. `groups` are of their test rows."""
         tasks = [one.task for one in answers]
         rows = _tested_rows(tasks)
-        label = self._label_at(np.arange(len(tasks[0].gold)))
-        trees = _learnt_by_trees(self._given, label, tasks, self._seed)
-        confounds = [*(one.at(rows) for one in self._given), trees, _words(answers, spelling)]
+        confounds = [*(one.at(rows) for one in self._given), self._trees(tasks), _words(answers, spelling)]
         plain, adjusted = (
             PartialCovariance(self._label_at(rows), Adjustment(some, groups), across_folds=True)
             for some in ([], confounds)
@@ -219,6 +217,10 @@ class ConfoundTest:
         if not self._are_places_alone or not self._guess.lines:
             return True
         return self._plain.estimate(np.stack(self._guess.lines, axis=1)).above_zero
+
+    def _trees(self, tasks: Sequence[Task]) -> Confound:
+        label = self._label_at(np.arange(len(self._every_group)))
+        return _learnt_by_trees(self._given, label, self._every_group, tasks, self._seed)
 
     def _given_these(self, confounds: Sequence[Confound]) -> PartialCovariance:
         adjustment = Adjustment(confounds, self._groups)
@@ -273,7 +275,7 @@ class ConfoundTest:
 
 
 def _learnt_by_trees(
-    confounds: Sequence[Confound], label: np.ndarray, tasks: Sequence[Task], seed: int
+    confounds: Sequence[Confound], label: np.ndarray, groups: np.ndarray, tasks: Sequence[Task], seed: int
 ) -> Confound:
     """What splines on the tested rows would miss, and trees can find in train. `label` is [all rows, outputs].
 
@@ -285,19 +287,26 @@ def _learnt_by_trees(
         return Confound("")
     source = generator(seed, "confounds")
 
-    def fitted(kind: type, task: Task, **options: float) -> Any:
-        rows = source.permutation(np.concatenate([task.fold.train, task.fold.dev]))[:_ROWS_TO_LEARN_FROM]
+    def lessons(task: Task) -> np.ndarray:
+        """A group's rows count once for each value, or a tree would learn the groups by heart."""
+        rows = source.permutation(np.concatenate([task.fold.train, task.fold.dev]))
+        firsts = np.unique(np.column_stack([groups[rows], ranks[rows]]), axis=0, return_index=True)[1]
+        return rows[firsts]
+
+    def fitted(kind: type, among: np.ndarray, **options: float) -> Any:
+        rows = source.choice(among, min(len(among), _ROWS_TO_LEARN_FROM), replace=False)
         tree = kind(min_samples_leaf=_ROWS_IN_A_LEAF, random_state=source.integers(2**31), **options)
         return tree.fit(ranks[rows], label[rows], check_input=False)
 
     tested, guesses = _tested_rows(tasks), []
     for task in tasks:
-        trees = (fitted(ExtraTreeRegressor, task) for _ in range(_TREES))
+        rows = lessons(task)
+        trees = (fitted(ExtraTreeRegressor, rows) for _ in range(_TREES))
         total = sum(tree.predict(ranks[task.fold.test], check_input=False) for tree in trees)
-        guesses.append(total.reshape(len(task.fold.test), -1))
-    least_gain = _CLEAR_STEP * label.var(0).mean() / min(len(tasks[0].fold.train), _ROWS_TO_LEARN_FROM)
+        guesses.append(np.reshape(total, (len(task.fold.test), -1)))
+    least_gain = _CLEAR_STEP * label.var(0).mean() / min(len(rows), _ROWS_TO_LEARN_FROM)
     leaves = int(np.clip(np.sqrt(len(tested)) / 2, 2, _MOST_LEAVES))
-    steps = fitted(DecisionTreeRegressor, tasks[0], max_leaf_nodes=leaves, min_impurity_decrease=least_gain)
+    steps = fitted(DecisionTreeRegressor, rows, max_leaf_nodes=leaves, min_impurity_decrease=least_gain)
     return Confound("", categories=(steps.apply(ranks[tested]),), lines=tuple(np.concatenate(guesses).T))
 
 

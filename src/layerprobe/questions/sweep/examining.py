@@ -125,7 +125,9 @@ def _held_out_types(
         "held_out_types": estimate(score),
         "held_out_types_ranking": ranking.estimate(types[rows], across_folds=True),
         "held_out_types_over_spelling": estimate(score - scorer.score(gold, spelt.predicted[0])),
-        "held_out_types_share_left": confounds and confounds.share_left_anew(fits, guesses, types[rows]),
+        "held_out_types_share_left": confounds.share_left_anew(fits, guesses, types[rows])
+        if confounds
+        else None,
     }
     return {name: value for name, value in measures.items() if value is not None}
 

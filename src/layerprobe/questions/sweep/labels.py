@@ -171,10 +171,17 @@ class LabelExperiment(Experiment[SiteFit]):
             prompt, trivial = found["bag_of_words_prompt"][0], next(iter(found.values()))[0]
             self._warnings += on_prompts(self.scored(prompt), self.scored(trivial))
         if self._unasked or self._named:
-            answers = {name: [fit.answers for fit in at[0]] for name, at in found.items()}
+            said = {name: [fit.answers for fit in at[0]] for name, at in found.items()}
             tasks, groups = [fold.tasks[0] for fold in self.folds], self.measurer.groups
             self._confound_test = ConfoundTest(
-                self._unasked, self._named, tasks, groups, answers, self._embeddings, self.settings.seed
+                self._unasked,
+                self._named,
+                tasks,
+                groups,
+                self.targets.groups,
+                said,
+                self._embeddings,
+                self.settings.seed,
             )
         return found
 
