@@ -43,6 +43,7 @@ def objectives(probes, features, labellings, l2, balance=False):
 def task_of(labellings, train_rows, balance=False):
     held_out = np.arange(train_rows, labellings.shape[1])
     return SimpleNamespace(
+        is_regression=False,
         labellings=labellings,
         fold=Fold(np.arange(train_rows), held_out, held_out),
         trained_classes=5,
