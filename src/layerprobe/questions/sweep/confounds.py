@@ -75,7 +75,7 @@ def _of_texts(targets: Targets, encoding: "Encoding", gold: np.ndarray) -> list[
     lengths = np.array([list(map(len, each)) for each in (tokens, map(str.split, texts), texts)])
     first, last = (np.array([own[end] for own in tokens]) for end in (0, -1))
     return [
-        read_confound("length", np.vstack(lengths[:, owners]), gold, targets.groups),
+        read_confound("length", lengths[:, owners].reshape(-1, len(targets)), gold, targets.groups),
         Confound("first token", categories=tuple(first[owners])),
         Confound("last token", categories=tuple(last[owners])),
     ]

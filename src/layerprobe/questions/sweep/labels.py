@@ -10,6 +10,7 @@ import numpy as np
 
 from layerprobe.data.rows.rows import Targets
 from layerprobe.data.splits.folds import make_folds, split_as, unrelated_blocks, without_leaks
+from layerprobe.errors import unmarked
 from layerprobe.evidence.bootstrap import LEAST_GROUPS, Resampler
 from layerprobe.evidence.comparisons import Scored
 from layerprobe.evidence.confounds import named_confounds, other_columns
@@ -253,7 +254,7 @@ class LabelExperiment(Experiment[SiteFit]):
         chosen = {"chosen": _predicted(along(fits, choice.sites))} if self.targets.folds else {}
         rows = self.measurer.rows
         result = {
-            "no_selectivity_reason": task.no_control_reason,
+            "no_selectivity_reason": task.no_control_reason and unmarked(task.no_control_reason),
             "capacity": self._capacity(states, fits, choice.site) if settings.capacity else None,
             "examples": examples(targets, task, rows, predicted, choice.site.key, settings.seed),
         }

@@ -58,7 +58,9 @@ def write_text(path: Path, text: str) -> Path:
 
 def _prose(text: str) -> Markup:
     """Escaped text, with its intervals set back so that the words stand out, and its flags unbroken."""
-    marked = re.sub(r"\[[-+]?[\d.]+, [-+]?[\d.]+\]", r'<span class="bounds">\g<0></span>', str(escape(text)))
+    marked = re.sub(
+        r"\[[-+]?[\d.]+, [-+]?[\d.]+\]", r'<span class="bounds">\g<0></span>', str(escape(unmarked(text)))
+    )
     return Markup(re.sub(r"(?<= )--[a-z][a-z-]{1,20}\b", r'<span class="flag">\g<0></span>', marked))
 
 
