@@ -96,6 +96,7 @@ if TYPE_CHECKING:
     from layerprobe.questions.steer.prompts import Prompt
     from layerprobe.questions.sweep import fitting, journal, site_fits, structure, subject
     from layerprobe.questions.sweep.choosing import PenaltySearch
+    from layerprobe.questions.sweep.confounds import _word_numbers
     from layerprobe.questions.sweep.fitting import Fitter
     from layerprobe.questions.sweep.further import block_ends
     from layerprobe.questions.sweep.structure import fit_trees

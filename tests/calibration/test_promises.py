@@ -35,7 +35,7 @@ STUDIES = {
 }
 
 # Worlds in which CI must be able to catch a false claim. Each costs the time of ENOUGH studies.
-ABLE_TO_FAIL = ("60-rows-null", "10-groups-null", "label-shift-null")
+ABLE_TO_FAIL = ("60-rows-null", "10-groups-null", "label-shift-null", "confound-u-shaped", "beyond-0.6")
 ENOUGH, MOST_FALSE_CLAIMS = 60, 7
 UNSEEN_SEED = 500  # the rules were designed on seeds from 1000 up, and the table has those under 200
 

@@ -90,6 +90,21 @@ def test_scores_on_replaced_data_leave_the_comparison(study, tmp_path, monkeypat
     assert study() == (0, whole)
 
 
+def test_a_cell_is_swept_again_when_its_confound_is_corrected(tiny_gpt2, tmp_path):
+    def planned_after(shift):
+        rows = [{"text": f"w{n} w{n % 7}", "label": "ab"[n % 2], "kind": (n + shift) % 3} for n in range(60)]
+        (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        return lp.study(tmp_path / "kinds.toml", tmp_path / "kinds", dry_run=True)[0].state
+
+    (tmp_path / "kinds.toml").write_text(
+        f"models = [{str(tiny_gpt2)!r}]\ndata = ['rows.jsonl']\nconfound = 'kind'\n"
+        "layers = '1'\nfolds = 1\nuntrained = false\n"
+    )
+    planned_after(0)
+    lp.study(tmp_path / "kinds.toml", tmp_path / "kinds")
+    assert planned_after(0) == "done" != planned_after(1)
+
+
 def test_what_was_added_by_hand_outlives_a_cell_that_is_swept_again(study, tmp_path):
     folder = (tmp_path / "out" / study("--cell", 0)[1]["runs"][0]["link"]).parent
     data = tmp_path / "words.jsonl"

@@ -6,11 +6,12 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.special import expit
 
 import layerprobe as lp
 from benchmarks.calibration.unasked import SPLIT, Speaker, bag_of_words
-from tests.internals import LayerprobeError, answers, methods_paragraph
+from tests.internals import LayerprobeError, Passage, _word_numbers, answers, methods_paragraph
 
 ROWS = 2000
 UNASKED = ["length", "first token", "last token", "wording"]
@@ -187,3 +188,28 @@ def test_wording_includes_the_mean_of_layer_0_whatever_is_swept(speaker):
         swept(pool="last", stream=stream).at(1).measures["share_left"] for stream in (False, True)
     )
     assert streamed.value == pytest.approx(stored.value, abs=0.002) and not stored.above_zero
+
+
+def test_a_class_that_one_fold_never_trains_on_does_not_swamp_the_others():
+    source, groups = np.random.default_rng(0), np.arange(30).repeat(20)
+    labels = np.where(groups == 0, 2, source.integers(2, size=600))
+    states = source.normal(size=(600, 8)) + 3 * np.eye(8)[labels]
+    options = {"groups": groups, "confound": {"noise": source.integers(3, size=600)}, "probe": "mean"}
+    result = lp.sweep_arrays({0: states}, labels, **options).result
+    assert result.verdict.beyond_confounds == "beyond"
+    assert result.judged.measures["share_left"].value == pytest.approx(1, abs=0.15)
+
+
+def test_a_spans_position_is_counted_in_the_words_of_its_text():
+    passage = Passage("The old dog, asleep, snored", ((8, 11), (21, 27)))
+    numbers, words = _word_numbers(passage)
+    assert (numbers.tolist(), words) == ([2, 6], 7)
+
+
+def test_inputs_of_one_size_are_tested_beyond_their_raw_values():
+    inputs = torch.randn(400, 6, generator=torch.Generator().manual_seed(0))
+    labels = inputs[:, 0] + torch.randn(400, generator=torch.Generator().manual_seed(1)) / 2 > 0
+    network = lp.Network(torch.nn.Sequential(torch.nn.Identity()), layers=["0"])
+    result = lp.sweep(network, {"input": inputs, "y": labels}, label="y", untrained=False).result
+    assert (result.verdict.level, result.method.confounds) == ("decodable", ["the raw input"])
+    assert result.verdict.beyond_confounds != "beyond"

@@ -130,6 +130,8 @@ def test_rows_that_are_plainly_related_get_no_verdict_until_their_groups_are_nam
     )
     assert (bare.level, bare.related_rows) == ("inconclusive", sign) and "--group" in bare.text
     assert (named.level, vouched_for.level) == ("none", "decodable")
+    adjusted = lp.sweep_arrays(states, labels, l2=0.1, confound={"parity": np.arange(600) % 2}).result.verdict
+    assert (adjusted.level, adjusted.beyond_confounds) == ("inconclusive", "cannot_tell")
 
 
 @pytest.mark.parametrize("shape", ["sorted", "wider class", "crossed"])
@@ -149,3 +151,11 @@ def test_independent_rows_are_said_to_be_taken_so_and_keep_their_verdict(shape):
 def test_an_effect_far_beyond_what_related_rows_could_give_keeps_its_verdict(load):
     states, labels = load(return_X_y=True)
     assert lp.sweep_arrays({0: states}, labels, l2=0.1, folds=1).result.verdict.level == "decodable"
+
+
+def test_a_words_frequency_is_counted_in_the_fold_that_tests_it(tiny_gpt2):
+    """Each first word occurs once, so no fold that tests it has trained on it."""
+    rows = [{"words": [f"w{n}", "the"], "tag": ["ab"[n % 2], "c"]} for n in range(60)]
+    result = lp.sweep(tiny_gpt2, rows, label="tag", layers=[1], by="frequency", l2=0.1).result
+    assert result.method.folds == 5
+    assert {one.value: one.rows for one in result.judged.slices}["0"] == 60

@@ -12,9 +12,10 @@ from layerprobe.data.corpus import Corpus, Text
 from layerprobe.data.numerals import as_number, decimal_mark
 from layerprobe.data.rows.columns import strings
 from layerprobe.data.rows.places import Places
-from layerprobe.data.rows.rows import Rows
+from layerprobe.data.rows.rows import Rows, Targets
 from layerprobe.data.rows.spans import SpanRow, find_spans
 from layerprobe.data.splits.dividing import count_by_side, leak_warnings, shared_with_train
+from layerprobe.data.splits.folds import Fold
 from layerprobe.data.splits.related_texts import relate_texts
 from layerprobe.data.words import checked_heads
 from layerprobe.errors import LayerprobeError
@@ -253,7 +254,7 @@ def _break_down(
         if name == "arc_length" and not places.columns.get(name):
             bins[name] = _arc_lengths(places)
         elif name == "frequency" and not places.columns.get(name):
-            bins[name] = _frequencies(keys, split)
+            bins[name] = _frequencies(keys, split == "train")
         else:
             bins[name] = _cells(places.cells(name, "`--by`").values, settings.decimal)
     return bins
@@ -272,13 +273,24 @@ def _arc_lengths(places: Places) -> np.ndarray:
     return np.where(chosen == 0, "root", _ranges(chosen, _ARC_LENGTHS))
 
 
-def _frequencies(keys: np.ndarray | None, split: np.ndarray) -> np.ndarray:
+def _frequencies(keys: np.ndarray | None, train: np.ndarray) -> np.ndarray:
     if keys is None:
         raise LayerprobeError(
             "`--by frequency` counts words, and these rows are whole texts. Add `--control-key COLUMN`."
         )
-    counts = Counter(keys[split == "train"])
+    counts = Counter(keys[train])
     return _ranges(np.array([counts[key] for key in keys]), _FREQUENCIES)
+
+
+def counted_in_folds(targets: Targets, folds: Sequence[Fold]) -> Targets:
+    """Under cross-validation, `--by frequency` counts a row's key in the training rows of the fold that tests it."""
+    is_a_column = any(name.strip().casefold() == "frequency" for name in targets.column_names)
+    if len(folds) == 1 or "frequency" not in targets.breakdowns or is_a_column:
+        return targets
+    bins = targets.breakdowns["frequency"].copy()
+    for fold in folds:
+        bins[fold.test] = _frequencies(targets.keys, fold.train)[fold.test]
+    return replace(targets, breakdowns={**targets.breakdowns, "frequency": bins})
 
 
 def _ranges(counts: np.ndarray, starts: Sequence[int]) -> np.ndarray:

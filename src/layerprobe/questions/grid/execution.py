@@ -12,9 +12,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, overload
 
+import numpy as np
 import xxhash
 from pydantic import BaseModel, Field
 
+from layerprobe.data.rows.rows import Targets
 from layerprobe.errors import LayerprobeError
 from layerprobe.folders import output_file, user_path, writing_to
 from layerprobe.inputs.preparation import prepare
@@ -397,9 +399,19 @@ def _resolve(cell: Cell) -> tuple[SweepSettings | StructureSettings, list[Any]]:
     checkpoint = [
         f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in _files_of(cell.model)
     ]
-    columns = (targets.groups, targets.keys, *targets.breakdowns.values())
+    # Any column may be a confound, of the sweep or of an erasure after it.
+    steps = [cell.options, *cell.erase]
+    names = targets.column_names if any(step.get("confound") for step in steps) else []
+    columns = [targets.groups, targets.keys, *targets.breakdowns.values()]
+    columns += [_cells(targets, name) for name in names]
     others = stable_hash(json.dumps([column.tolist() for column in columns if column is not None]))
     return settings, [data_fingerprint(targets), others, *checkpoint, library_versions()["layerprobe"]]
+
+
+def _cells(targets: Targets, name: str) -> np.ndarray | None:
+    with suppress(LayerprobeError):  # a column of words, where the rows are texts
+        return targets.column(name, "`--confound`").values
+    return None
 
 
 def _files_of(model: str) -> list[Path]:

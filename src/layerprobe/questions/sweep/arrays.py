@@ -197,7 +197,8 @@ def _checked_for_related_rows(
     log.warning("%s", warning)
     if strength == Strength.PLAIN and (verdict.level in ("decodable", "selective") or verdict.inverted):
         withheld = {"level": "inconclusive", "contextual": None, "obstacle": None, "inverted": False}
-        verdict = verdict.model_copy(update=withheld | {"related_rows": sign})
+        beyond = verdict.beyond_confounds and "cannot_tell"
+        verdict = verdict.model_copy(update=withheld | {"related_rows": sign, "beyond_confounds": beyond})
     update = {"verdict": verdict, "warnings": [*result.warnings, warning]}
     return replace(outcome, result=result.model_copy(update=update))
 

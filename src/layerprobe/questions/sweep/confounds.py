@@ -10,6 +10,7 @@ from scipy import special
 
 from layerprobe.data.rows.columns import numbered
 from layerprobe.data.rows.rows import Targets
+from layerprobe.data.words import split_words
 from layerprobe.evidence.confounds import (
     Adjustment,
     Confound,
@@ -22,6 +23,8 @@ from layerprobe.evidence.confounds import (
 from layerprobe.evidence.measures import Answers
 from layerprobe.evidence.task import Task
 from layerprobe.media.file import raw_features
+from layerprobe.passage import Passage
+from layerprobe.probes.probe import NEVER
 from layerprobe.results.layers import Confounding
 from layerprobe.results.provenance import WHOLE_TEXTS
 from layerprobe.results.record import Estimate
@@ -83,16 +86,25 @@ def _of_texts(targets: Targets, encoding: "Encoding", gold: np.ndarray) -> list[
 
 def _of_words(targets: Targets, encoding: "Encoding", gold: np.ndarray) -> list[Confound]:
     """Counted in words and in tokens. A pair has both its words' places, and the distance between them."""
-    owners, places = targets.span_owners()[targets.spans].T  # each [1 or 2 words, rows]
+    owners = targets.span_owners()[targets.spans, 0].T  # [1 or 2 words, rows]
+    numbers, counts = zip(*map(_word_numbers, targets.passages), strict=True)
+    places, words = np.concatenate(numbers)[targets.spans].T, np.array(counts)[owners[0]]
     starts = np.array([own[0] if own else 0 for one in encoding.passages for own in one.pieces])
     tokens = np.array([len(one.ids) for one in encoding.passages])[owners[0]]
-    words = np.array([len(one.spans) for one in targets.passages])[owners[0]]
     positions = [*places, *np.diff(places, axis=0), words - places[0], starts[targets.spans[:, 0]]]
     noun = "input" if targets.unit == "position" else "text"
     return [
         read_confound("position", positions, gold, targets.groups),
         read_confound(f"{noun} length", [words, tokens], gold, targets.groups),
     ]
+
+
+def _word_numbers(passage: Passage) -> tuple[np.ndarray, int]:
+    """How many words come before each span, and how many the text has. Its spans may be only a few of them."""
+    if passage.file or len(passage.spans) >= len(passage.text.split()):
+        return np.arange(len(passage.spans)), len(passage.spans)
+    ends = [end for _, end in split_words(passage.text)]
+    return np.searchsorted(ends, [start for start, _ in passage.spans], side="right"), len(ends)
 
 
 def _of_inputs(targets: Targets, gold: np.ndarray) -> list[Confound]:
@@ -246,7 +258,9 @@ class ConfoundTest:
         scores = answers.test.ranking_scores.astype(float)
         if task.is_regression:
             return (scores - task.gold.mean(0)) / task.gold.std(0)
-        logits = np.nan_to_num(scores[:, self._outputs], neginf=np.log(np.finfo(np.float32).tiny))
+        # A class that the fold never trained on is as unlikely as any, and no more: it would swamp the other folds.
+        is_possible = scores > NEVER / 2
+        logits = np.where(is_possible, scores, scores[is_possible].min(initial=0))[:, self._outputs]
         return np.diff(logits) if task.trained_classes == 2 else logits - logits.mean(1, keepdims=True)
 
     def _measured(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from layerprobe.data.rows.assembly import counted_in_folds
 from layerprobe.data.rows.rows import Targets
 from layerprobe.data.splits.folds import make_folds, split_as, unrelated_blocks, without_leaks
 from layerprobe.errors import unmarked
@@ -96,12 +97,13 @@ class LabelExperiment(Experiment[SiteFit]):
         word_is_hidden: bool = False,
         executor: Executor | None = None,
     ) -> None:
-        self.targets, self.settings, self.word_is_hidden = targets, settings, word_is_hidden
+        self.settings, self.word_is_hidden = settings, word_is_hidden
         self.kind = probe_kind(settings, for_numbers=targets.is_regression)
         check_labels(targets, self.kind, settings)
         check_sites(widths, settings)
         check_split(targets)
         self._splits = make_folds(targets, targets.folds, settings.seed)
+        self.targets = targets = counted_in_folds(targets, self._splits)
         tasks = make_tasks(targets, without_leaks(targets, self._splits), settings)
         self.task, self.metric = tasks[0][0], tasks[0][0].metric
         fitter = Fitter(self.kind, settings.device, settings.memory)
@@ -171,7 +173,7 @@ class LabelExperiment(Experiment[SiteFit]):
         if "bag_of_words_prompt" in found:
             prompt, trivial = found["bag_of_words_prompt"][0], next(iter(found.values()))[0]
             self._warnings += on_prompts(self.scored(prompt), self.scored(trivial))
-        if self._unasked or self._named:
+        if self._unasked or self._named or "raw_input" in found:
             said = {name: [fit.answers for fit in at[0]] for name, at in found.items()}
             tasks, groups = [fold.tasks[0] for fold in self.folds], self.measurer.groups
             self._confound_test = ConfoundTest(
