@@ -193,6 +193,7 @@ def test_compare_pairs_only_runs_with_the_same_test_rows(cli, tmp_path):
     header, *lines = (folders[1] / "predictions.csv").read_text().splitlines(keepends=True)
     (folders[1] / "predictions.csv").write_text("".join([header, *sorted(lines)]))
     assert "cannot be paired" in cli("compare", *folders, "--out", tmp_path / "out")[2]
+    (folders[0] / "figures").mkdir(exist_ok=True)  # as its report would, which tests do not draw
     status, _, errors = cli("compare", *folders[::2], "--out", folders[0])
     assert status == 2 and "would be replaced" in errors
 

@@ -133,7 +133,7 @@ def test_a_saved_probe_labels_a_list_of_files(image_run, pictures, tmp_path):
 
 def test_clips_by_speaker_in_folds(cli, whisper, clips, tmp_path, quick_reports):
     options = ["--label", "pitch", "--group", "speaker", "--folds", 6, "--l2", 0.1, "--twins", 1]
-    assert cli("sweep", whisper, clips, *options, "--out", tmp_path / "run", "--folds", 1)[0] == 0
+    assert cli("sweep", whisper, clips, *options, "--out", tmp_path / "run")[0] == 0
     result = lp.load(tmp_path / "run").result
     assert [fold.test_rows for fold in result.cross_validation.folds] == [10] * 6
     assert list(result.baselines) == ["majority", "log_mel", "duration", "untrained"]

@@ -116,10 +116,10 @@ def test_a_probe_that_cannot_work_is_refused(probe, options, message):
 
 
 def recipe():
-    """The class that docs/guides/own-probe.md tells a reader to write."""
+    """The class that docs/own-probe.md tells a reader to write."""
     from tests.test_manual import blocks, run_all
 
-    return run_all(source for source in blocks("docs/guides/own-probe.md", "python") if "ProbeKind" in source)
+    return run_all(source for source in blocks("docs/own-probe.md", "python") if "ProbeKind" in source)
 
 
 @pytest.mark.figures

@@ -67,7 +67,7 @@ def test_a_masked_word_is_read_at_one_mask_token(empty_cache):
     prepared = prepare((network, tokenizer), corpus, settings)
     (states,) = run_extractions(sweep_extractions(prepared, settings))
     source = prepared.source(states, prepared.at_every_offset(states.sites))
-    at_word, at_next = (features[np.arange(len(prepared.targets))] for _, features in source)
+    at_word, at_next = (source.features(site)[np.arange(len(prepared.targets))] for site in source.sites)
     hidden_pieces = []
     for row in range(0, len(prepared.targets), 5):
         passage = prepared.targets.passages[prepared.targets.span_owners()[prepared.targets.spans[row, 0], 0]]

@@ -52,7 +52,7 @@ def sweep_arrays(
     groups: Any = None,
     keys: Any = None,
     split: Any = None,
-    confound: Any = None,
+    confound: Any = (),
     table: PathArgument | None = None,
     layers: IntegersLike | None = None,
     probe: object = "linear",
@@ -101,7 +101,7 @@ def sweep_arrays(
 
 def _given_confounds(confound: Any) -> dict[str, Any]:
     """From a mapping, or a table such as pandas'."""
-    if confound is None:
+    if confound is None or (isinstance(confound, tuple) and not confound):
         return {}
     if not (isinstance(confound, Mapping) or hasattr(confound, "columns")):
         raise LayerprobeError(
