@@ -27,8 +27,8 @@ def messages():
         for node in nodes:
             if isinstance(node, ast.Call) and ast.unparse(node.func).startswith(("typer.", "re.")):
                 skipped |= set(ast.walk(node))
-            if isinstance(node, ast.FunctionDef) and "sys.executable" in ast.unparse(node):  # another program's flags
-                skipped |= set(ast.walk(node))
+            if isinstance(node, ast.FunctionDef) and "sys.executable" in ast.unparse(node):
+                skipped |= set(ast.walk(node))  # another program's flags
             if isinstance(node, ast.JoinedStr | ast.Constant) and node not in skipped:
                 parts = getattr(node, "values", [node])
                 skipped |= set(parts)
