@@ -6,7 +6,6 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from scipy.special import expit
 
 import layerprobe as lp
@@ -204,12 +203,3 @@ def test_a_spans_position_is_counted_in_the_words_of_its_text():
     passage = Passage("The old dog, asleep, snored", ((8, 11), (21, 27)))
     numbers, words = _word_numbers(passage)
     assert (numbers.tolist(), words) == ([2, 6], 7)
-
-
-def test_inputs_of_one_size_are_tested_beyond_their_raw_values():
-    inputs = torch.randn(400, 6, generator=torch.Generator().manual_seed(0))
-    labels = inputs[:, 0] + torch.randn(400, generator=torch.Generator().manual_seed(1)) / 2 > 0
-    network = lp.Network(torch.nn.Sequential(torch.nn.Identity()), layers=["0"])
-    result = lp.sweep(network, {"input": inputs, "y": labels}, label="y", untrained=False).result
-    assert (result.verdict.level, result.method.confounds) == ("decodable", ["the raw input"])
-    assert result.verdict.beyond_confounds != "beyond"

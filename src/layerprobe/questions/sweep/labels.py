@@ -173,7 +173,7 @@ class LabelExperiment(Experiment[SiteFit]):
         if "bag_of_words_prompt" in found:
             prompt, trivial = found["bag_of_words_prompt"][0], next(iter(found.values()))[0]
             self._warnings += on_prompts(self.scored(prompt), self.scored(trivial))
-        if self._unasked or self._named or "raw_input" in found:
+        if self._unasked or self._named:
             said = {name: [fit.answers for fit in at[0]] for name, at in found.items()}
             tasks, groups = [fold.tasks[0] for fold in self.folds], self.measurer.groups
             self._confound_test = ConfoundTest(
