@@ -49,7 +49,7 @@ class AlarmSettings:
         if watched is None:
             raise LayerprobeError(
                 f"Name the class that raises the alarm. The probe knows: {listing(self.classes)}. "
-                "In export, give it as `--alarm-on`. In calibrate and stopping, give it as on=."
+                "Give it as `--alarm-on`. For `stopping`, give it as on=."
             )
         return watched
 
