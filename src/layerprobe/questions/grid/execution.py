@@ -1,4 +1,4 @@
-"""The functions that work on many runs.
+"""Running a study's cells: each only if it is missing, and none stopped by another's failure.
 
 A cell is a sweep, and then its steps: erasures and steering. A note beside its run says what the run was made from.
 """

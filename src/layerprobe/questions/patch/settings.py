@@ -1,4 +1,4 @@
-"""Options of `patch`, and of the other commands that read pairs."""
+"""Options of `patch`."""
 
 from typing import Annotated, Any, ClassVar
 
